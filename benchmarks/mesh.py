@@ -9,10 +9,11 @@ from statistics import median
 import numpy as np
 from scipy.sparse.csgraph import dijkstra
 
+from benchmarks.rules import shortest_paths
 from benchmarks.timing import duration, header, row, timed
 from router import Router
 from router.arrays import Floats
-from router.network import Flow, Link, Network
+from router.network import Flow, Link, Network, Node
 
 WARM_UP_ROUNDS, ROUNDS = 20, 60
 SCRIPT_GAIN = 0.164
@@ -23,7 +24,12 @@ def mesh(nodes: int, flows: int | None = None, max_hops: int | None = None) -> N
     pairs = list(permutations(names, 2))
     chosen = pairs[:: len(pairs) // flows][:flows] if flows else pairs
     listed = tuple(Flow(f"{a}-{b}", a, b, max_hops=max_hops) for a, b in chosen)
-    return Network(names, tuple(Link(*pair) for pair in pairs), listed, directed=True)
+    return Network(
+        {name: Node(name) for name in names},
+        tuple(Link(*pair) for pair in pairs),
+        listed,
+        directed=True,
+    )
 
 
 def wandering_delays(nodes: int) -> Iterator[Floats]:
@@ -70,13 +76,13 @@ def observe(router: Router, delays: Floats) -> None:
 
 def beside_the_script() -> None:
     router, script, samples = Router(mesh(99)), Script(99), []
-    best = None
+    best, search = None, shortest_paths(router.network)
     for now, delays in enumerate(islice(wandering_delays(99), WARM_UP_ROUNDS + ROUNDS)):
         observing, _ = timed(observe, router, delays)
         (ours, routes), (theirs, paths) = timed(router.step, now), timed(script.step, delays)
         rendering, _ = timed(list, routes)
         before, best = best, np.full((9702, 99), -1)
-        found = router.finder.cheapest(delays, router.finder.everyone).rows
+        found = search(delays)
         best[:, : found.shape[1]] = found
         moving = np.any(best != before, axis=1).mean()
         samples.append((ours, theirs, observing, rendering, len(routes), len(paths), moving))

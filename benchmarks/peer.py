@@ -10,7 +10,7 @@ import sys
 import aiomqtt
 import msgspec
 
-from router.engine.messages import Measurement
+from router.protocol.measurements import Measurement
 
 
 async def serve(mode: str, port: int) -> None:

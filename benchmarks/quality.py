@@ -16,8 +16,9 @@ from benchmarks.rules import Score, ratio_to_best_rule
 from benchmarks.timing import header, row
 from router import Router, load_network
 from router.arrays import Floats
-from router.network import Link, Network
+from router.network import Network
 from router.network.arcs import Arcs
+from router.protocol.names import LinkKey
 from router.sim.trace import Recording
 from tests.networks import Driven
 from tests.roads import town
@@ -30,9 +31,11 @@ BABEL = 0.164, 0.1
 def recordings(folder: Path) -> Iterator[tuple[str, Network, Floats]]:
     for file in sorted(folder.glob("*.yaml")):
         network = load_network(file)
-        links, rows = Arcs(network).links, []
+        links, rows = Arcs(network).keys, []
         for _, measurements in Recording(file.with_suffix(".csv.gz")).rounds(network.interval):
-            delays = {Link(each.src, each.dst, each.link): each.delay_ms for each in measurements}
+            delays = {
+                LinkKey(each.src, each.dst, each.link): each.delay_ms for each in measurements
+            }
             rows.append([delays[link] for link in links])
         yield file.stem, network, np.array(rows)
 

@@ -4,11 +4,11 @@ import numpy as np
 from scipy.signal import lfilter
 
 from router.arrays import Floats
-from router.network import Flow, Link, Network
+from router.network import Flow, Link, Network, Node
 
 SHAPE = ROUNDS, LINKS = 3000, 4
 PARALLEL = Network(
-    nodes=("a", "z"),
+    nodes={name: Node(name) for name in "az"},
     links=tuple(Link("a", "z", str(k)) for k in range(LINKS)),
     flows=(Flow("main", "a", "z", max_hops=1),),
     directed=True,

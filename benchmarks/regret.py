@@ -19,8 +19,9 @@ from benchmarks.timing import duration, header, row, timed
 from router.arrays import Floats
 from router.flow import FlowPolytope
 from router.learners import LEARNERS, Learner, Memory
-from router.learners.costs import Congestion, Cost, WorstUtilisation
-from router.learners.ofw_stochastic import SmoothedFrankWolfe
+from router.learners.costs import Cost
+from router.learners.papers.costs import Congestion, WorstUtilisation
+from router.learners.papers.ofw_smoothed import SmoothedFrankWolfe
 from tests.dags import conservation, grid
 
 DAG, EDGES = grid(4), 24

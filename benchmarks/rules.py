@@ -4,6 +4,7 @@ A route chosen in one round pays the delays of the next, and a reroute costs a t
 The excess is that bill over the delay of a router that knows each round in advance, less one.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from scipy.signal import lfilter
 
 from router import Router
 from router.arrays import Floats, Ints
-from router.engine.finder import PathFinder
+from router.engine.links.prices import Access
+from router.engine.routes.finder import PathFinder
 from router.engine.stopwatch import Stopwatch
 from router.flow.search import END, widened
 from router.network import Network
@@ -41,6 +43,14 @@ class Score(NamedTuple):
         return self.ours.excess / self.rules[self.best_rule].excess
 
 
+def shortest_paths(network: Network) -> Callable[[Floats], Ints]:
+    """A search for every flow's path, given each direction's cost."""
+    arcs, closed = Arcs(network), np.zeros(len(network.nodes), np.bool_)
+    finder = PathFinder(arcs, np.zeros(len(network.flows), np.int64), Stopwatch())
+    access = Access(np.zeros(len(arcs), np.int64), closed, closed)
+    return lambda costs: finder.search(costs[None], access, finder.everyone).best.rows
+
+
 def _stacked(rounds: list[Ints]) -> Ints:
     width = max(rows.shape[1] for rows in rounds)
     return np.array([widened(rows, width) for rows in rounds])
@@ -64,10 +74,9 @@ def _with_margin(cheapest: Ints, smoothed: Floats, margin: float) -> Ints:
 def ratio_to_best_rule(network: Network, delays: Floats, learner: str = "auto") -> Score:
     """`delays` has a row for each round, and a column for each direction of each link."""
     arcs = Arcs(network)
-    finder = PathFinder(arcs, Stopwatch())
 
     def cheapest(costs: Floats) -> Ints:
-        return _stacked([finder.cheapest(row, finder.everyone).rows for row in costs.copy()])
+        return _stacked(list(map(shortest_paths(network), costs)))
 
     ideal_ms = _paid(cheapest(delays), delays)[SKIPPED_ROUNDS:].mean(axis=0)
 
@@ -86,8 +95,8 @@ def ratio_to_best_rule(network: Network, delays: Floats, learner: str = "auto") 
 
     router, chosen = Router(network, learner), []
     for now, row in enumerate(delays.tolist()):
-        for link, delay in zip(arcs.links, row, strict=True):
+        for link, delay in zip(arcs.keys, row, strict=True):
             router.observe(link.src, link.dst, delay, link=link.id)
         router.step(now * network.interval)
-        chosen.append(router.table.rows.copy())
+        chosen.append(router.snapshot().published.rows)
     return Score(bill(_stacked(chosen)), rules)

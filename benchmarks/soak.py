@@ -16,9 +16,10 @@ import msgspec
 
 from benchmarks.timing import header, row
 from router import load_network
-from router.engine.messages import Route
-from router.network import Link, Network
-from tests.networks import assert_valid, hops_of
+from router.network import Network
+from router.protocol.names import LinkKey
+from router.protocol.routes import Route
+from tests.networks import assert_valid, hops_of, keys_of
 from tests.rig import Broker, Client, Daemon, eventually, mesh_file
 
 NODES, INTERVAL = 12, 0.1
@@ -30,9 +31,9 @@ class Judge:
         self.counts: Counter[str] = Counter(invalid=0, over_a_dead_link=0, revision_reused=0)
         self.routes: dict[str, Route] = {}
         self._flows = {flow.name: flow for flow in network.flows}
-        self._links = set(network.directions())
+        self._links = set(keys_of(network))
 
-    def see(self, client: Client, dead: set[Link]) -> None:
+    def see(self, client: Client, dead: set[LinkKey]) -> None:
         """Check what has come since the last call, and then every route that is in force."""
         for _ in range(len(client.messages)):
             topic, payload = client.messages.pop(0)
@@ -42,7 +43,7 @@ class Judge:
             bool(hops_of(r) & dead) for r in self.routes.values()
         )
 
-    def _check(self, route: Route, dead: set[Link]) -> None:
+    def _check(self, route: Route, dead: set[LinkKey]) -> None:
         self.counts["routes_checked"] += 1
         try:
             assert_valid(route, self._flows[route.flow], self._links)
@@ -59,13 +60,15 @@ def soak(folder: Path, seconds: float, stack: ExitStack) -> Counter[str]:
     kinds = [{}] * 6 + [{"mode": "split"}, {"learner": "ogd"}, {"learner": "ofw", "max_hops": 3}]
     pairs = [(f"n{a}", f"n{b}") for a in range(NODES) for b in range(NODES) if a != b]
     flows = [{"name": f"{a}-{b}", "src": a, "dst": b, **rng.choice(kinds)} for a, b in pairs]
-    delays = {Link(**link): rng.uniform(5, 80) for link in mesh_file(file, NODES, INTERVAL, flows)}
+    delays = {
+        LinkKey(**link): rng.uniform(5, 80) for link in mesh_file(file, NODES, INTERVAL, flows)
+    }
     broker = stack.enter_context(Broker(folder)).start()
     daemon = stack.enter_context(Daemon(file, broker.url)).start().ready()
-    judge, down = Judge(load_network(file)), set[Link]()
+    judge, down = Judge(load_network(file)), set[LinkKey]()
     counts, end = judge.counts, time.monotonic() + seconds
 
-    def known() -> set[Link]:
+    def known() -> set[LinkKey]:
         return down | {link.reversed() for link in down}
 
     def caught_up(client: Client) -> None:

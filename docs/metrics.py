@@ -6,12 +6,11 @@ from tempfile import TemporaryDirectory
 import yaml
 
 from router.network.loader import locate
-from router.service import metrics
-from router.service.broker import Broker
-from router.service.core import Job
+from router.protocol.topics import Topics
 from router.service.daemon import Daemon
-from router.service.readings import Readings
-from router.service.topics import Topics
+from router.service.http import metrics
+from router.service.mqtt.broker import Broker
+from router.service.state.durable import RoutingOptions
 
 RULES = Path(__file__).parent.parent / "deploy/prometheus/rules.yml"
 PAGE = """\
@@ -42,15 +41,20 @@ The rules are in `deploy/prometheus/rules.yml`.
 
 def metric_rows() -> list[str]:
     with TemporaryDirectory() as folder:
-        daemon = Daemon(Job(locate("first")), Broker("localhost", 1883), Topics(), Path(folder))
+        daemon = Daemon(
+            RoutingOptions(locate("first")), Broker("localhost", 1883), Topics(), Path(folder)
+        )
         daemon.store.close()
-    router = daemon.core.router
+    router = daemon.durable.router
     for link in router.network.links:
         router.observe(link.src, link.dst, 1.0, link=link.id)
     router.step(0.0)
-    daemon.core.readings = Readings.of(router, 0.0)
+    daemon.durable.show(0.0)
     rows = []
-    for family in [*metrics.DaemonCollector(daemon).collect(), *daemon.vitals.registry.collect()]:
+    for family in [
+        *metrics.StatusCollector(daemon.status).collect(),
+        *daemon.instruments.registry.collect(),
+    ]:
         labels = [label for label in family.samples[0].labels if label != "le"]
         text = family.documentation
         if len(labels) == 1 and labels != ["flow"]:

@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from router.engine.router import Router
-    from router.network.loader import load_network
+    from router.network.loader import build_network, load_network
 
-__all__ = ["Router", "load_network"]
+__all__ = ["Router", "build_network", "load_network"]
 
-_HOMES = {"Router": "router.engine.router", "load_network": "router.network.loader"}
+_HOMES = {
+    "Router": "router.engine.router",
+    "load_network": "router.network.loader",
+    "build_network": "router.network.loader",
+}
 
 
 def __getattr__(name: str) -> object:

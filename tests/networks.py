@@ -1,31 +1,50 @@
 """Small networks, and a router that is fed one round at a time."""
 
+from dataclasses import replace
+
 from router import Router
+from router.engine.explain import link_reports
 from router.network import Flow, Link, Network
-from router.network.graphs import ends_of
+from router.network.model import nodes_of
+from router.protocol.names import NamedPath
 
 
 def network(links, flows=None, directed=True, **flow_options):
-    """Links as in "ab bc ac:fibre". Unless `flows` are given, one flow `f` goes from a to z."""
-    parsed = tuple(Link(*each[:2], each[3:] or None) for each in links.split())
-    flows = flows or [Flow("f", "a", "z", **flow_options)]
-    return Network(ends_of(parsed), parsed, tuple(flows), directed)
+    """Links as in "ab bc ac:fibre", with a last "!" for a last resort.
+
+    Unless `flows` are given, one flow `f` goes from a to z.
+    """
+    parsed = tuple(
+        Link(*each[:2], each[3:].rstrip("!") or None, last_resort=each.endswith("!"))
+        for each in links.split()
+    )
+    flows = flows or [replace(Flow("f", "a", "z"), **flow_options)]
+    return Network(nodes_of(parsed), parsed, tuple(flows), directed)
+
+
+def keys_of(network):
+    return [key for key, _ in network.directions()]
 
 
 class Driven:
     def __init__(self, links="az:x az:y", learner="auto", seed=0, **options):
         self.network = links if isinstance(links, Network) else network(links, **options)
         self.router = Router(self.network, learner, seed)
-        self.now = 0
+        self.learner, self.now = learner, 0
         self.published = []
 
     def round(self, *delays, times=1):
-        """One delay for each link, in order: None for no reply, and ... for no report."""
+        """One delay for each link, in order: None for no reply, and ... for no report.
+
+        A mapping gives `observe` its keywords, as `pings` makes them.
+        """
         for _ in range(times):
             for link, delay in zip(self.network.links, delays, strict=True):
-                if delay is not ...:
+                if isinstance(delay, dict):
+                    self.router.observe(link.src, link.dst, link=link.id, **delay)
+                elif delay is not ...:
                     self.router.observe(link.src, link.dst, delay, link=link.id)
-            self.now += 1
+            self.now += self.network.interval
             changed = self.router.step(self.now)
             self.published += changed
         return changed
@@ -42,20 +61,47 @@ class Driven:
 
     @property
     def reroutes(self):
-        return int(self.router.table.reroute_counts.sum())
+        return int(self.router.snapshot().moves.reroutes.sum())
 
     @property
     def regret(self):
-        return self.router.ledger.accounts["regret_ms"][0]
+        return self.router.snapshot().accounts["regret_ms"][0]
+
+    @property
+    def bound(self):
+        return self.router.snapshot().bounds_ms[0]
+
+    @property
+    def last_move(self):
+        return self.router.explain("f").last_change
+
+    def link(self, position=0):
+        """The report on a direction of a link."""
+        return link_reports(self.router.snapshot(), [position])[0]
+
+    def successor(self, links=None, **options):
+        """A router that starts from this one's saved state, as after a restart."""
+        heir = Driven(links or self.network, self.learner, **options)
+        heir.now, heir.published = self.now, list(heir.router.restore(self.router.save(), self.now))
+        return heir
 
     def weight(self, link_id):
         return sum(part.weight for part in self.route.paths if link_id in part.links)
 
 
+def pings(delay_ms, lost=0, sent=4, **more):
+    return {
+        "delay_ms": delay_ms if lost < sent else None,
+        "loss": lost / sent,
+        "sent": sent,
+        **more,
+    }
+
+
 def hops_of(route):
     """Every link that a route names, in its path, its weights or its backup."""
-    parts = [route, *route.paths, *filter(None, [route.backup])]
-    return {Link(*hop) for p in parts for hop in zip(p.path, p.path[1:], p.links, strict=False)}
+    parts = [NamedPath(route.path, route.links), *route.paths, *filter(None, [route.backup])]
+    return {hop for part in parts for hop in part.hops()}
 
 
 def assert_valid(route, flow, links):
@@ -66,7 +112,9 @@ def assert_valid(route, flow, links):
     assert abs(sum(part.weight for part in route.paths) - 1) < 1e-9
     assert (route.path, route.links) in [(part.path, part.links) for part in route.paths]
     for part in [*route.paths, *filter(None, [route.backup])]:
-        assert (part.path[0], part.path[-1]) == (flow.src, flow.dst)
+        assert (part.path[0], part.path[-1] in flow.exits) == (flow.src, True)
         assert len(set(part.path)) == len(part.path) == len(part.links) + 1
         assert len(part.links) <= (flow.max_hops or len(part.links))
         assert flow.avoid.isdisjoint(part.path)
+        assert flow.avoid_links.isdisjoint(part.links)
+        assert set(flow.exits).isdisjoint(part.path[:-1])

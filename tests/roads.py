@@ -8,6 +8,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from router.network import Flow, Link, Network
+from router.network.model import nodes_of
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Roads:
         return self.idle + self.rise * volumes**self.power
 
     def volumes(self, routes):
-        index = {link: k for k, link in enumerate(self.network.links)}
+        index = {link.key: k for k, link in enumerate(self.network.links)}
         volumes = np.zeros(len(index))
         for flow, demand in zip(self.network.flows, self.demands, strict=True):
             for part in routes[flow.name].paths:
@@ -91,5 +92,8 @@ def town(seed, load=1.1, flows=500):
     capacity = rng.choice([1.0, 1.0, 2.0, 4.0], len(links))
     capacity *= 3.3 * demands.sum() / capacity.sum() / load
     return Roads(
-        Network(nodes, links, split, directed=True), demands, idle, 0.15 * idle / capacity**4
+        Network(nodes_of(links), links, split, directed=True),
+        demands,
+        idle,
+        0.15 * idle / capacity**4,
     )

@@ -14,7 +14,7 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.common import BigValueGraphMode, DataSourceRef
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
-from router.engine.prices import LINK_STATES
+from router.engine.links.states import STATE_NAMES
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="prometheus")
 HERE = 'instance=~"$instance"'
@@ -110,7 +110,7 @@ def link_states() -> table.Panel:
             )
         )
         .override_by_name(
-            "state", [model.DynamicConfigValue("mappings", named_values(LINK_STATES))]
+            "state", [model.DynamicConfigValue("mappings", named_values(STATE_NAMES))]
         )
     )
 

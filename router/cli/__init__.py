@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from router.cli.parser import build_parser
-from router.network import InputError
+from router.errors import InputError
 
 
 class CommandError(Exception):

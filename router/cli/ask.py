@@ -8,10 +8,20 @@ from typing import Any
 from urllib.parse import urlencode
 
 from router.cli import CommandError
-from router.cli.display import figure, print_table, way
-from router.network import InputError, Link
+from router.cli.display import figure, print_table
+from router.errors import InputError
+from router.protocol.names import LinkKey, path_text
 
-LINK_HEADINGS = ("link", "state", "delay ms", "forecast ms", "loss", "age s")
+LINK_HEADINGS = (
+    "link",
+    "state",
+    "delay ms",
+    "jitter ms",
+    "loss %",
+    "outages/h",
+    "cost ms",
+    "age s",
+)
 
 
 def status(options: Namespace) -> None:
@@ -37,7 +47,7 @@ def status(options: Namespace) -> None:
         print(f"{problem} ({count:,} measurements)")
     print()
     rows = (
-        [f["flow"], f["state"], figure(f["delay_ms"]), way(f["path"], f["links"]), f["reason"]]
+        [f["flow"], _state(f), figure(f["delay_ms"]), path_text(f["path"], f["links"]), f["reason"]]
         for f in flows["flows"]
     )
     print_table(("flow", "state", "delay ms", "path", "reason"), rows, range(2, 3))
@@ -52,9 +62,11 @@ def explain(options: Namespace) -> None:
     if options.json:
         print(json.dumps(story))
         return
-    route = story["route"]
-    print(f"{route['flow']}: {route['state']} ({story['learner']}, {story['mode']})")
-    origin = f" from {' → '.join(story['came_from'])}" if story["came_from"] else ""
+    route, traits = story["route"], [story["learner"], story["mode"]]
+    traits += [f"class {story['traffic_class']}"] * (story["traffic_class"] != "default")
+    print(f"{route['flow']}: {_state(route)} ({', '.join(traits)})")
+    before = story["last_change"] and story["last_change"]["before"]
+    origin = f" from {path_text(before['path'], before['links'])}" if before else ""
     print(f"Last change{origin}: {story['cause']}.")
     for note in story["staying"]:
         print(f"Now: {note}.")
@@ -64,17 +76,29 @@ def explain(options: Namespace) -> None:
     for title, report in (("Path", story["chosen"]), ("Runner-up", story["runner_up"])):
         if report:
             ids = [hop["link"] for hop in report["hops"]]
-            print(f"\n{title}: {way(report['path'], ids)}, {figure(report['forecast_ms'])} ms")
+            print(
+                f"\n{title}: {path_text(report['path'], ids)}, {figure(report['forecast_ms'])} ms"
+            )
             _print_links(report["hops"])
+
+
+def _state(route: dict[str, Any]) -> str:
+    flags = [flag.replace("_", " ") for flag in ("unconfirmed", "last_resort") if route[flag]]
+    return ", ".join([route["state"], *flags])
 
 
 def _print_links(reports: list[dict[str, Any]]) -> None:
     rows = (
-        [str(Link(each["src"], each["dst"], each["link"])), each["state"]]
-        + [figure(each[key]) for key in ("delay_ms", "forecast_ms", "loss", "age_seconds")]
+        [
+            str(LinkKey(each["src"], each["dst"], each["link"])),
+            each["state"] + ", last resort" * each["last_resort"],
+            *map(figure, (each["delay_ms"], each["jitter_ms"])),
+            figure(each["loss_estimate"] and 100 * each["loss_estimate"]),
+            *map(figure, (each["outages_per_hour"], each["forecast_ms"], each["age_seconds"])),
+        ]
         for each in reports
     )
-    print_table(LINK_HEADINGS, rows, range(2, 6))
+    print_table(LINK_HEADINGS, rows, range(2, len(LINK_HEADINGS)))
 
 
 def _get(options: Namespace, view: str, **query: object) -> Any:

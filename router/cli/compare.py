@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from router.cli.display import figure, print_table
-from router.network import InputError, Network
+from router.errors import InputError
+from router.network import Network
 from router.network.files import file_errors
 from router.network.loader import load_network
 from router.sim.run import Run
@@ -94,7 +95,7 @@ def _progress() -> Progress:
 def _report(runs: list[Run], title: str, plot: Path | None) -> None:
     rows = []
     for run in runs:
-        bound = float(np.mean(run.router.policy.regret_bounds()))
+        bound = float(np.mean(run.snapshot.bounds_ms))
         totals = (
             run.per_flow("regret_ms"),
             run.per_flow("realised_regret_ms"),

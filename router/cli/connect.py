@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 
 from router.network.files import read_lines
-from router.service.broker import Broker
+from router.service.mqtt.broker import Broker
 
 
 def broker_from(options: Namespace) -> Broker:

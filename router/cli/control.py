@@ -9,11 +9,10 @@ import msgspec
 
 from router.cli import CommandError
 from router.cli.connect import broker_from
-from router.engine.messages import Command
-from router.network import InputError
-from router.service.broker import Broker, BrokerError
-from router.service.notices import Ack
-from router.service.topics import Topics
+from router.errors import InputError
+from router.protocol.control import Ack, Command
+from router.protocol.topics import Topics
+from router.service.mqtt.broker import Broker, BrokerError
 
 ACK_SECONDS = 5.0
 

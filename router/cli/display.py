@@ -30,11 +30,3 @@ def figure(value: float | None) -> str:
     if value is None or isnan(value):
         return "-"
     return f"{value:,.1f}" if abs(value) >= 10 else f"{round(value, 6) + 0:.3g}"
-
-
-def way(nodes: Sequence[str], ids: Sequence[str | None]) -> str:
-    hops = (
-        f" -[{id_}]→ {node}" if id_ else f" → {node}"
-        for node, id_ in zip(nodes[1:], ids, strict=True)
-    )
-    return "".join([*nodes[:1], *hops])

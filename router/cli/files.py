@@ -3,17 +3,21 @@
 import json
 from argparse import Namespace
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from statistics import median
+from typing import Any
 
-from router.network import InputError, Link, Network
+from router.errors import InputError
+from router.network import Link, Network, Node
+from router.network.classes import DEFAULT_CLASS
 from router.network.files import file_errors
-from router.network.graphs import ends_of, read_graph
 from router.network.loader import load_network_or_graph
+from router.network.model import nodes_of
 from router.network.table import Table
 from router.network.template import network_file
+from router.protocol.names import LinkKey
 from router.sim.trace import COLUMNS, REQUIRED, Recording
 
 GAPS_SAMPLED = 10_000
@@ -22,14 +26,17 @@ GAPS_SAMPLED = 10_000
 def check(options: Namespace) -> None:
     network = load_network_or_graph(options.file)
     _refuse_hopeless_flows(network, options.file)
-    bundles = Counter(k[:2] if network.directed else frozenset(k[:2]) for k in network.links)
-    summary = {
+    ends = ((link.src, link.dst) for link in network.links)
+    bundles = Counter(pair if network.directed else frozenset(pair) for pair in ends)
+    summary: dict[str, Any] = {
         "nodes": len(network.nodes),
         "links": len(network.links) + network.mirrored_links,
         "flows": len(network.flows),
         "directed": network.directed,
         "parallel_links": sum(count for count in bundles.values() if count > 1),
         "islands": _islands(network),
+        "last_resorts": sum(link.last_resort for link in network.links),
+        "classes": Counter(flow.traffic_class for flow in network.flows),
     }
     if options.json:
         print(json.dumps(summary))
@@ -37,7 +44,9 @@ def check(options: Namespace) -> None:
     kind = "directed" if network.directed else "undirected"
     counts = f"{_some(len(network.nodes), 'node')}, {_some(summary['links'], f'{kind} link')}"
     print(f"{options.file}: {counts}, {_some(len(network.flows), 'flow')}")
-    print(f"  nodes: {', '.join(network.nodes[:12])}{', …' if len(network.nodes) > 12 else ''}")
+    print(
+        f"  nodes: {', '.join(list(network.nodes)[:12])}{', …' if len(network.nodes) > 12 else ''}"
+    )
     if summary["parallel_links"]:
         print(
             f"  {summary['parallel_links']} links are parallel; their measurements need a link id"
@@ -46,6 +55,8 @@ def check(options: Namespace) -> None:
         print(f"  {network.mirrored_links} links only repeat another from its far end")
     if summary["islands"] > 1:
         print(f"  it falls into {summary['islands']} parts with no link between them")
+    for note in _policy_notes(network):
+        print(f"  {note}")
     for each in network.inputs:
         print(f"  reads {each.format} from {each.topic}")
     if not network.flows:
@@ -53,6 +64,8 @@ def check(options: Namespace) -> None:
 
 
 def init(options: Namespace) -> None:
+    from router.network.graphs import read_graph  # NetworkX is slow to import.
+
     network = _from_trace(options.file) if _is_trace(options.file) else read_graph(options.file)
     text = network_file(network, options.file.name)
     if options.output is None:
@@ -66,15 +79,33 @@ def init(options: Namespace) -> None:
 def _refuse_hopeless_flows(network: Network, file: str) -> None:
     hops_from = lru_cache(maxsize=64)(network.hops_from)
     for flow in network.flows:
-        hops = hops_from(flow.src, flow.avoid).get(flow.dst)
+        reached = hops_from(flow.src, flow.avoid, flow.avoid_links)
+        hops = min((reached[name] for name in flow.exits if name in reached), default=None)
         if hops is None or hops > (flow.max_hops or hops):
             need = f"; it needs {hops} hops, and max_hops is {flow.max_hops}" if hops else ""
-            cause = f"the flow {flow.name!r} has no path from {flow.src} to {flow.dst}{need}"
+            ends = f"from {flow.src} to {' or '.join(flow.exits)}"
+            cause = f"the flow {flow.name!r} has no path {ends}{need}"
             raise InputError.at(file, None, cause)
 
 
+def _policy_notes(network: Network) -> Iterator[str]:
+    if count := sum(link.last_resort for link in network.links):
+        yield f"{_some(count, 'link')} only as a last resort"
+    if count := sum(not node.transit for node in network.nodes.values()):
+        yield f"{_some(count, 'node')} with no transit"
+    if count := sum(len(flow.exits) > 1 for flow in network.flows):
+        yield f"{_some(count, 'flow')} with a choice of exits"
+    for name, count in Counter(flow.traffic_class for flow in network.flows).items():
+        if name != DEFAULT_CLASS:
+            yield f"{_some(count, 'flow')} of class {name}"
+    idle = [flow.name for flow in network.flows if not network.carried_by(flow)]
+    if 0 < len(idle) < len(network.flows):
+        yield f"{_some(len(idle), 'flow')} with no prefix to carry, such as {idle[0]!r}"
+
+
 def _islands(network: Network) -> int:
-    both_ways, unseen, islands = replace(network, directed=False), set(network.nodes), 0
+    both_ways = Network({name: Node(name) for name in network.nodes}, network.links)
+    unseen, islands = set(network.nodes), 0
     while unseen:
         unseen.difference_update(both_ways.hops_from(unseen.pop()))
         islands += 1
@@ -100,19 +131,19 @@ def _is_trace(path: Path) -> bool:
 
 
 def _from_trace(path: Path) -> Network:
-    last_seen: dict[Link, float] = {}
+    last_seen: dict[LinkKey, float] = {}
     gaps: list[float] = []
     for each in Recording(path):
-        link, time = Link(each.src, each.dst, each.link), each.time or 0.0
+        link, time = LinkKey(each.src, each.dst, each.link), each.time or 0.0
         if time > last_seen.get(link, time) and len(gaps) < GAPS_SAMPLED:
             gaps.append(time - last_seen[link])
         last_seen[link] = time
     seen = [link for link in last_seen if link.src != link.dst]
     if not seen:
         raise InputError.at(path, None, "it measures no link between two nodes")
-    links: dict[Link, None] = {}
+    links: dict[LinkKey, None] = {}
     for link in seen:
         if link.reversed() not in links:
             links[link] = None
     interval = min(max(float(f"{median(gaps or [1]):.3g}"), 0.001), 86_400)
-    return Network(ends_of(links), tuple(links), interval=interval)
+    return Network(nodes_of(links), tuple(Link(*key) for key in links), interval=interval)

@@ -6,7 +6,8 @@ from importlib.metadata import version
 from math import inf
 from pathlib import Path
 
-from router.network.model import INPUT_FORMATS, LEARNER_NAMES, Shard
+from router.network.model import INPUT_FORMATS, LEARNER_NAMES
+from router.protocol.names import Shard
 
 DEFAULT_LISTEN = "127.0.0.1:9477"
 SCENARIO_NAMES = ("steady", "drifting", "outage", "adversarial", "congested")

@@ -8,22 +8,23 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import groupby, islice
-from time import monotonic, sleep
+from time import monotonic, sleep, time
 
 import msgspec
 
 from router.cli import CommandError
 from router.cli.connect import broker_from
-from router.engine.messages import Measurement, RejectedError
-from router.network import InputError
+from router.errors import InputError
 from router.network.files import STANDARD_INPUT, read_lines
-from router.service.broker import Broker, BrokerError
+from router.protocol.measurements import Measurement, RejectedError
+from router.protocol.topics import Topics
+from router.service.mqtt.broker import Broker, BrokerError
 from router.service.probes import DECODERS, fping
-from router.service.topics import Topics
 from router.sim.trace import Recording, looks_like_atlas, read_trace
 
 BATCH = 1000
 RETRY_SECONDS = 2.0
+MOST_LINES_WAITING = 10_000
 
 Batch = list[Measurement]
 
@@ -35,8 +36,11 @@ def publish(options: Namespace) -> None:
     if options.format == "fping" and not options.src:
         raise InputError("fping does not say where it runs; name that node with --src")
     batches = _relabelled(_batches(options), options.src, options.link)
+    is_live = options.file == STANDARD_INPUT
+    # A probe's lines must be read, and stamped, even while the broker is keeping us waiting.
+    lines_ahead = MOST_LINES_WAITING if is_live and options.format != "csv" else 1
     try:
-        sent = asyncio.run(_send(broker, topic, batches, options.file == STANDARD_INPUT))
+        sent = asyncio.run(_send(broker, topic, batches, is_live, lines_ahead))
     except BrokerError as error:
         raise CommandError(f"no connection to {error}") from None
     if not sent:
@@ -52,7 +56,15 @@ def _batches(options: Namespace) -> Iterator[Batch]:
         return _played(rows, options.speed)
     if options.format == "ripe-atlas" and not is_piped:
         return _played(iter(Recording(options.file, is_atlas=True)), options.speed)
-    return _decoded(options)
+    return _stamped(_decoded(options)) if is_piped else _decoded(options)
+
+
+def _stamped(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """With the time of reading, so that the daemon can refuse what is held up on the way."""
+    for batch in batches:
+        for each in batch:
+            each.time = time() if each.time is None else each.time
+        yield batch
 
 
 def _relabelled(batches: Iterator[Batch], src: str | None, link: str | None) -> Iterator[Batch]:
@@ -65,10 +77,10 @@ def _relabelled(batches: Iterator[Batch], src: str | None, link: str | None) -> 
 def _played(rows: Iterator[Measurement], speed: float | None) -> Iterator[Batch]:
     """A recording is played as if it were happening now, so its own times are left out."""
     start = None
-    for time, group in groupby(rows, lambda row: row.time or 0.0):
-        start = start or (monotonic(), time)
+    for stamp, group in groupby(rows, lambda row: row.time or 0.0):
+        start = start or (monotonic(), stamp)
         if speed:
-            sleep(max(0.0, start[0] + (time - start[1]) / speed - monotonic()))
+            sleep(max(0.0, start[0] + (stamp - start[1]) / speed - monotonic()))
         while batch := list(islice(group, BATCH)):
             yield [msgspec.structs.replace(each, time=None) for each in batch]
 
@@ -91,9 +103,11 @@ def _decoded(options: Namespace) -> Iterator[Batch]:
                 yield good
 
 
-async def _send(broker: Broker, topic: str, batches: Iterator[Batch], is_live: bool) -> int:
+async def _send(
+    broker: Broker, topic: str, batches: Iterator[Batch], is_live: bool, lines_ahead: int
+) -> int:
     """A live probe outlasts the broker. What it measures meanwhile is dropped, not sent late."""
-    reader, sent, has_connected = _Reader(batches), 0, False
+    reader, sent, has_connected = _Reader(batches, lines_ahead), 0, False
     while True:
         try:
             async with broker.connect() as connection:
@@ -114,16 +128,23 @@ async def _send(broker: Broker, topic: str, batches: Iterator[Batch], is_live: b
 class _Reader:
     """Reads in a thread, since a pipe may block for longer than the keep-alive."""
 
-    def __init__(self, batches: Iterator[Batch]) -> None:
+    def __init__(self, batches: Iterator[Batch], ahead: int) -> None:
         self.is_dropping = self.is_done = False
         self._loop = asyncio.get_running_loop()
-        self._queue: asyncio.Queue[Batch | Exception] = asyncio.Queue(maxsize=1)
+        self._queue: asyncio.Queue[Batch | Exception] = asyncio.Queue(maxsize=ahead)
+        self._last: Batch | Exception | None = None
         threading.Thread(target=self._read, args=[batches], daemon=True).start()
 
     async def next(self) -> Batch:
-        """Empty at the end."""
-        if isinstance(batch := await self._queue.get(), Exception):
-            raise batch
+        """All that is waiting, so that a link's recovery arrives with its failure. Then empty."""
+        batch: Batch = []
+        while self._last is None and len(batch) < BATCH and not (batch and self._queue.empty()):
+            if (item := await self._queue.get()) and isinstance(item, list):
+                batch += item
+            else:
+                self._last = item
+        if isinstance(self._last, Exception) and not batch:
+            raise self._last
         return batch
 
     def drop(self) -> None:

@@ -12,14 +12,14 @@ from pathlib import Path
 from time import strftime
 
 from router.cli.connect import broker_from
-from router.cli.display import console, figure, way
-from router.engine.messages import Reason, Route
+from router.cli.display import console, figure
 from router.network.loader import locate
-from router.service.core import Job
+from router.protocol.names import path_text
+from router.protocol.routes import Reason, Route
+from router.protocol.topics import Topics
 from router.service.daemon import Daemon
-from router.service.notices import instance_name
-from router.service.topics import Topics
-from router.service.web import serving
+from router.service.http.server import serving
+from router.service.state.durable import RoutingOptions
 from router.sim.demo import run_demo
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
@@ -33,14 +33,16 @@ def run(options: Namespace) -> None:
     broker, topics = broker_from(options), Topics(options.prefix)
     if broker.password and not broker.tls and broker.host not in LOOPBACK_HOSTS:
         log.warning("the password will cross the network in clear; mqtts:// would hide it")
-    job = Job(locate(options.network), options.learner, options.seed, options.shard)
-    daemon = Daemon(job, broker, topics, options.state_dir or _default_state_dir(job, topics))
+    routing = RoutingOptions(locate(options.network), options.learner, options.seed, options.shard)
+    daemon = Daemon(
+        routing, broker, topics, options.state_dir or _default_state_dir(routing, topics)
+    )
 
     async def main() -> None:
         _handle_signals(daemon)
         await daemon.run()
 
-    with serving(daemon, *options.listen) as url:
+    with serving(daemon.status, daemon.instruments.registry, *options.listen) as url:
         log.info("status page on %s; state in %s", url, daemon.store.folder)
         asyncio.run(main())
 
@@ -62,7 +64,7 @@ def demo(options: Namespace) -> None:
         )
 
     def on_route(route: Route) -> None:
-        path = way(route.path, route.links) or route.state
+        path = path_text(route.path, route.links) or route.state
         if route.state != "waiting" and paths.get(route.flow) != path:
             paths[route.flow] = path
             screen.print(f"{strftime('%X')}  {route.flow:<12}", end=" ")
@@ -89,8 +91,10 @@ def _handle_signals(daemon: Daemon) -> None:
     loop.add_signal_handler(signal.SIGHUP, daemon.reload_wanted.set)
 
 
-def _default_state_dir(job: Job, topics: Topics) -> Path:
+def _default_state_dir(routing: RoutingOptions, topics: Topics) -> Path:
     home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    identity = sha256(f"{job.network_file.absolute()}\n{topics.prefix}".encode()).hexdigest()[:8]
-    name = f"{job.network_file.stem}-{identity}-{instance_name(job.shard)}"
+    identity = sha256(f"{routing.network_file.absolute()}\n{topics.prefix}".encode()).hexdigest()[
+        :8
+    ]
+    name = f"{routing.network_file.stem}-{identity}-{routing.shard.instance}"
     return home / "hindsight-router" / name

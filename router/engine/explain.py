@@ -1,44 +1,37 @@
 """Why a flow is on its path, in words and figures."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from msgspec import Struct
 
-from router.engine.finder import path_in
-from router.engine.health import Status
-from router.engine.messages import Reason, Route
-from router.engine.prices import LINK_STATES
-from router.engine.render import REASONS
-from router.engine.router import Router
+from router.engine.links.prices import Access
+from router.engine.links.states import IS_ANSWERING, STATE_NAMES, LinkState, Rank
+from router.engine.routes.finder import Paths
+from router.engine.snapshot import Snapshot
+from router.flow.search import path_in, rows_of
 from router.network.arcs import Path
-
-CAUSES = {
-    Reason.WAITING: "no path has been measured from end to end yet",
-    Reason.FIRST: "it was the fastest when the first measurements came",
-    Reason.RESTORED: "a path came back after none was left",
-    Reason.FASTER: "it was faster by enough to pay for a reroute",
-    Reason.REBALANCED: "the learner shifted weight between paths",
-    Reason.GUARDED: "regret passed its allowance, so gradient descent is choosing",
-    Reason.BACKUP: "the backup changed",
-    Reason.PINNED: "an operator pinned it",
-    Reason.UNPINNED: "its pin ended",
-    Reason.RELOADED: "the network file changed",
-    Reason.DRAINED: "an operator drained a node or link that it used",
-    Reason.LINK_FLAPPING: "a link that it used keeps going down",
-    Reason.LINK_SILENT: "a link that it used fell silent",
-    Reason.LINK_DOWN: "a link that it used went down",
-}
+from router.protocol.names import path_text
+from router.protocol.routes import Reason, Route, RouteChange
 
 
 class LinkReport(Struct):
+    """The figures are None while the link is out."""
+
     src: str
     dst: str
     link: str | None
     state: str
-    delay_ms: float | None
-    forecast_ms: float | None
-    """What the link is expected to cost next, loss included."""
-    loss: float | None
+    last_resort: bool
     age_seconds: float | None
+    delay_ms: float | None = None
+    """The latest, as is `loss`."""
+    loss: float | None = None
+    forecast_ms: float | None = None
+    """What the link is expected to cost next, with `extra_ms` and all its charges."""
+    loss_estimate: float | None = None
+    jitter_ms: float | None = None
+    outages_per_hour: float | None = None
 
 
 class PathReport(Struct):
@@ -51,8 +44,10 @@ class Explanation(Struct):
     route: Route
     learner: str
     mode: str
+    traffic_class: str
     chosen: PathReport | None
     runner_up: PathReport | None
+    last_change: RouteChange | None
     came_from: list[str] | None
     cause: str
     """Why the path last changed."""
@@ -63,108 +58,153 @@ class Explanation(Struct):
     saved_ms: float
 
 
-def link_reports(router: Router, arcs: Path | range, now: float) -> list[LinkReport]:
-    states, (forecast, _) = router.prices.link_states(), router.forecaster.predict()
-    reports = []
-    for arc, link in zip(arcs, router.health.links[list(arcs)], strict=True):
-        figures = link["delay_ms"], forecast[arc], link["loss"]
-        is_up = link["status"] == Status.UP
-        delay, expected, loss = (round(float(each), 6) if is_up else None for each in figures)
-        age = round(max(0.0, now - float(link["reported_at"])), 1) if link["reports"] else None
-        state = LINK_STATES[states[arc]]
-        reports.append(LinkReport(*router.arcs.links[arc], state, delay, expected, loss, age))
+def link_reports(
+    snapshot: Snapshot, arcs: Iterable[int], flow: int | None = None
+) -> list[LinkReport]:
+    """Priced for this flow's class, or else for the first class in use."""
+    prices, reports = snapshot.prices, []
+    costs = prices.costs[0 if flow is None else snapshot.finder.class_of[flow]]
+    for arc in arcs:
+        link = prices.estimates.conditions[arc]
+        age = snapshot.time - float(link["reported_at"])
+        report = LinkReport(
+            *snapshot.arcs.keys[arc],
+            state=STATE_NAMES[prices.states[arc]],
+            last_resort=bool(snapshot.arcs.is_last_resort[arc]),
+            age_seconds=None if np.isnan(age) else round(max(0.0, age), 1),
+        )
+        figures = {
+            "delay_ms": link["delay_ms"],
+            "loss": link["latest_loss"],
+            "forecast_ms": costs[arc],
+            "loss_estimate": link["loss"],
+            "jitter_ms": link["jitter_ms"],
+            "outages_per_hour": 3600 * link["outages_per_second"],
+        }
+        for name, figure in figures.items() if IS_ANSWERING[link["state"]] else ():
+            setattr(report, name, round(float(figure), 6))
+        reports.append(report)
     return reports
 
 
-def explain(router: Router, name: str, now: float) -> Explanation:
-    route, flow = router.routes[name], router.flow_index[name]
-    forecast, _ = router.forecaster.predict()
-    chosen = path_in(router.table.rows[flow])
-    runner_up = _runner_up(router, flow, chosen)
+def explain(snapshot: Snapshot, name: str) -> Explanation:
+    flow = snapshot.arcs.flow_index[name]
+    [route], settings = snapshot.routes(np.array([flow])), snapshot.network.flows[flow]
+    chosen = path_in(snapshot.published.rows[flow])
+    runner_up = _runner_up(snapshot, flow, chosen)
 
     def report(path: Path) -> PathReport | None:
-        total = round(float(forecast[list(path)].sum()), 6)
-        hops = link_reports(router, path, now)
-        return PathReport(router.arcs.named(path)[0], total, hops) if path else None
+        total = round(float(_appraised(snapshot, flow, path).costs[0]), 6)
+        hops = link_reports(snapshot, path, flow)
+        return PathReport(snapshot.arcs.named(path).path, total, hops) if path else None
 
-    moved_for = router.table.move_reasons[flow]
-    account = router.ledger.accounts[flow]
-    bound = float(router.policy.regret_bounds()[flow])
+    change, bound = snapshot.moves.last_of(flow), float(snapshot.bounds_ms[flow])
     return Explanation(
         route=route,
-        learner=router.policy.learners[flow],
-        mode=router.network.flows[flow].mode,
+        learner=snapshot.learners[flow],
+        mode=settings.mode,
+        traffic_class=settings.traffic_class,
         chosen=report(chosen),
         runner_up=report(runner_up),
-        came_from=router.arcs.named(router.table.earlier_rows[flow])[0] or None,
-        cause=CAUSES[REASONS[moved_for] if moved_for >= 0 else route.reason],
-        staying=_staying(router, flow, chosen, runner_up, now),
-        regret_ms=float(account["regret_ms"]),
+        last_change=change,
+        came_from=change.before.path if change and change.before else None,
+        cause=change.cause if change else route.reason.meaning,
+        staying=_staying(snapshot, flow, chosen, runner_up),
+        regret_ms=float(snapshot.accounts["regret_ms"][flow]),
         regret_bound_ms=None if np.isnan(bound) else bound,
-        saved_ms=float(account["saved_ms"]),
+        saved_ms=float(snapshot.accounts["saved_ms"][flow]),
     )
 
 
-def _runner_up(router: Router, flow: int, chosen: Path) -> Path:
+def _appraised(snapshot: Snapshot, flow: int, path: Path) -> Paths:
+    prices = snapshot.prices
+    return snapshot.finder.appraise(np.array([flow]), rows_of([path]), prices.costs, prices.access)
+
+
+def _runner_up(snapshot: Snapshot, flow: int, chosen: Path) -> Path:
     """The best other path: it must do without one of the chosen path's arcs."""
-    candidates = [(np.inf, Path())]
+    candidates, prices = [(Rank.NEVER.value, np.inf, Path())], snapshot.prices
     for arc in chosen:
-        costs = router.prices.costs.copy()
-        costs[arc] = np.inf
-        found = router.finder.cheapest(costs, np.array([flow]))
-        candidates.append((found.costs[0], path_in(found.rows[0])))
-    return min(candidates)[1]
+        ranks = prices.access.ranks.copy()
+        ranks[arc] = Rank.NEVER
+        found = snapshot.finder.search(
+            prices.costs, prices.access.with_ranks(ranks), np.array([flow])
+        )
+        candidates.append((found.best.ranks[0], found.best.costs[0], path_in(found.best.rows[0])))
+    return min(candidates)[2]
 
 
-def _staying(router: Router, flow: int, chosen: Path, runner_up: Path, now: float) -> list[str]:
-    policy, costs, notes = router.policy, router.prices.last_resort_costs, []
-    if router.health.is_blind(now):
-        notes.append("no probe is reporting, so all routes are held")
-    if policy.pin(flow):
+def _staying(snapshot: Snapshot, flow: int, chosen: Path, runner_up: Path) -> list[str]:
+    notes, entry = [], snapshot.published.entries[flow]
+    if snapshot.is_blind:
+        notes.append("probes are not getting through, so routes are held")
+    if flow in snapshot.played.pinned:
         return [*notes, "it is pinned"]
-    if flow in router.overrides.pins:
+    if flow in snapshot.prices.restrictions.pins:
         notes.append("its pin is set aside while the pinned path is not live")
-    if policy.guarded[flow]:
-        notes.append(CAUSES[Reason.GUARDED])
+    if entry["unconfirmed"]:
+        notes.append("it is unconfirmed: a link has fallen silent, and there is no other way")
+    if entry["last_resort"]:
+        notes.append("it is on a last resort, until another way is back and steady")
+    if flow in snapshot.guarded:
+        notes.append(Reason.GUARDED.meaning)
     if chosen and runner_up:
-        rival = float(costs[list(runner_up)].sum())
-        gain = float(costs[list(chosen)].sum()) - rival
-        if flow in policy.mixtures:
-            share = policy.mixtures[flow].weights.get(chosen, 0.0)
-            notes.append(f"the learner gives this path {share:.0%} of the weight")
-        elif gain > 0:
-            credit = policy.switches["credit"][flow]
-            price = router.network.flows[flow].reroute_price * rival
-            notes.append(
-                f"the runner-up is {gain:.3g} ms faster, but net of noise has earned only"
-                f" {credit:.3g} of the {price:.3g} ms that a reroute costs"
-            )
-        else:
-            notes.append(f"it is the fastest live path, by {abs(gain):.3g} ms")
+        notes.append(_against(snapshot, flow, chosen, runner_up))
     elif chosen:
         notes.append("it is the only live path")
-    return notes + _obstacles(router, flow, chosen)
+    return notes + _obstacles(snapshot, flow, chosen)
 
 
-def _obstacles(router: Router, flow: int, chosen: Path) -> list[str]:
-    """What bars the path that would be best if nothing were down or drained."""
-    forecast, _ = router.forecaster.predict()
-    unknown = np.inf if chosen else forecast.max() + 1
-    costs = np.where(router.forecaster.links["samples"] > 0, forecast, unknown)
-    ideal = router.finder.cheapest_ignoring_drains(costs, flow)
-    if not ideal:
-        return [] if chosen else ["the network has no path for this flow"]
-    states, links = router.prices.link_states(), router.arcs.links
-    barriers = [
-        f"{links[arc]} is {LINK_STATES[states[arc]].replace('_', ' ')}"
-        for arc in ideal
-        if not router.prices.usable[arc]
-    ]
-    closed = [arc for arc in ideal[1:] if router.prices.closed[router.arcs.tails[arc]]]
-    barriers += [f"{links[arc].src} is drained" for arc in closed]
-    way = " → ".join(router.arcs.named(ideal)[0])
+def _against(snapshot: Snapshot, flow: int, chosen: Path, runner_up: Path) -> str:
+    """Why the runner-up is not the one in use."""
+    held, rival = (_appraised(snapshot, flow, path) for path in (chosen, runner_up))
+    gain, settings = float(held.costs[0] - rival.costs[0]), snapshot.network.flows[flow]
+    if held.ranks[0] != rival.ranks[0]:
+        return (
+            f"the runner-up is not used, as {' and '.join(_hindrances(snapshot, flow, runner_up))}"
+        )
+    if flow in snapshot.played.weights:
+        share = snapshot.played.weights[flow].get(chosen, 0.0)
+        return f"the learner gives this path {share:.0%} of the weight"
+    if gain <= 0:
+        return f"it is the fastest live path, by {abs(gain):.3g} ms"
+    is_other_exit = snapshot.arcs.heads[chosen[-1]] != snapshot.arcs.heads[runner_up[-1]]
+    move, rate = "a reroute", settings.reroute_price
+    if is_other_exit:
+        move, rate = "a change of exit", settings.price_of_exit
     return (
-        [f"{way} would be best, but {' and '.join(barriers)}"]
-        if barriers and ideal != chosen
-        else []
+        f"the runner-up is {gain:.3g} ms faster, but net of noise has earned only"
+        f" {snapshot.credits[int(is_other_exit), flow]:.3g} of the {rate * rival.costs[0]:.3g} ms"
+        f" that {move} costs"
     )
+
+
+def _obstacles(snapshot: Snapshot, flow: int, chosen: Path) -> list[str]:
+    """What bars the path that would be best if nothing were out or drained."""
+    prices, arcs = snapshot.prices, snapshot.arcs
+    is_known = prices.estimates.forecast.levels > 0
+    is_known |= IS_ANSWERING[prices.estimates.conditions["state"]]
+    costs = np.where(is_known, prices.costs, np.inf if chosen else prices.costs.max() + 1)
+    ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
+    unhindered = Access(ranks, ~arcs.is_transit, np.zeros_like(arcs.is_transit))
+    ideal = path_in(snapshot.finder.search(costs, unhindered, np.array([flow])).best.rows[0])
+    if not ideal:
+        return [] if chosen else [Reason.NO_PATH.meaning]
+    hindrances, way = _hindrances(snapshot, flow, ideal, last_resorts=False), arcs.named(ideal)
+    if not hindrances or ideal == chosen:
+        return []
+    return [f"{path_text(way.path, way.links)} would be best, but {' and '.join(hindrances)}"]
+
+
+def _hindrances(
+    snapshot: Snapshot, flow: int, path: Path, *, last_resorts: bool = True
+) -> list[str]:
+    arcs, prices, notes = snapshot.arcs, snapshot.prices, []
+    for arc in path:
+        if prices.states[arc] != LinkState.UP.code:
+            notes.append(f"{arcs.keys[arc]} is {STATE_NAMES[prices.states[arc]].replace('_', ' ')}")
+        elif last_resorts and arcs.is_last_resort[arc]:
+            notes.append(f"{arcs.keys[arc]} is a last resort")
+    passed = path if snapshot.finder.has_exits[flow] else path[:-1]
+    drained = (arc for arc in passed if prices.access.drained[arcs.heads[arc]])
+    return notes + [f"{arcs.keys[arc].dst} is drained" for arc in drained]

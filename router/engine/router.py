@@ -1,34 +1,61 @@
 """The engine: measurements in, routes out."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import inf
+from copy import deepcopy
+from typing import NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
 
-from router.arrays import quick_view
-from router.engine.batch import columns_of, take_ordinary
-from router.engine.finder import PathFinder
-from router.engine.freshness import LEAST_TOLERANCE_SECONDS, Freshness
-from router.engine.health import MAX_DELAY_MS, NO_REPLY, LinkHealth, Round
-from router.engine.ledger import Ledger
-from router.engine.messages import Command, Measurement, Order, RejectedError, Rejection, Route
-from router.engine.overrides import Overrides
-from router.engine.policy import Policy
-from router.engine.prices import Prices
-from router.engine.render import Routes
+from router.arrays import Ints
+from router.engine.explain import Explanation, explain
+from router.engine.links.bills import Biller
+from router.engine.links.estimates import Estimator, LinkEstimates, Outage
+from router.engine.links.prices import Prices, Tariff
+from router.engine.links.reports import Collector
+from router.engine.orders import OrderBook, Restrictions
+from router.engine.regret import Ledger
+from router.engine.routes.changes import Published, RouteChanges
+from router.engine.routes.chooser import Choices, Chooser
+from router.engine.routes.finder import PathFinder
+from router.engine.routes.moves import MoveLog
+from router.engine.routes.table import RouteTable, Stamp
+from router.engine.saved import Renumbering, Saved, definition
+from router.engine.snapshot import Snapshot, current_routes
 from router.engine.stopwatch import Stopwatch
-from router.engine.table import RouteTable
-from router.learners.forecast import Forecaster
-from router.network import InputError, Network
-from router.network.arcs import AmbiguousLinkError, Arcs
+from router.errors import InputError, unknown
+from router.flow.search import END
+from router.network import Network
+from router.network.arcs import Arcs
+from router.protocol.control import Command, Order
+from router.protocol.measurements import Measurement, RejectedError
+from router.protocol.routes import Route, RouteChange, RouteState
 
-SMALLEST_QUICK_BATCH = 16
-SPELLINGS_KEPT_PER_ARC = 8
+
+class Journal(NamedTuple):
+    """What is known to have happened, and may be newer than what was saved."""
+
+    routes: Sequence[Route] = ()
+    moves: Sequence[RouteChange] = ()
+    orders: Sequence[Order] = ()
+    outages: Sequence[Outage] | None = None
 
 
 class Router:
-    """Call `observe` for each measurement and `step` once a round. It is not thread-safe."""
+    """Call `observe` for each measurement and `step` once a round. It is not thread-safe.
+
+    >>> from router import load_network
+    >>> router = Router(load_network("first"))
+    >>> router.observe("ams", "nyc", 38.2, link="fibre")
+    >>> router.observe("ams", "nyc", 280.0, link="satellite")
+    >>> [route.links for route in router.step(now=1.0)]
+    [['fibre'], ['fibre']]
+    >>> router.drain(link="fibre").events[0].cause
+    'an operator drained a node or link that it used: drain [fibre]'
+
+    Each method that can change routes returns those that changed. Where `now` is optional, it is
+    by default the last time that the router was told.
+    """
 
     def __init__(
         self,
@@ -39,30 +66,25 @@ class Router:
     ) -> None:
         """`learner` is for the flows that do not name their own."""
         self.network = network
-        self.stopwatch = stopwatch or Stopwatch()
-        self.arcs = arcs = Arcs(network)
-        self.health = LinkHealth(arcs.twins, network.interval)
-        self.freshness = Freshness(self.health.links["period_seconds"], network.interval)
-        self.forecaster = Forecaster(arcs.tails, len(network.nodes))
-        self.overrides = Overrides(arcs)
-        self.finder = finder = PathFinder(arcs, self.stopwatch)
-        self.ledger = Ledger(finder)
-        self.prices = prices = Prices(arcs, self.health, self.overrides, finder.graph.closed)
-        self.policy = Policy(arcs, finder, prices, self.overrides, learner, seed, self.stopwatch)
-        self.table = RouteTable(arcs, finder, prices, self.policy, self.health)
-        self.routes: Mapping[str, Route] = CurrentRoutes(self)
-        self.flow_index = {flow.name: index for index, flow in enumerate(network.flows)}
-        self.newest_time = -inf
-        self.failed_arcs: list[int] = []
-        """Arcs that went down and that routes have yet to be moved off."""
-        self._has_unstamped = False
-        self._spellings: dict[tuple[str, str, str | None], int] = dict(arcs.index.items())
-        self._delays = quick_view(self.health.reported_delays)
-        self._losses = quick_view(self.health.reported_losses)
+        self.least_revision = 0
+        """No route is published under a lower revision than this."""
+        self._learner, self._seed, self._stopwatch = learner, seed, stopwatch or Stopwatch()
+        self._arcs = arcs = Arcs(network)
+        self._tariff = tariff = Tariff(arcs)
+        self._finder = finder = PathFinder(arcs, tariff.class_of, self._stopwatch)
+        self._collector = Collector(arcs)
+        self._estimator = Estimator(arcs)
+        self._orders = OrderBook(arcs)
+        self._biller = Biller(arcs, tariff)
+        self._ledger = Ledger(finder, tariff.names)
+        self._chooser = Chooser(finder, learner, seed, self._stopwatch)
+        self._table = RouteTable(finder)
+        self._now = 0.0
+        self._prices = tariff.price(self._estimator.current(), self._orders.restrictions(0.0))
+        self._definitions: list[str] = []
+        self._preview: tuple[list[int], Router] | None = None
 
-    @property
-    def as_of(self) -> float | None:
-        return self.newest_time if self.newest_time > -inf else None
+    # Measurements and rounds
 
     def observe(
         self,
@@ -73,160 +95,327 @@ class Router:
         link: str | None = None,
         time: float | None = None,
         received: float | None = None,
+        *,
+        sent: int | None = None,
+        jitter_ms: float | None = None,
+        probe: str | None = None,
     ) -> None:
-        """Take one measurement; of several for a link in one round, the newest counts.
+        """Take one measurement. Of a probe's delays in one round the newest counts; packets add up.
 
         A delay of None or a loss of 1 means no reply. `time` is by the probe's clock and
         `received` by the caller's. Raises `RejectedError`, a ValueError, and then changes nothing.
         """
-        try:
-            arc = self._spellings[src, dst, link]
-        except KeyError:
-            arc = self._find(src, dst, link)
-        if delay_ms is None:
-            delay_ms = NO_REPLY
-        elif not 0 <= delay_ms <= MAX_DELAY_MS:
-            raise RejectedError(Rejection.BAD_DELAY, f"delay_ms is {delay_ms}")
-        if loss:
-            if not 0 < loss <= 1:
-                raise RejectedError(Rejection.BAD_LOSS, f"loss is {loss}, and must be from 0 to 1")
-            if loss == 1:
-                delay_ms = NO_REPLY
-        if time is None:
-            time = received
-        else:
-            if not -inf < time < inf:
-                raise RejectedError(Rejection.MALFORMED, f"time is {time}")
-            received = time if received is None else received
-            if refusal := self.freshness.refusal(arc, time, received, delay_ms):
-                raise RejectedError(refusal, f"{self.arcs.links[arc]} at time {time}")
-            if time > received + LEAST_TOLERANCE_SECONDS:
-                time = received
-        if time is None:
-            self._has_unstamped = True
-        elif time > self.newest_time:
-            self.newest_time = time
-        self._delays[arc] = delay_ms
-        self._losses[arc] = loss or 0.0
-        if delay_ms == NO_REPLY:
-            self.failed_arcs += self.health.fail(arc)
+        spelling = src, dst, link, probe
+        self._collector.observe(spelling, delay_ms, loss, time, received, sent, jitter_ms)
 
     def observe_all(
         self, batch: Sequence[Measurement], received: float
     ) -> list[tuple[Measurement, RejectedError]]:
         """As `observe` for each. Returns those that were refused."""
-        refused, position = [], 0
-        columns = len(batch) >= SMALLEST_QUICK_BATCH and columns_of(batch, self._spellings)
-        reports = self.health.reported_delays, self.health.reported_losses
-        while position < len(batch):
-            if columns:
-                position, newest = take_ordinary(
-                    columns, position, float(received), reports, self.freshness.table
-                )
-                self.newest_time = max(self.newest_time, newest)
-            for each in batch[position : position + 1]:
-                try:
-                    figures = each.delay_ms, each.loss, each.link, each.time, received
-                    self.observe(each.src, each.dst, *figures)
-                except RejectedError as error:
-                    refused.append((each, error.with_traceback(None)))
-            position += 1
-        return refused
+        return self._collector.observe_all(batch, received)
 
-    def step(self, now: float) -> Routes:
-        """Close the round. Returns the routes that changed, less any that `react` returned."""
-        if self._has_unstamped or self.newest_time > now + LEAST_TOLERANCE_SECONDS:
-            self.newest_time, self._has_unstamped = now, False
-        orders_changed = self.overrides.refresh(now)
-        reports = self.health.close_round(now)
-        if reports.fresh.any():
-            self._learn(reports)
-        elif reports.was_heard or orders_changed:
-            self.repair()
-        return self.table.take_changes()
+    def step(self, now: float) -> RouteChanges:
+        """Close the round."""
+        self._now, before = now, self._prices
+        restrictions = self._restrictions()
+        reports = self._collector.close(now)
+        if reports is None:
+            has_news = restrictions.in_force != before.restrictions.in_force
+            return self._repair(before.estimates, restrictions) if has_news else RouteChanges()
+        with self._stopwatch.phase("forecast"):
+            estimates = self._estimator.update(reports)
+        if not estimates.fresh.any():
+            return self._repair(estimates, restrictions)
+        prices = self._tariff.price(estimates, restrictions)
+        bill = self._biller.bill(prices)
+        score = self._ledger.score(self._chooser.in_play(), before.access, prices, bill)
+        choices = self._chooser.after_round(prices, bill, score)
+        return self._publish(choices, prices)
 
-    def react(self) -> Routes:
+    @property
+    def has_failures(self) -> bool:
+        """Whether a probe has reported no reply since the last `react` or `step`."""
+        return bool(self._collector.failing_arcs)
+
+    def react(self, now: float | None = None) -> RouteChanges:
         """Move routes off links that went down, without waiting for the round to close."""
-        self.evade_failures()
-        return self.table.take_changes()
+        self._now = self._now if now is None else now
+        failed, estimates = self._take_down_failed()
+        if not len(failed):
+            return RouteChanges()
+        flows = np.union1d(self._chooser.using(failed), self._table.using(failed))
+        return self._repair(estimates, self._prices.restrictions, flows)
 
-    def command(self, command: Command, now: float) -> Order:
-        """Obey an operator, or raise `InputError`. `react` gives the routes that change."""
-        if command.action == "pin" and not command.path and command.flow in self.flow_index:
+    # Operators
+
+    def drain(
+        self,
+        node: str | None = None,
+        dst: str | None = None,
+        *,
+        link: str | None = None,
+        expires_in: float | None = None,
+        now: float | None = None,
+    ) -> RouteChanges:
+        """Keep traffic off a node, off the links between two, or off the links with an id."""
+        node, src = (None, node) if dst else (node, None)
+        return self.command(Command("drain", node, src, dst, link, expires_in=expires_in), now)
+
+    def undrain(
+        self,
+        node: str | None = None,
+        dst: str | None = None,
+        *,
+        link: str | None = None,
+        now: float | None = None,
+    ) -> RouteChanges:
+        node, src = (None, node) if dst else (node, None)
+        return self.command(Command("undrain", node, src, dst, link), now)
+
+    def pin(
+        self,
+        flow: str,
+        path: list[str] | None = None,
+        links: list[str | None] | None = None,
+        *,
+        expires_in: float | None = None,
+        now: float | None = None,
+    ) -> RouteChanges:
+        """Hold a flow on a path, by default its present one, while that path is live."""
+        pin = Command("pin", flow=flow, path=path, links=links, expires_in=expires_in)
+        return self.command(pin, now)
+
+    def unpin(self, flow: str, *, now: float | None = None) -> RouteChanges:
+        return self.command(Command("unpin", flow=flow), now)
+
+    def command(self, command: Command, now: float | None = None) -> RouteChanges:
+        """Obey an operator, or raise `InputError` and change nothing."""
+        now = self._now if now is None else now
+        if command.action == "pin" and not command.path and command.flow in self._arcs.flow_index:
             route = self.routes[command.flow]
-            if route.state != "ok":
+            if route.state != RouteState.OK:
                 raise InputError(f"{command.flow!r} has no route to pin; name a path")
             command = replace(command, path=route.path, links=route.links)
-        order = self.overrides.spell_out(command, now)
-        self.adopt_orders([order], now)
-        return order
+        self._orders.merge([self._orders.spell_out(command, now)])
+        return self._refit(now)
 
-    def adopt_orders(self, orders: Iterable[Order], now: float) -> bool:
-        """Take orders that were given earlier or elsewhere. True if any was news."""
-        learned = self.overrides.merge(orders)
-        if self.overrides.refresh(now):
-            self.repair()
-        return learned
+    def adopt_orders(self, orders: Iterable[Order], now: float) -> RouteChanges | None:
+        """Take orders that were given elsewhere. None if they are no news."""
+        return self._refit(now) if self._orders.merge(orders) else None
 
-    def evade_failures(self) -> None:
-        if failed := self.failed_arcs:
-            self.failed_arcs = []
-            self.prices.strike_out(failed)
-            if len(flows := np.flatnonzero(self.table.using(failed))):
-                self.policy.repair(flows)
-                self.table.publish(flows, self.as_of, is_round=False)
+    # Reading, which changes nothing
 
-    def repair(self) -> None:
-        """Make every route fit the links and orders as they now are, with no learning."""
-        self.prices.refresh(self.forecaster.predict()[0])
-        self.policy.repair(self.finder.everyone)
-        self._publish_all(is_round=False)
+    @property
+    def routes(self) -> Mapping[str, Route]:
+        """With the weights and delays as they are now, and as `react` would leave them."""
+        return _CurrentRoutes(self)
 
-    def _learn(self, reports: Round) -> None:
-        _, fresh, reborn, samples = reports
-        with self.stopwatch.phase("forecast"):
-            self.forecaster.forget(reborn)
-            self.forecaster.learn(fresh, samples)
-            forecast, noises = self.forecaster.predict()
-        # An old sample is not evidence twice: between reports a link costs what is forecast.
-        costs = np.where(fresh, samples, forecast)
-        was_usable = self.prices.usable
-        self.prices.refresh(forecast)
-        if was_usable.any():
-            self.policy.score(self.ledger, costs, was_usable & self.prices.usable)
-        self.ledger.enrol(self.health.up, costs)
-        levels = self.forecaster.links["level"].copy()
-        self.policy.learn(self.ledger, costs, reports, levels, noises)
-        self._publish_all(is_round=True)
+    @property
+    def orders(self) -> list[Order]:
+        """The latest about each node, link and flow, in force or not."""
+        return self._orders.orders
 
-    def _publish_all(self, is_round: bool) -> None:
-        with self.stopwatch.phase("routes"):
-            self.table.publish(self.finder.everyone, self.as_of, is_round=is_round)
-        self.failed_arcs, self.prices.has_gained = [], False
+    @property
+    def heard_at(self) -> float | None:
+        """When the last round with any report closed."""
+        return self._collector.heard_at
 
-    def _find(self, src: str, dst: str, link: str | None) -> int:
-        try:
-            arc = self.arcs.find(src, dst, link)
-        except AmbiguousLinkError as error:
-            raise RejectedError(Rejection.AMBIGUOUS_LINK, str(error)) from None
-        except InputError as error:
-            raise RejectedError(Rejection.UNKNOWN_LINK, str(error)) from None
-        if len(self._spellings) < SPELLINGS_KEPT_PER_ARC * len(self.arcs):
-            self._spellings[src, dst, link] = arc
-        return arc
+    def outages(self) -> list[Outage]:
+        return self._estimator.outages()
+
+    def published(self) -> Iterator[Route]:
+        """Every route as it was last returned."""
+        return self._table.published().routes(self._arcs)
+
+    def explain(self, flow: str, now: float | None = None) -> Explanation:
+        """Why a flow is on its path."""
+        if flow not in self._arcs.flow_index:
+            raise InputError(unknown("flow", flow, self._arcs.flow_index))
+        return explain(self._reacted().snapshot(now), flow)
+
+    def snapshot(self, now: float | None = None) -> Snapshot:
+        now, accounts = self._now if now is None else now, self._ledger.accounts()
+        return Snapshot(
+            time=now,
+            as_of=self._collector.as_of,
+            is_blind=self._collector.is_all_quiet(now) or self._prices.estimates.is_mostly_quiet,
+            finder=self._finder,
+            prices=self._prices,
+            published=self._table.published(),
+            played=self._chooser.in_play(),
+            moves=self._table.log.past(),
+            learners=self._chooser.learner_names,
+            guarded=self._chooser.guarded(),
+            credits=self._chooser.credits(),
+            accounts=accounts,
+            bounds_ms=self._chooser.bounds() + accounts["excused_ms"],
+            fewest_hop_rows=self._ledger.fewest_hop_rows(),
+        )
+
+    def copy(self) -> Self:
+        """A router that carries on exactly as this one would. They share what never changes."""
+        constants = self.network, self._arcs, self._tariff, self._finder, self._stopwatch
+        values = self._prices, self._definitions, self._preview, self._chooser.learner_names
+        return deepcopy(self, {id(each): each for each in (*constants, *values)})
+
+    # State
+
+    def save(self) -> Saved:
+        """All that has been learned, sharing nothing that the router will change."""
+        return self._save(with_open_round=False)
+
+    def restore(
+        self, saved: Saved | None, now: float, journal: Journal | None = None
+    ) -> RouteChanges:
+        """Start a new router from what another saved, and from anything newer in its journal."""
+        journal = journal or Journal()
+        if saved:
+            moved = Renumbering(saved, self._arcs, self._flow_definitions())
+            for name, part in self._parts().items():
+                part.restore(saved.part(name), moved)
+            self._collector.restore(saved.part("probes"), moved)
+            self._adopt(self._table.restore(saved.part("routes"), moved))
+        self._orders.merge(journal.orders)
+        self._table.log.adopt(journal.moves)
+        if journal.outages is not None:
+            self._collector.presume(self._estimator.adopt_outages(journal.outages))
+        revisions = self._table.published().entries["revision"]
+        index = self._arcs.flow_index
+        newer = (
+            r for r in journal.routes if r.flow in index and r.revision > revisions[index[r.flow]]
+        )
+        return self.adopt_routes(newer, now)
+
+    def apply(self, network: Network, now: float | None = None) -> RouteChanges:
+        """Route a changed network from now on, keeping all that still applies.
+
+        Raises `InputError`, and then changes nothing.
+        """
+        successor = Router(network, self._learner, self._seed, self._stopwatch)
+        successor.least_revision = self.least_revision
+        changes = successor.restore(
+            self._save(with_open_round=True), self._now if now is None else now
+        )
+        vars(self).update(vars(successor))
+        return changes
+
+    def adopt_routes(self, routes: Iterable[Route], now: float) -> RouteChanges:
+        """Take routes that were published before in place of the router's own."""
+        adopted = self._table.adopt(routes)
+        self._adopt(adopted)
+        hops = np.maximum((adopted.rows != END).sum(axis=1), 1)
+        per_hop = dict(zip(adopted.flows.tolist(), adopted.entries["delay_ms"] / hops, strict=True))
+        delays = {
+            arc: per_hop[flow]
+            for flow, *rows in zip(
+                adopted.flows.tolist(), adopted.backups.tolist(), adopted.rows.tolist(), strict=True
+            )
+            for path in (*adopted.weights.get(flow, ()), *rows)
+            for arc in path
+            if arc != END
+        }
+        self._estimator.presume_up(
+            np.array(list(delays), np.int64), np.array(list(delays.values()))
+        )
+        self._collector.presume(
+            [], float(np.fmax.reduce(adopted.entries["as_of"], initial=-np.inf))
+        )
+        self._prices = self._prices._replace(estimates=self._estimator.current())
+        return self._refit(now)
+
+    def reissue_all(self) -> Iterator[Route]:
+        """Give every route a new revision, so that it wins over what others have published."""
+        return self._table.reissue(self._finder.everyone, self.least_revision).routes(self._arcs)
+
+    def reissue_unpublished(self) -> Iterator[Route]:
+        """Give a first revision to the flows that are still waiting for a route."""
+        flows = np.flatnonzero(self._table.published().entries["revision"] == 0)
+        return self._table.reissue(flows, self.least_revision).routes(self._arcs)
+
+    def _restrictions(self) -> Restrictions:
+        known = self._prices.restrictions
+        is_current = known.since <= self._now < known.until
+        return known if is_current else self._orders.restrictions(self._now)
+
+    def _take_down_failed(self) -> tuple[Ints, LinkEstimates]:
+        estimates, suspects = self._prices.estimates, self._collector.take_failures()
+        if not suspects:
+            return np.empty(0, np.int64), estimates
+        failed = self._estimator.newly_failed(self._collector.so_far(), suspects)
+        return failed, self._estimator.take_down(failed, suspects, estimates)
+
+    def _refit(self, now: float) -> RouteChanges:
+        """Make every route fit the links and orders as they now are."""
+        self._now = now
+        return self._repair(self._take_down_failed()[1], self._orders.restrictions(now))
+
+    def _repair(
+        self, estimates: LinkEstimates, restrictions: Restrictions, flows: Ints | None = None
+    ) -> RouteChanges:
+        prices = self._tariff.price(estimates, restrictions)
+        flows = self._finder.everyone if flows is None else flows
+        return self._publish(self._chooser.repair(flows, prices), prices)
+
+    def _publish(self, choices: Choices, prices: Prices) -> RouteChanges:
+        self._prices, self._preview = prices, None
+        stamp = Stamp(self._now, self._collector.as_of, self.least_revision)
+        with self._stopwatch.phase("routes"):
+            return self._table.publish(choices, prices, stamp)
+
+    def _reacted(self) -> "Router":
+        """This router as `react` would leave it: itself, or a copy, kept while it is true."""
+        if not (suspects := self._collector.failing_arcs):
+            return self
+        failed = self._estimator.newly_failed(self._collector.so_far(), suspects).tolist()
+        if failed and not (self._preview and self._preview[0] == failed):
+            self._preview = failed, self.copy()
+            self._preview[1].react()
+        return self._preview[1] if failed and self._preview else self
+
+    def _current_route(self, flow: int) -> Route:
+        published, weights = self._table.published(np.array([flow])), self._chooser.weights_of(flow)
+        return current_routes(self._arcs, published, weights, self._prices, self._collector.as_of)[
+            0
+        ]
+
+    def _adopt(self, routes: Published) -> None:
+        self._chooser.adopt(routes.flows, routes.rows, routes.weights)
+
+    def _parts(self) -> dict[str, Estimator | OrderBook | Biller | Ledger | Chooser | MoveLog]:
+        return {
+            "links": self._estimator,
+            "orders": self._orders,
+            "bills": self._biller,
+            "regret": self._ledger,
+            "choices": self._chooser,
+            "moves": self._table.log,
+        }
+
+    def _save(self, *, with_open_round: bool) -> Saved:
+        parts = {name: part.save() for name, part in self._parts().items()}
+        parts["probes"] = self._collector.save(with_open_round=with_open_round)
+        parts["routes"] = self._table.save()
+        arcs, definitions = self._arcs, self._flow_definitions()
+        keys = list(arcs.node_index), arcs.keys, arcs.flow_names
+        return Saved(*keys, definitions, self._collector.probe_arcs, parts)
+
+    def _flow_definitions(self) -> list[str]:
+        if not self._definitions:
+            self._definitions = list(
+                map(definition, self.network.flows, self._chooser.learner_names)
+            )
+        return self._definitions
 
 
-class CurrentRoutes(Mapping[str, Route]):
+class _CurrentRoutes(Mapping[str, Route]):
     def __init__(self, router: Router) -> None:
         self._router = router
 
     def __getitem__(self, name: str) -> Route:
-        router = self._router
-        router.evade_failures()
-        return router.table.current(router.flow_index[name], router.as_of)
+        return self._router._reacted()._current_route(self._router._arcs.flow_index[name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._router.flow_index)
+        return iter(self._router._arcs.flow_names)
 
     def __len__(self) -> int:
-        return len(self._router.flow_index)
+        return len(self._router._arcs.flow_names)

@@ -1,7 +1,7 @@
 """For a path, the other path that shares least with it.
 
-Fewest shared links come first, then fewest shared nodes, then least cost. The search is A*, from
-the sink backwards, guided by the distances that the search for the path itself left behind.
+The least toll comes first, then fewest shared links, then fewest shared nodes, then least cost. The
+search is A*, from the sink backwards, guided by distances from the source.
 """
 
 from typing import NamedTuple
@@ -13,9 +13,12 @@ from router.flow.jit import kernel
 from router.flow.search import END, Demands, Graph, widened
 
 NO_BACKUP = 2**62
-BARRED = 2**40
-HOPES = (1.2, 1.6, 3.0, np.inf)
-"""Most backups share nothing and cost little more, and a search told to expect that is quick."""
+TOLL = 2**32
+"""What a tolled arc adds to a backup's share, which is more than sharing ever does."""
+BARRED = 2**48
+DETOUR_LIMITS = (1.2, 1.6, 3.0, np.inf)
+"""Most backups share nothing and cost little more than the path, and a search that is told to
+expect that is quick. So these multiples are tried in turn. They change the time, not the result."""
 
 # A label is a path from some node to the sink: its first arc, the label for the rest, and so on.
 LABEL = np.dtype(
@@ -43,16 +46,28 @@ class Inbound(NamedTuple):
 
 @kernel
 def backup_paths(
-    graph: Graph, demands: Demands, costs: Floats, reach: Floats, flows: Ints, paths: Ints
+    graph: Graph,
+    demands: Demands,
+    prices: tuple[Floats, Ints],
+    reach: Floats,
+    flows: Ints,
+    paths: Ints,
+    banned: Ints,
 ) -> tuple[Ints, Ints]:
-    """For each of `flows` and its row of `paths`, how much its backup shares, and the backup."""
+    """For each of `flows` and its row of `paths`, how much its backup shares, and the backup.
+
+    `prices` is each arc's cost and toll, and `reach` a lower bound on the cost from each origin to
+    each node. A backup must share less than the path itself does. One with a toll never can, so to
+    find those, give an arc of the path that it is `banned` from in place of `END`.
+    """
+    costs, tolls = prices
     nodes, arcs = len(graph.closed), len(costs)
     inbound = Inbound(graph.first_in, graph.arcs_in, np.empty(arcs, np.uint32), np.empty(arcs))
     for position, arc in enumerate(graph.arcs_in):
         inbound.tails[position], inbound.costs[position] = graph.tails[arc], costs[arc]
     shared, backups = np.full(len(flows), NO_BACKUP), np.full((len(flows), paths.shape[1]), END)
     node_penalty = np.zeros(nodes, np.int64)
-    penalties = np.zeros(arcs, np.int64), node_penalty
+    penalties = tolls.copy(), node_penalty
     scratch = np.empty(arcs + 1, LABEL), np.empty(arcs + 1, np.int64), np.empty(nodes, np.int64)
     for node in range(nodes):
         node_penalty[node] = BARRED * graph.closed[node]
@@ -65,14 +80,18 @@ def backup_paths(
             node = demands.avoided[origin, position]
             node_penalty[node] += BARRED * (node != END)
         whole, label = _penalise(graph, paths, k, penalties, np.int64(1)), np.int64(-1)
-        for hope in HOPES:
-            limit = (np.int64(0), hope * guide[sink]) if hope < np.inf else (whole, 0.0)
+        if banned[k] != END:
+            penalties[0][banned[k]], whole = penalties[0][banned[k]] + BARRED, np.int64(BARRED)
+        for detour in DETOUR_LIMITS:
+            limit = (np.int64(0), detour * guide[sink]) if detour < np.inf else (whole, 0.0)
             label = _search(inbound, guide, ends, penalties, limit, scratch)
             while label == len(scratch[0]):
                 scratch = np.empty(2 * label, LABEL), np.empty(2 * label, np.int64), scratch[2]
                 label = _search(inbound, guide, ends, penalties, limit, scratch)
             if label >= 0:
                 break
+        if banned[k] != END:
+            penalties[0][banned[k]] -= BARRED
         _penalise(graph, paths, k, penalties, np.int64(-1))
         for position in range(demands.avoided.shape[1]):
             node = demands.avoided[origin, position]
@@ -86,9 +105,9 @@ def backup_paths(
 
 
 @kernel
-def shares(graph: Graph, paths: Ints, backups: Ints) -> Ints:
+def shares(graph: Graph, tolls: Ints, paths: Ints, backups: Ints) -> Ints:
     """How much each backup shares with its path, on the scale of `backup_paths`."""
-    penalties = np.zeros(len(graph.tails), np.int64), np.zeros(len(graph.closed), np.int64)
+    penalties = tolls.copy(), np.zeros(len(graph.closed), np.int64)
     shared = np.zeros(len(paths), np.int64)
     for k in range(len(paths)):
         _penalise(graph, paths, k, penalties, np.int64(1))

@@ -7,6 +7,7 @@ a block of origins side by side, in vector registers.
 Paths are rows of arc numbers, padded with `END`.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,8 +62,8 @@ def cheapest_paths(
 ) -> tuple[Floats, Ints]:
     """For each of `flows`, the least cost (or inf) and a path with it, of the fewest hops.
 
-    Costs are not negative. If `reach` has rows, reach[origin, node] gets the least cost of getting
-    to the node, at least within the hop limit.
+    Costs are not negative. If `reach` has rows, it is a further result: reach[origin, node] gets
+    the least cost of getting to the node, at least within the hop limit.
     """
     lane_of = np.full(len(demands.source), -1)
     origins, count = np.empty(len(demands.source), np.int64), 0
@@ -168,18 +169,14 @@ def _sweep(
 
 
 @kernel
-def path_costs(graph: Graph, paths: Ints, costs: Floats) -> Floats:
-    """Each row's cost: inf if it is empty or passes through a closed node."""
-    totals = np.full(len(paths), np.inf)
+def sums_along(paths: Ints, kinds: Ints, figures: Floats) -> Floats:
+    """For each path, the sum over its arcs of the row of `figures` that `kinds` picks."""
+    totals = np.zeros(len(paths))
     for row in range(len(paths)):
         for hop in range(paths.shape[1]):
-            arc = paths[row, hop]
-            if arc == END:
+            if paths[row, hop] == END:
                 break
-            if hop == 0:
-                totals[row] = costs[arc]
-            else:
-                totals[row] += np.inf if graph.closed[graph.tails[arc]] else costs[arc]
+            totals[row] += figures[kinds[row], paths[row, hop]]
     return totals
 
 
@@ -204,3 +201,18 @@ def overwrite(table: Ints, rows: Ints, paths: Ints) -> tuple[Ints, Bools]:
             differed[k] |= table[row, hop] != arc
             table[row, hop] = arc
     return table, differed
+
+
+def rows_of(paths: Sequence[tuple[int, ...]]) -> Ints:
+    width = max(map(len, [(END,), *paths]))
+    padded = [path + (END,) * (width - len(path)) for path in paths]
+    return np.array(padded, np.int64).reshape(len(paths), width)
+
+
+def path_in(row: Ints) -> tuple[int, ...]:
+    return tuple(arc for arc in row.tolist() if arc != END)
+
+
+def last_arcs(paths: Ints) -> Ints:
+    """`END` for an empty row."""
+    return np.asarray(paths[np.arange(len(paths)), (paths != END).sum(axis=1) - 1])

@@ -1,7 +1,9 @@
 """The algorithms, one to a file.
 
-Those in `LEARNERS` each keep one flow's point in a set. `auto` is made of `forecast`, `rhythm`,
-`calm` and `guard`, which work on all links or flows at once, and of `settle` for each split flow.
+- `auto` is what the daemon uses unless told otherwise.
+- `LEARNERS` are those that a flow may name in its place: the papers' learners and two baselines.
+  Each keeps one flow's point in a set.
+- `papers` has the rest of the papers, which no network file can ask for.
 """
 
 from collections.abc import Callable

@@ -29,7 +29,7 @@ class Hedge(Learner[Polytope]):
         memory.point, after = self._weigh()
         above_mix = paid - (after - before)
         if not self.step and above_mix > ROUNDING * abs(after):
-            memory.tuning += above_mix
+            memory.mix_gap += above_mix
             memory.point, _ = self._weigh()
 
     def regret_bound(self) -> float:
@@ -46,7 +46,7 @@ class Hedge(Learner[Polytope]):
     def _weigh(self) -> tuple[Floats, float]:
         """The weighted mean of the paths, and the soft minimum of their total costs."""
         totals = self.memory.rounds * self.memory.mean_gradient
-        rate = self.step or (self.memory.tuning and self._log_experts / self.memory.tuning)
+        rate = self.step or (self.memory.mix_gap and self._log_experts / self.memory.mix_gap)
         if not rate:  # Δ is still 0, so η is infinite.
             leader = self.domain.linear_step(totals)
             return leader, float(totals @ leader)

@@ -3,8 +3,8 @@
     v = argmin ∇F_t(x)·v        F_t the mean of the costs so far
     x ← x + t^−a (v − x)
 
-Smooth costs take a = ½, for regret Õ(√T). Others are first averaged over a ball of radius
-δ_t = D t^−⅓, and take a = ⅔, for Õ(T^⅔). Neither holds when costs drift, so no bound is reported.
+Smooth costs take a = ½, for regret Õ(√T). That does not hold when costs drift, so no bound is
+reported.
 """
 
 import numpy as np
@@ -13,8 +13,6 @@ from router.arrays import Floats
 from router.flow import LinearSet
 from router.learners.costs import Cost, Delay
 from router.learners.learner import Learner, Memory
-
-BALL_SAMPLES = 8
 
 
 class StochasticFrankWolfe(Learner[LinearSet]):
@@ -47,22 +45,3 @@ class StochasticFrankWolfe(Learner[LinearSet]):
 
     def _mean_gradient(self) -> Floats:
         return self._mean_cost.gradient(self.point)
-
-
-class SmoothedFrankWolfe(StochasticFrankWolfe):
-    """For non-smooth costs. The average over the ball is estimated by sampling it."""
-
-    exponent = 2 / 3
-
-    def __init__(self, domain: LinearSet, memory: Memory, rng: np.random.Generator) -> None:
-        super().__init__(domain, memory)
-        self._rng = rng
-
-    def _mean_gradient(self) -> Floats:
-        size = len(self.point)
-        radius = self.domain.diameter * self.memory.rounds ** (-1 / 3)
-        # A uniform point on a sphere of two more dimensions projects to a uniform one in the ball.
-        sphere = self._rng.normal(size=(BALL_SAMPLES, size + 2))
-        ball = sphere[:, :size] / np.linalg.norm(sphere, axis=1, keepdims=True)
-        gradients = [self._mean_cost.gradient(self.point + radius * offset) for offset in ball]
-        return np.asarray(np.mean(gradients, axis=0))

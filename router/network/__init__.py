@@ -1,6 +1,6 @@
-"""The network's model, its file formats, and its unrolling into a DAG."""
+"""The network's model and its file formats. Only graph files, arcs and unrolling need NumPy."""
 
-from router.network.errors import InputError
-from router.network.model import Flow, Input, Link, Network, Shard
+from router.network.classes import TrafficClass
+from router.network.model import Flow, Input, Link, Network, Node
 
-__all__ = ["Flow", "Input", "InputError", "Link", "Network", "Shard"]
+__all__ = ["Flow", "Input", "Link", "Network", "Node", "TrafficClass"]

@@ -1,12 +1,13 @@
 """The network as arrays. An arc is one direction of a link, and the unit of measurement."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from router.network.errors import InputError
-from router.network.model import Link, Network
+from router.errors import InputError
+from router.network.model import Network
+from router.protocol.names import LinkKey, NamedPath
 
 NO_ARC = -1
 Path = tuple[int, ...]
@@ -18,52 +19,92 @@ class AmbiguousLinkError(InputError):
 
 
 class Arcs:
+    """Numbers a network's arcs, nodes and flows. It never changes."""
+
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.links = list(network.directions())
-        self.index = {link: arc for arc, link in enumerate(self.links)}
+        self.keys = [key for key, _ in network.directions()]
+        self.index = {key: arc for arc, key in enumerate(self.keys)}
         self.node_index = {name: node for node, name in enumerate(network.nodes)}
-        self.tails = np.array([self.node_index[link.src] for link in self.links])
-        self.heads = np.array([self.node_index[link.dst] for link in self.links])
+        self.flow_names = [flow.name for flow in network.flows]
+        self.flow_index = {name: flow for flow, name in enumerate(self.flow_names)}
+        self.tails = np.array([self.node_index[key.src] for key in self.keys])
+        self.heads = np.array([self.node_index[key.dst] for key in self.keys])
         self.twins = np.full(len(self), NO_ARC) if network.directed else np.arange(len(self)) ^ 1
         """The other direction of an undirected link."""
+        directions = 1 if network.directed else 2
+        self.extra_ms = np.repeat([float(link.extra_ms) for link in network.links], directions)
+        self.is_last_resort = np.repeat([link.last_resort for link in network.links], directions)
+        self.is_transit = np.array([node.transit for node in network.nodes.values()])
         self._between: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for arc, link in enumerate(self.links):
-            self._between[link.src, link.dst].append(arc)
+        self._with_id: dict[str | None, list[int]] = defaultdict(list)
+        for arc, (src, dst, link_id) in enumerate(self.keys):
+            self._between[src, dst].append(arc)
+            if link_id:
+                self._with_id[link_id].append(arc)
+        self._node_addresses = {str(node.address) for node in network.nodes.values()}
+        self._own_addresses = {
+            directions * number + back: {str(end) for end in link.addresses}
+            for number, link in enumerate(network.links)
+            if link.addresses
+            for back in range(directions)
+        }
 
     def __len__(self) -> int:
-        return len(self.links)
+        return len(self.keys)
 
     def matching(self, src: str, dst: str, link_id: str | None) -> list[int]:
         """The arcs between two nodes, named in any way. With no id, all the parallel ones."""
         ends = self.network.node(src) or "", self.network.node(dst) or ""
         parallel = self._between.get(ends, [])
-        return [arc for arc in parallel if link_id in (None, self.links[arc].id)]
+        return [arc for arc in parallel if link_id in (None, self.keys[arc].id)]
+
+    def with_ids(self, link_ids: Iterable[str]) -> list[int]:
+        return [arc for link_id in link_ids for arc in self._with_id.get(link_id, ())]
 
     def find(self, src: str, dst: str, link_id: str | None) -> int:
-        """The one arc that is meant. With no id, the only link or else the one without an id."""
+        """The one arc that is meant.
+
+        With no id, it is the only link, or the one whose own address was given, or else the one
+        without an id.
+        """
+        if (arc := self.index.get(LinkKey(src, dst, link_id))) is not None:
+            return arc
         matching = self.matching(src, dst, link_id)
-        exact = [arc for arc in matching if self.links[arc].id == link_id]
+        if link_id is None and self._own_addresses:
+            given = {src.lower(), dst.lower()} - self._node_addresses
+            addressed = [arc for arc in matching if given & self._own_addresses.get(arc, set())]
+            matching = addressed or matching
+        exact = [arc for arc in matching if self.keys[arc].id == link_id]
         if len(exact or matching) == 1:
             return (exact or matching)[0]
-        named = repr(str(Link(src[:80], dst[:80], link_id and link_id[:80])))
+        named = repr(str(LinkKey(src[:80], dst[:80], link_id and link_id[:80])))
         if matching:
-            ids = ", ".join(str(self.links[arc].id) for arc in matching)
+            ids = ", ".join(str(self.keys[arc].id) for arc in matching)
             raise AmbiguousLinkError(f"{named} could be any of the parallel links {ids}")
         raise InputError(f"the network has no link {named}")
 
-    def named(self, path: Iterable[int]) -> tuple[list[str], list[str | None]]:
-        """A path's nodes and its link ids. Negative arcs are padding."""
-        nodes: list[str] = []
-        ids = []
-        for arc in path:
-            if arc >= 0:
-                src, dst, link_id = self.links[arc]
-                nodes += (dst,) if nodes else (src, dst)
-                ids.append(link_id)
-        return nodes, ids
+    def named(self, path: Iterable[int]) -> NamedPath:
+        return NamedPath(*names_along(self.keys, path))
 
-    def path_through(self, nodes: list[str], ids: list[str | None]) -> Path | None:
-        """The inverse of `named`; None if a link is not in the network."""
-        hops = [Link(*hop) for hop in zip(nodes, nodes[1:], ids, strict=False)]
-        return tuple(self.index[hop] for hop in hops) if set(hops) <= self.index.keys() else None
+    def path_for(self, flow: int, way: NamedPath) -> Path:
+        """The inverse of `named`. Empty if a link is missing, or the flow may not go that way."""
+        hops = way.hops()
+        if self.network.objection(self.network.flows[flow], way) or not self.index.keys() >= {
+            *hops
+        }:
+            return ()
+        return tuple(self.index[hop] for hop in hops)
+
+
+def names_along(keys: Sequence[LinkKey], path: Iterable[int]) -> tuple[list[str], list[str | None]]:
+    """A path's nodes and its link ids. Negative arcs are padding."""
+    nodes: list[str] = []
+    ids = []
+    for arc in path:
+        if arc < 0:
+            break
+        src, dst, link_id = keys[arc]
+        nodes += (dst,) if nodes else (src, dst)
+        ids.append(link_id)
+    return nodes, ids

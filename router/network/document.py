@@ -6,13 +6,13 @@ silently replace the first. Here a value has no type until the reader asks for o
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from router.network.errors import InputError, unknown
+from router.errors import InputError, unknown
 from router.network.files import MAX_NESTING, read_bytes
 
 MAX_VALUES = 3_000_000
@@ -30,9 +30,18 @@ class Value:
     is_null: bool = False
     size: int = 1
     """How many values it holds, with aliases expanded."""
+    keys: str = ""
+    """Where it is in a mapping, which has no lines."""
+
+    @property
+    def place(self) -> str:
+        return self.keys or f"line {self.line}"
 
     def error(self, cause: str) -> InputError:
-        return InputError.at(self.file, self.line, cause)
+        return InputError.at(self.keys or self.file, self.line, cause)
+
+    def is_word(self, word: str) -> bool:
+        return isinstance(self.content, str) and self.content.lower() == word
 
     def text(self, what: str) -> str:
         if not isinstance(self.content, str) or not self.content.strip():
@@ -66,6 +75,11 @@ class Value:
             raise self.error(f"{what} must be a number from {least:g} to {most:g}{found}")
         return number
 
+    def whole_number(self, what: str, least: int, most: int) -> int:
+        if not (number := self.number(what, least, most)).is_integer():
+            raise self.error(f"{what} must be a whole number")
+        return int(number)
+
     def items(self, what: str) -> "list[Value]":
         if not isinstance(self.content, list):
             raise self.error(f"{what} must be a list")
@@ -97,6 +111,26 @@ class Value:
         return fields
 
 
+def one_or_more(value: Value | None) -> list[Value]:
+    if value is None:
+        return []
+    return value.content if isinstance(value.content, list) else [value]
+
+
+def document_of(data: object, keys: str = "network", depth: int = 0) -> Value:
+    """Python's own values as a document, which is then checked just as a file is."""
+    value = Value(Path(), 0, "", is_null=data is None, keys=keys)
+    if depth > MAX_NESTING:
+        raise value.error(f"nested more than {MAX_NESTING} deep")
+    if isinstance(data, Mapping):
+        value.content = {str(k): document_of(v, f"{keys}.{k}", depth + 1) for k, v in data.items()}
+    elif isinstance(data, list | tuple | set | frozenset):
+        value.content = [document_of(v, f"{keys}[{k}]", depth + 1) for k, v in enumerate(data)]
+    elif data is not None:
+        value.content = str(data)
+    return value
+
+
 def read_document(path: Path) -> Value:
     try:
         events = yaml.parse(read_bytes(path), Loader)
@@ -107,6 +141,8 @@ def read_document(path: Path) -> Value:
         cause = f"not valid YAML: {error.problem}"
         if "cannot start any token" in cause or "tab" in cause:
             cause += " (indent with spaces, not tabs)"
+        elif "alias" in (error.context or ""):
+            cause += ' (put a pattern in quotes, as in "*")'
         raise InputError.at(path, line, cause) from None
     except yaml.YAMLError:
         raise InputError.at(path, None, "not UTF-8 text; save it as UTF-8") from None

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from router.network.errors import InputError
+from router.errors import InputError
 
 MAX_FILE_BYTES = 32 * 2**20
 MAX_LINE_CHARACTERS = 2**20

@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -13,11 +13,12 @@ from xml.etree.ElementTree import Element, ParseError
 
 import networkx as nx
 
+from router.errors import InputError, unknown
 from router.network.document import MAX_NAME_CHARACTERS, UNPRINTABLE, Value, read_document
-from router.network.errors import InputError, unknown
 from router.network.files import file_errors, read_bytes
-from router.network.model import Link, Network
+from router.network.model import Link, Network, Node, nodes_of
 from router.network.table import LINK_COLUMNS, Table
+from router.protocol.names import LinkKey
 
 LAB_HOST_ENDPOINTS = ("host", "macvlan", "mgmt-net")
 
@@ -27,7 +28,7 @@ class Graph:
     """What a file lists, by the file's own node ids."""
 
     labels: dict[str, str | None]
-    links: list[Link]
+    links: list[LinkKey]
     directed: bool | None = None
     """None where the format cannot say, and so may list a link from both of its ends."""
     other_names: list[tuple[str, str]] = field(default_factory=list)
@@ -52,22 +53,18 @@ def read_graph(path: Path, directed: bool | None = None) -> Network:
     for id_ in [*graph.labels, *(link.id or "" for link in graph.links)]:
         Value(path, 0, id_ or "-").name(f"the id {id_[:80]!r}")
     names = _node_names(graph.labels)
-    listed = [Link(names[a], names[b], id_) for a, b, id_ in graph.links if a != b]
+    listed = [LinkKey(names[a], names[b], id_) for a, b, id_ in graph.links if a != b]
     if not listed:
         raise InputError.at(path, None, "the graph has no links")
     directed = bool(graph.directed) if directed is None else directed
     links = listed if directed or graph.directed is False else _without_mirrors(listed)
+    aliases = _aliases(graph, names)
     return Network(
-        nodes=tuple(names.values()),
-        links=_told_apart(links, directed),
+        nodes={name: Node(name, aliases=tuple(aliases[name])) for name in names.values()},
+        links=tuple(Link(*key) for key in _told_apart(links, directed)),
         directed=directed,
-        aliases=_aliases(graph, names),
         mirrored_links=len(listed) - len(links),
     )
-
-
-def is_containerlab(document: Value) -> bool:
-    return isinstance(document.content, dict) and "topology" in document.content
 
 
 def _node_names(labels: dict[str, str | None]) -> dict[str, str]:
@@ -85,16 +82,20 @@ def _one_line(label: str) -> str:
     return UNPRINTABLE.sub(" ", label).strip()[:MAX_NAME_CHARACTERS]
 
 
-def _aliases(graph: Graph, names: dict[str, str]) -> dict[str, str]:
-    owners = defaultdict(set)
+def _aliases(graph: Graph, names: dict[str, str]) -> dict[str, list[str]]:
+    """For each node, its id and other names, where no other node has a claim to them."""
+    owners, aliases = defaultdict(set), defaultdict(list)
     for id_, alias in [*zip(names, names, strict=True), *graph.other_names]:
         owners[alias].add(names[id_])
     taken = set(names.values())
-    return {a: nodes.pop() for a, nodes in owners.items() if len(nodes) == 1 and a not in taken}
+    for alias, nodes in owners.items():
+        if len(nodes) == 1 and alias not in taken:
+            aliases[nodes.pop()].append(alias)
+    return aliases
 
 
-def _without_mirrors(links: list[Link]) -> list[Link]:
-    unpaired: Counter[Link] = Counter()
+def _without_mirrors(links: list[LinkKey]) -> list[LinkKey]:
+    unpaired: Counter[LinkKey] = Counter()
     kept = []
     for link in links:
         if unpaired[link.reversed()]:
@@ -105,7 +106,7 @@ def _without_mirrors(links: list[Link]) -> list[Link]:
     return kept
 
 
-def _told_apart(links: list[Link], directed: bool) -> tuple[Link, ...]:
+def _told_apart(links: list[LinkKey], directed: bool) -> tuple[LinkKey, ...]:
     """Number parallel links from 1, in the file's order, unless their own ids differ."""
     bundles = defaultdict(list)
     for index, link in enumerate(links):
@@ -125,7 +126,7 @@ def _from_networkx(graph: Any) -> Graph:
     labels = {str(n): _text(d.get("label", d.get("name"))) for n, d in graph.nodes(data=True)}
     if len(labels) < len(graph):
         raise ValueError("two nodes have ids that read the same")
-    links = [Link(str(a), str(b), _text(id_)) for a, b, id_ in graph.edges(data="id")]
+    links = [LinkKey(str(a), str(b), _text(id_)) for a, b, id_ in graph.edges(data="id")]
     return Graph(labels, links, graph.is_directed())
 
 
@@ -209,9 +210,9 @@ def _read_containerlab(path: Path) -> Graph:
                 if node_name not in nodes and node_name not in LAB_HOST_ENDPOINTS:
                     raise link.error(unknown("node", node_name, nodes))
             if a in nodes and b in nodes:
-                graph.links.append(Link(a, b, interface or None))
+                graph.links.append(LinkKey(a, b, interface or None))
     parallel = Counter(frozenset(link[:2]) for link in graph.links)
-    graph.links = [k if parallel[frozenset(k[:2])] > 1 else Link(*k[:2]) for k in graph.links]
+    graph.links = [k if parallel[frozenset(k[:2])] > 1 else LinkKey(*k[:2]) for k in graph.links]
     return graph
 
 
@@ -229,13 +230,8 @@ def _read_edge_list(path: Path) -> Graph:
     for line, cells in table:
         if not cells["src"] or not cells["dst"]:
             raise table.error(line, "a link needs both src and dst")
-        links.append(Link(cells["src"], cells["dst"], cells.get("link") or None))
-    return Graph(dict.fromkeys(ends_of(links)), links)
-
-
-def ends_of(links: Iterable[Link]) -> tuple[str, ...]:
-    """The nodes that links name, in order of first mention."""
-    return tuple(dict.fromkeys(node for link in links for node in (link.src, link.dst)))
+        links.append(LinkKey(cells["src"], cells["dst"], cells.get("link") or None))
+    return Graph(dict.fromkeys(nodes_of(links)), links)
 
 
 READERS: dict[str, Callable[[Path], Graph]] = {

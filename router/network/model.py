@@ -1,54 +1,108 @@
-"""A network as its user describes it."""
+"""A network as its user describes it.
+
+A node's or a flow's key is its name, and a link's is its `key`. All else is a setting, which may
+change while what was learned under the key stays.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from hashlib import sha256
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import NamedTuple
 from unicodedata import normalize
+
+from router.network.classes import BUILT_IN_CLASSES, DEFAULT_CLASS, TrafficClass
+from router.protocol.names import LinkKey, NamedPath, Shard
 
 LEARNER_NAMES = ("auto", "ofw", "ofw-stochastic", "ogd", "ogd-lazy", "hedge", "leader", "ewma")
 INPUT_FORMATS = ("telegraf-influx", "telegraf-json", "ripe-atlas")
 MODES = ("single", "split")
 DEFAULT_REROUTE_PRICE = 0.1
+EXIT_PRICE_IN_REROUTES = 10
+
+Address = IPv4Address | IPv6Address
+Prefix = IPv4Network | IPv6Network
 
 
-class Link(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    _: KW_ONLY
+    aliases: tuple[str, ...] = ()
+    address: Address | None = None
+    prefixes: tuple[Prefix, ...] = ()
+    transit: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
     src: str
     dst: str
     id: str | None = None
+    _: KW_ONLY
+    extra_ms: float = 0.0
+    last_resort: bool = False
+    trusted: bool = False
+    addresses: tuple[Address, Address] | None = None
+    """Its `src` end, then its `dst` end, where those are not the nodes' own."""
 
-    def reversed(self) -> "Link":
-        return Link(self.dst, self.src, self.id)
-
-    def __str__(self) -> str:
-        return f"{self.src} → {self.dst}" + (f" [{self.id}]" if self.id else "")
+    @property
+    def key(self) -> LinkKey:
+        return LinkKey(self.src, self.dst, self.id)
 
 
 @dataclass(frozen=True, slots=True)
 class Flow:
     name: str
     src: str
-    dst: str
+    dst: str | tuple[str, ...]
+    """A node, or several of which any will do."""
+    _: KW_ONLY
     mode: str = "single"
     learner: str | None = None
+    traffic_class: str = DEFAULT_CLASS
     max_hops: int | None = None
     avoid: frozenset[str] = frozenset()
+    avoid_links: frozenset[str] = frozenset()
     step: float | None = None
     reroute_price: float = DEFAULT_REROUTE_PRICE
     """What one reroute is worth, in rounds of the path's delay."""
+    exit_price: float | None = None
+    """The same for a change of exit. By default, `EXIT_PRICE_IN_REROUTES` reroutes."""
+    prefixes: tuple[Prefix, ...] | None = None
+    """Carried in place of the destination's own."""
+    dscp: frozenset[int] = frozenset()
 
-    def objection(self, nodes: Sequence[str]) -> str | None:
-        """Why this flow may not follow a path through these nodes, if there is a reason."""
-        if len(nodes) < 2 or (nodes[0], nodes[-1]) != (self.src, self.dst):
-            return f"the path must lead from {self.src} to {self.dst}"
+    @property
+    def exits(self) -> tuple[str, ...]:
+        return (self.dst,) if isinstance(self.dst, str) else self.dst
+
+    @property
+    def price_of_exit(self) -> float:
+        by_default = EXIT_PRICE_IN_REROUTES * self.reroute_price
+        return by_default if self.exit_price is None else self.exit_price
+
+    @property
+    def impassable(self) -> frozenset[str]:
+        """The nodes that its paths may not pass through. A path ends at the first exit it meets."""
+        return self.avoid if isinstance(self.dst, str) else self.avoid.union(self.dst)
+
+    def objection(self, way: NamedPath) -> str | None:
+        """Why the flow's own settings forbid this path, if they do."""
+        nodes = way.path
+        if len(nodes) < 2 or nodes[0] != self.src or nodes[-1] not in self.exits:
+            return f"the path must lead from {self.src} to {' or '.join(self.exits)}"
+        if len(way.links) != len(nodes) - 1:
+            return "links needs one id, or null, for each hop"
         if len(set(nodes)) < len(nodes):
             return "the path visits a node twice"
         if self.max_hops and len(nodes) - 1 > self.max_hops:
             return f"the path has more than {self.max_hops} hops"
-        if avoided := self.avoid.intersection(nodes):
+        if avoided := self.avoid.intersection(nodes) or self.avoid_links.intersection(way.links):
             return f"the flow avoids {min(avoided)}"
+        if passed := self.impassable.intersection(nodes[:-1]):
+            return f"the path goes on past the exit {min(passed)}"
         return None
 
 
@@ -57,27 +111,15 @@ class Input(NamedTuple):
     format: str
 
 
-class Shard(NamedTuple):
-    number: int = 0
-    total: int = 1
-
-    def owns(self, flow_name: str) -> bool:
-        """By a hash that is the same on every machine and in every release."""
-        return int.from_bytes(sha256(flow_name.encode()).digest()[:8]) % self.total == self.number
-
-    def __str__(self) -> str:
-        return f"{self.number}/{self.total}"
-
-
 @dataclass(frozen=True)
 class Network:
-    nodes: tuple[str, ...]
+    nodes: Mapping[str, Node]
     links: tuple[Link, ...]
     flows: tuple[Flow, ...] = ()
     directed: bool = False
     interval: float = 1.0
     """Seconds per round."""
-    aliases: Mapping[str, str] = field(default_factory=dict)
+    classes: Mapping[str, TrafficClass] = field(default_factory=BUILT_IN_CLASSES.copy)
     inputs: tuple[Input, ...] = ()
     mirrored_links: int = 0
     """Links that the graph file listed a second time, from their other end."""
@@ -86,40 +128,72 @@ class Network:
         """The node with this name or alias, in any letter case that leaves no doubt."""
         return self._spellings.get(name) or self._spellings.get(_folded(name))
 
-    def directions(self) -> Iterator[Link]:
+    def directions(self) -> Iterator[tuple[LinkKey, Link]]:
         """Every link, once for each direction that it can be used in."""
         for link in self.links:
-            yield link
+            yield link.key, link
             if not self.directed:
-                yield link.reversed()
+                yield LinkKey(link.dst, link.src, link.id), link
 
-    def hops_from(self, src: str, avoid: frozenset[str] = frozenset()) -> dict[str, int]:
+    def ends_of(self, link: Link) -> tuple[Address, Address] | None:
+        """The addresses of a link's `src` and `dst` ends, if it has both."""
+        src, dst = link.addresses or (self.nodes[link.src].address, self.nodes[link.dst].address)
+        return (src, dst) if src and dst else None
+
+    def carried_by(self, flow: Flow) -> tuple[Prefix, ...]:
+        """No prefix has two owners, so a flow with several exits carries only those it lists."""
+        if flow.prefixes is not None:
+            return flow.prefixes
+        return self.nodes[flow.dst].prefixes if isinstance(flow.dst, str) else ()
+
+    def objection(self, flow: Flow, way: NamedPath) -> str | None:
+        """Why the flow may not follow this path even if its links are up, if there is a reason."""
+        for name in way.path[1:-1]:
+            if name in self.nodes and not self.nodes[name].transit:
+                return f"{name} carries no transit"
+        return flow.objection(way)
+
+    def hops_from(
+        self, src: str, impassable: Iterable[str] = (), avoid_links: frozenset[str] = frozenset()
+    ) -> dict[str, int]:
         """The fewest hops to each node that can be reached."""
-        hops, queue = {src: 0}, [src]
+        hops, queue, stops = {src: 0}, [src], self._without_transit.union(impassable)
         for node in queue:
-            for neighbour in self._neighbours[node]:
-                if neighbour not in hops and neighbour not in avoid:
+            for _, neighbour, link_id in self._leaving[node]:
+                if neighbour not in hops and link_id not in avoid_links:
                     hops[neighbour] = hops[node] + 1
-                    queue.append(neighbour)
+                    if neighbour not in stops:
+                        queue.append(neighbour)
         return hops
 
     def shard(self, shard: Shard) -> "Network":
         return replace(self, flows=tuple(flow for flow in self.flows if shard.owns(flow.name)))
 
     @cached_property
-    def _neighbours(self) -> dict[str, list[str]]:
-        neighbours = defaultdict(list)
-        for link in self.directions():
-            neighbours[link.src].append(link.dst)
-        return neighbours
+    def _without_transit(self) -> frozenset[str]:
+        return frozenset(name for name, node in self.nodes.items() if not node.transit)
+
+    @cached_property
+    def _leaving(self) -> dict[str, list[LinkKey]]:
+        leaving = defaultdict(list)
+        for key, _ in self.directions():
+            leaving[key.src].append(key)
+        return leaving
 
     @cached_property
     def _spellings(self) -> dict[str, str]:
-        exact = {**self.aliases, **{node: node for node in self.nodes}}
+        exact = {alias: name for name, node in self.nodes.items() for alias in node.aliases}
+        exact.update(zip(self.nodes, self.nodes, strict=True))
         folded = defaultdict(set)
         for name, node in exact.items():
             folded[_folded(name)].add(node)
         return {name: nodes.pop() for name, nodes in folded.items() if len(nodes) == 1} | exact
+
+
+def nodes_of(links: Iterable[Link | LinkKey]) -> dict[str, Node]:
+    """The nodes that links name, in order of first mention."""
+    names = dict.fromkeys(name for link in links for name in (link.src, link.dst))
+    return {name: Node(name) for name in names}
 
 
 def _folded(name: str) -> str:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from router.network.errors import InputError
+from router.errors import InputError
 from router.network.files import read_lines
 
 SEPARATORS = ",;\t|"

@@ -38,10 +38,11 @@ def network_file(network: Network, origin: str) -> str:
         lines += ["# `flows: all` would be every connected pair.", "flows:", f"  {example}"]
 
     linked = {end for link in network.links for end in (link.src, link.dst)}
-    aliases: dict[str, list[str]] = {}
-    for alias, node in network.aliases.items():
-        if node in linked:
-            aliases.setdefault(node, []).append(_text(alias))
+    aliases = {
+        name: list(map(_text, node.aliases))
+        for name, node in network.nodes.items()
+        if node.aliases and name in linked
+    }
     lines += ["", "# What your probes call each node, if not its name."]
     if aliases:
         lines.append("nodes:")

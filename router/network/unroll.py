@@ -44,17 +44,25 @@ class Unrolling(NamedTuple):
         return point
 
 
-def unroll(arcs: Arcs, usable: Bools, src: int, dst: int, hops: int, hard_limit: bool) -> Unrolling:
-    """The DAG of all usable paths of up to `hops` hops. There must be at least one."""
-    nodes = len(arcs.node_index)
-    kept = np.flatnonzero(usable & (arcs.heads != src) & (arcs.tails != dst))
-    tails, heads = arcs.tails[kept], arcs.heads[kept]
+def unroll(
+    arcs: Arcs, usable: Bools, src: int, exits: list[int], hops: int, hard_limit: bool
+) -> Unrolling:
+    """The DAG of all usable paths of up to `hops` hops. There must be at least one.
+
+    All the exits count as one node, the sink.
+    """
+    nodes, dst = len(arcs.node_index), exits[0]
+    is_exit = np.zeros(nodes, np.bool_)
+    is_exit[exits] = True
+    arc_heads = np.where(is_exit[arcs.heads], dst, arcs.heads)
+    kept = np.flatnonzero(usable & (arcs.heads != src) & ~is_exit[arcs.tails])
+    tails, heads = arcs.tails[kept], arc_heads[kept]
     if len(topological_order(tails, heads, nodes)) == nodes:
         dag = build_dag(tails, heads, src, dst)
         if not hard_limit or dag.most_edges() <= hops:
             kept = kept[np.sort(dag.ids)]
             return Unrolling(
-                arcs.tails[kept], arcs.heads[kept], src, dst, kept, kept, len(arcs), False
+                arcs.tails[kept], arc_heads[kept], src, dst, kept, kept, len(arcs), False
             )
 
     reached, layers = np.arange(nodes) == src, []
@@ -68,7 +76,7 @@ def unroll(arcs: Arcs, usable: Bools, src: int, dst: int, hops: int, hard_limit:
         arrives[dst] = True
     hop_of = np.repeat(np.arange(hops), [len(layer) for layer in layers])
     copied = kept[np.concatenate(layers)]
-    tails, heads = arcs.tails[copied], arcs.heads[copied]
+    tails, heads = arcs.tails[copied], arc_heads[copied]
     heads = np.where(heads == dst, dst, (hop_of + 1) * nodes + heads)
     keys = hop_of * len(arcs) + copied
     return Unrolling(hop_of * nodes + tails, heads, src, dst, copied, keys, len(arcs), True)
@@ -76,8 +84,8 @@ def unroll(arcs: Arcs, usable: Bools, src: int, dst: int, hops: int, hard_limit:
 
 def path_of(walk: list[int], arcs: Arcs) -> Path:
     """The walk with its loops erased."""
-    leaves_by = {arcs.links[arc].src: arc for arc in walk}  # The last exit from each node.
-    path = [leaves_by[arcs.links[walk[0]].src]]
-    while (node := arcs.links[path[-1]].dst) in leaves_by:
+    leaves_by = {arcs.keys[arc].src: arc for arc in walk}  # The last exit from each node.
+    path = [leaves_by[arcs.keys[walk[0]].src]]
+    while (node := arcs.keys[path[-1]].dst) in leaves_by:
         path.append(leaves_by[node])
     return tuple(path)

@@ -7,12 +7,12 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from router.engine.messages import Route
-from router.service.broker import Broker
-from router.service.core import Job
+from router.protocol.routes import Route
+from router.protocol.topics import Topics
 from router.service.daemon import Daemon
-from router.service.topics import Topics
-from router.service.web import serving
+from router.service.http.server import serving
+from router.service.mqtt.broker import Broker
+from router.service.state.durable import RoutingOptions
 from router.sim.embedded import embedded_broker, free_port
 from router.sim.scenarios import World
 
@@ -29,8 +29,8 @@ async def run_demo(
     """`on_start` gets the daemon and its URL. The seconds count from when it is ready."""
     broker, topics = Broker("127.0.0.1", free_port()), Topics()
     with TemporaryDirectory(prefix="router-demo-") as state_dir:
-        daemon = Daemon(Job(network_file), broker, topics, Path(state_dir))
-        with serving(daemon, *listen) as url:
+        daemon = Daemon(RoutingOptions(network_file), broker, topics, Path(state_dir))
+        with serving(daemon.status, daemon.instruments.registry, *listen) as url:
             async with embedded_broker(broker.port), asyncio.TaskGroup() as tasks:
                 on_start(daemon, url)
                 probes = tasks.create_task(_probe(daemon, seconds, on_route))
@@ -40,7 +40,7 @@ async def run_demo(
 
 async def _probe(daemon: Daemon, seconds: float | None, on_route: Callable[[Route], None]) -> None:
     """Play the network: report delays, and move traffic onto the routes that come back."""
-    network, session = daemon.core.whole_network, daemon.session
+    network, session = daemon.durable.whole_network, daemon.session
     world = World(network, EFFECTS, seed=3)
 
     def on_message(topic: str, payload: bytes, retained: bool) -> None:

@@ -5,7 +5,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from router.network import InputError
+from router.errors import InputError
 
 
 def free_port() -> int:

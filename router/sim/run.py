@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from router.arrays import Floats
-from router.engine.messages import Measurement, RejectedError, Rejection, Route
 from router.engine.router import Router
 from router.network import Network
+from router.protocol.measurements import Measurement, RejectedError, Rejection
+from router.protocol.routes import Route
 
 CURVE_POINTS = 1000
 BINS_PER_DECADE, LEAST_DECADE, DECADES = 500, -6, 19
@@ -20,6 +21,7 @@ class Run:
     def __init__(self, network: Network, learner: str, seed: int) -> None:
         self.learner = learner
         self.router = Router(network, learner, seed)
+        self.snapshot = self.router.snapshot()
         self.accepted = 0
         self.rejected: Counter[Rejection] = Counter()
         self.first_rejections: dict[Rejection, str] = {}
@@ -33,15 +35,23 @@ class Run:
         router = self.router
         for each in measurements:
             try:
-                router.observe(each.src, each.dst, each.delay_ms, each.loss, each.link, each.time)
+                figures = each.delay_ms, each.loss, each.link, each.time
+                router.observe(
+                    each.src,
+                    each.dst,
+                    *figures,
+                    sent=each.sent,
+                    jitter_ms=each.jitter_ms,
+                    probe=each.probe,
+                )
                 self.accepted += 1
             except RejectedError as error:
                 self.rejected[error.reason] += 1
                 self.first_rejections.setdefault(error.reason, str(error))
-        before = router.ledger.accounts["paid_ms"].copy(), router.ledger.accounts["rounds"].copy()
-        changes = router.step(now)
-        paid = router.ledger.accounts["paid_ms"] - before[0]
-        self._tally(paid[router.ledger.accounts["rounds"] > before[1]])
+        before, changes = self.snapshot.accounts, router.step(now)
+        self.snapshot = router.snapshot()
+        after = self.snapshot.accounts
+        self._tally((after["paid_ms"] - before["paid_ms"])[after["rounds"] > before["rounds"]])
         return changes
 
     @property
@@ -56,10 +66,10 @@ class Run:
 
     @property
     def reroutes(self) -> int:
-        return int(self.router.table.reroute_counts.sum())
+        return int(self.snapshot.moves.reroutes.sum())
 
     def per_flow(self, account: str) -> float:
-        return float(self.router.ledger.accounts[account].mean())
+        return float(self.snapshot.accounts[account].mean())
 
     def _tally(self, paid_ms: Floats) -> None:
         self._rounds += 1

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from router.arrays import Floats
-from router.engine.messages import Measurement, Route
-from router.network import Link, Network
+from router.network import Network
 from router.network.arcs import Arcs
+from router.protocol.measurements import Measurement
+from router.protocol.routes import Route
 
 NOISE = 0.04
 DRIFT_ROUNDS = (60, 240)
@@ -38,8 +39,8 @@ class World:
         for new in routes:
             for sign, route in ((-1, self._routes.get(new.flow)), (1, new)):
                 for part in route.paths if route else ():
-                    for hop in zip(part.path, part.path[1:], part.links, strict=False):
-                        arc = self._arcs.index[Link(*hop)]
+                    for hop in part.hops():
+                        arc = self._arcs.index[hop]
                         self._loads[arc] += sign * part.weight
                         self._split_loads[arc] += sign * part.weight * (new.flow in self._split)
             self._routes[new.flow] = new
@@ -52,7 +53,7 @@ class World:
         return [
             Measurement(src, dst, None if np.isnan(delay) else delay, link=id_, time=now)
             for (src, dst, id_), delay in zip(
-                self._arcs.links, delays.round(3).tolist(), strict=True
+                self._arcs.keys, delays.round(3).tolist(), strict=True
             )
         ]
 

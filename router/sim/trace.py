@@ -11,10 +11,10 @@ from math import floor
 from pathlib import Path
 from typing import NamedTuple
 
-from router.engine.messages import Measurement
-from router.network import InputError
+from router.errors import InputError
 from router.network.files import file_errors, read_bytes, read_lines
 from router.network.table import LINK_COLUMNS, Table
+from router.protocol.measurements import Measurement
 from router.service.probes import atlas
 from router.sim.cells import Cells
 
@@ -24,8 +24,12 @@ COLUMNS = {
     **LINK_COLUMNS,
     "delay_ms": ("delayms", "latencyms"),
     "loss": ("loss", "packetloss"),
+    "sent": ("sent", "packetssent"),
+    "jitter_ms": ("jitterms",),
+    "probe": ("probe",),
 }
 REQUIRED = ("time", "src", "dst", "delay_ms")
+NAME_COLUMNS = ("src", "dst", "link", "probe")
 BLANKS = frozenset(["", "-", "null", "none", "nan", "na", "n/a", "#n/a", "timeout"])
 MILLISECONDS_IN = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1, "s": 1e3, "min": 6e4}
 ATLAS_SUFFIXES = (".json", ".ndjson", ".jsonl")
@@ -96,18 +100,20 @@ def read_trace(path: Path) -> Iterator[Measurement]:
             delay_ms = _delay_ms(row[column], cells, line)
             column = "loss"
             loss = _loss(row.get(column, ""), cells, line)
+            column = "sent"
+            sent = _sent(row[column], cells, line) if column in row else None
+            column = "jitter_ms"
+            jitter_ms = _delay_ms(row[column], cells, line) if column in row else None
         except InputError:
             raise
         except ValueError as error:
             raise table.error(line, f"{column} is {row[column][:80]!r}: {error}") from None
         if not row["src"] or not row["dst"]:
             raise table.error(line, "a measurement needs both src and dst")
-        src, dst, link = (
-            _as_typed(row["src"]),
-            _as_typed(row["dst"]),
-            _as_typed(row.get("link", "")),
+        src, dst, link, probe = (_as_typed(row.get(name, "")) for name in NAME_COLUMNS)
+        yield Measurement(
+            src, dst, delay_ms, loss, link or None, time, sent, jitter_ms, probe or None
         )
-        yield Measurement(src, dst, delay_ms, loss, link or None, time)
 
 
 def read_atlas(path: Path, is_known: atlas.IsKnown) -> Iterator[Measurement]:
@@ -165,6 +171,14 @@ def _loss(cell: str, cells: Cells, line: int) -> float | None:
     return loss
 
 
+def _sent(cell: str, cells: Cells, line: int) -> int | None:
+    if cell.lower() in BLANKS:
+        return None
+    if not (sent := cells.number(cell, line)).is_integer() or sent < 1:
+        raise ValueError("it must be a whole number of packets, from 1 up")
+    return int(sent)
+
+
 def _time(measurement: Measurement) -> float:
     return measurement.time or 0.0
 
@@ -183,12 +197,13 @@ def writing_trace(path: Path) -> Iterator[Callable[[Iterable[Measurement]], None
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "wt", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["time", "src", "dst", "link", "delay_ms", "loss"])
+        writer.writerow(
+            ["time", "src", "dst", "link", "delay_ms", "loss", "sent", "jitter_ms", "probe"]
+        )
 
         def write(measurements: Iterable[Measurement]) -> None:
             for m in measurements:
-                writer.writerow(
-                    [m.time, *map(_as_text, (m.src, m.dst, m.link)), m.delay_ms, m.loss]
-                )
+                *names, probe = map(_as_text, (m.src, m.dst, m.link, m.probe))
+                writer.writerow([m.time, *names, m.delay_ms, m.loss, m.sent, m.jitter_ms, probe])
 
         yield write

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -34,9 +35,9 @@ def table(output):
     return {name: cells for name, *cells in rows}
 
 
-def test_check_counts_and_does_not_load_numba():
+def test_check_counts_and_loads_neither_numba_nor_numpy():
     script = "import sys; from router.cli import main; main(['check', 'first', '--json'])"
-    line = [sys.executable, "-c", f"{script}; assert 'numba' not in sys.modules"]
+    line = [sys.executable, "-c", f"{script}; assert not {{'numba', 'numpy'}} & sys.modules.keys()"]
     summary = json.loads(subprocess.run(line, capture_output=True, check=True).stdout)
     assert (summary["nodes"], summary["links"], summary["flows"]) == (3, 4, 2)
 
@@ -134,9 +135,13 @@ def test_fping_is_piped_in_as_it_runs(broker, keep, options):
     line = [*ROUTER, "publish", "-", "--format", "fping", "--src", "a", "--broker", broker.url]
     publisher = keep(subprocess.Popen(line, stdin=fping.stdout))
     try:
-        [measurement] = eventually(lambda: listener.latest.get("router/measurements/a"))
+        measurement, *_ = eventually(lambda: listener.latest.get("router/measurements/a"))
     finally:
         fping.terminate()
     assert (measurement["src"], measurement["dst"]) == ("a", "127.0.0.1")
     assert 0 < measurement["delay_ms"] < 1000
+    assert (measurement["sent"] > 0, measurement["time"]) == (
+        True,
+        pytest.approx(time.time(), abs=60),
+    )
     assert publisher.wait(20) == 0

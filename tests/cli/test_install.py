@@ -15,7 +15,7 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
         packed = set(wheel.namelist())
-    files = [*(ROOT / "router").rglob("*.py"), *(ROOT / "router/service/page").glob("*.*")]
+    files = [*(ROOT / "router").rglob("*.py"), *(ROOT / "router/service/http/page").glob("*.*")]
     assert {str(file.relative_to(ROOT)) for file in files} <= packed
     assert "router/topologies/backbone.yaml" in packed
 

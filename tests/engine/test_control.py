@@ -1,10 +1,9 @@
 import pytest
 
-from router.engine import saving
-from router.engine.explain import explain
-from router.engine.messages import Command
-from router.network import InputError
+from router.engine.router import Journal
+from router.errors import InputError
 from router.network.model import LEARNER_NAMES
+from router.protocol.control import Command
 from tests.networks import Driven
 
 LINKS, DELAYS = "ab bz az:x az:y", (5, 5, 30, 40)
@@ -16,9 +15,12 @@ def running(learner="auto", **options):
     return driven
 
 
+def in_force(driven):
+    return driven.router.snapshot().prices.restrictions.in_force
+
+
 def order(driven, action, **fields):
-    driven.router.command(Command(action, **fields), driven.now)
-    return driven.router.react()
+    return driven.router.command(Command(action, **fields), driven.now)
 
 
 @pytest.mark.parametrize("learner", LEARNER_NAMES)
@@ -38,31 +40,31 @@ def test_the_latest_of_overlapping_link_drains_decides():
     assert order(driven, "drain", src="z", dst="a")[0].state == "no_route"
     assert order(driven, "undrain", link="y")[0].links == ["y"]
     order(driven, "undrain", src="a", dst="z")
-    assert (driven.router.overrides.in_force, driven.route.backup.links) == ([], ["x"])
+    assert (in_force(driven), driven.route.backup.links) == ([], ["x"])
 
 
 def test_a_drain_between_two_nodes_covers_links_that_a_reload_adds():
-    old, new = Driven("ab bz az"), Driven(LINKS)
+    old = Driven("ab bz az")
     order(old, "drain", src="a", dst="z")
-    saving.hand_over(old.router, new.router, 0)
+    new = old.successor(LINKS)
     new.round(50, 50, 1, 1)
     assert new.via == "abz"
 
 
 @pytest.mark.parametrize("learner", LEARNER_NAMES)
 def test_unpinning_just_after_a_restart_gives_a_route(learner):
-    old, new = running(learner), Driven(LINKS, learner, directed=False)
+    old = running(learner)
     order(old, "pin", flow="f", path=["a", "z"], links=["y"])
-    saving.hand_over(old.router, new.router, old.now)
+    new = old.successor()
     assert [route.state for route in order(new, "unpin", flow="f")] == ["ok"]
 
 
-def test_a_direction_that_the_journal_says_is_down_does_not_borrow_its_way_back():
+def test_a_direction_that_the_journal_says_is_down_stays_down_until_it_is_overdue():
     old, new = (Driven("za:x za:y", directed=False) for _ in range(2))
     old.round(10, 30, times=5)
-    learned = saving.save(old.router)
+    saved = old.router.save()
     old.router.observe("a", "z", None, link="x")
-    saving.restore(new.router, 5, learned, old.router.react(), [], saving.dead_links(old.router))
+    new.router.restore(saved, 5, Journal(old.router.react(), outages=old.router.outages()))
     new.now = old.now
     new.round(10, 30, times=20)
     assert new.via == "y"
@@ -92,7 +94,7 @@ def test_a_pin_with_no_path_keeps_the_present_one():
     assert order(driven, "pin", flow="f") == []
     driven.round(90, 90, 30, 40, times=20)
     assert driven.via == "abz"
-    assert explain(driven.router, "f", driven.now).staying == ["it is pinned"]
+    assert driven.router.explain("f", driven.now).staying == ["it is pinned"]
 
 
 @pytest.mark.parametrize(
@@ -115,20 +117,21 @@ def test_a_senseless_command_is_refused(command, message):
 
 def test_orders_merge_to_the_latest_in_any_order_and_by_any_clock():
     ahead, behind = running(), running()
-    drain = ahead.router.command(Command("drain", node="b"), now=1000)
+    ahead.router.drain("b", now=1000)
+    [drain] = ahead.router.orders
     behind.router.adopt_orders([drain], 5)
-    undrain = behind.router.command(Command("undrain", node="b"), now=6)
-    assert ahead.router.adopt_orders([undrain], 1001)
-    assert not ahead.router.adopt_orders([drain], 1002)
-    assert ahead.router.overrides.in_force == []
+    behind.router.undrain("b", now=6)
+    assert ahead.router.adopt_orders(behind.router.orders, 1001) is not None
+    assert ahead.router.adopt_orders([drain], 1002) is None
+    assert in_force(ahead) == []
 
 
 def test_explain_names_the_cause_and_what_blocks_a_move():
     driven = running(reroute_price=5)
     driven.round(5, None, 30, 40)
     driven.round(5, None, 30, 29, times=4)
-    story = explain(driven.router, "f", driven.now + 2)
-    assert (story.came_from, story.cause) == (list("abz"), "a link that it used went down")
+    story = driven.router.explain("f", driven.now + 2)
+    assert (story.came_from, story.cause) == (list("abz"), "a link that it used went down: b → z")
     assert [(hop.link, hop.age_seconds) for hop in story.runner_up.hops] == [("y", 2)]
     assert "that a reroute costs" in story.staying[0]
     assert story.staying[1] == "a → b → z would be best, but b → z is down"
@@ -139,14 +142,12 @@ def test_a_changed_network_keeps_what_still_applies(learner):
     old = running(learner)
     old.round(6, 6, 30, 40, times=20)
     order(old, "drain", link="x")
-    same = Driven("cz az:y az:x bz ab", learner, directed=False)
-    saving.hand_over(old.router, same.router, old.now)
-    assert same.router.react() == []
+    same = old.successor("cz az:y az:x bz ab", directed=False)
+    assert same.published == []
     assert (same.route.revision, same.via, same.regret) == (old.route.revision, old.via, old.regret)
 
-    cut = Driven("ab az:x az:y", learner, directed=False)
-    saving.hand_over(old.router, cut.router, old.now)
-    [route] = cut.router.react()
+    cut = old.successor("ab az:x az:y", directed=False)
+    [route] = cut.published
     assert (route.links, route.reason) == (["y"], "reloaded")
     assert route.revision == old.route.revision + 1
     cut.round(6, 30, 40, times=3)

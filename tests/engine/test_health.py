@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from router.engine.messages import RejectedError
 from router.network.model import LEARNER_NAMES
+from router.protocol.measurements import RejectedError
 from tests.networks import Driven, hops_of
 
 
@@ -21,6 +21,7 @@ def test_a_dead_link_is_left_at_once_and_used_again_when_it_is_back(driven):
     [route] = driven.router.react()
     assert (route.links, route.reason, names_x(route)) == (["y"], "link_down", False)
     driven.router.observe("a", "z", None, link="y")
+    assert [driven.route] == driven.router.react()
     assert driven.route.state == "no_route"
     assert driven.round(None, 30)[-1].reason == "restored"
     driven.round(10, 30, times=60)
@@ -46,11 +47,11 @@ def test_a_fast_link_that_falls_silent_is_dropped_though_only_a_slow_one_reports
 @pytest.mark.parametrize("jump", [0, 86_400, -86_400])
 def test_total_silence_or_a_clock_jump_holds_the_routes(driven, jump):
     driven.round(10, 30, times=10)
-    assert not driven.router.health.is_blind(driven.now)
+    assert not driven.router.snapshot(driven.now).is_blind
     driven.now += jump
     if not jump:
         assert not any(driven.round(..., ...) for _ in range(100))
-        assert driven.router.health.is_blind(driven.now)
+        assert driven.router.snapshot(driven.now).is_blind
     driven.round(..., 30)  # The probes do not all come back in the same round.
     assert driven.weight("x") > 0.5
 

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 from msgspec.structs import astuple
 
-from router.engine.messages import Command, Measurement, RejectedError
-from router.network import Flow, InputError, Link, Network
+from router.errors import InputError
+from router.network import Flow, Link, Network, Node
 from router.network.model import LEARNER_NAMES
-from tests.networks import Driven, assert_valid, hops_of
+from router.protocol.control import Command
+from router.protocol.measurements import Measurement, RejectedError
+from router.protocol.names import LinkKey
+from tests.networks import Driven, assert_valid, hops_of, keys_of
 
 
 def random_network(rng, directed, nodes=7, links=16, **options):
@@ -30,7 +33,7 @@ def random_network(rng, directed, nodes=7, links=16, **options):
         )
         for a, b in permutations(names, 2)
     ]
-    return Network(tuple(names), listed, tuple(flows), directed)
+    return Network({name: Node(name) for name in names}, listed, tuple(flows), directed)
 
 
 def allowed_paths(links, flow, drained=()):
@@ -39,11 +42,11 @@ def allowed_paths(links, flow, drained=()):
     graph.add_edges_from((*link, {}) for link in links)
     graph.remove_nodes_from({*flow.avoid, *drained} - {flow.src, flow.dst})
     paths = nx.all_simple_edge_paths(graph, flow.src, flow.dst, flow.max_hops)
-    return [[Link(*hop) for hop in path] for path in paths]
+    return [[LinkKey(*hop) for hop in path] for path in paths]
 
 
 def as_links(part):
-    return [Link(*hop) for hop in zip(part.path, part.path[1:], part.links, strict=False)]
+    return [LinkKey(*hop) for hop in zip(part.path, part.path[1:], part.links, strict=False)]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -55,9 +58,9 @@ def test_first_routes_are_fastest_and_backups_as_disjoint_as_can_be(seed):
     for flow in driven.network.flows:
         route, paths = (
             driven.router.routes[flow.name],
-            allowed_paths(driven.network.directions(), flow),
+            allowed_paths(keys_of(driven.network), flow),
         )
-        assert_valid(route, flow, driven.network.directions())
+        assert_valid(route, flow, keys_of(driven.network))
         assert route.state == ("ok" if paths else "no_route")
         if not paths:
             continue
@@ -97,17 +100,16 @@ def test_no_route_ever_uses_what_is_down_or_drained_and_none_is_withheld(learner
 
     for now in range(50):
         if now % 7 == 3:
-            node = str(rng.choice(network.nodes))
-            router.command(Command("undrain" if node in drained else "drain", node=node), now)
+            node = str(rng.choice(list(network.nodes)))
             drained ^= {node}
-            check(router.react())
-        failing = [link for link in network.links if rng.random() < 0.06]
+            check((router.drain if node in drained else router.undrain)(node, now=now))
+        failing = [link for link in keys_of(network) if rng.random() < 0.06]
         for link in failing:
             router.observe(link.src, link.dst, None, link=link.id)
             live.discard(link)
             if now % 2:
                 check(router.react())
-        for link in set(network.links) - set(failing):
+        for link in set(keys_of(network)) - set(failing):
             router.observe(link.src, link.dst, 10 + int(link.id) * (1 + now % 3), link=link.id)
             live.add(link)
         check(router.step(now))
@@ -174,14 +176,22 @@ def test_a_batch_is_taken_just_as_its_measurements_are_one_by_one():
         for k, link in enumerate(network.links * 3):
             time = pick(now + k / 99, None, now - 30, now + 900, np.nan)
             figures = pick(rng.random(), None, -1.0, np.nan), pick(None, 0.5, 1.0, 2.0)
-            batch.append(Measurement(link.src, link.dst, *figures, pick(link.id, "?"), time))
+            counts = pick(None, 4, 0), pick(None, 2.0, np.nan), pick(None, "p", "q")
+            each = Measurement(link.src, link.dst, *figures, pick(link.id, "?"), time, *counts)
+            batch.append(each)
             try:
-                apart.observe(*astuple(batch[-1]), received=now)
+                apart.observe(
+                    *astuple(each)[:6],
+                    now,
+                    sent=each.sent,
+                    jitter_ms=each.jitter_ms,
+                    probe=each.probe,
+                )
             except RejectedError as error:
                 refused.append(error.reason)
         assert [error.reason for _, error in together.observe_all(batch, now)] == refused
         assert together.step(now) == apart.step(now)
-        np.testing.assert_array_equal(together.freshness.table, apart.freshness.table)
+        np.testing.assert_equal(together.save().parts, apart.save().parts)
 
 
 def test_the_short_cut_for_meshes_changes_nothing():
@@ -196,7 +206,9 @@ def test_the_short_cut_for_meshes_changes_nothing():
             if now == 20:
                 driven.router.command(Command("drain", node="n3"), now)
         assert list(quick.router.routes.values()) == list(plain.router.routes.values())[:-1]
-    np.testing.assert_array_equal(quick.router.ledger.accounts, plain.router.ledger.accounts[:-1])
+    np.testing.assert_array_equal(
+        quick.router.snapshot().accounts, plain.router.snapshot().accounts[:-1]
+    )
 
 
 def test_too_many_unrolled_edges_are_refused_at_once():
@@ -204,4 +216,12 @@ def test_too_many_unrolled_edges_are_refused_at_once():
     pairs = list(permutations(names, 2))
     flows = tuple(Flow(f"{a}-{b}", a, b) for a, b in pairs)
     with pytest.raises(InputError, match="unrolled edges"):
-        Driven(Network(names, tuple(Link(*pair) for pair in pairs), flows, True), "ogd")
+        Driven(
+            Network(
+                {name: Node(name) for name in names},
+                tuple(Link(*pair) for pair in pairs),
+                flows,
+                True,
+            ),
+            "ogd",
+        )

@@ -6,7 +6,7 @@ import pytest
 
 from examples import other_sets
 from examples.subscriber import Follower
-from router.network import Shard
+from router.protocol.names import Shard
 from tests.rig import ROOT, Process, eventually
 
 

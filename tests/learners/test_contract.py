@@ -1,19 +1,21 @@
 """What every learner promises, first alone on a set and then by name in the engine."""
 
 import copy
-import pickle
+import gc
+import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 
-from router.engine import saving
 from router.flow import FlowPolytope, Simplex
 from router.learners import LEARNERS, Memory
-from router.learners.costs import Congestion, Delay
-from router.learners.settle import Settling
+from router.learners.auto.settle import Settling
+from router.learners.costs import Delay
+from router.learners.papers.costs import Congestion
 from router.network.model import LEARNER_NAMES
 from tests.dags import conservation, grid
-from tests.networks import Driven, assert_valid
+from tests.networks import Driven, assert_valid, keys_of, pings
 
 DAG = grid(4)
 MESH = "ab ac bc cb bz cz az:x az:y"
@@ -92,7 +94,7 @@ def test_routes_are_valid_and_repeat_with_the_seed_in_any_unit(name):
         driven = Driven(MESH, name, seed=7)
         for row in noisy(150, 8) * [1, 1, 0.1, 0.1, 1, 1, 2, 2]:
             driven.round(*(row * unit))
-            assert_valid(driven.route, driven.network.flows[0], driven.network.links)
+            assert_valid(driven.route, driven.network.flows[0], keys_of(driven.network))
         return [(route.revision, route.path, route.links) for route in driven.published]
 
     assert run(1) == run(1) == run(2.0**-13) == run(2.0**13)
@@ -100,22 +102,28 @@ def test_routes_are_valid_and_repeat_with_the_seed_in_any_unit(name):
 
 @each_name
 def test_memory_does_not_grow(name):
-    driven, sizes = Driven(MESH, name), []
-    for seed in range(2):
-        for row in noisy(500, 8, seed):
-            driven.round(*row)
-        sizes.append(len(pickle.dumps(saving.save(driven.router))))
-    assert sizes[1] < sizes[0] + 500
+    """All that the process allocates is traced, whether or not the router would save it."""
+    driven, delays, held_bytes = Driven(MESH, name), noisy(400, 8).tolist(), []
+    driven.round(*delays[0], times=3)
+    tracemalloc.start()
+    for _ in range(3):
+        for t, row in enumerate(delays):
+            driven.round(*row[:-1], pings(row[-1], lost=4 * (t % 50 == 0), probe=str(t % 3)))
+            driven.published.clear()
+        gc.collect()
+        sys._clear_type_cache()  # It is bounded, but takes thousands of rounds to fill.
+        held_bytes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert held_bytes[2] < held_bytes[1] + 4 * len(delays)
 
 
 @each_name
 def test_a_restored_router_carries_on_as_the_saved_one_does(name):
-    first, second = (Driven("az:x az:y ab bz", name) for _ in range(2))
+    first = Driven("az:x az:y ab bz", name)
     for row in noisy(80, 4) * [2, 2, 1, 1]:
         first.round(*row)
-    saving.hand_over(first.router, second.router, first.now)
-    second.now = first.now
-    assert second.router.react() == []
+    second = first.successor()
+    assert second.published == []
     for row in noisy(80, 4, 1) * [2, 2, 1, 1]:
         first.round(*row), second.round(*row)
         assert second.weight("x") == pytest.approx(first.weight("x"), abs=1e-3)
@@ -132,6 +140,6 @@ def test_regret_against_an_adversary_is_within_the_exported_bound(name, mode):
         delays = 10.0 + 100 * np.eye(2)[weights.argmax()]
         paid, totals = paid + weights @ delays, totals + delays
         driven.round(*delays)
-        assert driven.regret <= driven.router.policy.regret_bounds()[0]
+        assert driven.regret <= driven.bound
     assert driven.regret == pytest.approx(paid - totals.min())
     assert driven.regret < 1500 * 50 / 2

@@ -4,11 +4,13 @@ from scipy.optimize import approx_fprime, linprog
 
 from router.flow import FlowPolytope, Simplex
 from router.learners import Memory
-from router.learners.costs import Congestion, Delay, WorstUtilisation
-from router.learners.giga import Giga
+from router.learners.costs import Delay
 from router.learners.hedge import Hedge
-from router.learners.ofw_stochastic import SmoothedFrankWolfe, StochasticFrankWolfe
+from router.learners.ofw_stochastic import StochasticFrankWolfe
 from router.learners.ogd import GreedyProjection
+from router.learners.papers.costs import Congestion, WorstUtilisation
+from router.learners.papers.giga import Giga
+from router.learners.papers.ofw_smoothed import SmoothedFrankWolfe
 from tests.dags import all_paths, grid
 from tests.networks import Driven
 

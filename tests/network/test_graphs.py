@@ -3,7 +3,8 @@ import json
 import pytest
 
 from router import load_network
-from router.network import InputError, Link
+from router.errors import InputError
+from router.network import Link
 from router.network.graphs import read_graph
 from router.network.template import network_file
 
@@ -42,7 +43,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_no_node_is_merged_and_no_link_is_lost(read, tmp_path, name):
     graph = read(name, FILES[name])
-    assert graph.nodes == ("A/B #1", "1", "2", "3", "island")
+    assert tuple(graph.nodes) == ("A/B #1", "1", "2", "3", "island")
     parallel = Link("A/B #1", "1", "1"), Link("A/B #1", "1", "2")
     assert graph.links == (*parallel, Link("1", "2"), Link("2", "3"))
 
@@ -60,12 +61,8 @@ def test_a_link_listed_from_both_ends_is_one_link(read):
 def test_netjson_addresses_become_aliases_unless_two_nodes_claim_them(read):
     nodes = [{"id": k, "label": k * 2, "local_addresses": [f"{k}.lan", "shared"]} for k in "ab"]
     text = {"type": "NetworkGraph", "nodes": nodes, "links": [{"source": "a", "target": "b"}]}
-    assert read("g.json", json.dumps(text)).aliases == {
-        "a": "aa",
-        "b": "bb",
-        "a.lan": "aa",
-        "b.lan": "bb",
-    }
+    nodes = read("g.json", json.dumps(text)).nodes
+    assert [node.aliases for node in nodes.values()] == [("a", "a.lan"), ("b", "b.lan")]
 
 
 def test_containerlab(read):

@@ -1,7 +1,8 @@
 import pytest
 
 from router import load_network
-from router.network import InputError, Link
+from router.errors import InputError
+from router.network import Link
 from router.network.loader import bundled_networks
 
 CLEAN = """\

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from router.service.metrics import MAX_SERIES
+from router.service.http.metrics import MAX_SERIES
 from tests.rig import Client, Daemon, command, eventually, fetch, mesh_file
 
 RELAY = [None, None]

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import pytest
 
-from router.service.queues import MAX_QUEUED_BYTES
+from router.service.mqtt.queues import MAX_QUEUED_BYTES
 from tests.rig import Broker, Client, Daemon, command, eventually, fetch
 
 pytestmark = pytest.mark.needs("mosquitto")

@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from router.engine.messages import Measurement, RejectedError
+from router.protocol.measurements import Measurement, RejectedError
 from router.service.probes import atlas, fping, telegraf
+from tests.networks import Driven
 
 TAGS = {"host": "a", "url": "z"}
 
@@ -24,7 +25,7 @@ TAGS = {"host": "a", "url": "z"}
     ],
 )
 def test_telegraf_says_the_same_in_every_form(fields, delay_ms, loss):
-    expected = Measurement("a", "z", delay_ms, loss, time=1_798_700_000)
+    expected = Measurement("a", "z", delay_ms, loss, time=1_798_700_000, probe="z")
     listed = ",".join(f"{k}={v}{'i' * isinstance(v, int)}" for k, v in fields.items())
     line = f"ping,host=a,url=z {listed} 1798700000000000000\n"
     metric = {"name": "ping", "tags": TAGS, "fields": fields, "timestamp": 1_798_700_000}
@@ -39,7 +40,7 @@ def test_line_protocol_escapes_other_metrics_and_bad_lines():
         b"cpu,host=a usage=3 1\n"
         b"ping,host=a,url=z average_response_ms\n"
     )
-    assert odd == Measurement("São Paulo,1", "z", 2, link="lte")
+    assert odd == Measurement("São Paulo,1", "z", 2, link="lte", probe="z")
     assert isinstance(bad, RejectedError)
 
 
@@ -63,7 +64,15 @@ RESULT = {
 def test_atlas_results_alone_in_an_array_or_by_the_line(figures, delay_ms, loss):
     one, expected = (
         json.dumps(RESULT | figures),
-        Measurement("192.0.2.1", "z", delay_ms, loss, time=5),
+        Measurement(
+            "192.0.2.1",
+            "z",
+            delay_ms,
+            loss,
+            time=5,
+            sent=figures["sent"] or None,
+            probe="7 192.0.2.2",
+        ),
     )
     for payload, count in ((one, 1), (f"[{one},{one}]", 2), (f"{one}\n{one}\n", 2)):
         decoded = atlas.decode(payload.encode(), {"192.0.2.1", "z"}.__contains__)
@@ -73,18 +82,44 @@ def test_atlas_results_alone_in_an_array_or_by_the_line(figures, delay_ms, loss)
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("z : xmt/rcv/%loss = 4/3/25%, min/avg/max = 1.0/3.0/9.0", (1.5, 0.25)),
-        ("z : xmt/rcv/%loss = 4/3/25%, outage(ms) = 50, min/avg/max = 1/3/9", (1.5, 0.25)),
-        ("z     : xmt/rcv/%loss = 5/0/100%", (None, None)),
-        ("z : 2.0 - 6.0 4", (2, 0.25)),
-        ("z : - -", (None, None)),
-        ("[1798700000.1] z : [3], 64 bytes, 8.0 ms (7.1 avg, 0% loss)", (4, None)),
-        ("z : [4], timed out (7.1 avg, 20% loss)", (None, None)),
-        ("z is unreachable", (None, None)),
+        ("z : xmt/rcv/%loss = 5/4/20%, min/avg/max = 1.0/3.0/9.0", (1.5, 1 - 4 / 5, 5, 2)),
+        (
+            "z : xmt/rcv/%loss = 5/4/20%, outage(ms) = 50, min/avg/max = 1/3/9",
+            (1.5, 1 - 4 / 5, 5, 2),
+        ),
+        ("z : xmt/rcv/%return = 3/4/133%, min/avg/max = 1/3/9", (1.5, None, 4, 2)),
+        ("z     : xmt/rcv/%loss = 5/0/100%", (None, None, 5, None)),
+        ("z : 2.0 - 6.0 4 4", (2, 1 - 4 / 5, 5, 1)),
+        ("z : - -", (None, None, 2, None)),
+        ("[1798700000.1] z : [3], 64 bytes, 8.0 ms (7.1 avg, 0% loss)", (4, None, 1, None)),
+        ("z : [4], timed out (7.1 avg, 20% loss)", (None, None, 1, None)),
+        ("z is unreachable", (None, None, None, None)),
         ("z : xmt/rcv/%loss = 0/0/0%", None),
         ("[09:28:14]", None),
         ("ICMP Host Unreachable from 192.0.2.1 for ICMP Echo sent to z", None),
     ],
 )
 def test_fping_lines(line, expected):
-    assert fping.from_line(line, "a") == (expected and Measurement("a", "z", *expected))
+    found = fping.from_line(line, "a")
+    assert (found and (found.delay_ms, found.loss, found.sent, found.jitter_ms)) == expected
+    assert not found or (found.src, found.dst, found.probe) == ("a", "z", "z")
+
+
+def test_telegraf_counts_packets_and_partial_loss_is_no_outage():
+    """With a count and a deadline, `ping` exits 1 if any packet is lost."""
+    driven = Driven("az:x")
+    for fields in (
+        "standard_deviation_ms=3,packets_received=3i,packets_transmitted=3i,result_code=0i",
+        "packets_received=2i,packets_transmitted=4i,percent_packet_loss=50,result_code=1i",
+    ):
+        line = f"ping,host=a,url=z average_response_ms=20.4,{fields}"
+        assert driven.router.observe_all(telegraf.decode_lines(line.encode()), driven.now) == []
+        driven.round(...)
+    link = driven.link()
+    assert (link.state, link.delay_ms, link.loss) == ("up", 10.2, 0.5)
+    assert (link.loss_estimate, link.jitter_ms) == pytest.approx((2 / 11, 0.75), rel=0.01)
+
+
+def test_atlas_gives_a_spread_from_its_least_and_greatest_round_trips():
+    figures = {"avg": 30, "min": 26, "max": 34, "sent": 4, "rcvd": 4}
+    assert atlas.from_result(RESULT | figures, bool).jitter_ms == 2

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from router.network import InputError
-from router.service.topics import Topics, matches
+from router.errors import InputError
+from router.protocol.topics import Topics, matches
 from tests.rig import Broker, Daemon, command, eventually, program
 
 PASSWORD = "correct-horse-battery"

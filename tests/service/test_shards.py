@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from router.network import Shard
+from router.protocol.names import Shard
 from tests.rig import Client, Daemon, command, eventually, mesh_file
 
 FLOWS = [f"n{a}-n{b}" for a in range(5) for b in range(5) if a != b]

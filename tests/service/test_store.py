@@ -1,17 +1,25 @@
+import json
 import random
 import shutil
 import sqlite3
+import zipfile
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import pytest
 
-from router.engine import saving
-from router.network import InputError
-from router.service.core import Core, Job
-from router.service.store import JOURNAL, LEARNED, Store
+from router.engine.explain import link_reports
+from router.errors import InputError
+from router.service.state import format1
+from router.service.state.durable import DurableRouter, RoutingOptions
+from router.service.state.store import FORMAT_VERSION, JOURNAL, LEARNED, Store
 
 FORMAT_1 = Path(__file__).parent / "state-format-1"
-"""Written by the first release. Every later one must open it whole."""
+"""Written by release 0.1.0. Every later one must open it whole."""
+BUSY = Path(__file__).parent / "state-format-1-busy"
+"""Also by 0.1.0, with every learner. `expected.json` is what that release restored from it, and
+what it then did for 60 rounds."""
 
 
 @pytest.fixture
@@ -19,26 +27,108 @@ def folder(tmp_path):
     return shutil.copytree(FORMAT_1, tmp_path / "state")
 
 
-def resumed(folder):
+def resumed(folder, now=2000.0, *, save=False):
     store = Store(folder)
-    core = Core(Job(folder / "network.yaml"), store)
-    core.resume(now=2000.0)
-    store.close()
-    return core.router, store
+    try:
+        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store)
+        durable.resume(now)
+        if save:
+            store.write_learned(durable.router.save())
+    finally:
+        store.close()
+    return durable.router, store
 
 
-def test_format_1_opens_whole(folder):
-    router, store = resumed(folder)
+def versions(folder):
+    with zipfile.ZipFile(folder / LEARNED) as archive:
+        database = sqlite3.connect(folder / JOURNAL)
+        [journal] = database.execute("PRAGMA user_version").fetchone()
+        database.close()
+        return journal, int(archive.read("version"))
+
+
+def assert_whole(router, store):
+    snapshot = router.snapshot()
     assert store.files_set_aside == 0
     assert {name: route.links for name, route in router.routes.items()} == {
         "plain": ["x"],
         "learning": ["x"],
         "pinned": ["y"],
     }
-    assert [order.command.action for order in router.overrides.in_force] == ["drain", "pin"]
-    assert router.ledger.accounts["rounds"][0] == 49
-    assert router.policy.mixtures[1].carry().rounds == 50
-    assert [link.id for link, _ in saving.dead_links(router)] == ["dead", "dead"]
+    assert [str(order.command) for order in snapshot.prices.restrictions.in_force] == [
+        "drain b",
+        "pin pinned to a → z",
+    ]
+    assert snapshot.accounts["rounds"][0] == 49
+    assert router.save().parts["choices"]["learners"][1].carried.scalars["rounds"] == 50
+    assert [outage.link.id for outage in router.outages()] == ["dead", "dead"]
+
+
+def test_format_1_opens_whole_at_every_stage_of_its_migration(folder):
+    assert_whole(*resumed(folder))
+    assert versions(folder) == (2, 1)
+    (folder / f"{LEARNED}.new").write_bytes(b"PK, and then the power went")
+    assert_whole(*resumed(folder, save=True))
+    assert versions(folder) == (2, 2)
+    assert_whole(*resumed(folder))
+
+
+def test_a_migration_that_is_cut_short_inside_the_journal_loses_nothing(folder, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(format1, "outages_from", interrupt)
+        resumed(folder)
+    assert versions(folder) == (1, 1)
+    assert_whole(*resumed(folder))
+
+
+@pytest.mark.parametrize("by_way_of_format_2", [False, True])
+def test_a_migrated_router_has_the_figures_of_its_release_and_routes_as_that_did(
+    tmp_path, by_way_of_format_2
+):
+    folder, expected = (
+        shutil.copytree(BUSY, tmp_path / "state"),
+        json.loads((BUSY / "expected.json").read_text()),
+    )
+    if by_way_of_format_2:
+        resumed(folder, 1200.0, save=True)
+    router, _ = resumed(folder, 1200.0)
+    snapshot = router.snapshot()
+    for flow, (name, figures) in enumerate(expected["flows"].items()):
+        route = msgspec.to_builtins(router.routes[name])
+        assert {key: route[key] for key in expected["routes"][name]} == expected["routes"][name]
+        assert figures.pop("is_guarded") == (flow in snapshot.guarded)
+        assert figures.pop("reroutes") == snapshot.moves.reroutes[flow]
+        assert figures.pop("bound_ms") == router.explain(name).regret_bound_ms
+        assert figures == {key: snapshot.accounts[key][flow] for key in figures}
+    for arc, old in enumerate(expected["links"]):
+        report = msgspec.to_builtins(link_reports(snapshot, [arc])[0])
+        assert {key: report[key] for key in old} == old
+
+    for now, each in enumerate(expected["rounds"], 1201):
+        for link, delay in zip(router.network.links, each["delays"], strict=True):
+            router.observe(link.src, link.dst, delay, link=link.id, time=now - 0.25, received=now)
+        router.step(now)
+        routes = router.routes.values()
+        ways = ["".join(route.path) + (route.links[0] or "") for route in routes]
+        assert ways == [way for way, _ in each["routes"]]
+        weights = [route.paths[0].weight for route in routes]
+        assert weights == pytest.approx([weight for _, weight in each["routes"]], abs=1e-6)
+    np.testing.assert_allclose(router.snapshot().accounts["regret_ms"], expected["final_regret_ms"])
+
+
+def test_the_last_move_outlasts_a_kill_before_any_save(folder):
+    store = Store(folder)
+    durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store)
+    durable.resume(2000.0)
+    durable.router.observe("a", "z", None, link="x")
+    durable.react(2001.0)
+    store.close()
+    router, _ = resumed(folder, 2002.0)
+    assert router.explain("plain").cause == "a link that it used went down: a → z [x]"
+    assert router.snapshot().moves.recent() == durable.router.snapshot().moves.recent() != []
 
 
 @pytest.mark.parametrize("name", [JOURNAL, LEARNED])
@@ -50,12 +140,12 @@ def test_one_damaged_file_loses_neither_the_routes_nor_the_drains(folder, name, 
     (folder / name).write_bytes(content)
     router, _ = resumed(folder)
     assert router.routes["pinned"].links == ["y"]
-    assert router.overrides.drained_nodes.any()
+    assert router.snapshot().prices.access.drained.any()
 
 
 def test_state_from_a_newer_release_is_left_alone(folder):
     with sqlite3.connect(folder / JOURNAL) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute(f"PRAGMA user_version = {FORMAT_VERSION + 1}")
     database.close()
     with pytest.raises(InputError, match="newer release"):
         resumed(folder)

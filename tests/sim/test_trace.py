@@ -5,8 +5,8 @@ from collections import deque
 
 import pytest
 
-from router.engine.messages import Measurement
-from router.network import InputError
+from router.errors import InputError
+from router.protocol.measurements import Measurement
 from router.sim.trace import Recording, writing_trace
 
 HEADER = "time,src,dst,delay_ms\n"
@@ -106,13 +106,13 @@ def test_atlas_files(read, joined):
         for avg, time in ((-1, 240), (30, 0))
     )
     assert read(joined.format(*results), "results.json") == [
-        Measurement("7", "b", 15, time=0),
-        Measurement("7", "b", None, time=240),
+        Measurement("7", "b", 15, time=0, probe="7 b"),
+        Measurement("7", "b", None, time=240, probe="7 b"),
     ]
 
 
 def test_a_written_trace_holds_no_formula_and_reads_back_the_same(tmp_path):
-    rows = [Measurement("=1+1", "'@x", 2.5, 0.5, "-a,b", 7.0)]
+    rows = [Measurement("=1+1", "'@x", 2.5, 0.5, "-a,b", 7.0, 4, 1.5, "=probe")]
     with writing_trace(tmp_path / "out.csv") as write:
         write(rows)
     assert "7.0,'=1+1,''@x,\"'-a,b\"" in (tmp_path / "out.csv").read_text()

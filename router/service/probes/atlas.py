@@ -5,8 +5,8 @@ from functools import partial
 
 import msgspec
 
-from router.engine.messages import Measurement, RejectedError
-from router.service.probes.entries import Entry, each, json_entries, ping
+from router.protocol.measurements import Measurement, RejectedError
+from router.service.probes.entries import Entry, each, json_entries, ping, spread_from_range
 
 IsKnown = Callable[[str], object]
 
@@ -20,6 +20,8 @@ class Result(msgspec.Struct, rename={"public_address": "from"}):
     dst_name: str | None = None
     avg: float | None = None
     """-1 when no reply came."""
+    min: float = -1.0
+    max: float = -1.0
     sent: int | None = None
     rcvd: int | None = None
     timestamp: float | None = None
@@ -54,4 +56,13 @@ def from_result(raw: object, is_known: IsKnown) -> Measurement | None:
     loss = max(0.0, 1 - result.rcvd / result.sent) if result.sent and result.rcvd else 0.0
     src = named(result.prb_id, result.public_address, result.src_addr)
     dst = named(result.dst_addr, result.dst_name)
-    return ping(src, dst, result.avg if replied else None, loss, result.timestamp)
+    return ping(
+        src,
+        dst,
+        result.avg if replied else None,
+        loss,
+        sent=result.sent,
+        spread_ms=spread_from_range(result.min, result.max, result.rcvd or 0),
+        probe=f"{result.prb_id or src} {result.dst_addr or dst}",
+        time=result.timestamp,
+    )

@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Callable, Sequence, Sized
+from math import sqrt
 from typing import Any, TypeVar
 
-from router.engine.messages import Measurement, RejectedError, Rejection
+from router.protocol.measurements import MAX_BATCH, Measurement, RejectedError, Rejection
 
-MAX_MESSAGE_BYTES = 4 * 2**20
-MAX_BATCH = 50_000
 LATEST_EPOCH_SECONDS = 1e11
 
 Entry = Measurement | RejectedError
@@ -42,12 +41,32 @@ def each(batch: Sequence[Raw], convert: Callable[[Raw], Measurement | None]) -> 
 
 
 def ping(
-    src: str, dst: str, round_trip_ms: float | None, loss: float, time: float | None = None
+    src: str,
+    dst: str,
+    round_trip_ms: float | None,
+    loss: float,
+    *,
+    sent: int | None,
+    spread_ms: float | None = None,
+    probe: str | None = None,
+    time: float | None = None,
 ) -> Measurement:
-    """A round trip is counted as twice the delay of one direction."""
-    if round_trip_ms is None or loss == 1:
-        return Measurement(src, dst, None, time=time)
-    return Measurement(src, dst, round_trip_ms / 2, loss or None, time=time)
+    """A round trip, and its spread, are counted as twice those of one direction.
+
+    Each target that a link is pinged at is a probe of its own, unless `probe` says more.
+    """
+    measurement = Measurement(src, dst, None, time=time, sent=sent or None, probe=probe or dst)
+    if round_trip_ms is not None and loss != 1:
+        measurement.delay_ms, measurement.loss = round_trip_ms / 2, loss or None
+        measurement.jitter_ms = None if spread_ms is None else spread_ms / 2
+    return measurement
+
+
+def spread_from_range(least_ms: float, most_ms: float, replies: int) -> float | None:
+    """A standard deviation. The range of a few normal draws is about √n of those."""
+    return (
+        (most_ms - least_ms) / sqrt(replies) if replies > 1 and most_ms >= least_ms >= 0 else None
+    )
 
 
 def epoch_seconds(stamp: float) -> float:

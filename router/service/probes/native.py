@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from router.engine.messages import Measurement
+from router.protocol.measurements import Measurement
 from router.service.probes.entries import Entry, check_length, each, json_entries
 
 _DECODER = msgspec.json.Decoder(Measurement | list[Measurement])

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from router.engine.messages import Measurement
+from router.protocol.measurements import Measurement
 from router.service.probes.entries import Entry, each, epoch_seconds, json_entries, ping
 
 # Possessive, so that no line takes more than one pass to match or refuse.
@@ -27,10 +27,14 @@ class Tags(msgspec.Struct):
 
 class Fields(msgspec.Struct):
     average_response_ms: float | None = None
+    standard_deviation_ms: float | None = None
+    packets_transmitted: float = 0
+    packets_received: float = 0
     percent_packet_loss: float = 0.0
     percent_reply_loss: float = 0.0
     """Windows counts "unreachable" answers as packets, and only here as loss."""
     result_code: float = 0
+    """The exit status of `ping`, which is 1 even when only some packets were lost."""
 
 
 def decode_lines(payload: bytes) -> list[Entry]:
@@ -74,8 +78,15 @@ def _measurement(
     if "url" not in raw_tags or raw_fields.keys().isdisjoint(Fields.__struct_fields__):
         return None
     tags, fields = msgspec.convert(raw_tags, Tags), msgspec.convert(raw_fields, Fields)
-    delay_ms = None if fields.result_code else fields.average_response_ms
-    loss = max(fields.percent_packet_loss, fields.percent_reply_loss) / 100
-    measurement = ping(tags.host, tags.url, delay_ms, loss, stamp and epoch_seconds(stamp))
+    has_failed = fields.result_code > 1 and not fields.packets_received
+    measurement = ping(
+        tags.host,
+        tags.url,
+        None if has_failed else fields.average_response_ms,
+        max(fields.percent_packet_loss, fields.percent_reply_loss) / 100,
+        sent=int(fields.packets_transmitted),
+        spread_ms=fields.standard_deviation_ms if fields.packets_received > 1 else None,
+        time=stamp and epoch_seconds(stamp),
+    )
     measurement.link = tags.link
     return measurement

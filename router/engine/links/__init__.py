@@ -1,0 +1,1 @@
+"""From measurements to prices: `reports`, then `estimates`, then `prices`."""

@@ -1,0 +1,81 @@
+"""The quick way through a batch of measurements.
+
+Nearly every measurement is ordinary: a known probe, a reply, and a stamp that is on time. A kernel
+takes runs of those as `Collector.observe` would, and stops at each of the others for it to judge.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import repeat
+from operator import attrgetter
+from struct import error as StructError
+from struct import pack
+
+import numpy as np
+
+from router.arrays import Floats, Records
+from router.engine.links.freshness import LAG_GAIN, LEAST_TOLERANCE_SECONDS
+from router.engine.links.probes import NO_PROBE, Spelling
+from router.flow.jit import kernel
+from router.protocol.measurements import MAX_DELAY_MS, MAX_SENT, Measurement
+
+SMALLEST_QUICK_BATCH = 16
+ABSENT = -np.pi * 1e300
+"""Stands for None. NaN cannot, since a probe may send that and must be refused."""
+FIELDS = ("delay_ms", "loss", "time", "sent", "jitter_ms")
+
+_spelling_of = attrgetter("src", "dst", "link", "probe")
+
+
+def table_of(batch: Sequence[Measurement], spellings: Mapping[Spelling, int]) -> Floats:
+    """A row for the probes' numbers, and one for each of `FIELDS`."""
+    table = np.full((1 + len(FIELDS), len(batch)), ABSENT)
+    table[0] = list(map(spellings.get, map(_spelling_of, batch), repeat(NO_PROBE)))
+    for row, field in enumerate(FIELDS, 1):
+        values = list(map(attrgetter(field), batch))
+        try:
+            table[row] = np.frombuffer(pack(f"{len(values)}d", *values))
+        except StructError:  # Some are None.
+            if values.count(None) < len(values):
+                table[row] = [_as_float(value) for value in values]
+    return table
+
+
+def _as_float(value: float | None) -> float:
+    return ABSENT if value is None else min(max(value, -1e300), 1e300)
+
+
+@kernel
+def take_ordinary(
+    table: Floats, start: int, received: float, tallies: Records, clocks: Records
+) -> tuple[int, float]:
+    """Returns where it stopped, and the newest time that it took."""
+    newest = -np.inf
+    for k in range(start, table.shape[1]):
+        probe, delay, stamp, time = int(table[0, k]), table[1, k], table[3, k], received
+        loss, sent, jitter = 0.0 if table[2, k] == ABSENT else table[2, k], table[4, k], table[5, k]
+        is_ordinary = (
+            probe != NO_PROBE
+            and 0 <= delay <= MAX_DELAY_MS
+            and 0 <= loss < 1
+            and (sent == ABSENT or 1 <= sent <= MAX_SENT)
+            and (jitter == ABSENT or 0 <= jitter <= MAX_DELAY_MS)
+            and tallies[probe]["unanswered"] == 0
+        )
+        if not is_ordinary:
+            return k, newest
+        if stamp != ABSENT:
+            clock, lag = clocks[probe], received - stamp
+            usual = clock["lag_seconds"]
+            if not (clock["stamp"] < stamp < np.inf and lag <= usual + LEAST_TOLERANCE_SECONDS):
+                return k, newest
+            clock["lag_seconds"] = lag if lag < usual else usual + LAG_GAIN * (lag - usual)
+            clock["stamp"], clock["delay_ms"] = stamp, delay
+            time = received if lag < -LEAST_TOLERANCE_SECONDS else stamp
+        tally, newest = tallies[probe], max(newest, time)
+        tally["delay_ms"], tally["loss"] = delay, loss
+        if sent != ABSENT:
+            tally["sent"] += sent
+            tally["lost"] += sent * loss
+        if jitter != ABSENT:
+            tally["jitter_ms"] = jitter
+    return table.shape[1], newest

@@ -1,0 +1,83 @@
+"""How often each probe reports, and whether it is overdue.
+
+Silence is counted only from one round with reports to the next, and then by no more than a period.
+So a time in which nothing at all is heard, a pause of the process and a jump of the clock make no
+probe overdue.
+"""
+
+import numpy as np
+
+from router.arrays import Bools, Floats, Records
+from router.columns import Columns
+from router.flow.jit import kernel
+
+LATE_IN_PERIODS, OVERDUE_IN_PERIODS = 1.5, 3.0
+ASSUMED_PERIOD_SECONDS = 30.0
+"""A probe that has reported only once is allowed this period, or that of the slowest probe."""
+GAPS_KEPT = 8
+
+
+class Cadence(Columns):
+    """For each probe."""
+
+    reports = 0
+    reported_at = np.nan
+    period_seconds = ASSUMED_PERIOD_SECONDS
+    silence_seconds = 0.0
+    elapsed_seconds = 0.0
+    """How much time the last round counted for."""
+    is_on_time = False
+    is_current = False
+    """It has reported, and is not overdue."""
+
+
+class Gaps(Columns):
+    """For each probe."""
+
+    seconds = np.zeros(GAPS_KEPT)
+
+
+@kernel
+def keep_time(
+    cadences: Records,
+    gaps: Records,
+    reported: Bools,
+    now: float,
+    pause_seconds: float,
+    previous_pause_seconds: float,
+    interval: float,
+) -> None:
+    """Enter a round. A pause is the time since the round before in which anything reported."""
+    slowest = slowest_reporting = 0.0
+    for probe in range(len(cadences)):
+        if cadences[probe]["reports"] > 1:
+            slowest = max(slowest, cadences[probe]["period_seconds"])
+            if reported[probe]:
+                slowest_reporting = max(slowest_reporting, cadences[probe]["period_seconds"])
+    # A long pause is blindness or a jump of the clock, unless it is the habit of what now reports.
+    habit = min(previous_pause_seconds, LATE_IN_PERIODS * slowest_reporting)
+    for probe in range(len(cadences)):
+        cadence, period = cadences[probe], cadences[probe]["period_seconds"]
+        cadence["elapsed_seconds"] = min(pause_seconds, max(period, habit))
+        cadence["silence_seconds"] += cadence["elapsed_seconds"]
+        if reported[probe]:
+            if cadence["reports"] > 0:
+                recent = gaps[probe]["seconds"]
+                recent[cadence["reports"] % GAPS_KEPT] = now - cadence["reported_at"]
+                cadence["period_seconds"] = max(interval, _usual_gap(recent, cadence["reports"]))
+            cadence["reports"] += 1
+            cadence["reported_at"], cadence["silence_seconds"] = now, 0.0
+        elif cadence["reports"] < 2:
+            period = max(period, slowest) if slowest else np.inf
+        missed = (cadence["silence_seconds"] - interval / 2) / period
+        cadence["is_on_time"] = cadence["reports"] > 0 and missed <= LATE_IN_PERIODS
+        cadence["is_current"] = cadence["reports"] > 0 and missed <= OVERDUE_IN_PERIODS
+
+
+@kernel
+def _usual_gap(gaps: Floats, count: int) -> float:
+    """The second longest, so that one outage does not stretch it."""
+    longest = second = 0.0
+    for k in range(GAPS_KEPT):
+        second, longest = max(second, min(gaps[k], longest)), max(longest, gaps[k])
+    return second if count > 2 else longest

@@ -1,0 +1,202 @@
+"""The second stage: each link's state, and its delay, jitter, loss and rate of outages.
+
+No learner has a say in this, and all traffic classes share it.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from router.arrays import Bools, Floats, Ints, Records
+from router.columns import duplicate
+from router.engine.links import loss, verdicts
+from router.engine.links.cadence import ASSUMED_PERIOD_SECONDS, OVERDUE_IN_PERIODS
+from router.engine.links.loss import Loss
+from router.engine.links.outages import Outages
+from router.engine.links.probes import NO_PROBE
+from router.engine.links.reports import Reports
+from router.engine.links.states import (
+    EARLY_REPLY,
+    FAILURE,
+    IS_ANSWERING,
+    IS_OUT,
+    NEXT_STATES,
+    REPLY,
+    LinkState,
+)
+from router.engine.links.verdicts import Condition, ProbeView
+from router.engine.saved import Renumbering, SavedPart
+from router.learners.auto.forecast import Forecast, Forecaster
+from router.network.arcs import NO_ARC, Arcs
+from router.protocol.names import NamedLink
+
+
+class LinkEstimates(NamedTuple):
+    conditions: Records
+    """A `Condition` for each arc."""
+    forecast: Forecast
+    fresh: Bools
+    """The arcs that have a new delay this round."""
+    is_mostly_quiet: bool
+    """Most sites have stopped reporting, so their silence is being excused."""
+
+
+class Outage(Struct, frozen=True):
+    """A direction that is out now."""
+
+    link: NamedLink
+    state: str
+    is_own: bool
+    """Its own probe said so, and not that of its opposite."""
+
+
+class Estimator:
+    def __init__(self, arcs: Arcs) -> None:
+        self._arcs = arcs
+        self._views, self._losses = ProbeView.rows(len(arcs)), Loss.rows(len(arcs))
+        self._conditions, self._outages = Condition.rows(len(arcs)), Outages.rows(len(arcs))
+        self._forecaster = Forecaster(arcs.tails, len(arcs.node_index))
+
+    def current(self) -> LinkEstimates:
+        fresh = np.zeros(len(self._arcs), np.bool_)
+        return LinkEstimates(duplicate(self._conditions), self._forecaster.predict(), fresh, False)
+
+    def update(self, reports: Reports) -> LinkEstimates:
+        """Take in a round that has closed."""
+        self._views, self._losses = self._tables_for(reports)
+        conditions, tuning = self._conditions, loss.TUNING
+        probes = self._views, self._losses, *reports
+        was_answering = IS_ANSWERING[conditions["state"]]
+        was_borrowed = conditions["is_borrowed"].copy()
+        excused = self._excused(reports, was_answering)
+        verdicts.hear_probes(*probes[:4], tuning)
+        events = verdicts.hear_links(
+            conditions, self._outages, probes, self._arcs.twins, excused, tuning
+        )
+        self._pass_on(slice(None), events)
+        fresh = (events == REPLY) | (events == EARLY_REPLY)
+        # Delays from before an outage, or from the other direction, say nothing now.
+        is_reborn = fresh & (~was_answering | (was_borrowed != conditions["is_borrowed"]))
+        if is_reborn.any():
+            self._forecaster.forget(np.flatnonzero(is_reborn))
+        if fresh.any():
+            self._forecaster.learn(fresh, conditions["delay_ms"].copy())
+        forecast = self._forecaster.predict()
+        return LinkEstimates(duplicate(conditions), forecast, fresh, bool(excused.any()))
+
+    def newly_failed(self, open_round: Reports, suspects: Iterable[int]) -> Ints:
+        """The arcs that a round shows to be down before it has closed. Changes nothing."""
+        probes = *self._tables_for(open_round), *open_round
+        failed = verdicts.find_failed(np.fromiter(suspects, np.int64), probes, self._arcs.twins)
+        states = self._conditions["state"][failed]
+        return np.unique(failed[NEXT_STATES[states, FAILURE] != states])
+
+    def take_down(self, failed: Ints, suspects: set[int], before: LinkEstimates) -> LinkEstimates:
+        """Act on `newly_failed`."""
+        self._pass_on(failed, FAILURE)
+        self._conditions["is_borrowed"][failed] = [arc not in suspects for arc in failed.tolist()]
+        return before._replace(conditions=duplicate(self._conditions))
+
+    def presume_up(self, arcs: Ints, delays_ms: Floats) -> None:
+        """A route was over these arcs when it was published, so they are live until shown not."""
+        conditions = self._conditions
+        held = arcs[conditions["state"][arcs] == LinkState.HELD_BACK.code]
+        is_new = conditions["state"][arcs] == LinkState.UNMEASURED.code
+        new, period = arcs[is_new], max(ASSUMED_PERIOD_SECONDS, self._arcs.network.interval)
+        self._pass_on(np.r_[held, new], REPLY)
+        self._outages["hold_seconds"][held] = 0.0
+        conditions["delay_ms"][new] = delays_ms[is_new]
+        conditions["grace_seconds"][new] = OVERDUE_IN_PERIODS * period
+        conditions["is_borrowed"][new] = True
+        self._forecaster.assume(new, delays_ms[is_new])
+
+    def outages(self) -> list[Outage]:
+        out, states = np.flatnonzero(IS_OUT[self._conditions["state"]]), list(LinkState)
+        columns = (self._conditions[name][out].tolist() for name in ("state", "is_borrowed"))
+        return [
+            Outage(NamedLink(*self._arcs.keys[arc]), states[state].name, not is_borrowed)
+            for arc, state, is_borrowed in zip(out.tolist(), *columns, strict=True)
+        ]
+
+    def adopt_outages(self, outages: Iterable[Outage]) -> list[int]:
+        """Take these to be all that are out. Returns the arcs whose own probes have failed."""
+        states, own = self._conditions["state"], []
+        has_figure = self._forecaster.predict().levels > 0
+        was_out = IS_OUT[states]
+        states[was_out] = np.where(has_figure, LinkState.UP.code, LinkState.UNMEASURED.code)[
+            was_out
+        ]
+        is_back = np.r_[was_out, np.zeros(len(self._views) - len(states), np.bool_)]
+        for outage in outages:
+            if (arc := self._arcs.index.get(outage.link.key)) is not None:
+                states[arc] = LinkState.__members__.get(outage.state, LinkState.DOWN).code
+                is_back[arc] = False
+                self._conditions["is_borrowed"][arc] = not outage.is_own
+                if outage.is_own and states[arc] == LinkState.DOWN.code:
+                    own.append(arc)
+        self._views["has_failed"][is_back], self._views["unanswered"][is_back] = False, 0.0
+        self._views["has_failed"][own] = True
+        return own
+
+    def save(self) -> SavedPart:
+        return {
+            "views": ProbeView.save(self._views),
+            "losses": Loss.save(self._losses),
+            "conditions": Condition.save(self._conditions),
+            "outages": Outages.save(self._outages),
+            **self._forecaster.save(),
+        }
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        probes = len(self._arcs) + len(moved.further_probe_arcs)
+        self._views, self._losses = ProbeView.rows(probes), Loss.rows(probes)
+        ProbeView.restore(self._views, saved["views"], moved.probes)
+        Loss.restore(self._losses, saved["losses"], moved.probes)
+        Condition.restore(self._conditions, saved["conditions"], moved.arcs)
+        Outages.restore(self._outages, saved["outages"], moved.arcs)
+        self._forecaster.restore(saved, moved.arcs, moved.nodes)
+
+    def _tables_for(self, reports: Reports) -> tuple[Records, Records]:
+        """The views and loss counts, with a blank row for each probe that is new."""
+        tables = []
+        replaced = np.flatnonzero(reports.tallies["is_new_probe"])
+        for kind, rows in ((ProbeView, self._views), (Loss, self._losses)):
+            tables.append(
+                kind.extended(duplicate(rows) if len(replaced) else rows, len(reports.tallies))
+            )
+            if len(replaced):
+                tables[-1][replaced] = kind.rows(1)
+        return tables[0], tables[1]
+
+    def _pass_on(self, arcs: Ints | slice, events: Ints | int) -> None:
+        """Move these arcs to their next state. This is the only way that a report changes one."""
+        states = self._conditions["state"]
+        before, after = states[arcs], NEXT_STATES[states[arcs], events]
+        if (went_out := IS_ANSWERING[before] > IS_ANSWERING[after]).any():
+            gone = np.arange(len(states))[arcs][went_out]
+            verdicts.note_outages(self._conditions, self._outages, gone)
+        states[arcs] = after
+
+    def _excused(self, reports: Reports, is_answering: Bools) -> Bools:
+        """The arcs of sites that have fallen quiet, if those outnumber the sites that report."""
+        arcs, cadences = self._arcs, reports.cadences
+        nobody = np.zeros(len(arcs), np.bool_)
+        if not (cadences["is_on_time"] < (cadences["reports"] > 0)).any():
+            return nobody
+        is_probed, is_heard = nobody.copy(), nobody.copy()
+        owners = probes = np.arange(len(arcs))
+        while len(probes):
+            is_probed[owners] |= cadences["reports"][probes] > 0
+            is_heard[owners] |= cadences["is_on_time"][probes]
+            has_next = reports.chains[probes] != NO_PROBE
+            owners, probes = owners[has_next], reports.chains[probes[has_next]]
+
+        def either_way(marks: Bools) -> Bools:
+            return np.asarray(marks | (marks[arcs.twins] & (arcs.twins != NO_ARC)))
+
+        reporting_sites = np.bincount(arcs.tails[is_heard], minlength=len(arcs.node_index)) > 0
+        is_unwatched = is_answering & ~either_way(is_probed & reporting_sites[arcs.tails])
+        quiet_sites = np.unique(arcs.tails[is_unwatched & is_probed])
+        return is_unwatched if len(quiet_sites) > reporting_sites.sum() else nobody

@@ -1,0 +1,134 @@
+"""The third stage: what each arc costs each class of traffic, and whether it may be used."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Bools, Floats, Ints, Records
+from router.engine.links.estimates import LinkEstimates
+from router.engine.links.states import IS_OUT, STATE_RANKS, LinkState, Rank
+from router.engine.orders import Restrictions
+from router.flow.jit import kernel
+from router.network.arcs import Arcs
+from router.network.classes import DEFAULT_CLASS
+
+DARK_SECOND_MS = 2000.0
+"""What a second on a dead link costs, against a second on a live one with no delay."""
+RESTART_SECONDS = 1.5
+"""How long traffic stays stalled after it has been moved, while senders' timers run out."""
+LARGEST_DARK_SHARE = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """Where flows may go. Two are equal if they allow the same."""
+
+    ranks: Ints
+    """A `Rank` for each arc, or the sum of two."""
+    closed: Bools
+    """The nodes that no path may pass through."""
+    drained: Bools
+    """Those of them that an operator has closed."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Access) and self._content == other._content
+
+    def with_ranks(self, ranks: Ints) -> "Access":
+        return Access(ranks, self.closed, self.drained)
+
+    def allows_more_than(self, other: "Access") -> bool:
+        """In any one place."""
+        return self != other and bool(
+            (self.ranks < other.ranks).any() or (self.drained < other.drained).any()
+        )
+
+    @cached_property
+    def barrier(self) -> Floats:
+        """Added to costs, it leaves only the ordinary arcs."""
+        return np.where(self.ranks == 0, 0.0, np.inf)
+
+    @cached_property
+    def has_fallbacks(self) -> bool:
+        """Whether any arc is neither ordinary nor barred."""
+        return bool(((self.ranks > 0) & (self.ranks < Rank.NEVER.value)).any())
+
+    @cached_property
+    def _content(self) -> bytes:
+        return self.ranks.tobytes() + self.closed.tobytes() + self.drained.tobytes()
+
+
+class Prices(NamedTuple):
+    """Milliseconds, with a row for each class and a column for each arc."""
+
+    costs: Floats
+    """The forecast delay, `extra_ms` and `charges`."""
+    levels: Floats
+    """The same, once any spike in the delay has passed."""
+    charges: Floats
+    """For loss, jitter and outages."""
+    doubts: Floats
+    """The standard error of `charges`."""
+    loss_charges: Floats
+    jitter_charges: Floats
+    states: Ints
+    """Each arc's `LinkState`, with drains."""
+    access: Access
+    restrictions: Restrictions
+    estimates: LinkEstimates
+
+
+class Tariff:
+    """The classes that a network's flows use. It never changes."""
+
+    def __init__(self, arcs: Arcs) -> None:
+        network, self._arcs = arcs.network, arcs
+        used = {flow.traffic_class for flow in network.flows} or {DEFAULT_CLASS}
+        self.names = sorted(used, key=lambda name: (name != DEFAULT_CLASS, name))
+        number = {name: row for row, name in enumerate(self.names)}
+        self.class_of = np.array([number[flow.traffic_class] for flow in network.flows], np.int64)
+        classes = [network.classes[name] for name in self.names]
+        self._rates = np.array([(c.jitter, c.loss_ms, c.loss_delays) for c in classes], np.float64)
+        self._own_ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
+
+    def price(self, estimates: LinkEstimates, restrictions: Restrictions) -> Prices:
+        delays, levels, _ = estimates.forecast
+        figures = _price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates)
+        states = estimates.conditions["state"]
+        ranks = np.minimum(STATE_RANKS[states] + self._own_ranks, Rank.NEVER.value)
+        if drained := list(restrictions.arcs):
+            states, ranks[drained] = states.copy(), Rank.NEVER
+            states[drained] = np.where(IS_OUT[states], states, LinkState.DRAINED.code)[drained]
+        drained_nodes = np.zeros(len(self._arcs.is_transit), np.bool_)
+        drained_nodes[list(restrictions.nodes)] = True
+        access = Access(ranks, drained_nodes | ~self._arcs.is_transit, drained_nodes)
+        return Prices._make((*figures, states, access, restrictions, estimates))
+
+
+@kernel
+def _price(
+    conditions: Records, delays: Floats, levels: Floats, extras: Floats, rates: Floats
+) -> Floats:
+    """The first six fields of `Prices`."""
+    figures = np.empty((6, len(rates), len(delays)))
+    for kind in range(len(rates)):
+        jitter_rate, loss_ms, loss_delays = rates[kind, 0], rates[kind, 1], rates[kind, 2]
+        for arc in range(len(delays)):
+            link = conditions[arc]
+            per_loss = 100 * (loss_ms + loss_delays * levels[arc]) / (1 - link["loss"])
+            dark_seconds = link["period_seconds"] + RESTART_SECONDS
+            most_outages = LARGEST_DARK_SHARE / dark_seconds
+            per_outage = DARK_SECOND_MS * dark_seconds
+            loss, jitter = per_loss * link["loss"], jitter_rate * link["jitter_ms"]
+            charge = loss + jitter + per_outage * min(link["outages_per_second"], most_outages)
+            variance = (
+                (per_loss * link["loss_doubt"]) ** 2
+                + (jitter_rate * link["jitter_doubt_ms"]) ** 2
+                + (per_outage * min(link["outages_doubt"], most_outages / 2)) ** 2
+            )
+            figures[0, kind, arc] = delays[arc] + extras[arc] + charge
+            figures[1, kind, arc] = levels[arc] + extras[arc] + charge
+            figures[2, kind, arc], figures[3, kind, arc] = charge, np.sqrt(variance)
+            figures[4, kind, arc], figures[5, kind, arc] = loss, jitter
+    return figures

@@ -1,0 +1,258 @@
+"""The first stage: measurements are checked, and tallied by probe until the round closes."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from math import inf
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from router.arrays import Ints, Records, quick_view
+from router.columns import GONE, Columns, duplicate
+from router.engine.links import batch as quick
+from router.engine.links.cadence import (
+    ASSUMED_PERIOD_SECONDS,
+    OVERDUE_IN_PERIODS,
+    Cadence,
+    Gaps,
+    keep_time,
+)
+from router.engine.links.freshness import LAG_GAIN, LEAST_TOLERANCE_SECONDS, NO_REPLY, Clock, Doubts
+from router.engine.links.probes import Probes, Spelling
+from router.engine.saved import Renumbering, SavedPart
+from router.network.arcs import Arcs
+from router.protocol.measurements import Measurement, RejectedError, Rejection, check_figures
+
+
+class Tally(Columns):
+    """What one probe has said in one round."""
+
+    delay_ms = np.nan
+    """Of its newest reply, as are `loss` and `jitter_ms`."""
+    loss = 0.0
+    jitter_ms = np.nan
+    sent = 0.0
+    """Packets in the reports that had a reply and a count, as is `lost`."""
+    lost = 0.0
+    missed = 0.0
+    """Packets in reports with no reply, before the newest reply. Infinite if one had no count."""
+    unanswered = 0.0
+    """The same, after the newest reply."""
+    is_new_probe = False
+    """It has taken over the number of a probe that fell silent."""
+
+
+class Reports(NamedTuple):
+    """A round, by probe."""
+
+    tallies: Records
+    cadences: Records
+    chains: Ints
+    """The next probe of the same arc."""
+
+
+class Collector:
+    def __init__(self, arcs: Arcs) -> None:
+        self._arcs, self._interval = arcs, float(arcs.network.interval)
+        self._probes, self._doubts = Probes(arcs), Doubts(self._interval)
+        self._tables: dict[type[Columns], Records] = {
+            kind: kind.rows(0) for kind in (Tally, Clock, Cadence, Gaps)
+        }
+        self._make_room(len(arcs))
+        self.failing_arcs: set[int] = set()
+        """Those with a report of no reply since `take_failures`."""
+        self.heard_at: float | None = None
+        """The close of the last round with any report."""
+        self._pause_seconds = 0.0
+        self._newest_time, self._has_unstamped = -inf, False
+
+    @property
+    def as_of(self) -> float | None:
+        """The time of the newest measurement."""
+        return self._newest_time if self._newest_time > -inf else None
+
+    @property
+    def probe_arcs(self) -> Ints:
+        return np.array(self._probes.arc_of)
+
+    def observe(
+        self,
+        spelling: Spelling,
+        delay_ms: float | None,
+        loss: float | None,
+        time: float | None,
+        received: float | None,
+        sent: int | None,
+        jitter_ms: float | None,
+    ) -> None:
+        probe = self._probes.spellings.get(spelling)
+        arc = self._probes.arc_for(*spelling[:3]) if probe is None else 0
+        check_figures(delay_ms, loss, time, sent, jitter_ms, spelling[3])
+        if probe is None:
+            probe = self._enrol(arc, spelling)
+        if delay_ms is None or loss == 1:
+            delay_ms = NO_REPLY
+        if time is not None:
+            time = self._accept_stamp(probe, time, time if received is None else received, delay_ms)
+        elif (time := received) is None:
+            self._has_unstamped = True
+        if time is not None and time > self._newest_time:
+            self._newest_time = time
+
+        tally = self._tally
+        if delay_ms == NO_REPLY:
+            tally["unanswered"][probe] += sent or inf
+            self.failing_arcs.add(self._probes.arc_of[probe])
+            return
+        if self._unanswered[probe]:
+            tally["missed"][probe] += self._unanswered[probe]
+            self._unanswered[probe] = 0.0
+        self._delays[probe], self._losses[probe] = delay_ms, loss or 0.0
+        if sent:
+            tally["sent"][probe] += sent
+            tally["lost"][probe] += sent * (loss or 0.0)
+        if jitter_ms is not None:
+            tally["jitter_ms"][probe] = jitter_ms
+
+    def observe_all(
+        self, batch: Sequence[Measurement], received: float
+    ) -> list[tuple[Measurement, RejectedError]]:
+        refused, position, table = [], 0, None
+        replacements = self._probes.replacements
+        if len(batch) >= quick.SMALLEST_QUICK_BATCH:
+            table = quick.table_of(batch, self._probes.spellings)
+        while position < len(batch):
+            if table is not None:
+                tables = self._tables[Tally], self._tables[Clock]
+                position, newest = quick.take_ordinary(table, position, float(received), *tables)
+                self._newest_time = max(self._newest_time, newest)
+            for each in batch[position : position + 1]:
+                spelling = each.src, each.dst, each.link, each.probe
+                figures = each.delay_ms, each.loss, each.time, received, each.sent, each.jitter_ms
+                try:
+                    self.observe(spelling, *figures)
+                except RejectedError as error:
+                    refused.append((each, error.with_traceback(None)))
+                if self._probes.replacements != replacements:
+                    table = None  # Its numbers may now be those of other probes.
+            position += 1
+        return refused
+
+    def so_far(self) -> Reports:
+        """The round that is still open. Unlike a closed one, it changes with the next report."""
+        count = len(self._probes)
+        tallies, cadences = self._tables[Tally][:count], self._tables[Cadence][:count]
+        return Reports(tallies, cadences, self._probes.chains())
+
+    def take_failures(self) -> set[int]:
+        failing, self.failing_arcs = self.failing_arcs, set()
+        return failing
+
+    def close(self, now: float) -> Reports | None:
+        """End the round. None if nothing was reported in it."""
+        now = float(now)  # An int would have the kernel compiled again.
+        if self._has_unstamped or self._newest_time > now + LEAST_TOLERANCE_SECONDS:
+            self._newest_time, self._has_unstamped = now, False
+        tallies, cadences, chains = self.so_far()
+        reported = (tallies["delay_ms"] >= 0) | (tallies["unanswered"] > 0)
+        if not reported.any():
+            return None
+        pause = 0.0 if self.heard_at is None else max(0.0, now - self.heard_at)
+        pauses = pause, self._pause_seconds
+        keep_time(cadences, self._tables[Gaps], reported, now, *pauses, self._interval)
+        self.heard_at, self._pause_seconds, self.failing_arcs = now, pause, set()
+        self._tables[Tally] = Tally.rows(len(self._tables[Tally]))
+        self._bind_views()
+        return Reports(tallies, duplicate(cadences), chains)
+
+    def is_all_quiet(self, now: float) -> bool:
+        """True if even the probe that reports most often is overdue, or none has reported yet."""
+        shortest_period = float(self._tables[Cadence]["period_seconds"].min())
+        return self.heard_at is None or now - self.heard_at > OVERDUE_IN_PERIODS * shortest_period
+
+    def presume(self, heard_arcs: list[int], as_of: float = -inf) -> None:
+        """Take it on another's word that these arcs have just reported, as have any by `as_of`."""
+        cadences = self._tables[Cadence]
+        cadences["reports"][heard_arcs] = np.maximum(cadences["reports"][heard_arcs], 1)
+        cadences["silence_seconds"][heard_arcs], cadences["is_current"][heard_arcs] = 0.0, True
+        self._newest_time = max(self._newest_time, as_of)
+
+    def save(self, *, with_open_round: bool) -> SavedPart:
+        count = len(self._probes)
+        saved: SavedPart = {
+            "names": self._probes.names.copy(),
+            "newest_time": self._newest_time,
+            "clocks": Clock.save(self._tables[Clock][:count]),
+            "cadences": Cadence.save(self._tables[Cadence][:count]),
+            "gaps": Gaps.save(self._tables[Gaps][:count]),
+        }
+        if with_open_round:
+            saved |= {"tallies": Tally.save(self.so_far().tallies), "heard_at": self.heard_at}
+        return saved
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        for arc in moved.further_probe_arcs:
+            self._probes.add(arc)
+        self._make_room(len(self._probes))
+        for probe, name in zip(moved.probes.tolist(), saved["names"], strict=False):
+            if probe != GONE:
+                self._probes.names[probe] = name
+        kinds = {"tallies": Tally, "clocks": Clock, "cadences": Cadence, "gaps": Gaps}
+        for name, kind in kinds.items():
+            kind.restore(self._tables[kind], saved[name], moved.probes)
+        self._newest_time, self.heard_at = saved.get("newest_time", -inf), saved.get("heard_at")
+        failing = np.flatnonzero(self.so_far().tallies["unanswered"])
+        self.failing_arcs = set(self.probe_arcs[failing].tolist())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        views = ("_tally", "_clock", "_delays", "_losses", "_unanswered")
+        vars(twin).update(deepcopy({k: v for k, v in vars(self).items() if k not in views}, memo))
+        twin._bind_views()
+        return twin
+
+    def _enrol(self, arc: int, spelling: Spelling) -> int:
+        silences = self._tables[Cadence]["silence_seconds"]
+        probe, is_reused = self._probes.enrol(arc, spelling, silences.__getitem__)
+        if probe == len(silences):
+            self._make_room(2 * probe)
+        if is_reused:
+            for kind, table in self._tables.items():
+                table[probe] = kind.rows(1)[0]
+            self._tables[Tally]["is_new_probe"][probe] = True
+        return probe
+
+    def _accept_stamp(self, probe: int, stamp: float, received: float, delay_ms: float) -> float:
+        """Raises `RejectedError` unless it is fresh. Returns the time to count it at."""
+        stamps, lags, delays = self._clock
+        lag, usual = received - stamp, lags[probe]
+        if stamp <= stamps[probe] or lag > usual + LEAST_TOLERANCE_SECONDS:
+            clock, period = (
+                self._tables[Clock][probe],
+                self._tables[Cadence]["period_seconds"][probe],
+            )
+            verdict = self._doubts.judge(probe, clock, period, (stamp, received, delay_ms))
+            if isinstance(verdict, Rejection):
+                link = self._arcs.keys[self._probes.arc_of[probe]]
+                raise RejectedError(verdict, f"{link} at time {stamp}")
+            usual = verdict
+        stamps[probe], delays[probe] = stamp, delay_ms
+        lags[probe] = lag if lag < usual else usual + LAG_GAIN * (lag - usual)
+        return received if lag < -LEAST_TOLERANCE_SECONDS else stamp
+
+    def _make_room(self, probes: int) -> None:
+        known = len(self._tables[Cadence])
+        self._tables = {kind: kind.extended(rows, probes) for kind, rows in self._tables.items()}
+        assumed_period = max(ASSUMED_PERIOD_SECONDS, self._interval)
+        self._tables[Cadence]["period_seconds"][known:] = assumed_period
+        self._bind_views()
+
+    def _bind_views(self) -> None:
+        """`observe` runs a million times a second, which NumPy's indexing could not."""
+        tallies, clocks = self._tables[Tally], self._tables[Clock]
+        self._tally = {
+            name: quick_view(tallies[name]) for name in Tally.defaults if name != "is_new_probe"
+        }
+        self._delays, self._losses = self._tally["delay_ms"], self._tally["loss"]
+        self._unanswered = self._tally["unanswered"]
+        self._clock = [quick_view(clocks[name]) for name in ("stamp", "lag_seconds", "delay_ms")]

@@ -1,0 +1,124 @@
+"""Each flow's calm path: the cheapest of the best rank, changed only when that is worth a reroute.
+
+Plain `auto` flows follow it. Every other flow has one too, to fall back on.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Bools, Floats, Ints
+from router.columns import GONE
+from router.engine.links.prices import Prices
+from router.engine.links.states import LinkState, Rank
+from router.engine.routes.causes import CauseWriter
+from router.engine.routes.finder import Found, PathFinder, Paths
+from router.engine.saved import Renumbering, SavedPart
+from router.flow.search import END, overwrite
+from router.learners.auto.calm import Evidence, Patience, worth_moving
+from router.protocol.routes import Reason
+
+
+class Held(NamedTuple):
+    """For each flow that was asked about."""
+
+    rows: Ints
+    ranks: Ints
+
+
+class CalmPaths:
+    def __init__(self, finder: PathFinder) -> None:
+        flows, self._finder = finder.arcs.network.flows, finder
+        self._rows: Ints = np.full((len(flows), 1), END)
+        self._patience, self._exit_patience = Patience.rows(len(flows)), Patience.rows(len(flows))
+        self._reroute_prices = np.array([float(flow.reroute_price) for flow in flows])
+        self._exit_prices = np.array([float(flow.price_of_exit) for flow in flows])
+        self._has_exits = bool(finder.has_exits.any())
+
+    def rows(self) -> Ints:
+        return self._rows.copy()
+
+    def credits(self) -> Floats:
+        """What each flow has earned towards a reroute, and towards a change of exit."""
+        return np.array([self._patience["credit"], self._exit_patience["credit"]])
+
+    def update(
+        self, flows: Ints, found: Found, prices: Prices, writer: CauseWriter, *, is_round: bool
+    ) -> Held:
+        """Move the flows that must. In a round, which is for all, also those that gain by it."""
+        finder, best = self._finder, found.best
+        held = finder.appraise(flows, self._rows.take(flows, axis=0), prices.costs, prices.access)
+        near = finder.to_same_exits(found, held.rows) if self._has_exits else best
+        must_move, must_wait = held.ranks == Rank.NEVER.value, None
+        if prices.access.has_fallbacks or self._has_exits:
+            must_wait = self._awaits_steadiness(held, near, prices)
+            must_move |= (near.ranks < held.ranks) & ~must_wait
+
+        moving, to_far = must_move, np.zeros(len(flows), np.bool_)
+        if self._has_exits:  # A flow that has to move changes exit too if one round pays for it.
+            to_far = must_move & (near.costs > best.costs * (1 + self._exit_prices[flows]))
+        if is_round:
+            rival_costs = (
+                near.costs if must_wait is None else np.where(must_wait, np.inf, near.costs)
+            )
+            held_costs = np.where(must_move, np.inf, held.costs)
+            moving = self._worth_moving(
+                False, (held_costs, held.rows), (rival_costs, near.rows), prices
+            )
+            if self._has_exits and must_wait is not None:
+                near_costs = np.where(must_move, np.inf, near.costs)
+                far = np.where(must_wait, np.inf, best.costs), best.rows
+                to_far |= (
+                    self._worth_moving(True, (near_costs, near.rows), far, prices) & ~must_move
+                )
+        target = near.rows
+        if self._has_exits and to_far.any():
+            target, moving = np.where(to_far[:, None], best.rows, near.rows), moving | to_far
+
+        at = np.flatnonzero(moving)
+        self._rows, differed = overwrite(self._rows, flows[at], target[at])
+        if len(at := at[differed]):
+            is_first = held.rows[at, 0] == END
+            first, forced, chosen = at[is_first], at[must_move[at] & ~is_first], at[~must_move[at]]
+            if len(first):
+                writer.because(first, Reason.FIRST)
+            if len(forced):
+                writer.obstructed(forced, held.rows[forced], target[forced])
+            if len(chosen):
+                rates = np.where(to_far, self._exit_prices, self._reroute_prices)[chosen]
+                paid = rates * np.where(to_far, best.costs, near.costs)[chosen]
+                writer.cheaper(chosen, held.rows[chosen], target[chosen], paid)
+        return Held(self._rows.take(flows, axis=0), np.where(moving, near.ranks, held.ranks))
+
+    def adopt(self, flows: Ints, rows: Ints) -> None:
+        self._rows, _ = overwrite(self._rows, flows, rows)
+
+    def save(self) -> SavedPart:
+        return {
+            "rows": self.rows(),
+            "patience": Patience.save(self._patience),
+            "exit_patience": Patience.save(self._exit_patience),
+        }
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        flows = moved.unchanged_flows
+        if len(saved["rows"]):
+            self.adopt(flows[flows != GONE], moved.rows(saved["rows"][flows != GONE])[0])
+        Patience.restore(self._patience, saved["patience"], flows)
+        Patience.restore(self._exit_patience, saved["exit_patience"], flows)
+
+    def _worth_moving(
+        self, is_exit: bool, held: tuple[Floats, Ints], rival: tuple[Floats, Ints], prices: Prices
+    ) -> Bools:
+        patience = self._exit_patience if is_exit else self._patience
+        rates = self._exit_prices if is_exit else self._reroute_prices
+        estimates = prices.estimates
+        noises = estimates.forecast.noises
+        evidence = Evidence(prices.levels, prices.charges, prices.doubts, noises, estimates.fresh)
+        return worth_moving(patience, self._finder.class_of, rates, held, rival, evidence)
+
+    def _awaits_steadiness(self, held: Paths, rival: Paths, prices: Prices) -> Bools:
+        """A flow on a last resort does not leave it for a link that is still held back."""
+        is_held_back = np.r_[prices.states == LinkState.HELD_BACK.code, False]
+        is_less_steady = is_held_back[rival.rows].sum(axis=1) > is_held_back[held.rows].sum(axis=1)
+        return np.asarray(is_less_steady & (rival.ranks < held.ranks) & (held.ranks < Rank.SILENT))

@@ -1,0 +1,166 @@
+"""Why a flow moves, written down by whatever decides that it should."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Floats, Ints, Records
+from router.columns import Columns, code_of
+from router.engine.links.prices import Prices
+from router.engine.links.states import STATE_REASONS, LinkState, Rank
+from router.engine.routes.finder import PathFinder
+from router.flow.jit import kernel
+from router.flow.search import END, last_arcs
+from router.network.arcs import NO_ARC
+from router.protocol.control import Order
+from router.protocol.routes import Reason
+
+GAIN_REASONS = np.array(
+    [
+        code_of(reason)
+        for reason in (Reason.FASTER, Reason.LINK_LOSSY, Reason.LINK_JITTERY, Reason.LINK_FLAPPING)
+    ]
+)
+"""For a gain that is mostly in delay, in loss, in jitter and in outages."""
+
+
+class Cause(Columns):
+    """The columns of a `RouteChange`."""
+
+    reason = Reason.RELOADED
+    """Only a new network file can change a route with no decision about it."""
+    arc = NO_ARC
+    before_ms = np.nan
+    after_ms = np.nan
+    price_ms = np.nan
+    loss = np.nan
+    jitter_ms = np.nan
+    time = np.nan
+    revision = 0
+
+
+class Causes(NamedTuple):
+    """For some flows, each by its position among them."""
+
+    rows: Records
+    orders: dict[int, Order]
+    """By flow."""
+
+
+class CauseWriter:
+    """Collects the causes of one stage's decisions. The last word about a flow stands."""
+
+    def __init__(
+        self, finder: PathFinder, prices: Prices, flows: Ints, so_far: Causes | None = None
+    ) -> None:
+        self._finder, self._prices, self._flows = finder, prices, flows
+        self.causes = so_far or Causes(Cause.rows(len(flows)), {})
+
+    def because(self, at: Ints | list[int], reason: Reason) -> None:
+        """Give a reason that is about no link, keeping any costs that were noted."""
+        rows = self.causes.rows
+        rows["reason"][at], rows["arc"][at] = code_of(reason), NO_ARC
+        rows["loss"][at] = rows["jitter_ms"][at] = np.nan
+        for flow in self._flows[at].tolist() if self.causes.orders else ():
+            self.causes.orders.pop(flow, None)
+
+    def is_by_choice(self, at: int) -> bool:
+        """Whether nothing has been noted that forces this flow to move."""
+        cause = self.causes.rows[at]
+        return bool(cause["reason"] == code_of(Reason.RELOADED) or cause["price_ms"] >= 0)
+
+    def afresh(self, at: Ints | list[int], reason: Reason) -> None:
+        """As `because`, but nothing that was noted applies."""
+        self.causes.rows.put(at, Cause.rows(1))
+        self.because(at, reason)
+
+    def ordered(self, at: int, reason: Reason, order: Order) -> None:
+        self.afresh([at], reason)
+        self.causes.orders[int(self._flows[at])] = order
+
+    def cheaper(self, at: Ints, before: Ints, after: Ints, price_ms: Floats) -> None:
+        """The flows leave `before` for `after` to save something. The largest saving is named."""
+        prices, kinds = self._prices, self._finder.class_of[self._flows[at]]
+        parts = prices.costs, prices.charges, prices.loss_charges, prices.jitter_charges
+        conditions = prices.estimates.conditions
+        _weigh(self.causes.rows, at, before, after, kinds, parts, conditions, GAIN_REASONS)
+        self.causes.rows["price_ms"][at] = price_ms
+
+    def obstructed(self, at: Ints, before: Ints, after: Ints) -> None:
+        """The flows must leave `before`. The gravest obstacle that `after` avoids is named."""
+        finder, prices, flows = self._finder, self._prices, self._flows[at]
+        access, tails = prices.access, finder.arcs.tails[before]
+        is_left = (before != END) & (before[:, :, None] != after[:, None, :]).all(axis=2)
+        is_closed = access.closed[tails] & (np.arange(before.shape[1]) > 0) & (before != END)
+        states = prices.states[before]
+        # A closed node stands as a drain of the arc that leaves it, unless that arc is worse.
+        by_node = is_closed & (
+            (access.ranks[before] < Rank.NEVER) | (states < LinkState.DRAINED.code)
+        )
+        ranks = np.where(by_node, Rank.NEVER.value, access.ranks[before] * is_left)
+        states = np.where(by_node, LinkState.DRAINED.code, states)
+        worst = np.arange(len(at)), (ranks * len(LinkState) + states).argmax(axis=1)
+        arcs, nodes = before[worst], np.where(by_node[worst], tails[worst], END)
+        exits = finder.arcs.heads[last_arcs(before)]
+        if finder.has_exits[flows].any():
+            at_exit = finder.has_exits[flows] & access.drained[exits] & (ranks[worst] < Rank.NEVER)
+            nodes = np.where(at_exit & (exits != finder.exits_of(after)), exits, nodes)
+
+        self.because(at, Reason.RELOADED)  # What stays if the file has closed the node to transit.
+        rows, by_link = self.causes.rows, nodes == END
+        rows["reason"][at[by_link]] = STATE_REASONS[states[worst][by_link]]
+        rows["arc"][at[by_link]] = arcs[by_link]
+        rows["before_ms"][at] = finder.sums(flows, before, prices.costs)
+        after_ms = finder.sums(flows, after, prices.costs)
+        rows["after_ms"][at] = np.where(after[:, 0] == END, np.nan, after_ms)
+        rows["price_ms"][at] = np.nan
+        drains = prices.restrictions
+        is_drain = ~by_link | (states[worst] == LinkState.DRAINED.code)
+        for k in np.flatnonzero(is_drain).tolist():
+            if order := drains.arcs.get(arcs[k]) if by_link[k] else drains.nodes.get(nodes[k]):
+                rows["reason"][at[k]] = code_of(Reason.DRAINED)
+                self.causes.orders[int(flows[k])] = order
+
+
+@kernel
+def _weigh(
+    causes: Records,
+    at: Ints,
+    before: Ints,
+    after: Ints,
+    kinds: Ints,
+    parts: tuple[Floats, Floats, Floats, Floats],
+    conditions: Records,
+    reasons: Ints,
+) -> None:
+    costs, charges, losses, jitters = parts
+    gains, largest, culprits = np.empty(4), np.empty(4), np.empty(4, np.int64)
+    for k in range(len(at)):
+        cause, kind = causes[at[k]], kinds[k]
+        cause["before_ms"] = cause["after_ms"] = 0.0
+        for part in range(4):
+            gains[part], largest[part], culprits[part] = 0.0, 0.0, NO_ARC
+        for sign, paths in ((1.0, before), (-1.0, after)):
+            for hop in range(paths.shape[1]):
+                arc = paths[k, hop]
+                if arc == END:
+                    break
+                cost, charge = costs[kind, arc], charges[kind, arc]
+                loss, jitter = losses[kind, arc], jitters[kind, arc]
+                cause["before_ms"] += cost * (sign > 0)
+                cause["after_ms"] += cost * (sign < 0)
+                is_left = sign > 0
+                for position in range(after.shape[1]):
+                    is_left &= after[k, position] != arc
+                for part, share in enumerate((cost - charge, loss, jitter, charge - loss - jitter)):
+                    gains[part] += sign * share
+                    if is_left and part > 0 and share > largest[part]:
+                        largest[part], culprits[part] = share, arc
+        main = 0
+        for part in range(1, 4):
+            if gains[part] > max(gains[main], 0.0) and culprits[part] != NO_ARC:
+                main = part
+        cause["reason"], cause["arc"] = reasons[main], culprits[main]
+        if main > 0:
+            link = conditions[culprits[main]]
+            cause["loss"], cause["jitter_ms"] = link["loss"], link["jitter_ms"]

@@ -1,0 +1,156 @@
+"""The fourth stage: which path each flow should take, and why.
+
+A flow takes its calm path, unless it has a learner of its own. A pin overrules both for as long as
+its path is live.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Floats, Ints
+from router.columns import GONE
+from router.engine.links.bills import Bill
+from router.engine.links.prices import Prices
+from router.engine.links.states import Rank
+from router.engine.regret import Played, Score
+from router.engine.routes.calm_paths import CalmPaths, Held
+from router.engine.routes.causes import Causes, CauseWriter
+from router.engine.routes.finder import Found, PathFinder
+from router.engine.routes.flow_learner import Weights
+from router.engine.routes.learners import Learners
+from router.engine.saved import Renumbering, SavedPart
+from router.engine.stopwatch import Stopwatch
+from router.flow.search import overwrite, rows_of
+from router.protocol.routes import Reason
+
+
+class Choices(NamedTuple):
+    flows: Ints
+    """Sorted. The rest is for these flows."""
+    rows: Ints
+    weights: dict[int, Weights]
+    """By flow, for those that are spread over several paths."""
+    causes: Causes
+    """Of use only for the flows whose choice has changed."""
+    found: Found
+    is_round: bool
+
+
+class Chooser:
+    def __init__(self, finder: PathFinder, learner: str, seed: int, stopwatch: Stopwatch) -> None:
+        """`learner` is for the flows that do not name their own."""
+        self._finder = finder
+        self._calm = CalmPaths(finder)
+        self._learners = Learners(finder, learner, seed, stopwatch)
+        self._pinned: frozenset[int] = frozenset()
+        self.learner_names = self._learners.names
+
+    def after_round(self, prices: Prices, bill: Bill, score: Score) -> Choices:
+        flows = self._finder.everyone
+        found = self._finder.search(prices.costs, prices.access, flows)
+        writer = CauseWriter(self._finder, prices, flows)
+        calm = self._calm.update(flows, found, prices, writer, is_round=True)
+        self._learners.after_round(calm, found, prices, bill, score, writer)
+        return self._settle(flows, calm, found, prices, writer, is_round=True)
+
+    def repair(self, flows: Ints, prices: Prices) -> Choices:
+        """Move these flows off whatever they may no longer use, with no learning."""
+        found = self._finder.search(prices.costs, prices.access, flows)
+        writer = CauseWriter(self._finder, prices, flows)
+        calm = self._calm.update(flows, found, prices, writer, is_round=False)
+        self._learners.repair(flows, calm, prices, writer)
+        return self._settle(flows, calm, found, prices, writer, is_round=False)
+
+    def in_play(self) -> Played:
+        """What the flows are using now, with their learners' exact weights."""
+        learners = self._learners.by_flow
+        drawn = rows_of([learner.drawn for learner in learners.values()])
+        rows, _ = overwrite(self._calm.rows(), np.array(list(learners), np.int64), drawn)
+        weights = {flow: learner.weights for flow, learner in learners.items()}
+        return Played(rows, weights, self._pinned)
+
+    def weights_of(self, flow: int) -> dict[int, Weights]:
+        """The flow with its exact weights, if it is following a learner."""
+        learner = self._learners.by_flow.get(flow)
+        return {flow: learner.weights} if learner and flow not in self._pinned else {}
+
+    def using(self, arcs: Ints) -> Ints:
+        """The flows that use any of these arcs, or would if their pin ended."""
+        is_hit = np.zeros(len(self._finder.arcs) + 1, np.bool_)
+        is_hit[arcs] = True
+        hit = np.asarray(is_hit[self._calm.rows()].any(axis=1))
+        hit[self._learners.using(set(arcs.tolist()))] = True
+        return np.flatnonzero(hit)
+
+    def bounds(self) -> Floats:
+        return self._learners.bounds()
+
+    def credits(self) -> Floats:
+        return self._calm.credits()
+
+    def guarded(self) -> frozenset[int]:
+        return frozenset(np.flatnonzero(self._learners.is_guarded).tolist())
+
+    def adopt(self, flows: Ints, rows: Ints, weights: dict[int, Weights]) -> None:
+        """Carry on from routes that were published before."""
+        self._calm.adopt(flows, rows)
+        self._learners.adopt(flows, rows, weights)
+
+    def save(self) -> SavedPart:
+        return {**self._calm.save(), **self._learners.save(), "pinned": sorted(self._pinned)}
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        self._calm.restore(saved, moved)
+        self._learners.restore(saved, moved)
+        self._pinned = frozenset(moved.flows[list(saved["pinned"])].tolist()) - {GONE}
+
+    def _settle(
+        self,
+        flows: Ints,
+        calm: Held,
+        found: Found,
+        prices: Prices,
+        writer: CauseWriter,
+        *,
+        is_round: bool,
+    ) -> Choices:
+        rows, weights = calm.rows, {}
+        learners, pins = self._learners.by_flow, prices.restrictions.pins
+        if special := learners.keys() | pins.keys() | self._pinned:
+            asked = sorted(special.intersection(flows.tolist()))
+            at = dict(zip(asked, np.searchsorted(flows, asked).tolist(), strict=True))
+            paths = {flow: learners[flow].drawn for flow in asked if flow in learners}
+            pinned = self._follow_pins(at, calm, found, prices, writer)
+            paths.update((flow, pins[flow]) for flow in pinned)
+            positions = np.array([at[flow] for flow in paths], np.int64)
+            rows, _ = overwrite(rows.copy(), positions, rows_of(list(paths.values())))
+            spread = (flow for flow in paths.keys() - pinned if len(learners[flow].announced) > 1)
+            weights = {flow: learners[flow].announced for flow in spread}
+        return Choices(flows, rows, weights, writer.causes, found, is_round)
+
+    def _follow_pins(
+        self, at: dict[int, int], calm: Held, found: Found, prices: Prices, writer: CauseWriter
+    ) -> set[int]:
+        """Returns which of the flows in `at` are on their pinned paths."""
+        pins, orders = prices.restrictions.pins, prices.restrictions.flow_orders
+        if not (pins or self._pinned):
+            return set()
+        flows = np.array(sorted(pins.keys() & at.keys()), np.int64)
+        positions = np.array([at[flow] for flow in flows.tolist()], np.int64)
+        rows = rows_of([pins[flow] for flow in flows.tolist()])
+        ranks = self._finder.ranks_of(flows, rows, prices.access)
+        # A pin may use a last resort, but a silent link or a drained exit only if all ways do.
+        tolerated = np.maximum(found.best.ranks[positions], Rank.SILENT - 1)
+        is_live = (ranks <= tolerated) & (ranks < Rank.NEVER.value)
+        pinned = set(flows[is_live].tolist())
+        for flow in pinned:
+            writer.ordered(at[flow], Reason.PINNED, orders[flow])
+        was_pinned = self._pinned & at.keys()
+        for flow in (was_pinned - pins.keys()) & orders.keys():
+            writer.ordered(at[flow], Reason.UNPINNED, orders[flow])
+        if (is_set_aside := ~is_live & np.isin(flows, list(was_pinned))).any():
+            positions = positions[is_set_aside]
+            writer.obstructed(positions, rows[is_set_aside], calm.rows[positions])
+        self._pinned = (self._pinned - was_pinned) | pinned
+        return pinned

@@ -1,0 +1,108 @@
+"""A router at one moment. Nothing in it changes, so any thread may read it at its leisure."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from router.arrays import Floats, Ints, Records
+from router.engine.links.prices import Prices
+from router.engine.links.states import STATE_NAMES
+from router.engine.regret import Played
+from router.engine.routes.changes import OK, STATES, Published
+from router.engine.routes.finder import PathFinder
+from router.engine.routes.flow_learner import Weights
+from router.engine.routes.moves import PastMoves
+from router.engine.routes.table import delays_along
+from router.flow.search import END
+from router.network import Network
+from router.network.arcs import Arcs
+from router.protocol.routes import Route
+
+ROUNDING_MS = 1e-6
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Arrays have an entry for each flow, in the network's order."""
+
+    time: float
+    as_of: float | None
+    is_blind: bool
+    finder: PathFinder
+    prices: Prices
+    published: Published
+    played: Played
+    moves: PastMoves
+    learners: tuple[str, ...]
+    guarded: frozenset[int]
+    credits: Floats
+    """Earned towards a reroute, and in a second row towards a change of exit."""
+    accounts: Records
+    bounds_ms: Floats
+    """On regret. NaN for a learner that has none."""
+    fewest_hop_rows: Ints
+
+    @property
+    def arcs(self) -> Arcs:
+        return self.finder.arcs
+
+    @property
+    def network(self) -> Network:
+        return self.finder.arcs.network
+
+    def routes(self, flows: Ints) -> list[Route]:
+        published, pinned = self.published.take(flows), self.played.pinned
+        following = (self.played.weights.keys() & flows.tolist()) - pinned
+        weights = {flow: self.played.weights[flow] for flow in following}
+        return current_routes(self.arcs, published, weights, self.prices, self.as_of)
+
+    @cached_property
+    def delays_ms(self) -> Floats:
+        """NaN for a flow with no route, as in `fewest_hop_delays_ms`."""
+        return self._delays(self.published.rows)
+
+    @cached_property
+    def fewest_hop_delays_ms(self) -> Floats:
+        return self._delays(self.fewest_hop_rows)
+
+    @property
+    def flows_by_state(self) -> dict[str, int]:
+        counts = np.bincount(self.published.entries["state"], minlength=len(STATES)).tolist()
+        return dict(zip(map(str, STATES), counts, strict=True))
+
+    @property
+    def links_by_state(self) -> dict[str, int]:
+        counts = np.bincount(self.prices.states, minlength=len(STATE_NAMES)).tolist()
+        return dict(zip(STATE_NAMES, counts, strict=True))
+
+    @property
+    def orders_by_action(self) -> Counter[str]:
+        return Counter(order.command.action for order in self.prices.restrictions.in_force)
+
+    @property
+    def flows_over_bound(self) -> int:
+        return int((self.accounts["regret_ms"] > self.bounds_ms + ROUNDING_MS).sum())
+
+    @property
+    def flows_unconfirmed(self) -> int:
+        return int(self.published.entries["unconfirmed"].sum())
+
+    @property
+    def flows_on_last_resort(self) -> int:
+        return int(self.published.entries["last_resort"].sum())
+
+    def _delays(self, rows: Ints) -> Floats:
+        delays = delays_along(rows, self.prices.estimates.conditions)
+        return np.where(rows[:, 0] == END, np.nan, delays)
+
+
+def current_routes(
+    arcs: Arcs, routes: Published, weights: dict[int, Weights], prices: Prices, as_of: float | None
+) -> list[Route]:
+    """Published routes, with their learners' weights and their delays as they are now."""
+    entries = routes.entries.copy()
+    entries["delay_ms"] = delays_along(routes.rows, prices.estimates.conditions)
+    entries["as_of"][entries["state"] == OK] = as_of
+    return list(routes._replace(entries=entries, weights=weights).routes(arcs))

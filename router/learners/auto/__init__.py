@@ -1,0 +1,6 @@
+"""The parts of `auto`, the daemon's default.
+
+`forecast` and `rhythm` predict each link's delay. `calm` decides when a single flow moves, and
+`settle` how a split one does. `guard` hands a flow to gradient descent if its regret grows too
+fast. All but `settle` work on every link or flow at once.
+"""

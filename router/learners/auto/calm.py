@@ -1,0 +1,132 @@
+"""When a cheaper path is worth a reroute.
+
+Each round the forecast gain of the cheapest path over the held one, less an allowance for noise,
+is added to the flow's credit. The flow moves once its credit, plus what the next few rounds should
+bring, pays the price of a reroute. The allowance shrinks for as long as a path is held, so that
+even a small lasting gain is taken in the end.
+
+Noise in delays is new each round, and cancels out of the credit. An error in the estimate of loss
+or jitter is the same from round to round, and would add up. So a gain in those charges counts only
+as far as it stands clear of their uncertainty.
+"""
+
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Bools, Floats, Ints, Records
+from router.columns import Columns
+from router.flow.jit import kernel
+from router.flow.search import END
+
+TIE = 1e-9
+
+
+class Tuning(NamedTuple):
+    """The tuned constants. Each ends with its weight, as `make bench-tuning` measures it."""
+
+    noise_allowance: float = 0.35
+    """The share of the two paths' noise that a round's gain must pass to earn credit."""
+    largest_allowance_in_prices: float = 0.35
+    """So that a very noisy path can still be left."""
+    allowance_fades_in_rounds: float = 1000.0
+    """After holding a path this long, the allowance is down by √2."""
+    rounds_of_forecast: float = 1.5
+    """How long the forecast gain is expected to last."""
+    rounds_of_level: float = 2.0
+    """And how much longer, as far as the links' levels bear it out."""
+    credit_lost: float = 0.1
+    """The share of credit that goes in a round in which the held path is the cheapest."""
+    doubts_to_clear: float = 2.0
+    """How many standard errors are taken off a gain in charges."""
+
+
+TUNING = Tuning()
+
+
+class Patience(Columns):
+    """For each flow."""
+
+    credit = 0.0
+    rounds_held = 0
+
+
+class Evidence(NamedTuple):
+    """About each link. `levels`, `charges` and `doubts` have a row for each traffic class."""
+
+    levels: Floats
+    """The cost once any spike has passed."""
+    charges: Floats
+    """The part of the cost that is for loss, jitter and outages."""
+    doubts: Floats
+    """Its standard error."""
+    noises: Floats
+    fresh: Bools
+
+
+def worth_moving(
+    patience: Records,
+    classes: Ints,
+    reroute_prices: Floats,
+    held: tuple[Floats, Ints],
+    cheapest: tuple[Floats, Ints],
+    evidence: Evidence,
+) -> Bools:
+    """Which flows should move. `held` and `cheapest` are each a cost and a path for each flow.
+
+    A reroute price is in rounds of the cheapest path. A flow whose held cost is infinite
+    moves whatever the price, and starts afresh.
+    """
+    return _worth_moving(patience, classes, reroute_prices, held, cheapest, evidence, TUNING)
+
+
+@kernel
+def _worth_moving(
+    patience: Records,
+    classes: Ints,
+    reroute_prices: Floats,
+    held: tuple[Floats, Ints],
+    cheapest: tuple[Floats, Ints],
+    evidence: Evidence,
+    tuning: Tuning,
+) -> Bools:
+    moving: Bools = held[0] == np.inf
+    for flow in range(len(patience)):
+        state, gain, kind = patience[flow], held[0][flow] - cheapest[0][flow], classes[flow]
+        state["rounds_held"] += 1
+        if held[0][flow] == np.inf:
+            state["credit"], state["rounds_held"] = 0.0, 0
+        if not TIE * cheapest[0][flow] < gain < np.inf:
+            state["credit"] *= 1 - tuning.credit_lost
+            continue
+        price = reroute_prices[flow] * cheapest[0][flow]
+        level_gain = charge_gain = noise_variance = charge_variance = 0.0
+        has_news = False
+        for sign, path, other in ((1, held[1], cheapest[1]), (-1, cheapest[1], held[1])):
+            for hop in range(path.shape[1]):
+                link = path[flow, hop]
+                if link == END:
+                    break
+                shared = False
+                for position in range(other.shape[1]):
+                    shared |= other[flow, position] == link
+                if not shared:
+                    level_gain += sign * evidence.levels[kind, link]
+                    charge_gain += sign * evidence.charges[kind, link]
+                    charge_variance += evidence.doubts[kind, link] ** 2
+                    noise_variance += evidence.noises[link] ** 2
+                    has_news |= evidence.fresh[link]
+        doubtful = min(max(charge_gain, 0.0), tuning.doubts_to_clear * sqrt(charge_variance))
+        gain, level_gain = gain - doubtful, level_gain - doubtful
+        fading = 1 + state["rounds_held"] / tuning.allowance_fades_in_rounds
+        allowance = tuning.noise_allowance * sqrt(noise_variance / fading)
+        allowance = min(allowance, tuning.largest_allowance_in_prices * price)
+        if has_news:
+            state["credit"] = max(0.0, state["credit"] + gain - allowance)
+        ahead = tuning.rounds_of_forecast * (gain - allowance)
+        ahead += tuning.rounds_of_level * max(0.0, min(level_gain, 2 * gain) - allowance)
+        if gain > TIE * cheapest[0][flow] and state["credit"] + ahead >= price:
+            state["credit"], state["rounds_held"] = 0.0, 0
+            moving[flow] = True
+    return moving

@@ -1,0 +1,279 @@
+"""Each link's next delay, from one regression that all links train together.
+
+A link keeps a `level` that ignores one outlier and jumps on two, and three smoothers of different
+speeds. Its forecast is the level plus a weighted sum of how far the last sample and the smoothers
+are from it. The weights are learned online, one set for each situation below, so a network whose
+spikes last is followed at once, and one whose spikes pass is not. Every example is divided by its
+own size: the unit of delay does not matter, and no one sample can outweigh the rest.
+"""
+
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Bools, Floats, Ints, Records
+from router.columns import Columns, SavedTables
+from router.flow.jit import kernel, reordering_kernel
+from router.learners.auto.rhythm import Rhythm, change_chances, find_news
+
+STEADY, ROSE, FELL, JUMPED_UP, JUMPED_DOWN, SOARED, PLUNGED = range(SITUATIONS := 7)
+# The slower smoothers each give two features, the part within the noise and the part beyond it,
+# so that what was learned from noise is not applied to a real shift.
+LAST, FAST, MIDDLE, SLOW, NOISE, MIDDLE_BEYOND, SLOW_BEYOND = range(FEATURES := 7)
+SMOOTHERS = 3
+
+
+class Tuning(NamedTuple):
+    """The tuned constants. Each ends with its weight, as `make bench-tuning` measures it."""
+
+    level_gain: float = 0.08
+    """How fast the level follows samples that are not outliers."""
+    noise_gain: float = 0.04
+    """How fast the usual size of a link's noise is learned."""
+    fast_gain: float = 0.7
+    """Of the smoother that skips all outliers."""
+    middle_gain: float = 0.08
+    """Of the smoother that skips only far outliers."""
+    slow_gain: float = 0.02
+    """Of the smoother that takes in every sample."""
+    outlier_in_noises: float = 3.0
+    """A sample is an outlier if it is this many noises from the level, plus the next."""
+    outlier_in_levels: float = 0.007
+    """So that on a link with no noise, not every change is an outlier."""
+    far_in_levels: float = 0.4
+    """An outlier that is this much farther out has soared or plunged."""
+    largest_in_levels: float = 10.0
+    """The most that a smoother takes a sample to be."""
+    largest_error: float = 2.5
+    """The most that one example may be wrong by, in its own size."""
+    smallest_size_in_levels: float = 0.04
+    """Added to an example's size, so that tiny wiggles teach little."""
+    prior_examples: float = 0.35
+    """How many examples the first weights are worth."""
+    forgetting: float = 0.0005
+    """The share of all examples that is forgotten each round."""
+    error_forgetting: float = 0.03
+    """The same for the record of recent errors."""
+    outdated_above: float = 1.3
+    """Weights are outdated if their errors are this many times the bare level's, plus the next."""
+    outdated_margin: float = 5.0
+    """So that a few bad examples do not outdate them."""
+    outdated_forgetting: float = 0.2
+    """In place of `forgetting`, while they are outdated."""
+    soars_to_believe: float = 2.5
+    """How many lasting spikes it takes before the next is expected to last."""
+    lasting_share_to_believe: float = 0.2
+    """And how much of a spike must have lasted, on average."""
+
+
+TUNING = Tuning()
+
+PRIOR = np.zeros((SITUATIONS, FEATURES))
+PRIOR[STEADY, FAST] = PRIOR[[ROSE, FELL], LAST] = 0.35
+PRIOR[[JUMPED_UP, JUMPED_DOWN], LAST] = 0.2
+IDENTITY = np.eye(FEATURES)
+
+
+class Track(Columns):
+    """For each link. Delays are in the samples' unit."""
+
+    samples = 0
+    samples_at_level = 0
+    situation = STEADY
+    last = 0.0
+    level = 0.0
+    noise = 0.0
+    outlier = 0.0
+    """How far out the last sample was, or 0 if it was no outlier."""
+    expected = 0.0
+    smoothers = np.zeros(SMOOTHERS)
+    features = np.zeros(FEATURES)
+
+
+class Regression(Columns):
+    """For each situation."""
+
+    moments = np.zeros((FEATURES, FEATURES + 1))
+    """Sums of features against features, and against the target."""
+    error = 0.0
+    """Recent squared errors."""
+    level_error = 0.0
+    """Those of the bare level."""
+
+
+class Forecast(NamedTuple):
+    delays: Floats
+    levels: Floats
+    """What the delay should be once any spike has passed."""
+    noises: Floats
+
+
+class Forecaster:
+    """Learns each link's delay. Here a lone spike is not expected to last:
+
+    >>> forecaster = Forecaster(owners=np.array([0]), nodes=1)
+    >>> for delay in (20.0, 20.0, 20.0, 500.0):
+    ...     forecaster.learn(np.array([True]), np.array([delay]))
+    >>> forecaster.predict().delays.tolist()
+    [20.0]
+    """
+
+    def __init__(self, owners: Ints, nodes: int) -> None:
+        """`owners` holds the node that measures each link."""
+        self._owners = owners
+        self._tracks = Track.rows(len(owners))
+        self._rhythms = Rhythm.rows(nodes)
+        self._regressions = Regression.rows(SITUATIONS)
+
+    def learn(self, fresh: Bools, samples: Floats) -> None:
+        tuning, regressions, moments = TUNING, self._regressions, self._regressions["moments"]
+        differs = (samples != self._tracks["last"]) | (self._tracks["samples"] == 0)
+        news = find_news(self._rhythms, self._owners, fresh, differs)
+        ridge = moments[:, :, :-1] + tuning.prior_examples * IDENTITY
+        pull = moments[:, :, -1:] + tuning.prior_examples * PRIOR[:, :, None]
+        weights = np.linalg.solve(ridge, pull)[:, :, 0].astype(np.float64)
+        _learn(self._tracks, regressions, np.flatnonzero(news), samples, weights, tuning)
+
+    def forget(self, links: Ints) -> None:
+        self._tracks[links] = Track.rows(1)
+
+    def assume(self, links: Ints, delays: Floats) -> None:
+        """Stand in for the first samples of links that have had none."""
+        for column in ("last", "level", "expected"):
+            self._tracks[column][links] = delays
+
+    def predict(self) -> Forecast:
+        return Forecast(*_predict(self._tracks, change_chances(self._rhythms), self._owners))
+
+    def save(self) -> SavedTables:
+        return {
+            "tracks": Track.save(self._tracks),
+            "rhythms": Rhythm.save(self._rhythms),
+            "regressions": Regression.save(self._regressions),
+        }
+
+    def restore(self, saved: SavedTables, links: Ints, nodes: Ints) -> None:
+        Track.restore(self._tracks, saved["tracks"], links)
+        Rhythm.restore(self._rhythms, saved["rhythms"], nodes)
+        Regression.restore(self._regressions, saved["regressions"], np.arange(SITUATIONS))
+
+
+@kernel
+def _predict(tracks: Records, change_chances: Floats, owners: Ints) -> tuple[Floats, ...]:
+    delays, levels, noises = np.empty(len(tracks)), np.empty(len(tracks)), np.empty(len(tracks))
+    for link in range(len(tracks)):
+        track, chance = tracks[link], change_chances[owners[link]]
+        delays[link] = track["last"] + chance * (track["expected"] - track["last"])
+        levels[link], noises[link] = track["level"], chance * track["noise"]
+    return delays, levels, noises
+
+
+@reordering_kernel
+def _learn(
+    links: Records,
+    regressions: Records,
+    fresh: Ints,
+    samples: Floats,
+    weights: Floats,
+    tuning: Tuning,
+) -> None:
+    # A huge spike times a small weight still moves a route, so it takes real evidence.
+    believed = (
+        regressions[SOARED]["moments"][LAST, FEATURES] >= tuning.soars_to_believe
+        and weights[SOARED, LAST] >= tuning.lasting_share_to_believe
+    )
+    _forget_a_little(regressions, tuning)
+    largest_error = tuning.largest_error
+    example = np.empty(FEATURES + 1)
+    for index in fresh:
+        link, sample = links[index], samples[index]
+        # With nothing to compare it to, a first sample stands only until the next refutes it.
+        is_refuted = link["samples"] == 1 and link["level"] > tuning.largest_in_levels * sample
+        if link["samples"] == 0 or is_refuted:
+            link["samples"] = link["samples_at_level"] = 1
+            link["last"] = link["level"] = link["expected"] = sample
+            link["smoothers"][:] = sample
+            continue
+
+        features, situation, level = link["features"], link["situation"], link["level"]
+        size, predicted = 0.0, 0.0
+        for k in range(FEATURES):
+            size += features[k] ** 2
+            predicted += weights[situation, k] * features[k]
+        if link["samples"] >= 3 and size > 0:
+            size = sqrt(size) + tuning.smallest_size_in_levels * level
+            error = (sample - level - predicted) / size
+            for k in range(FEATURES):
+                example[k] = features[k] / size
+            example[FEATURES] = predicted / size + min(max(error, -largest_error), largest_error)
+            regression = regressions[situation]
+            regression["error"] += min(error**2, largest_error**2)
+            regression["level_error"] += min(((sample - level) / size) ** 2, largest_error**2)
+            moments = regression["moments"]
+            for k in range(FEATURES):
+                for other in range(FEATURES + 1):
+                    moments[k, other] += example[k] * example[other]
+
+        _track(link, sample, tuning)
+        situation, expected = link["situation"], link["level"]
+        for k in range(FEATURES):
+            if k != LAST or situation != SOARED or believed:
+                expected += weights[situation, k] * features[k]
+        link["expected"] = max(expected, min(link["level"], sample) / 2)
+
+
+@kernel
+def _forget_a_little(regressions: Records, tuning: Tuning) -> None:
+    """Weights that do worse than none were learned on a network that has since changed."""
+    for situation in range(SITUATIONS):
+        regression = regressions[situation]
+        tolerable = tuning.outdated_above * regression["level_error"] + tuning.outdated_margin
+        lost = tuning.outdated_forgetting if regression["error"] > tolerable else tuning.forgetting
+        for k in range(FEATURES):
+            for other in range(FEATURES + 1):
+                regression["moments"][k, other] *= 1 - lost
+        regression["error"] *= 1 - tuning.error_forgetting
+        regression["level_error"] *= 1 - tuning.error_forgetting
+
+
+@reordering_kernel
+def _track(link: np.void, sample: float, tuning: Tuning) -> None:
+    """Update a link's level, noise, smoothers, situation and features."""
+    link["samples"] += 1
+    samples, level = link["samples"], link["level"]
+    surprise = sample - level
+    usual = tuning.outlier_in_noises * link["noise"] + tuning.outlier_in_levels * level
+    seen = min(abs(surprise), usual if samples > 3 else max(usual, level / 5))
+    link["noise"] += max(tuning.noise_gain, 1 / (samples - 1)) * (seen - link["noise"])
+    if abs(surprise) <= usual:
+        situation, link["outlier"] = STEADY, 0.0
+        link["samples_at_level"] += 1
+        level += max(tuning.level_gain, 1 / link["samples_at_level"]) * surprise
+    elif link["outlier"] * surprise > 0:
+        situation = JUMPED_UP if surprise > 0 else JUMPED_DOWN
+        level = sample if abs(surprise) < abs(link["outlier"]) else link["last"]
+        link["outlier"], link["samples_at_level"], link["smoothers"][0] = 0.0, 2, level
+    else:
+        situation, link["outlier"] = ROSE if surprise > 0 else FELL, surprise
+    # Judged against the new level: a small outlier just before a spike does not confirm the spike.
+    if abs(sample - level) > usual + tuning.far_in_levels * level:
+        situation, link["outlier"] = SOARED if sample > level else PLUNGED, sample - level
+    link["situation"], link["level"], link["last"] = situation, level, sample
+
+    features, smoothers = link["features"], link["smoothers"]
+    capped = min(sample, tuning.largest_in_levels * max(level, smoothers[2]))
+    # The slower a smoother, the larger the outliers that it takes in.
+    taken = (
+        capped if situation == STEADY else level,
+        capped if situation < SOARED else level,
+        capped,
+    )
+    young = 1 / samples if situation != SOARED else 0.0
+    gains = tuning.fast_gain, tuning.middle_gain, tuning.slow_gain
+    for k in range(SMOOTHERS):
+        smoothers[k] += max(gains[k], young) * (taken[k] - smoothers[k])
+        features[FAST + k] = min(max(smoothers[k] - level, -usual), usual)
+    features[LAST], features[NOISE] = sample - level, link["noise"]
+    features[MIDDLE_BEYOND] = smoothers[1] - level - features[MIDDLE]
+    features[SLOW_BEYOND] = smoothers[2] - level - features[SLOW]

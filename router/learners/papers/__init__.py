@@ -1,0 +1,1 @@
+"""What only reproduces the papers, for the tests and `make bench-regret`. No daemon runs it."""

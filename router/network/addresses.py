@@ -1,0 +1,101 @@
+"""Addresses and prefixes: reading them, and refusing those that leave a packet's way in doubt."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from ipaddress import ip_address, ip_interface
+
+from router.network.document import Value, one_or_more
+from router.network.model import Address, Flow, Network, Prefix
+
+
+def read_address(value: Value) -> Address:
+    text = value.text("an address").strip()
+    try:
+        address = ip_address(text)
+    except ValueError:
+        hint = "; leave out the length" if "/" in text else ""
+        raise value.error(f"{text[:80]!r} is not an IPv4 or IPv6 address{hint}") from None
+    if address.is_unspecified or address.is_multicast or "%" in text:
+        raise value.error(f"{text[:80]!r} is not an address that a link can end at")
+    return address
+
+
+def read_prefixes(listing: Value | None) -> dict[Prefix, Value]:
+    prefixes = {}
+    for value in one_or_more(listing):
+        text = value.text("a prefix").strip()
+        try:
+            interface = ip_interface(text.replace("%", "?"))  # A zone has no place in a prefix.
+        except ValueError:
+            raise value.error(f"{text[:80]!r} is not a prefix, such as 10.1.0.0/24") from None
+        if interface.ip != interface.network.network_address:
+            raise value.error(f"{text!r} has host bits set; did you mean {interface.network}?")
+        prefixes[interface.network] = value
+    return prefixes
+
+
+class AddressPlan:
+    """What the file has said so far, each with its place, so that an error can name both."""
+
+    def __init__(self) -> None:
+        self.addresses: dict[Address, tuple[str, Value]] = {}
+        self._owners: dict[Prefix, tuple[str, Value]] = {}
+        self._carried: dict[Prefix, Value] = {}
+        self._matches: dict[tuple[str, Prefix, int | None], tuple[str, Value]] = {}
+
+    def add_address(self, address: Address, node: str, value: Value) -> None:
+        owner, first = self.addresses.setdefault(address, (node, value))
+        if owner != node:
+            raise value.error(f"{address} is already the address of {owner!r}, on {first.place}")
+
+    def add_owner(self, prefixes: Mapping[Prefix, Value], node: str) -> None:
+        """One node's prefix may lie inside another's, and then wins as the longer."""
+        for prefix, value in prefixes.items():
+            owner, first = self._owners.setdefault(prefix, (node, value))
+            if owner != node:
+                raise value.error(f"{prefix} is already owned by {owner!r}, on {first.place}")
+
+    def add_carried(self, prefixes: Mapping[Prefix, Value]) -> None:
+        self._carried.update(prefixes)
+
+    def add_flow(self, flow: Flow, network: Network, entry: Value) -> None:
+        for prefix in network.carried_by(flow):
+            for mark in flow.dscp or [None]:
+                other, first = self._matches.setdefault(
+                    (flow.src, prefix, mark), (flow.name, entry)
+                )
+                if other != flow.name:
+                    marked = "" if mark is None else f" with dscp {mark}"
+                    raise entry.error(
+                        f"the flows {flow.name!r} and {other!r}, on {first.place}, both match"
+                        f" packets from {flow.src} to {prefix}{marked}; tell them apart by dscp or"
+                        " prefixes, or give one the other's name to replace it"
+                    )
+
+    def check(self, network: Network) -> None:
+        """Refuse links whose ends cannot talk, and prefixes that hold a link's own address.
+
+        A link's packets would be sent into the link. A default route holds every address, and the
+        agent keeps its links out of it.
+        """
+        for link in network.links if self.addresses else ():
+            if (ends := network.ends_of(link)) and ends[0].version != ends[1].version:
+                (_, first), (_, second) = (self.addresses[end] for end in ends)
+                raise second.error(
+                    f"{link.key} would join {ends[1]} to {ends[0]}, on {first.place}; both ends"
+                    " must be IPv4, or both IPv6"
+                )
+        ordered = sorted(self.addresses, key=_order)
+        owned = {prefix: value for prefix, (_, value) in self._owners.items()}
+        for prefix, value in (self._carried | owned).items():
+            position = bisect_left(ordered, _order(prefix.network_address), key=_order)
+            if prefix.prefixlen and position < len(ordered) and ordered[position] in prefix:
+                node, place = self.addresses[ordered[position]]
+                raise value.error(
+                    f"{prefix} would swallow {ordered[position]}, where links end at {node!r}, on"
+                    f" {place.place}; keep link addresses out of prefixes"
+                )
+
+
+def _order(address: Address) -> tuple[int, int]:
+    return address.version, int(address)

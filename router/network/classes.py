@@ -1,0 +1,32 @@
+"""Traffic classes: what loss and jitter cost, in milliseconds of delay.
+
+docs/links.md derives the figures.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TrafficClass:
+    """A link with delay d, jitter j and loss p costs d + charges for each of the other two.
+
+    Jitter is charged `jitter` × j, and loss 100 p / (1 − p) × (`loss_ms` + `loss_delays` × d).
+    """
+
+    jitter: float = 0.0
+    loss_ms: float = 0.0
+    """For each percent of loss, as is `loss_delays`."""
+    loss_delays: float = 0.0
+
+
+# TCP opens with a flight of 10 packets. Losing any of them costs a round trip, which is two
+# delays, and losing one of the last 3 also costs the timeout, at least 200 ms on Linux.
+TCP = TrafficClass(loss_ms=3 * 200 / 100, loss_delays=10 * 2 / 100)
+
+# In the E-model, each percent lost takes 95 / 25.1 from the rating of a G.711 call with
+# concealment, and each millisecond of a delay that talkers notice takes 0.134. Jitter is heard as
+# the delay of the buffer that absorbs it.
+VOICE = TrafficClass(jitter=2.0, loss_ms=95 / 25.1 / 0.134)
+
+DEFAULT_CLASS = "default"
+BUILT_IN_CLASSES = {DEFAULT_CLASS: TCP, "voice": VOICE}

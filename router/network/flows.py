@@ -1,0 +1,158 @@
+"""The network file's `flows`, written out or as patterns."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from router.errors import unknown
+from router.network.addresses import AddressPlan, read_prefixes
+from router.network.document import MAX_NAME_CHARACTERS, Value, one_or_more
+from router.network.model import LEARNER_NAMES, MODES, Flow, Network
+from router.network.sites import node_named
+
+MAX_FLOWS = 250_000
+MAX_EXITS = 64
+FLOW_KEYS = (
+    *("name", "mode", "learner", "class", "max_hops", "avoid", "avoid_links", "step"),
+    *("reroute_price", "exit_price", "prefixes", "dscp"),
+)
+ANY = "*"
+
+
+def read_flows(
+    listing: Value, network: Network, defaults: Mapping[str, Value], plan: AddressPlan
+) -> tuple[Flow, ...]:
+    """`defaults` are the network's own keys, for its prices."""
+    if isinstance(listing.content, str) and not listing.is_word("all"):
+        raise listing.error("flows must be a list, or `all`")
+    link_ids = {link.id for link in network.links if link.id}
+    prices, flows = _prices(defaults), dict[str, Flow]()
+    places: dict[tuple[str, bool], Value] = {}
+    for entry in [listing] if listing.is_word("all") else listing.items("flows"):
+        if entry.is_word("all"):
+            fields = {end: Value(entry.file, entry.line, ANY) for end in ("src", "dst")}
+        else:
+            # A name is text even if it reads `null`, which would count as leaving out other keys.
+            named = [key for key in map(str.lower, entry.mapping("a flow")) if key == "name"]
+            fields = entry.fields("a flow", ["src", "dst", *named], FLOW_KEYS)
+        settings = prices | _settings(fields, network, link_ids)
+        plan.add_carried(read_prefixes(fields.get("prefixes")))
+        src, dst = _ends(fields, network, is_all=entry.is_word("all"))
+        name = fields["name"].name("name") if "name" in fields else None
+        if src and dst:
+            is_pattern, made = False, iter([_written_out(entry, name, src, dst, settings)])
+        else:
+            is_pattern, made = True, _matching(name, src, dst, settings, network)
+        for flow in made:
+            if (first := places.setdefault((flow.name, is_pattern), entry)) is not entry or (
+                flow.name in flows and (flow.name, not is_pattern) not in places
+            ):
+                raise entry.error(
+                    f"two flows are named {flow.name!r}; the first is on {first.place}"
+                )
+            if not (is_pattern and flow.name in flows):
+                flows[flow.name] = flow
+            if len(flows) > MAX_FLOWS:
+                raise entry.error(f"more than the limit of {MAX_FLOWS:,} flows")
+    for name, flow in flows.items():
+        plan.add_flow(flow, network, places.get((name, False)) or places[name, True])
+    return tuple(flows.values())
+
+
+def _ends(
+    fields: Mapping[str, Value], network: Network, *, is_all: bool
+) -> tuple[str | None, str | tuple[str, ...] | None]:
+    """None stands for any node."""
+
+    def end(value: Value) -> str | None:
+        is_any = value.content == ANY and (is_all or ANY not in network.nodes)
+        return None if is_any else node_named(value, network)
+
+    if not isinstance(fields["dst"].content, list):
+        return end(fields["src"]), end(fields["dst"])
+    exits = tuple(dict.fromkeys(node_named(value, network) for value in fields["dst"].content))
+    if not 0 < len(exits) <= MAX_EXITS:
+        raise fields["dst"].error(f"dst must list from 1 to {MAX_EXITS} nodes")
+    return end(fields["src"]), exits if len(exits) > 1 else exits[0]
+
+
+def _written_out(
+    entry: Value, name: str | None, src: str, dst: str | tuple[str, ...], settings: dict[str, Any]
+) -> Flow:
+    flow = Flow(name or _made_up_name(None, src, dst), src, dst, **settings)
+    if src in flow.exits:
+        raise entry.error(f"the flow {flow.name!r} starts and ends at {src!r}")
+    if flow.avoid & {src, *flow.exits}:
+        raise entry.error(f"the flow {flow.name!r} avoids one of its own ends")
+    return flow
+
+
+def _matching(
+    name: str | None,
+    src: str | None,
+    dst: str | tuple[str, ...] | None,
+    settings: dict[str, Any],
+    network: Network,
+) -> Iterator[Flow]:
+    """A flow for each pair that the pattern's own settings leave a path for."""
+    avoid, most_hops = settings.get("avoid", frozenset()), settings.get("max_hops") or MAX_FLOWS
+    for source in [src] if src else network.nodes:
+        hops = network.hops_from(source, avoid, settings.get("avoid_links", frozenset()))
+        for target in [dst] if dst else hops:
+            flow = Flow(_made_up_name(name, source, target), source, target, **settings)
+            is_in_reach = any(hops.get(each, most_hops + 1) <= most_hops for each in flow.exits)
+            if is_in_reach and source not in flow.exits and avoid.isdisjoint((source, *flow.exits)):
+                yield flow
+
+
+def _made_up_name(name: str | None, src: str, dst: str | tuple[str, ...]) -> str:
+    """A pattern's name stands for a list of exits."""
+    if isinstance(dst, str):
+        return f"{name}-{src}-{dst}" if name else f"{src}-{dst}"
+    return f"{name}-{src}" if name else "-".join((src, *dst))[: 2 * MAX_NAME_CHARACTERS]
+
+
+def _settings(fields: Mapping[str, Value], network: Network, link_ids: set[str]) -> dict[str, Any]:
+    """As keywords of `Flow`."""
+    settings: dict[str, Any] = _prices(fields)
+    for key, keyword, choices in (
+        ("mode", "mode", MODES),
+        ("learner", "learner", LEARNER_NAMES),
+        ("class", "traffic_class", network.classes),
+    ):
+        if key in fields:
+            settings[keyword] = fields[key].choice(key, choices)
+    if "max_hops" in fields:
+        settings["max_hops"] = fields["max_hops"].whole_number("max_hops", 1, 10**6)
+    if "step" in fields:
+        settings["step"] = fields["step"].number("step", 1e-12, 1e6)
+    if "prefixes" in fields:
+        settings["prefixes"] = tuple(read_prefixes(fields["prefixes"]))
+    settings["dscp"] = frozenset(map(_dscp, one_or_more(fields.get("dscp"))))
+    settings["avoid"] = frozenset(node_named(v, network) for v in one_or_more(fields.get("avoid")))
+    avoided = one_or_more(fields.get("avoid_links"))
+    settings["avoid_links"] = frozenset(_link_id(value, link_ids) for value in avoided)
+    return settings
+
+
+def _prices(fields: Mapping[str, Value]) -> dict[str, float]:
+    keys = fields.keys() & {"reroute_price", "exit_price"}
+    return {key: fields[key].number(key, 0, 1000) for key in keys}
+
+
+def _link_id(value: Value, link_ids: set[str]) -> str:
+    typed = value.text("a link id")
+    alike = (
+        [typed] if typed in link_ids else [k for k in link_ids if k.casefold() == typed.casefold()]
+    )
+    if len(alike) != 1:
+        raise value.error(unknown("link id", typed, sorted(link_ids)))
+    return alike[0]
+
+
+def _dscp(value: Value) -> int:
+    """A number, or one of the names EF, AFxy and CSx."""
+    word = value.text("dscp").lower()
+    if found := re.fullmatch(r"af([1-4])([1-3])|cs([0-7])", word):
+        return 8 * int(found[1] or found[3]) + 2 * int(found[2] or 0)
+    return 46 if word == "ef" else value.whole_number("dscp", 0, 63)

@@ -1,0 +1,121 @@
+"""The network file's `links` and `nodes`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import combinations, permutations
+from typing import Any
+
+from router.errors import unknown
+from router.network.addresses import AddressPlan, read_address, read_prefixes
+from router.network.document import Value, one_or_more
+from router.network.model import Link, Network, Node, nodes_of
+from router.protocol.names import LinkKey
+
+MAX_LINKS = 500_000
+LINK_KEYS = ("id", "extra_ms", "last_resort", "trusted", "addresses")
+NODE_KEYS = ("aliases", "address", "prefixes", "transit")
+
+
+def read_links(
+    listing: Value, node_entries: Mapping[str, Value], directed: bool, plan: AddressPlan
+) -> Network:
+    """The links, and bare nodes for their ends."""
+    entries = [listing] if listing.is_word("all") else listing.items("links")
+    mesh, links = Network({}, ()), dict[LinkKey, Link]()
+    if wildcard := next((entry for entry in entries if entry.is_word("all")), None):
+        mesh = _mesh(wildcard, node_entries, directed)
+        links = {link.key: link for link in mesh.links}
+    places: dict[LinkKey, Value] = {}
+    for entry in (each for each in entries if not each.is_word("all")):
+        link = _link(entry, mesh)
+        key, opposite = link.key, link.key.reversed()
+        if link.src == link.dst:
+            continue
+        if key in places:
+            raise entry.error(f"{key} repeats {places[key].place}; give parallel links each an id")
+        if not directed and opposite in places:
+            raise entry.error(
+                f"{key} repeats {places[opposite].place}, since a link stands for both"
+                " directions; drop one, or set `directed: true`"
+            )
+        if not directed:
+            links.pop(opposite, None)
+        links[key], places[key] = link, entry
+        for node, address in zip(key, link.addresses or (), strict=False):
+            plan.add_address(address, str(node), entry)
+    if not links:
+        raise listing.error("the network has no links")
+    nodes = {**mesh.nodes, **nodes_of(links)}
+    return Network(nodes, tuple(links.values()), directed=directed)
+
+
+def read_nodes(entries: Mapping[str, Value], network: Network, plan: AddressPlan) -> Network:
+    """The network with its nodes' settings. Their addresses are aliases too."""
+    nodes, places = dict(network.nodes), dict[str, Value]()
+    claims = {name: (name, "") for name in nodes}
+    aliases: dict[str, list[str]] = defaultdict(list)
+
+    def claim(alias: str, name: str, value: Value) -> None:
+        owner, place = claims.setdefault(alias, (name, f", on {value.place}"))
+        if owner != name:
+            raise value.error(f"the alias {alias!r} already stands for {owner!r}{place}")
+        aliases[name].append(alias)
+
+    for typed, entry in entries.items():
+        name = node_named(replace(entry, content=typed), network)
+        if places.setdefault(name, entry) is not entry:
+            raise entry.error(f"the node {name!r} repeats {places[name].place}")
+        fields, settings = entry.fields("a node", [], NODE_KEYS), dict[str, Any]()
+        for value in one_or_more(fields.get("aliases")):
+            claim(value.name("an alias"), name, value)
+        if "address" in fields:
+            settings["address"] = read_address(fields["address"])
+            plan.add_address(settings["address"], name, fields["address"])
+        if "transit" in fields:
+            settings["transit"] = fields["transit"].truth("transit")
+        prefixes = read_prefixes(fields.get("prefixes"))
+        plan.add_owner(prefixes, name)
+        nodes[name] = replace(nodes[name], prefixes=tuple(prefixes), **settings)
+    for address, (name, value) in plan.addresses.items():
+        claim(str(address), name, value)
+
+    for name, node in nodes.items():  # What the file says wins over what a graph file said.
+        inherited = [alias for alias in node.aliases if alias not in claims]
+        nodes[name] = replace(node, aliases=tuple(dict.fromkeys(inherited + aliases[name])))
+    return replace(network, nodes=nodes)
+
+
+def node_named(value: Value, network: Network) -> str:
+    name = value.text("a node")
+    if (node := network.node(name)) is None:
+        raise value.error(unknown("node", name, network.nodes))
+    return node
+
+
+def _mesh(wildcard: Value, node_entries: Mapping[str, Value], directed: bool) -> Network:
+    names = [
+        replace(entry, content=name).name("a node")
+        for name, entry in node_entries.items()
+        if "address" in entry.fields("a node", [], NODE_KEYS)
+    ]
+    if len(names) < 2:
+        raise wildcard.error("`all` links the nodes that have an `address`, and needs two of them")
+    if len(names) * (len(names) - 1) > MAX_LINKS * (1 if directed else 2):
+        raise wildcard.error(f"`all` would make more than the limit of {MAX_LINKS:,} links")
+    pairs = permutations(names, 2) if directed else combinations(names, 2)
+    return Network({name: Node(name) for name in names}, tuple(Link(*pair) for pair in pairs))
+
+
+def _link(entry: Value, mesh: Network) -> Link:
+    fields, settings = entry.fields("a link", ["src", "dst"], LINK_KEYS), dict[str, Any]()
+    if "extra_ms" in fields:
+        settings["extra_ms"] = fields["extra_ms"].number("extra_ms", 0, 1e6)
+    for key in fields.keys() & {"last_resort", "trusted"}:
+        settings[key] = fields[key].truth(key)
+    if "addresses" in fields:
+        settings["addresses"] = tuple(map(read_address, fields["addresses"].items("addresses")))
+        if len(settings["addresses"]) != 2:
+            raise entry.error("addresses must be two: the link's src end, then its dst end")
+    src, dst = (mesh.node(name := fields[end].name(end)) or name for end in ("src", "dst"))
+    return Link(src, dst, fields["id"].name("id") if "id" in fields else None, **settings)

@@ -1,0 +1,1 @@
+"""What crosses a wire: every message and topic, and the checks on them. It needs no NumPy."""

@@ -1,0 +1,73 @@
+"""What probes report, and the reasons for refusing it."""
+
+from enum import StrEnum, auto
+from math import inf
+
+from msgspec import Struct
+
+MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_BATCH = 50_000
+MAX_DELAY_MS = 1e12
+MAX_SENT = 10**9
+MAX_PROBE_CHARACTERS = 255
+
+
+class Measurement(Struct, omit_defaults=True, gc=False):
+    src: str
+    dst: str
+    delay_ms: float | None
+    """One way. None if the probe got no reply."""
+    loss: float | None = None
+    link: str | None = None
+    time: float | None = None
+    sent: int | None = None
+    """How many packets the figures rest on."""
+    jitter_ms: float | None = None
+    """The spread of their delays."""
+    probe: str | None = None
+    """Tells apart several probes of one link."""
+
+
+class Rejection(StrEnum):
+    """Why an input was not used."""
+
+    MALFORMED = auto()
+    TOO_LARGE = auto()
+    OVERFLOW = auto()
+    RETAINED = auto()
+    UNKNOWN_LINK = auto()
+    AMBIGUOUS_LINK = auto()
+    BAD_DELAY = auto()
+    BAD_LOSS = auto()
+    DUPLICATE = auto()
+    OUT_OF_ORDER = auto()
+    LATE = auto()
+
+
+class RejectedError(ValueError):
+    def __init__(self, reason: Rejection, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+def check_figures(
+    delay_ms: float | None,
+    loss: float | None,
+    time: float | None,
+    sent: int | None,
+    jitter_ms: float | None,
+    probe: str | None,
+) -> None:
+    """Raises `RejectedError` unless each is absent or in range. NaN is in no range."""
+    if delay_ms is not None and not 0 <= delay_ms <= MAX_DELAY_MS:
+        raise RejectedError(Rejection.BAD_DELAY, f"delay_ms is {delay_ms}")
+    if jitter_ms is not None and not 0 <= jitter_ms <= MAX_DELAY_MS:
+        raise RejectedError(Rejection.BAD_DELAY, f"jitter_ms is {jitter_ms}")
+    if loss and not 0 < loss <= 1:
+        raise RejectedError(Rejection.BAD_LOSS, f"loss is {loss}, and must be from 0 to 1")
+    if sent is not None and not 1 <= sent <= MAX_SENT:
+        raise RejectedError(Rejection.BAD_LOSS, f"sent must be from 1 to {MAX_SENT:,}")
+    if time is not None and not -inf < time < inf:
+        raise RejectedError(Rejection.MALFORMED, f"time is {time}")
+    if probe is not None and len(probe) > MAX_PROBE_CHARACTERS:
+        raise RejectedError(Rejection.MALFORMED, f"probe is over {MAX_PROBE_CHARACTERS} characters")

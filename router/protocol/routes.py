@@ -1,0 +1,113 @@
+"""Routes, and the events that say why they changed."""
+
+from enum import StrEnum
+from typing import Self
+
+from msgspec import Struct
+
+from router.protocol.control import Order
+from router.protocol.names import NamedLink, NamedPath
+
+
+class Reason(StrEnum):
+    """Why a route was published: its word, its meaning, and whether it can take traffic off a path.
+
+    This is the only list of reasons. Metrics, explanations and saved state follow it.
+    """
+
+    meaning: str
+    is_reroute: bool
+
+    def __new__(cls, word: str, meaning: str = "", is_reroute: bool = True) -> Self:
+        reason = str.__new__(cls, word)
+        reason._value_, reason.meaning, reason.is_reroute = word, meaning, is_reroute
+        return reason
+
+    WAITING = "waiting", "no path has been measured from end to end yet", False
+    NO_PATH = "no_path", "the network has no path that this flow may take", False
+    FIRST = "first", "it was the fastest when the first measurements came", False
+    RESTORED = "restored", "a path that was out, or silent, came back", False
+    BACKUP = "backup", "the backup changed", False
+    FASTER = "faster", "it was faster by enough to pay for a reroute"
+    REBALANCED = "rebalanced", "the learner shifted weight between paths"
+    GUARDED = "guarded", "regret passed its allowance, so gradient descent is choosing"
+    UNGUARDED = "unguarded", "regret is back within its allowance"
+    PINNED = "pinned", "an operator pinned it"
+    UNPINNED = "unpinned", "its pin ended"
+    RELOADED = "reloaded", "the network file changed"
+    DRAINED = "drained", "an operator drained a node or link that it used"
+    LEFT_LAST_RESORT = "left_last_resort", "there is a steady way round the last resort again"
+    LINK_JITTERY = "link_jittery", "a link that it used had too much jitter"
+    LINK_LOSSY = "link_lossy", "a link that it used had too much packet loss"
+    LINK_FLAPPING = "link_flapping", "a link that it used keeps going down"
+    LINK_SILENT = "link_silent", "a link that it used fell silent"
+    LINK_DOWN = "link_down", "a link that it used went down"
+
+
+class RouteState(StrEnum):
+    WAITING = "waiting"
+    OK = "ok"
+    NO_ROUTE = "no_route"
+
+
+class WeightedPath(NamedPath, frozen=True, gc=False):
+    weight: float
+
+
+class Route(Struct, frozen=True, gc=False):
+    flow: str
+    state: RouteState
+    path: list[str]
+    links: list[str | None]
+    delay_ms: float | None
+    paths: list[WeightedPath]
+    backup: NamedPath | None
+    revision: int
+    as_of: float | None
+    reason: Reason
+    unconfirmed: bool = False
+    """The path has a link that fell silent, and is kept for want of another."""
+    last_resort: bool = False
+    """The path has a link that is marked `last_resort`."""
+
+
+class Figures(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a decision rested on. A cost is a forecast delay with its charges."""
+
+    before_ms: float | None = None
+    after_ms: float | None = None
+    price_ms: float | None = None
+    """What the reroute had to save."""
+    loss: float | None = None
+    """Of the link that was the cause, as is `jitter_ms`."""
+    jitter_ms: float | None = None
+
+
+class RouteChange(Struct, frozen=True, gc=False):
+    """One decision about one flow. `before` and `after` are alike if only weights moved."""
+
+    time: float
+    flow: str
+    revision: int
+    reason: Reason
+    before: NamedPath | None
+    after: NamedPath | None
+    link: NamedLink | None = None
+    """The link that caused it, if one did."""
+    order: Order | None = None
+    """The drain or pin that caused it, if one did."""
+    figures: Figures = Figures()
+
+    @property
+    def cause(self) -> str:
+        """The reason as a sentence, with what it was about."""
+        if self.order:
+            return f"{self.reason.meaning}: {self.order.command}"
+        if self.link is None:
+            return self.reason.meaning
+        detail = ""
+        if self.reason is Reason.LINK_LOSSY:
+            detail = f", about {self.figures.loss:.1%}"
+        elif self.reason is Reason.LINK_JITTERY:
+            detail = f", about {self.figures.jitter_ms:.3g} ms"
+        return f"{self.reason.meaning}: {self.link.key}{detail}"

@@ -1,0 +1,48 @@
+"""The MQTT topics. A name always fills exactly one level, whatever it holds."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from router.errors import InputError
+
+TOPIC_FILTER = re.compile(r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)")
+
+
+@dataclass(frozen=True)
+class Topics:
+    prefix: str = "router"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[^+#$/][^+#]*(?<!/)", self.prefix) or not self.prefix.isprintable():
+            raise InputError("the prefix must not be empty, hold + or #, or start with $ or /")
+
+    @property
+    def control(self) -> str:
+        return f"{self.prefix}/control"
+
+    @property
+    def acks(self) -> str:
+        return f"{self.prefix}/acks"
+
+    def every(self, kind: str) -> str:
+        """The filter for all `measurements`, `routes`, `status` or `orders`."""
+        return f"{self.prefix}/{kind}/#"
+
+    def of(self, kind: str, name: str) -> str:
+        return f"{self.prefix}/{kind}/{_escaped(name)}"
+
+
+def _escaped(name: str) -> str:
+    if name.isprintable() and not re.search("[/+#%]", name):
+        return name
+    return "".join(c if c.isprintable() and c not in "/+#%" else quote(c, safe="") for c in name)
+
+
+def matches(topic_filter: str, topic: str) -> bool:
+    wanted, levels = topic_filter.split("/"), topic.split("/")
+    if wanted[-1] == "#":
+        wanted, levels = wanted[:-1], levels[: len(wanted) - 1]
+    return len(wanted) == len(levels) and all(
+        want in ("+", level) for want, level in zip(wanted, levels, strict=True)
+    )

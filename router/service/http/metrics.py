@@ -1,0 +1,148 @@
+"""The metrics that are read off the daemon's `Status` when it is scraped.
+
+The first `MAX_FLOWS` flows and `MAX_LINKS` directed links have series of their own. The other
+flows are added up under `flow=""`, so that sums stay right at any size.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from math import isnan
+from time import time
+
+import numpy as np
+from numpy.typing import ArrayLike
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.engine.links.states import IS_ANSWERING, STATE_NAMES
+from router.engine.snapshot import Snapshot
+from router.service.status import Status
+
+MAX_FLOWS, MAX_LINKS = 250, 500
+MAX_SERIES = 5000
+
+
+class StatusCollector(Collector):
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        yield from _flow_metrics(status.engine)
+        yield from _link_metrics(status.engine)
+        yield from _total_metrics(status.engine)
+        yield from _service_metrics(status)
+
+
+def _family(
+    name: str, text: str, labels: Sequence[str], series: Iterable[tuple[Sequence[str], float]]
+) -> Metric:
+    """A counter if it is named like one. NaN means that a series is absent."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"router_{name}", text, labels=labels)
+    for values, figure in series:
+        if not isnan(figure):
+            family.add_metric(values, figure)
+    return family
+
+
+def _single(name: str, text: str, figure: float) -> Metric:
+    return _family(name, text, (), [((), figure)])
+
+
+def _counted(name: str, text: str, label: str, counts: Mapping[str, int]) -> Metric:
+    return _family(name, text, [label], [([str(key)], count) for key, count in counts.items()])
+
+
+def _flow_metrics(engine: Snapshot) -> Iterator[Metric]:
+    names = [[flow.name] for flow in engine.network.flows[:MAX_FLOWS]]
+    accounts = engine.accounts
+
+    def by_flow(name: str, text: str, values: ArrayLike, *, adds_up: bool = True) -> Metric:
+        figures = np.asarray(values) / (1000 if name.endswith("_seconds") else 1)
+        series = list(zip(names, figures[:MAX_FLOWS].tolist(), strict=True))
+        if adds_up and len(figures) > MAX_FLOWS:
+            series.append(([""], float(figures[MAX_FLOWS:].sum())))
+        return _family(name, text, ["flow"], series)
+
+    yield by_flow("reroutes_total", "Times that the flow left its path.", engine.moves.reroutes)
+    yield by_flow(
+        "route_delay_seconds", "Latest delay along the path.", engine.delays_ms, adds_up=False
+    )
+    yield by_flow(
+        "regret_seconds",
+        "Expected delay paid, less that of the best fixed path in hindsight.",
+        accounts["regret_ms"],
+    )
+    yield by_flow(
+        "realised_regret_seconds",
+        "Regret of the path that was drawn.",
+        accounts["realised_regret_ms"],
+    )
+    yield by_flow(
+        "recent_regret_seconds",
+        "Regret, fading over about 300 rounds.",
+        accounts["recent_regret_ms"],
+    )
+    yield by_flow(
+        "regret_bound_seconds", "The learner's bound on regret, if it has one.", engine.bounds_ms
+    )
+    yield by_flow(
+        "gap_seconds",
+        "Expected delay paid, less that of each round's best path.",
+        accounts["gap_ms"],
+    )
+    yield by_flow(
+        "delay_saved_seconds",
+        "Delay of the fewest-hop path, less the expected delay paid, over all rounds.",
+        accounts["saved_ms"],
+    )
+
+
+def _link_metrics(engine: Snapshot) -> Iterator[Metric]:
+    labels = [(src, dst, id_ or "") for src, dst, id_ in engine.arcs.keys[:MAX_LINKS]]
+    links = engine.prices.estimates.conditions[:MAX_LINKS]
+    if_up = np.where(IS_ANSWERING[links["state"]], 1.0, np.nan)
+    codes = ", ".join(f"{code} {state}" for code, state in enumerate(STATE_NAMES))
+    for name, text, figures in (
+        ("delay_seconds", "Latest delay of a link that is up.", if_up * links["delay_ms"] / 1000),
+        ("loss_ratio", "Latest loss of a link that is up.", if_up * links["latest_loss"]),
+        ("loss_estimate_ratio", "Its loss rate, as routes are priced by.", if_up * links["loss"]),
+        ("age_seconds", "Time since the link's last report.", time() - links["reported_at"]),
+        ("state", f"The link's state: {codes}.", engine.prices.states[:MAX_LINKS]),
+    ):
+        series = zip(labels, figures.tolist(), strict=True)
+        yield _family(f"link_{name}", text, ["src", "dst", "link"], series)
+
+
+def _total_metrics(engine: Snapshot) -> Iterator[Metric]:
+    moves = {str(r): n for r, n in engine.moves.reroutes_by_reason.items() if r.is_reroute}
+    orders = {action: engine.orders_by_action[action] for action in ("drain", "pin")}
+    yield _counted("links", "Directed links in each state.", "state", engine.links_by_state)
+    yield _counted("flows", "Flows in each state.", "state", engine.flows_by_state)
+    yield _counted("reroutes_by_reason_total", "Reroutes of all flows.", "reason", moves)
+    yield _counted("orders", "Drains and pins in force.", "action", orders)
+    yield _single("flows_guarded", "Flows that auto has handed to OGD.", len(engine.guarded))
+    yield _single("flows_over_bound", "Flows with regret above its bound.", engine.flows_over_bound)
+    yield _single(
+        "flows_unconfirmed",
+        "Flows on a silent link, for want of another.",
+        engine.flows_unconfirmed,
+    )
+    yield _single("flows_on_last_resort", "Flows on a last resort.", engine.flows_on_last_resort)
+    yield _single("blind", "1 while the probes of most sites are not reporting.", engine.is_blind)
+    yield _single("interval_seconds", "The length of a round.", engine.network.interval)
+
+
+def _service_metrics(status: Status) -> Iterator[Metric]:
+    rejected, store = {str(reason): n for reason, n in status.rejected.items()}, status.storage
+    yield _single("measurements_total", "Measurements accepted.", status.accepted)
+    yield _counted(
+        "measurements_rejected_total", "Measurements or whole messages refused.", "reason", rejected
+    )
+    yield _counted("queued_messages", "Messages waiting.", "queue", status.queued)
+    yield _single("broker_connected", "1 while connected to the broker.", status.is_connected)
+    yield _single("broker_connections_total", "Connections made.", status.connections)
+    yield _single("state_ok", "0 while state cannot be saved.", store.is_saving)
+    yield _single("state_write_failures_total", "Failed writes of state.", store.write_failures)
+    yield _single("state_files_corrupt", "Files set aside at this start.", store.files_set_aside)
+    yield _single("state_saved_timestamp_seconds", "When learning was last saved.", store.saved_at)

@@ -1,0 +1,77 @@
+"""From a message's bytes to the engine, counting whatever is refused on the way."""
+
+import logging
+from collections import Counter
+from functools import lru_cache, partial
+
+from router.engine.router import Router
+from router.protocol.measurements import Measurement, RejectedError, Rejection
+from router.protocol.topics import Topics, matches
+from router.service.logs import ThrottledLog
+from router.service.probes import DECODERS, Decoder, atlas
+
+UNKNOWN_HOSTS_KEPT = 100
+
+
+class Intake:
+    def __init__(self, topics: Topics, router: Router) -> None:
+        self.accepted = 0
+        self.rejected: Counter[Rejection] = Counter(dict.fromkeys(Rejection, 0))
+        self.unknown: dict[str, int] = {}
+        """The hosts and links that probes named most recently and the network lacks."""
+        self._topics = topics
+        self._log = ThrottledLog(logging.getLogger("router.intake"))
+        self._router = router
+        self._decoder_for = lru_cache(maxsize=4096)(self._find_decoder)
+
+    def forget_old_network(self) -> None:
+        self._decoder_for.cache_clear()
+        self.unknown.clear()
+
+    def topic_filters(self) -> set[str]:
+        native = self._topics.every("measurements")
+        inputs = (each.topic for each in self._router.network.inputs)
+        return {native, *(topic for topic in inputs if not matches(native, topic))}
+
+    def take(self, topic: str, payload: bytes, received: float) -> None:
+        if (decode := self._decoder_for(topic)) is None:
+            return
+        try:
+            entries = decode(payload)
+        except RejectedError as error:
+            self.reject(error.reason, topic, error)
+            return
+        batch = [each for each in entries if type(each) is Measurement]
+        if len(batch) < len(entries):
+            for unreadable in (each for each in entries if isinstance(each, RejectedError)):
+                self.reject(unreadable.reason, topic, unreadable)
+        refused = self._router.observe_all(batch, received)
+        self.accepted += len(batch) - len(refused)
+        for each, refusal in refused:
+            self.reject(refusal.reason, topic, refusal)
+            if refusal.reason in (Rejection.UNKNOWN_LINK, Rejection.AMBIGUOUS_LINK):
+                self._note_unknown(each.src, each.dst, refusal)
+
+    def reject(self, reason: Rejection, topic: str, detail: object, count: int = 1) -> None:
+        self.rejected[reason] += count
+        self._log.warn(reason, "rejected input (%s) on %.100r: %.300r", reason, topic, str(detail))
+
+    def _note_unknown(self, src: str, dst: str, error: RejectedError) -> None:
+        network = self._router.network
+        hosts = [f"unknown host {name[:80]!r}" for name in (src, dst) if not network.node(name)]
+        for problem in hosts or [str(error)]:
+            self.unknown[problem] = self.unknown.pop(problem, 0) + 1
+            if len(self.unknown) > UNKNOWN_HOSTS_KEPT:
+                del self.unknown[next(iter(self.unknown))]
+
+    def _find_decoder(self, topic: str) -> Decoder | None:
+        network = self._router.network
+        for each in network.inputs:
+            if matches(each.topic, topic):
+                is_atlas = each.format == "ripe-atlas"
+                return (
+                    partial(atlas.decode, is_known=network.node)
+                    if is_atlas
+                    else DECODERS[each.format]
+                )
+        return DECODERS["json"] if matches(self._topics.every("measurements"), topic) else None

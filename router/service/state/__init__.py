@@ -1,0 +1,1 @@
+"""The state folder, and the router that keeps it up to date."""

@@ -1,0 +1,181 @@
+"""Reading what release 0.1.0 stored. The result is today's state, and the next save writes it so.
+
+Format 1 kept its arrays in lists, by position. Their records do name their fields.
+"""
+
+from ast import literal_eval
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from router.columns import SavedColumns
+from router.engine.links.estimates import Outage
+from router.engine.links.loss import ASSUMED_PACKETS
+from router.engine.links.outages import OUTAGES_KEPT, RECENT_IN_PERIODS
+from router.engine.saved import Saved, SavedPart, definition
+from router.flow.search import rows_of
+from router.network import Flow
+from router.protocol.names import LinkKey, NamedLink, NamedPath
+from router.protocol.routes import Route
+
+STATES = ("UNMEASURED", "UP", "SILENT", "DOWN", "HELD_BACK")
+"""By their codes then. Being held back was a timer on a link that was up."""
+REASONS = (
+    *("waiting", "first", "restored", "faster", "rebalanced", "guarded", "backup", "pinned"),
+    *("unpinned", "reloaded", "drained", "link_flapping", "link_silent", "link_down"),
+)
+
+
+def outages_from(dead_links: bytes) -> list[Outage]:
+    dead = msgspec.json.decode(dead_links, type=list[tuple[LinkKey, bool]])
+    return [Outage(NamedLink(*link), "DOWN", has_own_probe) for link, has_own_probe in dead]
+
+
+def saved_from(old: dict[str, Any]) -> Saved:
+    (rhythms,), (health, clocks, tracks, totals) = old["node_arrays"], old["link_arrays"]
+    accounts, patience, guards, reroutes = old["flow_arrays"]
+    links = [LinkKey(*link) for link in old["links"]]
+    names, definitions = [], []
+    for name, src, dst, mode, learner, (max_hops, avoid) in map(literal_eval, old["flows"]):
+        flow = Flow(name, src, dst, mode=mode, max_hops=max_hops, avoid=frozenset(avoid))
+        names.append(name)
+        definitions.append(definition(flow, learner))
+    routes = msgspec.convert(old["routes"], list[Route])
+    table = _table(routes, links)
+    errors = old["errors"]
+    parts: dict[str, SavedPart] = {
+        "probes": {**_probes(health, clocks), "newest_time": old["newest_time"]},
+        "links": {
+            **_links(health),
+            "tracks": _columns(tracks),
+            "rhythms": _columns(rhythms),
+            "regressions": {
+                "moments": old["moments"],
+                "error": errors[:, 0],
+                "level_error": errors[:, 1],
+            },
+        },
+        "orders": {"orders": old["orders"]},
+        # No peaks were kept, and its learners were shown every delay in full.
+        "bills": {"peaks": {"default": np.full(len(links), health["delay_ms"].max())}},
+        "regret": {
+            "accounts": _columns(accounts),
+            "enrolments": {"has_total": ~np.isnan(totals)},
+            "totals": {"default": np.nan_to_num(totals)},
+            "rounds": old["rounds"],
+        },
+        "choices": {
+            "rows": old["calm_rows"],
+            "patience": _columns(patience),
+            "guards": _columns(guards),
+            "learners": {
+                flow: _learner(mixture, table, flow) for flow, mixture in old["mixtures"].items()
+            },
+            "pinned": [
+                names.index(order["command"]["flow"])
+                for order in old["orders"]
+                if order["command"]["action"] == "pin" and order["command"]["flow"] in names
+            ],
+        },
+        "routes": table,
+        "moves": {
+            "counts": {"reroutes": reroutes},
+            "by_reason": dict(zip(REASONS, old["reroutes_by_reason"].tolist(), strict=True)),
+        },
+    }
+    return Saved(old["nodes"], links, names, definitions, np.arange(len(links)), parts)
+
+
+def _columns(records: np.ndarray) -> SavedColumns:
+    return {name: records[name] for name in records.dtype.names or ()}
+
+
+def _named(field: str, names: list[str]) -> SavedColumns:
+    """A column of an enum's members, as `Columns.save` writes one."""
+    listed, codes = np.unique(np.array(names, str), return_inverse=True)
+    return {field: codes, f"{field}.names": listed}
+
+
+def _probes(health: np.ndarray, clocks: np.ndarray) -> SavedPart:
+    is_own = health["has_own_probe"]
+    cadences = _columns(health) | {"reports": np.where(is_own, np.maximum(health["reports"], 1), 0)}
+    cadences["is_current"] = cadences["is_on_time"] = is_own & (
+        health["status"] != STATES.index("SILENT")
+    )
+    return {
+        "cadences": cadences,
+        "gaps": {"seconds": health["gaps_seconds"]},
+        "clocks": dict(zip(("stamp", "lag_seconds", "delay_ms"), clocks.T, strict=True)),
+    }
+
+
+def _links(health: np.ndarray) -> SavedPart:
+    is_held = (health["status"] == STATES.index("UP")) & (health["hold_seconds"] > 0)
+    states = np.where(is_held, STATES.index("HELD_BACK"), health["status"])
+    has_reported, periods = health["reports"] > 0, health["period_seconds"]
+    # Only a fading count of outages was kept, so they are spread over the time that it covered.
+    earlier = np.arange(OUTAGES_KEPT)
+    began = -earlier * RECENT_IN_PERIODS * (periods / np.maximum(health["strikes"], 1))[:, None]
+    began[earlier >= health["strikes"].round()[:, None]] = -np.inf
+    sent = ASSUMED_PACKETS * has_reported
+    return {
+        "conditions": {
+            "state": states,
+            "state.names": np.array(STATES),
+            "is_borrowed": ~health["has_own_probe"],
+            "reported_at": np.where(has_reported, health["reported_at"], np.nan),
+            "period_seconds": periods,
+            "delay_ms": health["delay_ms"],
+            "latest_loss": health["loss"],
+        },
+        "views": {
+            "delay_ms": np.where(
+                has_reported & health["has_own_probe"], health["delay_ms"], np.nan
+            ),
+            "loss": health["loss"],
+            "has_failed": health["has_own_probe"] & (states == STATES.index("DOWN")),
+        },
+        "losses": {"lost": sent * health["loss"], "sent": sent},
+        "outages": {"began": began, "hold_seconds": health["hold_seconds"]},
+    }
+
+
+def _table(routes: list[Route], links: list[LinkKey]) -> SavedPart:
+    arc_of = {link: arc for arc, link in enumerate(links)}
+
+    def arcs(way: NamedPath | Route | None) -> tuple[int, ...]:
+        return tuple(arc_of[hop] for hop in NamedPath(way.path, way.links).hops()) if way else ()
+
+    return {
+        "entries": {
+            **_named("state", [route.state.name for route in routes]),
+            **_named("reason", [route.reason.name for route in routes]),
+            "revision": np.array([route.revision for route in routes], np.int64),
+            "as_of": np.array([route.as_of for route in routes], np.float64),
+            "delay_ms": np.array([route.delay_ms or 0.0 for route in routes]),
+        },
+        "rows": rows_of([arcs(route) for route in routes]),
+        "backup_rows": rows_of([arcs(route.backup) for route in routes]),
+        "weights": {
+            flow: [(arcs(part), part.weight) for part in route.paths]
+            for flow, route in enumerate(routes)
+            if len(route.paths) > 1
+        },
+    }
+
+
+def _learner(mixture: dict[str, Any], table: SavedPart, flow: int) -> dict[str, Any]:
+    carried, weights = mixture["carried"], mixture["weights"]
+    scalars = {name: carried[name] for name in ("rounds", "largest_norm", "squared_norms")}
+    scalars["mix_gap" if mixture["method"] == "hedge" else "relative_step"] = carried["tuning"]
+    drawn = [arc for arc in table["rows"][flow].tolist() if arc >= 0]
+    is_followed = drawn in [path for path, _ in weights]  # A pinned flow's route is not its draw.
+    return {
+        "method": mixture["method"],
+        "carried": {**carried, "scalars": scalars},
+        "weights": weights,
+        "announced": table["weights"].get(flow, [(drawn, 1.0)]) if is_followed else weights,
+        "drawn": drawn if is_followed else [],
+        "generator": dict(zip(("state", "inc"), mixture["rng_state"], strict=True)),
+    }

@@ -1,0 +1,250 @@
+"""The state folder.
+
+`journal.db` (SQLite) holds the routes, each flow's last move, the orders and the links that are
+out, and is written before anything is published. `learned.zip` holds everything, and is replaced
+whole every few seconds. A failure to write is counted and logged, and routing goes on.
+
+Each file has its own format version, and goes from an older one to today's in one atomic write. So
+a migration that is cut short leaves two files that both open.
+"""
+
+import errno
+import fcntl
+import io
+import logging
+import os
+import sqlite3
+import time
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from router.engine.links.estimates import Outage
+from router.engine.router import Journal
+from router.engine.saved import Saved
+from router.errors import InputError
+from router.protocol.control import Order
+from router.protocol.routes import Route, RouteChange
+from router.service.logs import ThrottledLog
+from router.service.state import format1
+from router.service.status import Storage
+
+FORMAT_VERSION = 2
+_DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+JOURNAL, LEARNED = "journal.db", "learned.zip"
+_NUMPY_ARRAY = 1
+_TABLE = (
+    "CREATE TABLE IF NOT EXISTS entries (kind, name, value, PRIMARY KEY (kind, name)) WITHOUT ROWID"
+)
+
+log = logging.getLogger("router.state")
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        """Takes the folder's lock, which the system releases however the process ends."""
+        self.folder = folder
+        self.write_failures = 0
+        self.files_set_aside = 0
+        self.failing: set[str] = set()
+        self.learned_saved_at = 0.0
+        self._database: sqlite3.Connection | None = None
+        self._unwritten: dict[tuple[str, str], bytes | None] = {}
+        self._log = ThrottledLog(log)
+        self._lock: int | None = None
+        try:
+            self._take_lock()
+        except BlockingIOError:
+            raise InputError(f"{folder}: another router is using this state folder") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                cause = f"cannot keep state here ({error.strerror}); choose a --state-dir"
+                raise InputError(f"{folder}: {cause}") from None
+
+    def close(self) -> None:
+        if self._database:
+            with suppress(sqlite3.Error):
+                self._database.close()
+        if self._lock is not None:
+            os.close(self._lock)
+        self._database = self._lock = None
+
+    @property
+    def storage(self) -> Storage:
+        counts = self.write_failures, self.files_set_aside
+        return Storage(not self.failing, *counts, self.learned_saved_at)
+
+    def read_journal(self) -> Journal:
+        if (self.folder / JOURNAL).exists():
+            with self._setting_aside(JOURNAL):
+                values: dict[str, list[bytes]] = defaultdict(list)
+                for kind, value in self._connect().execute("SELECT kind, value FROM entries"):
+                    values[kind].append(value)
+                decode = msgspec.json.decode
+                outages = [decode(value, type=list[Outage]) for value in values["outages"]]
+                return Journal(
+                    [decode(value, type=Route) for value in values["route"]],
+                    [decode(value, type=RouteChange) for value in values["move"]],
+                    [
+                        order
+                        for value in values["orders"]
+                        for order in decode(value, type=list[Order])
+                    ],
+                    outages[0] if outages else None,
+                )
+        return Journal()
+
+    def read_learned(self) -> Saved | None:
+        if (self.folder / LEARNED).exists():
+            with self._setting_aside(LEARNED), zipfile.ZipFile(self.folder / LEARNED) as archive:
+                self._check_version(LEARNED, version := int(archive.read("version")))
+                packed = archive.read("learned.msgpack")
+                if version == 1:
+                    return format1.saved_from(
+                        msgspec.msgpack.decode(packed, ext_hook=_unpack_array)
+                    )
+                return msgspec.msgpack.decode(packed, type=Saved, ext_hook=_unpack_array)
+        return None
+
+    def journal(
+        self,
+        routes: Mapping[str, bytes],
+        moves: Mapping[str, bytes] | None = None,
+        orders: list[Order] | None = None,
+        outages: list[Outage] | None = None,
+    ) -> None:
+        """Record all of this or none of it. Routes and moves are by flow."""
+        unwritten = self._unwritten
+        unwritten.update((("route", flow), payload) for flow, payload in routes.items())
+        unwritten.update((("move", flow), payload) for flow, payload in (moves or {}).items())
+        for kind, facts in (("orders", orders), ("outages", outages)):
+            if facts is not None:
+                unwritten[kind, ""] = msgspec.json.encode(facts)
+        self._write_journal()
+
+    def forget_flows(self, flows: Iterable[str]) -> None:
+        self._unwritten.update(((kind, flow), None) for flow in flows for kind in ("route", "move"))
+        self._write_journal()
+
+    def write_learned(self, learned: Saved) -> int:
+        """Returns the size in bytes."""
+        packed = msgspec.msgpack.encode(learned, enc_hook=_pack_array)
+        draft = self.folder / f"{LEARNED}.new"
+        with self._surviving(LEARNED):
+            self._take_lock()
+            try:
+                with draft.open("wb") as file:
+                    with zipfile.ZipFile(file, "w") as archive:
+                        archive.writestr("version", str(FORMAT_VERSION))
+                        archive.writestr("learned.msgpack", packed)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(self.folder / LEARNED)
+            finally:
+                draft.unlink(missing_ok=True)
+            self.learned_saved_at = time.time()
+        return len(packed)
+
+    def _write_journal(self) -> None:
+        if unwritten := self._unwritten:
+            with self._surviving(JOURNAL), self._connect() as database:
+                rows = [(*key, value) for key, value in unwritten.items() if value]
+                database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
+                if gone := [key for key, value in unwritten.items() if not value]:
+                    database.executemany("DELETE FROM entries WHERE kind = ? AND name = ?", gone)
+            if JOURNAL not in self.failing:
+                unwritten.clear()
+
+    def _take_lock(self) -> None:
+        if self._lock is None:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(self.folder, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                os.close(descriptor)
+                raise
+            self._lock = descriptor
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._database is None:
+            self._take_lock()
+            database = sqlite3.connect(self.folder / JOURNAL, check_same_thread=False)
+            try:
+                database.execute("PRAGMA locking_mode = EXCLUSIVE")
+                [version] = database.execute("PRAGMA user_version").fetchone()
+                self._check_version(JOURNAL, version)
+                database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+                if version < FORMAT_VERSION:
+                    _upgrade_journal(database)
+            except BaseException:
+                database.close()
+                raise
+            self._database = database
+        return self._database
+
+    def _check_version(self, name: str, version: int) -> None:
+        if version > FORMAT_VERSION:
+            cause = f"written by a newer release (format {version}); upgrade, or move it away"
+            raise InputError(f"{self.folder / name}: {cause}")
+
+    @contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+            self.failing.discard(name)
+        except (OSError, sqlite3.Error) as error:
+            self.failing.add(name)
+            self.write_failures += 1
+            self._log.warn(name, "cannot save %s: %s; routing goes on", self.folder / name, error)
+
+    @contextmanager
+    def _setting_aside(self, name: str) -> Iterator[None]:
+        path = self.folder / name
+        try:
+            yield
+        except InputError:
+            raise
+        except PermissionError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        except Exception as error:  # Damaged bytes can surface as any error in a parser.
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_FAULTS:
+                log.error("cannot read %s (%s); starting without it", path, error)
+                return
+            if self._database and name == JOURNAL:
+                self._database.close()
+                self._database = None
+            aside = path.with_name(f"{name}.corrupt-{int(time.time())}")
+            for suffix in ("", "-wal"):
+                with suppress(FileNotFoundError):
+                    Path(f"{path}{suffix}").replace(f"{aside}{suffix}")
+            self.files_set_aside += 1
+            log.error("%s is corrupt (%s); set aside as %s", path, error, aside.name)
+
+
+def _upgrade_journal(database: sqlite3.Connection) -> None:
+    """Make a new journal, or bring one of format 1 up to date, in one transaction."""
+    with database:
+        database.execute("BEGIN")
+        database.execute(_TABLE)
+        for (dead,) in database.execute("SELECT value FROM entries WHERE kind = 'dead'").fetchall():
+            outages = msgspec.json.encode(format1.outages_from(dead))
+            database.execute(
+                "UPDATE entries SET kind = 'outages', value = ? WHERE kind = 'dead'", [outages]
+            )
+        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+
+def _pack_array(array: object) -> msgspec.msgpack.Ext:
+    buffer = io.BytesIO()
+    np.save(buffer, np.asarray(array), allow_pickle=False)
+    return msgspec.msgpack.Ext(_NUMPY_ARRAY, buffer.getvalue())
+
+
+def _unpack_array(code: int, data: memoryview) -> object:
+    return np.load(io.BytesIO(data), allow_pickle=False)

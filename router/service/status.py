@@ -1,0 +1,68 @@
+"""What the daemon shows of itself: a copy that other threads can read at their leisure."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from router.engine.snapshot import Snapshot
+from router.network import Network
+from router.protocol.measurements import Rejection
+from router.protocol.names import Shard
+
+CHART_POINTS = 240
+CHART_VALUES = 2_400_000
+CHART_SERIES = ("delay_ms", "fewest_hop_ms", "regret_ms", "bound_ms")
+
+ChartPoint = tuple[float, NDArray[np.float32]]
+
+
+@dataclass(frozen=True)
+class Storage:
+    is_saving: bool
+    write_failures: int
+    files_set_aside: int
+    saved_at: float
+
+
+@dataclass(frozen=True)
+class Status:
+    engine: Snapshot
+    whole_network: Network
+    """With the flows of every shard."""
+    chart_points: tuple[ChartPoint, ...]
+    shard: Shard
+    has_started: bool
+    is_alive: bool
+    is_connected: bool
+    connections: int
+    queued: Mapping[str, int]
+    accepted: int
+    rejected: Mapping[Rejection, int]
+    unknown: Mapping[str, int]
+    storage: Storage
+
+    def chart(self, flow: int) -> dict[str, list[float]]:
+        series = {
+            name: [round(float(values[row, flow]), 3) for _, values in self.chart_points]
+            for row, name in enumerate(CHART_SERIES)
+        }
+        return {"time": [time for time, _ in self.chart_points], **series}
+
+
+class Charts:
+    """The last few minutes of each flow, for the status page."""
+
+    def __init__(self, flows: int) -> None:
+        self._points: deque[ChartPoint] = deque(
+            maxlen=min(CHART_POINTS, CHART_VALUES // max(1, flows))
+        )
+
+    def add(self, snapshot: Snapshot) -> tuple[ChartPoint, ...]:
+        """Returns all the points."""
+        delays = snapshot.delays_ms, snapshot.fewest_hop_delays_ms
+        series = *delays, snapshot.accounts["regret_ms"], snapshot.bounds_ms
+        self._points.append((snapshot.time, np.array(series, np.float32)))
+        return tuple(self._points)

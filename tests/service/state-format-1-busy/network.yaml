@@ -1,0 +1,24 @@
+links:
+  - {src: a, dst: b}
+  - {src: b, dst: z}
+  - {src: a, dst: c}
+  - {src: c, dst: z}
+  - {src: a, dst: z, id: x}
+  - {src: a, dst: z, id: y}
+  - {src: a, dst: z, id: dead}
+  - {src: a, dst: z, id: flapping}
+  - {src: p, dst: q, id: one}
+  - {src: p, dst: q, id: two}
+flows:
+  - {name: auto, src: a, dst: z, learner: auto}
+  - {name: ofw, src: a, dst: z, learner: ofw}
+  - {name: ofw-stochastic, src: a, dst: z, learner: ofw-stochastic}
+  - {name: ogd, src: a, dst: z, learner: ogd}
+  - {name: ogd-lazy, src: a, dst: z, learner: ogd-lazy}
+  - {name: hedge, src: a, dst: z, learner: hedge}
+  - {name: leader, src: a, dst: z, learner: leader}
+  - {name: ewma, src: a, dst: z, learner: ewma}
+  - {name: split, src: a, dst: z, mode: split}
+  - {name: back, src: z, dst: a, max_hops: 2, avoid: [c]}
+  - {name: pinned, src: a, dst: z}
+  - {name: guarded, src: p, dst: q}
