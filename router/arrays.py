@@ -18,3 +18,8 @@ Bools = NDArray[np.bool_]
 def quick_view(array: Floats) -> MutableSequence[float]:
     """The same memory, several times faster to index one element at a time from Python."""
     return cast(MutableSequence[float], array.data)
+
+
+def positions_of(marks: Bools) -> Ints:
+    """As `np.flatnonzero`, whose wrappers cost more than a small network's search."""
+    return marks.nonzero()[0]

@@ -21,8 +21,9 @@ from router.engine.routes.finder import PathFinder, Paths
 from router.engine.routes.flow_learner import Weights
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
-from router.flow.search import END, rows_of, sums_along
+from router.flow.search import END, rows_of
 
+DELAY, COST, TAUGHT, DOUBT = range(4)
 RECENT_ROUNDS = 300
 EXCUSED_DOUBTS = 3.0
 """`calm` does not move for a gain within the doubt of two paths' charges. That is at most this many
@@ -57,6 +58,8 @@ class Played(NamedTuple):
     weights: dict[int, Weights]
     """For the flows with a learner."""
     pinned: frozenset[int]
+    access: Access
+    """What they were chosen under."""
 
 
 class Score(NamedTuple):
@@ -95,10 +98,12 @@ class Ledger:
         empty = np.full((len(self._accounts), 1), END)
         return self._terms.fewest_hops.rows if self._terms else empty
 
-    def score(self, played: Played, before: Access, prices: Prices, bill: Bill) -> Score:
+    def score(self, played: Played, prices: Prices, bill: Bill) -> Score:
         """Enter a round, for the flows that were on a path of their best rank throughout."""
         finder, everyone, accounts = self._finder, self._finder.everyone, self._accounts
-        self._enrol(IS_ANSWERING[prices.estimates.conditions["state"]], bill.taught)
+        before = played.access
+        if not self._terms or self._terms.access != prices.access or prices.restrictions.arcs:
+            self._enrol(IS_ANSWERING[prices.estimates.conditions["state"]], bill.taught)
         paid = best = np.full(len(everyone), np.inf)
         access = prices.access
         if before != access:
@@ -106,22 +111,13 @@ class Ledger:
         if self._rounds or before.ranks.min() < Rank.NEVER:
             terms = self._terms_for(access)
             self._totals, self._rounds = self._totals + bill.costs, self._rounds + 1
-            self._terms = terms._replace(least_totals=finder.least_costs(self._totals, access))
-            shares = _Shares(finder, played)
-            scored = shares.all_have_ranks(terms.fewest_hops.ranks, access)
-            scored[list(played.pinned)] = False
-            realised = finder.sums(everyone, played.rows, bill.costs)
-            expected = shares.mean(bill.costs, realised)
-            taught = shares.mean(bill.taught) if bill.is_tamed else expected
+            self._terms = Terms(access, terms.fewest_hops, finder.least_costs(self._totals, access))
+            drawn, mean, scored = self._play(played, terms, prices, bill)
             best = finder.least_costs(bill.costs, access)
-            doubts = finder.sums(everyone, played.rows, prices.doubts)
-            doubts[list(played.weights)] = 0.0
-            delays = shares.mean(bill.delays[None].repeat(len(self._classes), axis=0))
             fewest_hops = finder.sums(everyone, terms.fewest_hops.rows, bill.costs)
-            least_totals = terms.least_totals, self._terms.least_totals
-            figures = delays, realised, expected, taught, best, doubts, fewest_hops
-            _enter(accounts, scored, figures, least_totals)
-            paid, best = np.where(scored, taught, np.inf), np.minimum(best, taught)
+            totals = terms.least_totals, self._terms.least_totals
+            paid = _enter(accounts, scored, drawn, mean, best, fewest_hops, *totals)
+            best = np.minimum(best, paid)
         regrets = accounts["regret_ms"] - accounts["excused_ms"]
         return Score(paid, best, regrets, self._totals, self._rounds)
 
@@ -139,6 +135,34 @@ class Ledger:
         moved.fill_by_class(self._totals, self._classes, saved["totals"])
         self._rounds = saved.get("rounds", 0)
 
+    def _play(
+        self, played: Played, terms: Terms, prices: Prices, bill: Bill
+    ) -> tuple[Floats, Floats, Bools]:
+        """The `_sums` of the paths drawn, their means by weight, and which flows to score."""
+        finder, best_ranks = self._finder, terms.fewest_hops.ranks
+        figures = bill.delays, bill.costs, bill.taught, prices.doubts
+        mean = drawn = _sums(played.rows, finder.class_of, *figures)
+        scored: Bools = best_ranks < Rank.NEVER.value
+        # While links stay as they were, and none is a fallback, every path played has rank 0.
+        needs_checking = played.access != terms.access or terms.access.has_fallbacks
+        if needs_checking:
+            scored &= finder.ranks_of(finder.everyone, played.rows, terms.access) == best_ranks
+        if flows := [flow for flow, weights in played.weights.items() if weights]:
+            counts = [len(played.weights[flow]) for flow in flows]
+            owners, firsts = np.repeat(flows, counts), np.cumsum(counts) - counts
+            rows = rows_of([path for weights in played.weights.values() for path in weights])
+            shares = np.array([w for weights in played.weights.values() for w in weights.values()])
+            parts = _sums(rows, finder.class_of[owners], *figures) * shares[:, None]
+            mean, parts[:, DOUBT] = drawn.copy(), 0.0  # Only `calm` lets doubts hold it back.
+            mean[flows] = np.add.reduceat(parts, firsts)
+            if needs_checking:
+                scored[
+                    owners[finder.ranks_of(owners, rows, terms.access) != best_ranks[owners]]
+                ] = False
+        if played.pinned:
+            scored[list(played.pinned)] = False
+        return drawn, mean, scored
+
     def _enrol(self, is_answering: Bools, costs: Floats) -> None:
         if (is_new := is_answering > self._enrolments["has_total"]).any():
             self._totals = np.where(is_new, costs * self._rounds, self._totals)
@@ -152,57 +176,55 @@ class Ledger:
         return Terms(access, fewest_hops, finder.least_costs(self._totals, access))
 
 
-class _Shares:
-    """Every path that carries any of a flow, for taking means by weight."""
-
-    def __init__(self, finder: PathFinder, played: Played) -> None:
-        self._finder, self._played = finder, played
-        spread = {flow: weights for flow, weights in played.weights.items() if len(weights) > 1}
-        self._spread = list(spread)
-        if spread:
-            self._owners = np.repeat(self._spread, [len(weights) for weights in spread.values()])
-            self._rows = rows_of([path for weights in spread.values() for path in weights])
-            self._weights = np.array([w for weights in spread.values() for w in weights.values()])
-
-    def mean(self, figures: Floats, along_drawn: Floats | None = None) -> Floats:
-        finder = self._finder
-        if along_drawn is None:
-            along_drawn = sums_along(self._played.rows, finder.class_of, figures)
-        if not self._spread:
-            return along_drawn
-        means, parts = along_drawn.copy(), finder.sums(self._owners, self._rows, figures)
-        means[self._spread] = np.bincount(self._owners, parts * self._weights)[self._spread]
-        return means
-
-    def all_have_ranks(self, ranks: Ints, access: Access) -> Bools:
-        finder = self._finder
-        drawn = finder.ranks_of(finder.everyone, self._played.rows, access)
-        agree: Bools = (drawn == ranks) & (ranks < Rank.NEVER.value)
-        if self._spread:
-            differ = finder.ranks_of(self._owners, self._rows, access) != ranks[self._owners]
-            agree[self._owners[differ]] = False
-        return agree
+@kernel
+def _sums(
+    paths: Ints, kinds: Ints, delays: Floats, costs: Floats, taught: Floats, doubts: Floats
+) -> Floats:
+    """Along each path, in the columns DELAY, COST, TAUGHT and DOUBT."""
+    sums = np.empty((len(paths), 4))
+    for row in range(len(paths)):
+        delay = cost = lesson = doubt = 0.0
+        for hop in range(paths.shape[1]):
+            if paths[row, hop] == END:
+                break
+            kind, arc = np.uint64(kinds[row]), np.uint64(paths[row, hop])
+            delay, cost = delay + delays[arc], cost + costs[kind, arc]
+            lesson, doubt = lesson + taught[kind, arc], doubt + doubts[kind, arc]
+        sums[row, DELAY], sums[row, COST], sums[row, TAUGHT], sums[row, DOUBT] = (
+            delay,
+            cost,
+            lesson,
+            doubt,
+        )
+    return sums
 
 
 @kernel
 def _enter(
     accounts: Records,
     scored: Bools,
-    figures: tuple[Floats, ...],
-    least_totals: tuple[Floats, Floats],
-) -> None:
-    delays, realised, expected, taught, best, doubts, fewest_hops = figures
+    drawn: Floats,
+    mean: Floats,
+    best: Floats,
+    fewest_hops: Floats,
+    least_before: Floats,
+    least_after: Floats,
+) -> Floats:
+    """Returns what each flow paid as learners are taught it, or inf."""
+    paid = np.full(len(accounts), np.inf)
     for flow in range(len(accounts)):
         account = accounts[flow]
         account["recent_regret_ms"] *= 1 - 1 / RECENT_ROUNDS
         if scored[flow]:
-            rise, gap = least_totals[1][flow] - least_totals[0][flow], expected[flow] - best[flow]
+            cost, paid[flow] = mean[flow, COST], mean[flow, TAUGHT]
+            rise, gap = least_after[flow] - least_before[flow], cost - best[flow]
             account["rounds"] += 1
-            account["paid_ms"] += delays[flow]
-            account["regret_ms"] += expected[flow] - rise
-            account["recent_regret_ms"] += expected[flow] - rise
-            account["realised_regret_ms"] += realised[flow] - rise
+            account["paid_ms"] += mean[flow, DELAY]
+            account["regret_ms"] += cost - rise
+            account["recent_regret_ms"] += cost - rise
+            account["realised_regret_ms"] += drawn[flow, COST] - rise
             account["gap_ms"] += gap
-            account["saved_ms"] += fewest_hops[flow] - expected[flow]
-            account["excused_ms"] += expected[flow] - taught[flow]
-            account["excused_ms"] += min(max(gap, 0.0), EXCUSED_DOUBTS * doubts[flow])
+            account["saved_ms"] += fewest_hops[flow] - cost
+            account["excused_ms"] += cost - paid[flow]
+            account["excused_ms"] += min(max(gap, 0.0), EXCUSED_DOUBTS * mean[flow, DOUBT])
+    return paid

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from msgspec.structs import replace
 
-from router.arrays import Ints
+from router.arrays import Ints, positions_of
 from router.engine.explain import Explanation, explain
 from router.engine.links.bills import Biller
 from router.engine.links.estimates import Estimator, LinkEstimates, Outage
@@ -124,11 +124,11 @@ class Router:
             return self._repair(before.estimates, restrictions) if has_news else RouteChanges()
         with self._stopwatch.phase("forecast"):
             estimates = self._estimator.update(reports)
-        if not estimates.fresh.any():
+        if not np.count_nonzero(estimates.fresh):
             return self._repair(estimates, restrictions)
-        prices = self._tariff.price(estimates, restrictions)
+        prices = self._tariff.price(estimates, restrictions, before)
         bill = self._biller.bill(prices)
-        score = self._ledger.score(self._chooser.in_play(), before.access, prices, bill)
+        score = self._ledger.score(self._chooser.in_play(before.access), prices, bill)
         choices = self._chooser.after_round(prices, bill, score)
         return self._publish(choices, prices)
 
@@ -242,7 +242,7 @@ class Router:
             finder=self._finder,
             prices=self._prices,
             published=self._table.published(),
-            played=self._chooser.in_play(),
+            played=self._chooser.in_play(self._prices.access),
             moves=self._table.log.past(),
             learners=self._chooser.learner_names,
             guarded=self._chooser.guarded(),
@@ -329,7 +329,7 @@ class Router:
 
     def reissue_unpublished(self) -> Iterator[Route]:
         """Give a first revision to the flows that are still waiting for a route."""
-        flows = np.flatnonzero(self._table.published().entries["revision"] == 0)
+        flows = positions_of(self._table.published().entries["revision"] == 0)
         return self._table.reissue(flows, self.least_revision).routes(self._arcs)
 
     def _restrictions(self) -> Restrictions:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from router.arrays import Floats, Indices, Ints, Records
-from router.flow.jit import kernel
+from router.flow.jit import kernel, lean_kernel
 from router.flow.search import END, Demands, Graph, widened
 
 NO_BACKUP = 2**62
@@ -120,7 +120,7 @@ def shares(graph: Graph, tolls: Ints, paths: Ints, backups: Ints) -> Ints:
     return shared
 
 
-@kernel
+@lean_kernel
 def _penalise(
     graph: Graph, paths: Ints, row: int, penalties: tuple[Ints, Ints], sign: np.int64
 ) -> np.int64:
@@ -137,7 +137,7 @@ def _penalise(
     return whole
 
 
-@kernel
+@lean_kernel
 def _search(
     inbound: Inbound,
     guide: Floats,

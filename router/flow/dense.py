@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from router.arrays import Floats
+from router.arrays import Floats, Ints
 from router.flow.jit import kernel, stored
-from router.flow.search import TIE, Graph
+from router.flow.search import END, TIE, Demands, Graph
 
 
 @kernel
@@ -30,10 +30,60 @@ def all_distances(graph: Graph, costs: Floats) -> Floats:
 
 
 @kernel
-def without_dominated(graph: Graph, costs: Floats) -> Floats:
-    """The costs, with inf for each arc that some way round beats. No cheapest path uses those."""
-    distance, kept = all_distances(graph, costs), np.empty(len(costs))
-    for arc in range(len(costs)):
-        is_beaten = distance[graph.tails[arc], graph.heads[arc]] < costs[arc] * (1 - TIE)
-        kept[arc] = np.inf if is_beaten else costs[arc]
-    return kept
+def mesh_paths(
+    graph: Graph, demands: Demands, costs: Floats, flows: Ints, reach: Floats
+) -> tuple[Floats, Ints]:
+    """As `search.cheapest_paths`, for flows with no limits, and with the same paths.
+
+    Given all distances, the paths are those of fewest hops along the arcs that keep to them.
+    """
+    nodes, lanes, distance = len(graph.closed), len(demands.source), all_distances(graph, costs)
+    # On a mesh, some way round beats most arcs, and no cheapest path uses those.
+    arcs, count = np.empty(len(costs) + 1, np.uint32), 0
+    for arc in graph.arcs_out:
+        least, arcs[count] = distance[graph.tails[arc], graph.heads[arc]], arc
+        count += (costs[arc] * (1 - TIE) <= least) & (costs[arc] < np.inf)
+
+    # With a lane for each origin. A mark is hops × `count` + the last arc's place in `arcs`.
+    width = lanes + -lanes % 8
+    least_to, marks = np.full((nodes, width), np.inf), np.full((nodes, width), np.inf)
+    leaving, is_active = np.full((nodes, width), np.inf), np.zeros(nodes, np.bool_)
+    for lane, source in enumerate(demands.source):
+        for node in range(nodes):
+            least_to[node, lane] = reach[lane, node] = (
+                distance[source, node] if node != source else 0.0
+            )
+        leaving[source, lane], marks[source, lane], is_active[source] = 0.0, -1.0, True
+    deepest, active = 0, lanes
+    while active:
+        for k in range(count):
+            tail, head, cost = graph.tails[arcs[k]], graph.heads[arcs[k]], costs[arcs[k]]
+            mark = float(deepest * count + k)
+            for lane in range(width if is_active[tail] else 0):
+                through, known = leaving[tail, lane] + cost, marks[head, lane]
+                is_better = (
+                    (through * (1 - TIE) <= least_to[head, lane])
+                    & (through < np.inf)
+                    & (mark < known)
+                )
+                marks[head, lane] = stored(mark if is_better else known)
+        newest, active, deepest = float(deepest * count), 0, deepest + 1
+        for node in range(nodes):
+            reached = 0
+            for lane in range(width):
+                is_new = (newest <= marks[node, lane]) & (marks[node, lane] < np.inf)
+                leaving[node, lane] = stored(least_to[node, lane] if is_new else np.inf)
+                reached += is_new
+            is_active[node] = reached > 0 and not graph.closed[node]
+            active += is_active[node]
+
+    totals, paths = np.full(len(flows), np.inf), np.full((len(flows), deepest), END)
+    for k, flow in enumerate(flows):
+        lane, node = demands.origin[flow], demands.sink[flow]
+        if marks[node, lane] < np.inf:
+            total = 0.0
+            for hop in range(int(marks[node, lane] / count), -1, -1):
+                arc = arcs[int(marks[node, lane]) - hop * count]
+                paths[k, hop], node, total = arc, graph.tails[arc], total + costs[arc]
+            totals[k] = total
+    return totals, paths

@@ -13,17 +13,27 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
     return _compile(function, fastmath=False)
 
 
+def lean_kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """A kernel that makes no array, and so is spared counting references to those it is given."""
+    return _compile(function, fastmath=False, _nrt=False)
+
+
+def lean_reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
+    return _compile(function, fastmath={"reassoc", "contract"}, _nrt=False)
+
+
 def reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
     """A kernel whose sums may be taken in any order, so that they vectorise."""
     return _compile(function, fastmath={"reassoc", "contract"})
 
 
-def _compile(function: Callable[P, R], fastmath: bool | set[str]) -> Callable[P, R]:
+def _compile(function: Callable[P, R], fastmath: bool | set[str], **more: bool) -> Callable[P, R]:
     options = {
         "nogil": True,
         "error_model": "numpy",
         "fastmath": fastmath,
         "no_cfunc_wrapper": True,
+        **more,
     }
     try:
         compiled = numba.njit(function, cache=True, **options)

@@ -16,18 +16,24 @@ BARRED = 2**48
 
 
 @kernel
-def path_ranks(paths: Ints, ranks: Ints, tails: Indices, closed: Bools) -> Ints:
-    """`BARRED` for a row that is empty, has a barred arc, or passes through a closed node."""
-    totals = np.full(len(paths), BARRED)
+def appraise(
+    paths: Ints, kinds: Ints, costs: Floats, ranks: Ints, tails: Indices, closed: Bools
+) -> tuple[Floats, Ints]:
+    """Each path's cost, by the row of `costs` that `kinds` picks, and its rank.
+
+    They are inf and `BARRED` if it is empty, has a barred arc, or passes through a closed node.
+    """
+    total_costs, total_ranks = np.empty(len(paths)), np.empty(len(paths), np.int64)
     for row in range(len(paths)):
-        total = 0
+        cost, rank, kind = 0.0, BARRED * (paths[row, 0] == END), np.uint64(kinds[row])
         for hop in range(paths.shape[1]):
-            arc = paths[row, hop]
-            if arc == END:
+            if paths[row, hop] == END:
                 break
-            total += BARRED if hop > 0 and closed[tails[arc]] else ranks[arc]
-            totals[row] = total = min(total, BARRED)
-    return totals
+            arc = np.uint64(paths[row, hop])
+            cost += costs[kind, arc]
+            rank = min(rank + ranks[arc] + BARRED * (closed[tails[arc]] & (hop > 0)), BARRED)
+        total_costs[row], total_ranks[row] = cost if rank < BARRED else np.inf, rank
+    return total_costs, total_ranks
 
 
 @kernel

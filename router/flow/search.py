@@ -169,6 +169,35 @@ def _sweep(
 
 
 @kernel
+def least_costs(graph: Graph, demands: Demands, costs: Floats, flows: Ints) -> Floats:
+    """As `cheapest_paths` without the paths, for flows whose hops are limited, so few passes do."""
+    nodes, lanes = len(graph.closed), len(demands.source)
+    width, totals, deepest = lanes + -lanes % 8, np.full(len(flows), np.inf), 0
+    for flow in flows:
+        deepest = max(deepest, demands.max_hops[flow])
+    distance, leaving = np.full((nodes, width), np.inf), np.full((nodes, width), np.inf)
+    for lane in range(lanes):
+        leaving[demands.source[lane], lane] = 0.0
+    for hop in range(1, deepest + 1):
+        for arc in range(len(costs)):
+            tail, head, cost = graph.tails[arc], graph.heads[arc], costs[arc]
+            for lane in range(width):
+                through, known = leaving[tail, lane] + cost, distance[head, lane]
+                distance[head, lane] = stored(through if through < known else known)
+        for k, flow in enumerate(flows):
+            if demands.max_hops[flow] == hop:
+                totals[k] = distance[demands.sink[flow], demands.origin[flow]]
+        for node in range(nodes):
+            for lane in range(width):
+                leaving[node, lane] = np.inf if graph.closed[node] else distance[node, lane]
+        for lane in range(lanes):
+            for node in demands.avoided[lane]:
+                if node != END:
+                    leaving[node, lane] = np.inf
+    return totals
+
+
+@kernel
 def sums_along(paths: Ints, kinds: Ints, figures: Floats) -> Floats:
     """For each path, the sum over its arcs of the row of `figures` that `kinds` picks."""
     totals = np.zeros(len(paths))

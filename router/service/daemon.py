@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from router.engine.warmup import compile_kernels
+from router.engine.warmup import compile_for_auto, compile_the_rest
 from router.errors import InputError
 from router.protocol.measurements import MAX_MESSAGE_BYTES, Rejection
 from router.protocol.routes import Route
@@ -112,13 +112,16 @@ class Daemon:
 
     async def _work(self) -> None:
         log.info("loading kernels; the first start compiles them, which takes up to a minute")
-        await _in_abandonable_thread(compile_kernels)
+        await _in_abandonable_thread(compile_for_auto)
+        if self.durable.shown.engine.played.weights:  # Some flows have learners of their own.
+            await _in_abandonable_thread(compile_the_rest)
         await self._with_router(lambda: self.durable.resume(time()))
         self._last_round = monotonic()
         self._describe_network()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.session.stay_connected(self.intake.topic_filters))
             tasks.create_task(self._close_rounds())
+            tasks.create_task(_in_abandonable_thread(compile_the_rest))
             tasks.create_task(self._save_learning())
             tasks.create_task(self._reload_on_request())
 

@@ -15,7 +15,7 @@ import numpy as np
 from router.arrays import Floats, Records
 from router.engine.links.freshness import LAG_GAIN, LEAST_TOLERANCE_SECONDS
 from router.engine.links.probes import NO_PROBE, Spelling
-from router.flow.jit import kernel
+from router.flow.jit import lean_kernel
 from router.protocol.measurements import MAX_DELAY_MS, MAX_SENT, Measurement
 
 SMALLEST_QUICK_BATCH = 16
@@ -44,7 +44,7 @@ def _as_float(value: float | None) -> float:
     return ABSENT if value is None else min(max(value, -1e300), 1e300)
 
 
-@kernel
+@lean_kernel
 def take_ordinary(
     table: Floats, start: int, received: float, tallies: Records, clocks: Records
 ) -> tuple[int, float]:

@@ -31,8 +31,6 @@ class Bill(NamedTuple):
     """What learners are shown."""
     latest: Floats
     """As `taught`, but with each arc's last report standing until its next."""
-    is_tamed: bool
-    """Whether `taught` differs from `costs`."""
 
 
 class Biller:
@@ -43,19 +41,20 @@ class Biller:
     def bill(self, prices: Prices) -> Bill:
         estimates, peaks = prices.estimates, self._peaks
         fresh, added = estimates.fresh, prices.charges + self._extra_ms
-        latest = estimates.conditions["delay_ms"] + added
-        if fresh.all():
-            delays, costs = estimates.conditions["delay_ms"], latest
+        reported = estimates.conditions["delay_ms"].copy()
+        latest = reported + added
+        if np.count_nonzero(fresh) == len(fresh):
+            delays, costs = reported, latest
         else:
-            delays = np.where(fresh, estimates.conditions["delay_ms"], estimates.forecast.delays)
+            delays = np.where(fresh, reported, estimates.forecast.delays)
             costs = delays + added
         taught = costs
-        if is_tamed := bool((np.maximum(costs, latest) > TAUGHT_IN_PEAKS * peaks).any()):
+        if np.count_nonzero(np.maximum(costs, latest) > TAUGHT_IN_PEAKS * peaks):
             usual = _usual_costs(peaks, latest)
             taught, latest = (np.minimum(each, TAUGHT_IN_PEAKS * usual) for each in (costs, latest))
             costs = np.where(costs > BELIEVED_IN_PEAKS * usual, taught, costs)
         self._peaks = np.where(fresh, np.maximum(taught, peaks * (1 - PEAK_FADING)), peaks)
-        return Bill(delays, costs, taught, latest, is_tamed)
+        return Bill(delays, costs, taught, latest)
 
     def save(self) -> SavedPart:
         return {"peaks": dict(zip(self._classes, self._peaks, strict=True))}

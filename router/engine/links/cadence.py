@@ -7,9 +7,9 @@ probe overdue.
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Records
+from router.arrays import Floats, Records
 from router.columns import Columns
-from router.flow.jit import kernel
+from router.flow.jit import lean_kernel
 
 LATE_IN_PERIODS, OVERDUE_IN_PERIODS = 1.5, 3.0
 ASSUMED_PERIOD_SECONDS = 30.0
@@ -37,30 +37,33 @@ class Gaps(Columns):
     seconds = np.zeros(GAPS_KEPT)
 
 
-@kernel
+@lean_kernel
 def keep_time(
     cadences: Records,
     gaps: Records,
-    reported: Bools,
+    tallies: Records,
     now: float,
     pause_seconds: float,
     previous_pause_seconds: float,
     interval: float,
-) -> None:
-    """Enter a round. A pause is the time since the round before in which anything reported."""
-    slowest = slowest_reporting = 0.0
+) -> bool:
+    """Enter a round, unless nothing reported in it. A pause is the time since the last such."""
+    slowest, slowest_reporting, any_reported = 0.0, 0.0, False
     for probe in range(len(cadences)):
+        any_reported |= _has_reported(tallies[probe])
         if cadences[probe]["reports"] > 1:
             slowest = max(slowest, cadences[probe]["period_seconds"])
-            if reported[probe]:
+            if _has_reported(tallies[probe]):
                 slowest_reporting = max(slowest_reporting, cadences[probe]["period_seconds"])
+    if not any_reported:
+        return False
     # A long pause is blindness or a jump of the clock, unless it is the habit of what now reports.
     habit = min(previous_pause_seconds, LATE_IN_PERIODS * slowest_reporting)
     for probe in range(len(cadences)):
         cadence, period = cadences[probe], cadences[probe]["period_seconds"]
         cadence["elapsed_seconds"] = min(pause_seconds, max(period, habit))
         cadence["silence_seconds"] += cadence["elapsed_seconds"]
-        if reported[probe]:
+        if _has_reported(tallies[probe]):
             if cadence["reports"] > 0:
                 recent = gaps[probe]["seconds"]
                 recent[cadence["reports"] % GAPS_KEPT] = now - cadence["reported_at"]
@@ -72,9 +75,15 @@ def keep_time(
         missed = (cadence["silence_seconds"] - interval / 2) / period
         cadence["is_on_time"] = cadence["reports"] > 0 and missed <= LATE_IN_PERIODS
         cadence["is_current"] = cadence["reports"] > 0 and missed <= OVERDUE_IN_PERIODS
+    return True
 
 
-@kernel
+@lean_kernel
+def _has_reported(tally: np.void) -> bool:
+    return bool(tally["delay_ms"] >= 0 or tally["unanswered"] > 0)
+
+
+@lean_kernel
 def _usual_gap(gaps: Floats, count: int) -> float:
     """The second longest, so that one outage does not stretch it."""
     longest = second = 0.0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from router.arrays import Bools, Floats, Ints, Records
+from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import duplicate
 from router.engine.links import loss, verdicts
 from router.engine.links.cadence import ASSUMED_PERIOD_SECONDS, OVERDUE_IN_PERIODS
@@ -18,7 +18,6 @@ from router.engine.links.outages import Outages
 from router.engine.links.probes import NO_PROBE
 from router.engine.links.reports import Reports
 from router.engine.links.states import (
-    EARLY_REPLY,
     FAILURE,
     IS_ANSWERING,
     IS_OUT,
@@ -54,7 +53,7 @@ class Outage(Struct, frozen=True):
 
 class Estimator:
     def __init__(self, arcs: Arcs) -> None:
-        self._arcs = arcs
+        self._arcs, self._every_arc = arcs, np.arange(len(arcs))
         self._views, self._losses = ProbeView.rows(len(arcs)), Loss.rows(len(arcs))
         self._conditions, self._outages = Condition.rows(len(arcs)), Outages.rows(len(arcs))
         self._forecaster = Forecaster(arcs.tails, len(arcs.node_index))
@@ -66,36 +65,33 @@ class Estimator:
     def update(self, reports: Reports) -> LinkEstimates:
         """Take in a round that has closed."""
         self._views, self._losses = self._tables_for(reports)
-        conditions, tuning = self._conditions, loss.TUNING
-        probes = self._views, self._losses, *reports
-        was_answering = IS_ANSWERING[conditions["state"]]
-        was_borrowed = conditions["is_borrowed"].copy()
-        excused = self._excused(reports, was_answering)
-        verdicts.hear_probes(*probes[:4], tuning)
-        events = verdicts.hear_links(
-            conditions, self._outages, probes, self._arcs.twins, excused, tuning
+        conditions, tuning, arcs = self._conditions, loss.TUNING, self._every_arc
+        probes, events = (self._views, self._losses, *reports[:3]), np.empty_like(arcs)
+        any_is_late = verdicts.hear_probes(*probes[:4], tuning)
+        excused = self._excused(reports) if any_is_late else np.zeros(len(arcs), np.bool_)
+        verdicts.hear_links(
+            conditions, self._outages, probes, self._arcs.twins, excused, tuning, events
         )
-        self._pass_on(slice(None), events)
-        fresh = (events == REPLY) | (events == EARLY_REPLY)
-        # Delays from before an outage, or from the other direction, say nothing now.
-        is_reborn = fresh & (~was_answering | (was_borrowed != conditions["is_borrowed"]))
-        if is_reborn.any():
-            self._forecaster.forget(np.flatnonzero(is_reborn))
-        if fresh.any():
-            self._forecaster.learn(fresh, conditions["delay_ms"].copy())
-        forecast = self._forecaster.predict()
-        return LinkEstimates(duplicate(conditions), forecast, fresh, bool(excused.any()))
+        fresh, reborn, delays = self._advance(arcs, events)
+        if np.count_nonzero(reborn):
+            self._forecaster.forget(positions_of(reborn))
+        if np.count_nonzero(fresh):
+            self._forecaster.learn(fresh, delays)
+        is_mostly_quiet = any_is_late and bool(excused.any())
+        return LinkEstimates(
+            duplicate(conditions), self._forecaster.predict(), fresh, is_mostly_quiet
+        )
 
     def newly_failed(self, open_round: Reports, suspects: Iterable[int]) -> Ints:
         """The arcs that a round shows to be down before it has closed. Changes nothing."""
-        probes = *self._tables_for(open_round), *open_round
+        probes = *self._tables_for(open_round), *open_round[:3]
         failed = verdicts.find_failed(np.fromiter(suspects, np.int64), probes, self._arcs.twins)
         states = self._conditions["state"][failed]
         return np.unique(failed[NEXT_STATES[states, FAILURE] != states])
 
     def take_down(self, failed: Ints, suspects: set[int], before: LinkEstimates) -> LinkEstimates:
         """Act on `newly_failed`."""
-        self._pass_on(failed, FAILURE)
+        self._advance(failed, np.full(len(failed), FAILURE))
         self._conditions["is_borrowed"][failed] = [arc not in suspects for arc in failed.tolist()]
         return before._replace(conditions=duplicate(self._conditions))
 
@@ -105,7 +101,7 @@ class Estimator:
         held = arcs[conditions["state"][arcs] == LinkState.HELD_BACK.code]
         is_new = conditions["state"][arcs] == LinkState.UNMEASURED.code
         new, period = arcs[is_new], max(ASSUMED_PERIOD_SECONDS, self._arcs.network.interval)
-        self._pass_on(np.r_[held, new], REPLY)
+        self._advance(np.r_[held, new], np.full(len(held) + len(new), REPLY))
         self._outages["hold_seconds"][held] = 0.0
         conditions["delay_ms"][new] = delays_ms[is_new]
         conditions["grace_seconds"][new] = OVERDUE_IN_PERIODS * period
@@ -113,7 +109,7 @@ class Estimator:
         self._forecaster.assume(new, delays_ms[is_new])
 
     def outages(self) -> list[Outage]:
-        out, states = np.flatnonzero(IS_OUT[self._conditions["state"]]), list(LinkState)
+        out, states = positions_of(IS_OUT[self._conditions["state"]]), list(LinkState)
         columns = (self._conditions[name][out].tolist() for name in ("state", "is_borrowed"))
         return [
             Outage(NamedLink(*self._arcs.keys[arc]), states[state].name, not is_borrowed)
@@ -160,31 +156,27 @@ class Estimator:
 
     def _tables_for(self, reports: Reports) -> tuple[Records, Records]:
         """The views and loss counts, with a blank row for each probe that is new."""
-        tables = []
-        replaced = np.flatnonzero(reports.tallies["is_new_probe"])
-        for kind, rows in ((ProbeView, self._views), (Loss, self._losses)):
-            tables.append(
-                kind.extended(duplicate(rows) if len(replaced) else rows, len(reports.tallies))
+        views, losses, count = self._views, self._losses, len(reports.tallies)
+        if len(views) < count or reports.replaced:
+            views, losses = (
+                ProbeView.extended(duplicate(views), count),
+                Loss.extended(duplicate(losses), count),
             )
-            if len(replaced):
-                tables[-1][replaced] = kind.rows(1)
-        return tables[0], tables[1]
+            views.put(reports.replaced, ProbeView.rows(1))
+            losses.put(reports.replaced, Loss.rows(1))
+        return views, losses
 
-    def _pass_on(self, arcs: Ints | slice, events: Ints | int) -> None:
-        """Move these arcs to their next state. This is the only way that a report changes one."""
-        states = self._conditions["state"]
-        before, after = states[arcs], NEXT_STATES[states[arcs], events]
-        if (went_out := IS_ANSWERING[before] > IS_ANSWERING[after]).any():
-            gone = np.arange(len(states))[arcs][went_out]
-            verdicts.note_outages(self._conditions, self._outages, gone)
-        states[arcs] = after
+    def _advance(self, arcs: Ints, events: Ints) -> tuple[Bools, Bools, Floats]:
+        table = NEXT_STATES, IS_ANSWERING
+        return verdicts.advance(self._conditions, self._outages, arcs, events, table)
 
-    def _excused(self, reports: Reports, is_answering: Bools) -> Bools:
+    def _excused(self, reports: Reports) -> Bools:
         """The arcs of sites that have fallen quiet, if those outnumber the sites that report."""
         arcs, cadences = self._arcs, reports.cadences
-        nobody = np.zeros(len(arcs), np.bool_)
-        if not (cadences["is_on_time"] < (cadences["reports"] > 0)).any():
-            return nobody
+        is_answering, nobody = (
+            IS_ANSWERING[self._conditions["state"]],
+            np.zeros(len(arcs), np.bool_),
+        )
         is_probed, is_heard = nobody.copy(), nobody.copy()
         owners = probes = np.arange(len(arcs))
         while len(probes):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from router.columns import Columns
-from router.flow.jit import kernel
+from router.flow.jit import lean_kernel
 
 ODDS_RATIOS = (40.0, 4.0, 1 / 4, 1 / 40)
 """The changes that are tested for. Others are caught by the nearest test, a little later."""
@@ -59,7 +59,7 @@ class Loss(Columns):
     sent_since = np.zeros(len(ODDS_RATIOS))
 
 
-@kernel
+@lean_kernel
 def count(loss: np.void, lost: float, sent: float, tuning: Tuning) -> None:
     """Enter a round's packets."""
     if sent > MOST_PACKETS_IN_A_ROUND:
@@ -87,7 +87,7 @@ def count(loss: np.void, lost: float, sent: float, tuning: Tuning) -> None:
             surprises[test] = loss["lost_since"][test] = loss["sent_since"][test] = 0.0
 
 
-@kernel
+@lean_kernel
 def packets_behind(loss: np.void, share_lost: float) -> float:
     """How many packets a report with no count stands for. A loss of 1/n takes at least n."""
     if share_lost > 0:
@@ -96,7 +96,7 @@ def packets_behind(loss: np.void, share_lost: float) -> float:
     return float(loss["assumed_packets"])
 
 
-@kernel
+@lean_kernel
 def is_outage(loss: np.void, unanswered: float, period_seconds: float) -> bool:
     """Whether a live link would lose so many packets in a row less than once a day."""
     if unanswered < 2 or unanswered == np.inf:
@@ -109,19 +109,19 @@ def is_outage(loss: np.void, unanswered: float, period_seconds: float) -> bool:
     )
 
 
-@kernel
+@lean_kernel
 def blame_on_outage(loss: np.void) -> None:
     """What the round before an outage lost was the outage's start, and says nothing of the rate."""
     loss["lost"], loss["sent"] = loss["lost_before"], loss["sent_before"]
 
 
-@kernel
+@lean_kernel
 def rate_and_doubt(lost: float, sent: float, tuning: Tuning) -> tuple[float, float]:
     """The rate, and its standard error on the low side, where two never pass the rate itself."""
     rate = min(lost / (sent + tuning.clean_packets), MOST_LOSS)
     return rate, rate * (0.5 if lost <= 1 else (sqrt(lost) - 0.5) / lost)
 
 
-@kernel
+@lean_kernel
 def highest_plausible_rate(loss: np.void) -> float:
     return float((loss["lost"] + 3 * sqrt(loss["lost"]) + 4) / (loss["sent"] + 1))

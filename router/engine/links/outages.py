@@ -10,7 +10,7 @@ from math import sqrt
 import numpy as np
 
 from router.columns import Columns
-from router.flow.jit import kernel
+from router.flow.jit import lean_kernel
 
 OUTAGES_KEPT = 8
 OVER_AFTER_GAPS, OVER_AFTER_PERIODS = 8, 30
@@ -30,7 +30,7 @@ class Outages(Columns):
     """The uptime at each, the latest first."""
 
 
-@kernel
+@lean_kernel
 def note_outage(outages: np.void, period_seconds: float) -> None:
     began, now, recent = outages["began"], outages["uptime_seconds"], 1
     for k in range(OUTAGES_KEPT - 1, 0, -1):
@@ -41,7 +41,7 @@ def note_outage(outages: np.void, period_seconds: float) -> None:
     outages["hold_seconds"] = min(period_seconds * 2.0**recent, longest) if recent > 1 else 0.0
 
 
-@kernel
+@lean_kernel
 def outage_rate(outages: np.void, period_seconds: float) -> tuple[float, float]:
     """Outages for each second up, and its standard error."""
     began, now, rate, doubt = outages["began"], outages["uptime_seconds"], 0.0, 0.0

@@ -92,13 +92,23 @@ class Tariff:
         self._rates = np.array([(c.jitter, c.loss_ms, c.loss_delays) for c in classes], np.float64)
         self._own_ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
 
-    def price(self, estimates: LinkEstimates, restrictions: Restrictions) -> Prices:
+    def price(
+        self, estimates: LinkEstimates, restrictions: Restrictions, before: Prices | None = None
+    ) -> Prices:
+        """`before` only saves time, where no link has changed its state."""
         delays, levels, _ = estimates.forecast
         figures = _price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates)
         states = estimates.conditions["state"]
+        if (
+            before
+            and restrictions.in_force == before.restrictions.in_force
+            and not np.count_nonzero(states != before.estimates.conditions["state"])
+        ):
+            return Prices._make((*figures, before.states, before.access, restrictions, estimates))
+        states = states.copy()
         ranks = np.minimum(STATE_RANKS[states] + self._own_ranks, Rank.NEVER.value)
         if drained := list(restrictions.arcs):
-            states, ranks[drained] = states.copy(), Rank.NEVER
+            ranks[drained] = Rank.NEVER
             states[drained] = np.where(IS_OUT[states], states, LinkState.DRAINED.code)[drained]
         drained_nodes = np.zeros(len(self._arcs.is_transit), np.bool_)
         drained_nodes[list(restrictions.nodes)] = True

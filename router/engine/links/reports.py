@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from router.arrays import Ints, Records, quick_view
+from router.arrays import Ints, Records, positions_of, quick_view
 from router.columns import GONE, Columns, duplicate
 from router.engine.links import batch as quick
 from router.engine.links.cadence import (
@@ -38,8 +38,6 @@ class Tally(Columns):
     """Packets in reports with no reply, before the newest reply. Infinite if one had no count."""
     unanswered = 0.0
     """The same, after the newest reply."""
-    is_new_probe = False
-    """It has taken over the number of a probe that fell silent."""
 
 
 class Reports(NamedTuple):
@@ -49,6 +47,8 @@ class Reports(NamedTuple):
     cadences: Records
     chains: Ints
     """The next probe of the same arc."""
+    replaced: tuple[int, ...]
+    """The probes that have taken over the number of one that fell silent."""
 
 
 class Collector:
@@ -63,6 +63,7 @@ class Collector:
         """Those with a report of no reply since `take_failures`."""
         self.heard_at: float | None = None
         """The close of the last round with any report."""
+        self._replaced: tuple[int, ...] = ()
         self._pause_seconds = 0.0
         self._newest_time, self._has_unstamped = -inf, False
 
@@ -142,7 +143,7 @@ class Collector:
         """The round that is still open. Unlike a closed one, it changes with the next report."""
         count = len(self._probes)
         tallies, cadences = self._tables[Tally][:count], self._tables[Cadence][:count]
-        return Reports(tallies, cadences, self._probes.chains())
+        return Reports(tallies, cadences, self._probes.chains(), self._replaced)
 
     def take_failures(self) -> set[int]:
         failing, self.failing_arcs = self.failing_arcs, set()
@@ -153,17 +154,16 @@ class Collector:
         now = float(now)  # An int would have the kernel compiled again.
         if self._has_unstamped or self._newest_time > now + LEAST_TOLERANCE_SECONDS:
             self._newest_time, self._has_unstamped = now, False
-        tallies, cadences, chains = self.so_far()
-        reported = (tallies["delay_ms"] >= 0) | (tallies["unanswered"] > 0)
-        if not reported.any():
-            return None
+        tallies, cadences, chains, replaced = self.so_far()
         pause = 0.0 if self.heard_at is None else max(0.0, now - self.heard_at)
         pauses = pause, self._pause_seconds
-        keep_time(cadences, self._tables[Gaps], reported, now, *pauses, self._interval)
-        self.heard_at, self._pause_seconds, self.failing_arcs = now, pause, set()
-        self._tables[Tally] = Tally.rows(len(self._tables[Tally]))
-        self._bind_views()
-        return Reports(tallies, duplicate(cadences), chains)
+        if not keep_time(cadences, self._tables[Gaps], tallies, now, *pauses, self._interval):
+            return None
+        self.heard_at, self._pause_seconds = now, pause
+        self.failing_arcs, self._replaced = set(), ()
+        reports = Reports(duplicate(tallies), duplicate(cadences), chains, replaced)
+        Tally.reset(tallies)
+        return reports
 
     def is_all_quiet(self, now: float) -> bool:
         """True if even the probe that reports most often is overdue, or none has reported yet."""
@@ -201,7 +201,7 @@ class Collector:
         for name, kind in kinds.items():
             kind.restore(self._tables[kind], saved[name], moved.probes)
         self._newest_time, self.heard_at = saved.get("newest_time", -inf), saved.get("heard_at")
-        failing = np.flatnonzero(self.so_far().tallies["unanswered"])
+        failing = positions_of(self.so_far().tallies["unanswered"] > 0)
         self.failing_arcs = set(self.probe_arcs[failing].tolist())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -219,7 +219,7 @@ class Collector:
         if is_reused:
             for kind, table in self._tables.items():
                 table[probe] = kind.rows(1)[0]
-            self._tables[Tally]["is_new_probe"][probe] = True
+            self._replaced = (*{*self._replaced, probe},)
         return probe
 
     def _accept_stamp(self, probe: int, stamp: float, received: float, delay_ms: float) -> float:
@@ -250,9 +250,7 @@ class Collector:
     def _bind_views(self) -> None:
         """`observe` runs a million times a second, which NumPy's indexing could not."""
         tallies, clocks = self._tables[Tally], self._tables[Clock]
-        self._tally = {
-            name: quick_view(tallies[name]) for name in Tally.defaults if name != "is_new_probe"
-        }
+        self._tally = {name: quick_view(tallies[name]) for name in Tally.defaults}
         self._delays, self._losses = self._tally["delay_ms"], self._tally["loss"]
         self._unanswered = self._tally["unanswered"]
         self._clock = [quick_view(clocks[name]) for name in ("stamp", "lag_seconds", "delay_ms")]

@@ -11,20 +11,23 @@ from math import sqrt
 
 import numpy as np
 
-from router.arrays import Bools, Ints, Records
+from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns
 from router.engine.links import loss as losses
 from router.engine.links.cadence import OVERDUE_IN_PERIODS
 from router.engine.links.outages import note_outage, outage_rate
 from router.engine.links.probes import NO_PROBE
 from router.engine.links.states import EARLY_REPLY, FAILURE, NO_NEWS, REPLY, SILENCE, LinkState
-from router.flow.jit import kernel
+from router.flow.jit import kernel, lean_kernel
 from router.network.arcs import NO_ARC
 
 JITTER_MEMORY = 64
 """In reports. It is long enough that two links of equal jitter look equal, to within a tenth."""
 LARGEST_JITTER_IN_USUAL, LARGEST_JITTER_IN_DELAYS = 4.0, 1.0
 """The most that one report's jitter counts for, so that a lone spike does not pass for jitter."""
+
+ProbeTables = tuple[Records, Records, Records, Records, Ints]
+"""Views, loss counts, tallies, cadences and chains."""
 
 
 class ProbeView(Columns):
@@ -46,6 +49,8 @@ class Condition(Columns):
     state = LinkState.UNMEASURED
     is_borrowed = False
     """The figures are those of the opposite direction."""
+    is_reborn = False
+    """Its next delay starts a new series: it has been out, or changed whose figures it takes."""
     reported_at = np.nan
     period_seconds = 1.0
     delay_ms = 0.0
@@ -61,14 +66,16 @@ class Condition(Columns):
     """How much longer it may have no current probe before it counts as silent."""
 
 
-@kernel
+@lean_kernel
 def hear_probes(
     views: Records, counts: Records, tallies: Records, cadences: Records, tuning: losses.Tuning
-) -> None:
-    """Bring each probe's view and loss up to the end of the round."""
+) -> bool:
+    """Bring each probe's view and loss up to the end of the round. True if any probe is late."""
+    any_is_late = False
     for probe in range(len(tallies)):
         view, loss, tally = views[probe], counts[probe], tallies[probe]
         period = cadences[probe]["period_seconds"]
+        any_is_late |= cadences[probe]["reports"] > 0 and not cadences[probe]["is_on_time"]
         if tally["delay_ms"] >= 0:
             missed = view["unanswered"] + tally["missed"]
             if not view["has_failed"] and missed and losses.is_outage(loss, missed, period):
@@ -90,9 +97,10 @@ def hear_probes(
             if not view["has_failed"] and losses.is_outage(loss, view["unanswered"], period):
                 view["has_failed"] = True
                 losses.blame_on_outage(loss)
+    return any_is_late
 
 
-@kernel
+@lean_kernel
 def _track_jitter(view: np.void, tally: np.void) -> None:
     jitter, delay = tally["jitter_ms"], tally["delay_ms"]
     if view["delay_ms"] >= 0:
@@ -104,23 +112,20 @@ def _track_jitter(view: np.void, tally: np.void) -> None:
         view["jitter_ms"] += (min(jitter, largest) - view["jitter_ms"]) / view["jitter_samples"]
 
 
-@kernel
+@lean_kernel
 def hear_links(
     conditions: Records,
     outages: Records,
-    probes: tuple[Records, Records, Records, Records, Ints],
+    probes: ProbeTables,
     twins: Ints,
     excused: Bools,
     tuning: losses.Tuning,
-) -> Ints:
-    """Update each arc's figures from its probes, and return what the round says of it.
-
-    `probes` is their views, loss counts, tallies, cadences and chains.
-    """
+    events: Ints,
+) -> None:
+    """Update each arc's figures from its probes, and put in `events` what the round says of it."""
     views, counts, tallies, cadences, chains = probes
-    events = np.full(len(conditions), NO_NEWS)
     for arc in range(len(conditions)):
-        link, record, first = conditions[arc], outages[arc], arc
+        link, record, first, events[arc] = conditions[arc], outages[arc], arc, NO_NEWS
         if not _has_current_probe(cadences, chains, arc):
             if twins[arc] == NO_ARC or not _has_current_probe(cadences, chains, twins[arc]):
                 link["grace_seconds"] -= cadences[arc]["elapsed_seconds"]
@@ -162,6 +167,7 @@ def hear_links(
         link["outages_per_second"], link["outages_doubt"] = outage_rate(record, period)
         if has_reply:
             events[arc] = EARLY_REPLY if record["hold_seconds"] > 0 else REPLY
+            link["is_reborn"] |= link["is_borrowed"] != (first != arc)
             link["is_borrowed"], link["delay_ms"] = first != arc, delay / passing
             link["latest_loss"], link["jitter_ms"] = latest_loss / passing, jitter / passing
             link["jitter_doubt_ms"] = link["jitter_ms"] / sqrt(max(jitter_samples, 4.0))
@@ -175,15 +181,14 @@ def hear_links(
                     lost, sent = lost + loss["lost"], sent + loss["sent"]
                 probe = chains[probe]
             link["loss"], link["loss_doubt"] = losses.rate_and_doubt(lost, sent, tuning)
-    return events
 
 
-@kernel
+@lean_kernel
 def _is_passing(view: np.void, cadence: np.void) -> bool:
     return bool(cadence["is_current"] and not view["has_failed"] and view["delay_ms"] >= 0)
 
 
-@kernel
+@lean_kernel
 def _has_current_probe(cadences: Records, chains: Ints, probe: int) -> bool:
     while probe != NO_PROBE and not cadences[probe]["is_current"]:
         probe = chains[probe]
@@ -191,9 +196,7 @@ def _has_current_probe(cadences: Records, chains: Ints, probe: int) -> bool:
 
 
 @kernel
-def find_failed(
-    arcs: Ints, probes: tuple[Records, Records, Records, Records, Ints], twins: Ints
-) -> Ints:
+def find_failed(arcs: Ints, probes: ProbeTables, twins: Ints) -> Ints:
     """Those of `arcs` that an open round already shows to be down, and any that follow them."""
     views, counts, tallies, cadences, chains = probes
     failed, count = np.empty(2 * len(arcs), np.int64), 0
@@ -221,6 +224,22 @@ def find_failed(
 
 
 @kernel
-def note_outages(conditions: Records, outages: Records, arcs: Ints) -> None:
-    for arc in arcs:
-        note_outage(outages[arc], conditions[arc]["period_seconds"])
+def advance(
+    conditions: Records, outages: Records, arcs: Ints, events: Ints, table: tuple[Ints, Bools]
+) -> tuple[Bools, Bools, Floats]:
+    """Move these arcs to their next states. This is the only way that a report changes one.
+
+    Returns which of them have a new delay, which of those are reborn, and the delays.
+    """
+    next_states, is_answering = table
+    fresh, reborn = np.empty(len(arcs), np.bool_), np.empty(len(arcs), np.bool_)
+    delays = np.empty(len(arcs))
+    for k in range(len(arcs)):
+        link = conditions[arcs[k]]
+        before, after = link["state"], next_states[link["state"], events[k]]
+        if is_answering[before] and not is_answering[after]:
+            note_outage(outages[arcs[k]], link["period_seconds"])
+        fresh[k], delays[k] = events[k] == REPLY or events[k] == EARLY_REPLY, link["delay_ms"]
+        reborn[k] = fresh[k] and (link["is_reborn"] or not is_answering[before])
+        link["state"], link["is_reborn"] = after, link["is_reborn"] and not fresh[k]
+    return fresh, reborn, delays

@@ -5,7 +5,7 @@ A backup has only links that are steady and reporting, and a last resort only if
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, Records
+from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import Columns
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import Rank
@@ -41,18 +41,17 @@ class Backups:
     def renew(self, choices: Choices, old: Ints, moved: Bools, prices: Prices) -> tuple[Ints, Ints]:
         """Given the chosen flows' backups, the positions of those to replace, and the new rows."""
         finder, flows, access = self._finder, choices.flows, _for_backups(prices.access)
-        is_unfit = finder.ranks_of(flows, old, access) >= Rank.DRAINED_EXIT.value
-        due = moved | (is_unfit & (old[:, 0] != END))
+        levels, ranks, _ = finder.appraise(flows, old, prices.levels, access)
+        due = moved | ((ranks >= Rank.DRAINED_EXIT.value) & (old[:, 0] != END))
         wanted, shares = due, None
         if len(flows) == len(finder.everyone):
             if self._access_seen is None or access.allows_more_than(self._access_seen):
                 shares = finder.shares(flows, choices.rows, old)
                 wanted = wanted | (shares > 0)
             self._access_seen = access
-        levels = finder.sums(flows, old, prices.levels)
         if choices.is_round:
             wanted = wanted | _worth_a_look(self._reviews, levels, choices.found.best.costs)
-        if not len(tried := np.flatnonzero(wanted)):
+        if not len(tried := positions_of(wanted)):
             return tried, old[tried]
 
         flows, rows, reach = flows[tried], choices.rows[tried], choices.found.reach
@@ -61,7 +60,9 @@ class Backups:
         if not taken.all():
             old_shares = finder.shares(flows, rows, old[tried]) if shares is None else shares[tried]
             surely = levels[tried] - 2 * finder.sums(flows, old[tried], prices.doubts)
-            is_better = (new_shares == old_shares) & (surely > MUCH_WORSE * new_levels)
+            is_better = (
+                (new_shares == old_shares) & (MUCH_WORSE * new_levels < surely) & (surely < np.inf)
+            )
             taken = taken | (new_shares < old_shares) | (is_better & choices.is_round)
         reviews = self._reviews
         reviews["cost_ms"][flows] = np.where(taken, new_levels, levels[tried])
@@ -92,6 +93,6 @@ def _worth_a_look(reviews: Records, costs: Floats, least_costs: Floats) -> Bools
         review["rounds_worse"] = (review["rounds_worse"] + 1) * is_worse
         review["rounds_since"] += 1
         is_time = review["rounds_since"] >= ROUNDS_BETWEEN_LOOKS and not is_worse
-        is_dear = costs[flow] > MUCH_WORSE * least_costs[flow]
+        is_dear = MUCH_WORSE * least_costs[flow] < costs[flow] < np.inf
         wanted[flow] = is_dear and (is_time or review["rounds_worse"] >= ROUNDS_TO_CONFIRM)
     return wanted

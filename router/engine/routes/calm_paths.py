@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints
+from router.arrays import Bools, Floats, Ints, positions_of
 from router.columns import GONE
 from router.engine.links.prices import Prices
 from router.engine.links.states import LinkState, Rank
@@ -75,7 +75,7 @@ class CalmPaths:
         if self._has_exits and to_far.any():
             target, moving = np.where(to_far[:, None], best.rows, near.rows), moving | to_far
 
-        at = np.flatnonzero(moving)
+        at = positions_of(moving)
         self._rows, differed = overwrite(self._rows, flows[at], target[at])
         if len(at := at[differed]):
             is_first = held.rows[at, 0] == END

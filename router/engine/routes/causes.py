@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Floats, Ints, Records
+from router.arrays import Floats, Ints, Records, positions_of
 from router.columns import Columns, code_of
 from router.engine.links.prices import Prices
 from router.engine.links.states import STATE_REASONS, LinkState, Rank
@@ -116,7 +116,7 @@ class CauseWriter:
         rows["price_ms"][at] = np.nan
         drains = prices.restrictions
         is_drain = ~by_link | (states[worst] == LinkState.DRAINED.code)
-        for k in np.flatnonzero(is_drain).tolist():
+        for k in positions_of(is_drain).tolist():
             if order := drains.arcs.get(arcs[k]) if by_link[k] else drains.nodes.get(nodes[k]):
                 rows["reason"][at[k]] = code_of(Reason.DRAINED)
                 self.causes.orders[int(flows[k])] = order

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from router.arrays import Bools, Ints, Records
+from router.arrays import Bools, Ints, Records, positions_of
 from router.columns import Columns, code_of
 from router.engine.routes.flow_learner import Weights
 from router.flow.search import END
@@ -148,7 +148,7 @@ class RouteChanges(LazyList[Route]):
         cls, arcs: Arcs, published: Published, decisions: Decisions, is_move: Bools
     ) -> "RouteChanges":
         def moves() -> Iterator[RouteChange]:
-            yield from decisions.take(np.flatnonzero(is_move)).events(arcs.keys, arcs.flow_names)
+            yield from decisions.take(positions_of(is_move)).events(arcs.keys, arcs.flow_names)
 
         changes = cls(published.routes(arcs), len(published.flows))
         changes.events = LazyList(decisions.events(arcs.keys, arcs.flow_names), len(is_move))

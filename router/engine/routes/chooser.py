@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Floats, Ints
+from router.arrays import Floats, Ints, positions_of
 from router.columns import GONE
 from router.engine.links.bills import Bill
-from router.engine.links.prices import Prices
+from router.engine.links.prices import Access, Prices
 from router.engine.links.states import Rank
 from router.engine.regret import Played, Score
 from router.engine.routes.calm_paths import CalmPaths, Held
@@ -62,13 +62,14 @@ class Chooser:
         self._learners.repair(flows, calm, prices, writer)
         return self._settle(flows, calm, found, prices, writer, is_round=False)
 
-    def in_play(self) -> Played:
+    def in_play(self, access: Access) -> Played:
         """What the flows are using now, with their learners' exact weights."""
-        learners = self._learners.by_flow
-        drawn = rows_of([learner.drawn for learner in learners.values()])
-        rows, _ = overwrite(self._calm.rows(), np.array(list(learners), np.int64), drawn)
+        rows, learners = self._calm.rows(), self._learners.by_flow
+        if learners:
+            drawn = rows_of([learner.drawn for learner in learners.values()])
+            rows, _ = overwrite(rows, np.array(list(learners)), drawn)
         weights = {flow: learner.weights for flow, learner in learners.items()}
-        return Played(rows, weights, self._pinned)
+        return Played(rows, weights, self._pinned, access)
 
     def weights_of(self, flow: int) -> dict[int, Weights]:
         """The flow with its exact weights, if it is following a learner."""
@@ -81,7 +82,7 @@ class Chooser:
         is_hit[arcs] = True
         hit = np.asarray(is_hit[self._calm.rows()].any(axis=1))
         hit[self._learners.using(set(arcs.tolist()))] = True
-        return np.flatnonzero(hit)
+        return positions_of(hit)
 
     def bounds(self) -> Floats:
         return self._learners.bounds()
@@ -90,7 +91,7 @@ class Chooser:
         return self._calm.credits()
 
     def guarded(self) -> frozenset[int]:
-        return frozenset(np.flatnonzero(self._learners.is_guarded).tolist())
+        return frozenset(positions_of(self._learners.is_guarded).tolist())
 
     def adopt(self, flows: Ints, rows: Ints, weights: dict[int, Weights]) -> None:
         """Carry on from routes that were published before."""

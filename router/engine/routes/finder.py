@@ -10,18 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints
+from router.arrays import Bools, Floats, Indices, Ints, positions_of
 from router.engine.links.prices import Access
 from router.engine.links.states import Rank
 from router.engine.stopwatch import Stopwatch
 from router.flow import backup, search
-from router.flow.dense import all_distances, without_dominated
-from router.flow.ranked import BARRED, least_ranked_paths, path_ranks
-from router.flow.search import END, last_arcs, overwrite, rows_of, sums_along
+from router.flow.dense import all_distances, mesh_paths
+from router.flow.jit import lean_kernel
+from router.flow.ranked import BARRED, appraise, least_ranked_paths
+from router.flow.search import END, Graph, last_arcs, overwrite, rows_of, sums_along
 from router.network.arcs import Arcs
 
 DENSE_ADVANTAGE = 10
 """About how many steps of Floyd-Warshall fit in the time that a search spends on one arc."""
+SHALLOW_HOPS = 4
+"""With no more hops than this, relaxing every arc at each is quicker than keeping track."""
 
 
 class Paths(NamedTuple):
@@ -73,7 +76,7 @@ class PathFinder:
             source=np.array([node[src] for src, _, _ in origins], np.uint32),
             avoided=rows_of([tuple(node[name] for name in names) for _, names, _ in origins]),
         )
-        self._sources = self._demands.source[self._demands.origin].astype(np.int64)
+        self._sources = self._demands.source[self._demands.origin]
         self._tolls = backup.TOLL * arcs.is_last_resort.astype(np.int64)
         is_limited = any(
             flow.impassable or flow.avoid_links or (flow.max_hops or inf) < len(node) - 1
@@ -81,20 +84,24 @@ class PathFinder:
         )
         is_dense = len(groups) * len(node) ** 3 < DENSE_ADVANTAGE * len(origins) * len(arcs)
         self._is_free_mesh = is_dense and not is_limited
+        self._is_shallow = (
+            len(groups) == 1
+            and not (self._is_free_mesh or self._has_further_legs)
+            and self._demands.max_hops.max() <= SHALLOW_HOPS
+        )
+        self._no_costs = np.zeros((class_of.max(initial=0) + 1, len(arcs)))
 
     def search(self, costs: Floats, access: Access, flows: Ints) -> Found:
         """The cheapest path of the least rank. `costs` has a row for each class."""
         legs, owners = self._legs_of(flows)
-        graph = self._graph._replace(closed=access.closed)
+        graph = self._graph_for(access)
         reach = np.empty((len(self._demands.source), len(access.closed)))
         totals, rows = np.empty(len(legs)), np.full((len(legs), 1), END)
         with self._stopwatch.phase("linear_step"):
             for members, arc_costs in self._by_group(legs, costs):
-                ordinary = arc_costs + access.barrier
-                if self._is_free_mesh and len(members) > len(access.closed):
-                    ordinary = without_dominated(graph, ordinary)
-                totals[members], paths = search.cheapest_paths(
-                    graph, self._demands, ordinary, legs[members], reach
+                is_mesh = self._is_free_mesh and len(members) > len(access.closed)
+                totals[members], paths = (mesh_paths if is_mesh else search.cheapest_paths)(
+                    graph, self._demands, arc_costs + access.barrier, legs[members], reach
                 )
                 rows = paths if len(members) == len(legs) else overwrite(rows, members, paths)[0]
                 if access.has_fallbacks and len(stuck := members[totals[members] == inf]):
@@ -127,35 +134,35 @@ class PathFinder:
 
     def least_costs(self, costs: Floats, access: Access) -> Floats:
         """For every flow, where the paths themselves are not wanted."""
-        if not self._is_free_mesh:
+        if not (self._is_free_mesh or self._is_shallow):
             return self.search(costs, access, self.everyone).best.costs
-        graph, least = self._graph._replace(closed=access.closed), np.empty(len(self.everyone))
+        graph, least = self._graph_for(access), np.empty(len(self.everyone))
         with self._stopwatch.phase("linear_step"):
             for members, arc_costs in self._by_group(self.everyone, costs):
-                distances = all_distances(graph, arc_costs + access.barrier)
-                cells = self._sources * distances.shape[1] + self._demands.sink
-                if len(members) == len(least):
-                    least = distances.take(cells)
+                ordinary = arc_costs + access.barrier
+                if self._is_shallow:
+                    least[members] = search.least_costs(graph, self._demands, ordinary, members)
                 else:
-                    least[members] = distances.take(cells[members])
-        if access.has_fallbacks and len(stuck := np.flatnonzero(least == inf)):
+                    ends = self._sources, self._demands.sink
+                    _pick(all_distances(graph, ordinary), *ends, members, least)
+        if access.has_fallbacks and len(stuck := positions_of(least == inf)):
             least[stuck] = self.search(costs, access, stuck).best.costs
         return least
 
     def appraise(self, flows: Ints, rows: Ints, costs: Floats, access: Access) -> Paths:
-        ranks = self.ranks_of(flows, rows, access)
-        return Paths(np.where(ranks < BARRED, self.sums(flows, rows, costs), inf), ranks, rows)
-
-    def sums(self, flows: Ints, rows: Ints, figures: Floats) -> Floats:
-        return sums_along(rows, self.class_of[flows], figures)
-
-    def ranks_of(self, flows: Ints, rows: Ints, access: Access) -> Ints:
         """A drained exit is the worst of ranks, but a flow's only destination has none."""
-        ranks = path_ranks(rows, access.ranks, self._graph.tails, access.closed)
+        kinds, tails = self.class_of.take(flows), self._graph.tails
+        totals, ranks = appraise(rows, kinds, costs, access.ranks, tails, access.closed)
         if self._has_further_legs and access.drained.any():
             is_drained = self.has_exits[flows] & access.drained[self.exits_of(rows)]
             ranks = np.minimum(ranks + Rank.DRAINED_EXIT.value * is_drained, BARRED)
-        return ranks
+        return Paths(totals, ranks, rows)
+
+    def sums(self, flows: Ints, rows: Ints, figures: Floats) -> Floats:
+        return sums_along(rows, self.class_of.take(flows), figures)
+
+    def ranks_of(self, flows: Ints, rows: Ints, access: Access) -> Ints:
+        return self.appraise(flows, rows, self._no_costs, access).ranks
 
     def ways_of_rank(self, flow: int, access: Access, rank: int) -> tuple[Bools, list[int]]:
         """Arcs and exits such that every path over those arcs to those exits has this rank."""
@@ -169,7 +176,7 @@ class PathFinder:
         if rank:
             ranks, legs = np.where(usable, access.ranks, inf), self.everyone[flow : flow + 1]
             reach = np.empty((len(self._demands.source), len(impassable)))
-            graph = self._graph._replace(closed=access.closed)
+            graph = self._graph_for(access)
             search.cheapest_paths(graph, self._demands, ranks, legs, reach)
             least = reach[self._demands.origin[flow]]
         usable &= least[arcs.tails] + access.ranks == least[arcs.heads]
@@ -189,8 +196,9 @@ class PathFinder:
         shares, backups = self._backups(
             costs + access.barrier, access, flows, rows, unbanned, reach
         )
-        lacking = np.flatnonzero((shares == backup.NO_BACKUP) & (rows[:, 0] != END))
-        if access.has_fallbacks and len(lacking):
+        if not access.has_fallbacks:
+            return shares, backups
+        if len(lacking := positions_of((shares == backup.NO_BACKUP) & (rows[:, 0] != END))):
             # Any other path does without one of this one's arcs, so each is banned in turn.
             tries, hops = np.nonzero(rows[lacking] != END)
             tried, costs = lacking[tries], np.where(access.ranks < BARRED, costs, inf)
@@ -217,7 +225,7 @@ class PathFinder:
         self, costs: Floats, access: Access, flows: Ints, rows: Ints, banned: Ints, reach: Floats
     ) -> tuple[Ints, Ints]:
         legs, owners = self._legs_of(flows)
-        graph = self._graph._replace(closed=access.closed)
+        graph = self._graph_for(access)
         shares, backups = np.empty(len(legs), np.int64), np.full((len(legs), 1), END)
         for members, arc_costs in self._by_group(legs, costs):
             wanted = legs[members], rows[owners[members]], banned[owners[members]]
@@ -231,6 +239,9 @@ class PathFinder:
         shares = self.shares(flows[owners], rows[owners], backups)
         best = _least(owners, shares, self.sums(flows[owners], backups, costs))
         return shares[best], backups[best]
+
+    def _graph_for(self, access: Access) -> Graph:
+        return Graph._make((*self._graph[:-1], access.closed))
 
     def _legs_of(self, flows: Ints) -> tuple[Ints, Ints]:
         """All legs of these flows, and for each its flow's position in `flows`."""
@@ -247,10 +258,12 @@ class PathFinder:
 
     def _by_group(self, legs: Ints, costs: Floats) -> Iterator[tuple[Ints, Floats]]:
         """Positions in `legs` that see the same costs, with those costs."""
-        batches = [np.arange(len(legs))] if len(legs) else []
-        if len(self._groups) > 1 and len(legs):
+        if not len(legs):
+            return
+        batches = [np.arange(len(legs))]
+        if len(self._groups) > 1:
             order = np.argsort(groups := self._group_of[legs], kind="stable")
-            batches = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+            batches = np.split(order, positions_of(np.diff(groups[order]) > 0) + 1)
         for members in batches:
             kind, avoided = self._groups[self._group_of[legs[members[0]]]]
             arc_costs = costs[kind]
@@ -260,7 +273,13 @@ class PathFinder:
             yield members, arc_costs
 
 
+@lean_kernel
+def _pick(distances: Floats, sources: Indices, sinks: Indices, flows: Ints, least: Floats) -> None:
+    for flow in flows:
+        least[flow] = distances[sources[flow], sinks[flow]]
+
+
 def _least(owners: Ints, *keys: Ints | Floats | Bools) -> Ints:
     """For each owner, from 0 up, the position of its entry with the least keys."""
     order = np.lexsort((*reversed(keys), owners))
-    return order[np.flatnonzero(np.diff(owners[order], prepend=-1))]
+    return order[positions_of(np.diff(owners[order], prepend=-1) > 0)]

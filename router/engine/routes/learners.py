@@ -5,7 +5,7 @@ from hashlib import sha256
 import msgspec
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints
+from router.arrays import Bools, Floats, Ints, positions_of
 from router.columns import GONE
 from router.engine.links.bills import Bill
 from router.engine.links.prices import Prices
@@ -158,9 +158,9 @@ class Learners:
     def _change_guards(self) -> list[int]:
         """Hand flows to OGD, or take them back, as room allows. Returns those taken back."""
         guards, released = self._guards, []
-        if not (changing := np.flatnonzero(guards["wanted"] != self.is_guarded).tolist()):
+        if not (changing := positions_of(guards["wanted"] != self.is_guarded).tolist()):
             return []
-        guarded = np.flatnonzero(self.is_guarded).tolist()
+        guarded = positions_of(self.is_guarded).tolist()
         room = MAX_GUARDED_EDGES - sum(map(self._unrolled_edges, guarded))
         self.is_guarded = self.is_guarded.copy()
         for flow in changing:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from router.arrays import Ints, Records
+from router.arrays import Ints, Records, positions_of
 from router.columns import GONE, Columns, code_of, duplicate
 from router.engine.routes.causes import Cause
 from router.engine.routes.changes import REASONS, Decisions
@@ -68,14 +68,16 @@ class MoveLog:
         for flow in self._written_out.keys() & moves.flows.tolist() if self._written_out else ():
             del self._written_out[flow]
         if special := moves.orders.keys() | moves.former.keys():
-            written = moves.take(np.flatnonzero(np.isin(moves.flows, list(special))))
+            written = moves.take(positions_of(np.isin(moves.flows, list(special))))
             events = written.events(self._arcs.keys, self._arcs.flow_names)
             self._written_out.update(zip(written.flows.tolist(), events, strict=True))
         reasons = moves.causes["reason"]
         self._counts["reroutes"][moves.flows[rerouted]] += 1
         self._by_reason += np.bincount(reasons[rerouted], minlength=len(REASONS))
-        if len(notable := np.flatnonzero(reasons != code_of(Reason.FIRST))):
-            self._latest = (*self._latest[1 - RECENT_MOVES :], moves.take(notable[-RECENT_MOVES:]))
+        notable = positions_of(reasons != code_of(Reason.FIRST))[-RECENT_MOVES:]
+        if len(notable):
+            latest = moves if len(notable) == len(reasons) else moves.take(notable)
+            self._latest = (*self._latest[1 - RECENT_MOVES :], latest)
 
     def adopt(self, events: Iterable[RouteChange]) -> None:
         """Take in moves that were written down elsewhere, where they are newer."""
@@ -123,7 +125,7 @@ class MoveLog:
             (before, lost_before), (after, lost_after) = map(moved.rows, (old.before, old.after))
             arcs = np.where(causes["arc"] == NO_ARC, NO_ARC, moved.arcs[causes["arc"]])
             is_broken = lost_before | lost_after | ((arcs == GONE) & (causes["arc"] != NO_ARC))
-            broken = old.take(np.flatnonzero(is_broken))
+            broken = old.take(positions_of(is_broken))
             events[:0] = broken.events(moved.saved_links, moved.saved_flows)
             causes["arc"], kept = arcs, moved.flows != GONE
             self._keep(moved.flows[kept], causes[kept], before[kept], after[kept])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, Records
+from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import GONE, code_of, duplicate
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import LinkState, Rank
@@ -31,7 +31,8 @@ from router.engine.routes.finder import PathFinder
 from router.engine.routes.flow_learner import Weights
 from router.engine.routes.moves import MoveLog
 from router.engine.saved import Renumbering, SavedPart
-from router.flow.search import END, overwrite, rows_of, sums_along
+from router.flow.jit import kernel
+from router.flow.search import END, overwrite, rows_of
 from router.network.arcs import Path, names_along
 from router.protocol.names import NamedPath
 from router.protocol.routes import Reason, Route
@@ -70,7 +71,7 @@ class RouteTable:
         """The flows whose path or backup has any of these arcs."""
         is_hit = np.zeros(len(self._arcs) + 1, np.bool_)
         is_hit[arcs] = True
-        return np.flatnonzero(is_hit[np.hstack((self._rows, self._backup_rows))].any(axis=1))
+        return positions_of(is_hit[np.hstack((self._rows, self._backup_rows))].any(axis=1))
 
     def publish(self, choices: Choices, prices: Prices, stamp: Stamp) -> RouteChanges:
         flows, rows = choices.flows, choices.rows
@@ -90,7 +91,7 @@ class RouteTable:
         is_main = decided | reflagged | relabelled
         is_main[stranded] = True
         backed_up = renewed[is_new_backup & ~is_main[renewed]]
-        if not len(changed := np.concatenate((np.flatnonzero(is_main), backed_up))):
+        if not len(changed := np.concatenate((positions_of(is_main), backed_up))):
             return RouteChanges()
 
         # From here on, everything is for the changed flows alone.
@@ -103,7 +104,7 @@ class RouteTable:
         is_move = moved | (decided[changed] & ~IS_DRIFT[causes.rows["reason"]])
         if len(backed_up):
             writer.afresh(np.arange(len(changed) - len(backed_up), len(changed)), Reason.BACKUP)
-        if len(at := np.flatnonzero((is_main & ~decided)[changed])):
+        if len(at := positions_of((is_main & ~decided)[changed])):
             writer.afresh(at, Reason.RELOADED)
             silenced = at[reflagged[changed[at]] & unconfirmed[changed[at]]]
             writer.obstructed(silenced, rows[silenced], np.full((len(silenced), 1), END))
@@ -114,10 +115,10 @@ class RouteTable:
             writer.obstructed(at[has_way], blocked_ways[has_way], rows[at[has_way]])
             writer.afresh(at[~has_way], Reason.NO_PATH)
             is_move[at] = True
-        if len(at := np.flatnonzero(moved & (entries["state"] == NO_ROUTE))):
+        if len(at := positions_of(moved & (entries["state"] == NO_ROUTE))):
             writer.because(at[causes.rows["reason"][at] == code_of(Reason.FIRST)], Reason.RESTORED)
         if former:
-            writer.afresh(np.flatnonzero(is_outdated[changed]), Reason.RELOADED)
+            writer.afresh(positions_of(is_outdated[changed]), Reason.RELOADED)
             moved = moved | (is_outdated[changed] & (before[:, 0] == END))
 
         entries["state"] = np.where(rows[:, 0] == END, NO_ROUTE, OK)
@@ -128,9 +129,12 @@ class RouteTable:
         self._entries.put(flows, entries)
         causes.rows["time"], causes.rows["revision"] = stamp.time, entries["revision"]
         decisions = Decisions(flows, causes.rows, before, rows, causes.orders, former)
-        if len(at := np.flatnonzero(is_move)):
+        if len(at := positions_of(is_move)):
             had_path = (before[at, 0] != END) | is_outdated[changed[at]]
-            self.log.record(decisions.take(at), np.flatnonzero(moved[at] & had_path))
+            self.log.record(
+                decisions if len(at) == len(flows) else decisions.take(at),
+                positions_of(moved[at] & had_path),
+            )
         weights = (
             {k: self._weights[k] for k in self._weights.keys() & flows.tolist()}
             if self._weights
@@ -186,7 +190,7 @@ class RouteTable:
         )
         spread = msgspec.convert(saved["weights"], dict[int, list[tuple[Path, float]]])
         doubtful = lost_path | lost_backup | is_redefined | _marked(np.arange(len(kept)), spread)
-        for old in np.flatnonzero(doubtful & kept).tolist():
+        for old in positions_of(doubtful & kept).tolist():
             flow = int(moved.flows[old])
 
             def named(path: Iterable[int]) -> NamedPath:
@@ -235,7 +239,7 @@ class RouteTable:
 
         Returns the positions of those that no longer can, and their paths with fewest obstacles.
         """
-        at = np.flatnonzero(rows[:, 0] == END)
+        at = positions_of(rows[:, 0] == END)
         if not len(at := at[self._entries["state"][flows[at]] == WAITING]):
             return at, rows[:0]
         finder, access, hops = self._finder, prices.access, np.ones_like(prices.costs)
@@ -247,10 +251,16 @@ class RouteTable:
         return at, finder.search(hops, unhindered, flows[at]).best.rows
 
 
+@kernel
 def delays_along(rows: Ints, conditions: Records) -> Floats:
-    """The sum of each row's latest measurements."""
-    delays = np.ascontiguousarray(conditions["delay_ms"])[None]
-    return sums_along(rows, np.zeros(len(rows), np.int64), delays).round(6)
+    """The sum of each row's latest measurements, to the nanosecond."""
+    totals = np.zeros(len(rows))
+    for row in range(len(rows)):
+        for hop in range(rows.shape[1]):
+            if rows[row, hop] != END:
+                totals[row] += conditions[rows[row, hop]]["delay_ms"]
+        totals[row] = np.rint(totals[row] * 1e6) / 1e6
+    return totals
 
 
 def _marked(flows: Ints, some: Collection[int]) -> Bools:

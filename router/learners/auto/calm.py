@@ -17,7 +17,7 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns
-from router.flow.jit import kernel
+from router.flow.jit import lean_kernel
 from router.flow.search import END
 
 TIE = 1e-9
@@ -78,32 +78,40 @@ def worth_moving(
     A reroute price is in rounds of the cheapest path. A flow whose held cost is infinite
     moves whatever the price, and starts afresh.
     """
-    return _worth_moving(patience, classes, reroute_prices, held, cheapest, evidence, TUNING)
+    moving: Bools = held[0] == np.inf
+    _weigh(patience, classes, reroute_prices, *held, *cheapest, *evidence, TUNING, moving)
+    return moving
 
 
-@kernel
-def _worth_moving(
+@lean_kernel
+def _weigh(
     patience: Records,
     classes: Ints,
     reroute_prices: Floats,
-    held: tuple[Floats, Ints],
-    cheapest: tuple[Floats, Ints],
-    evidence: Evidence,
+    held_costs: Floats,
+    held: Ints,
+    least_costs: Floats,
+    cheapest: Ints,
+    levels: Floats,
+    charges: Floats,
+    doubts: Floats,
+    noises: Floats,
+    fresh: Bools,
     tuning: Tuning,
-) -> Bools:
-    moving: Bools = held[0] == np.inf
+    moving: Bools,
+) -> None:
     for flow in range(len(patience)):
-        state, gain, kind = patience[flow], held[0][flow] - cheapest[0][flow], classes[flow]
+        state, gain, kind = patience[flow], held_costs[flow] - least_costs[flow], classes[flow]
         state["rounds_held"] += 1
-        if held[0][flow] == np.inf:
+        if held_costs[flow] == np.inf:
             state["credit"], state["rounds_held"] = 0.0, 0
-        if not TIE * cheapest[0][flow] < gain < np.inf:
+        if not TIE * least_costs[flow] < gain < np.inf:
             state["credit"] *= 1 - tuning.credit_lost
             continue
-        price = reroute_prices[flow] * cheapest[0][flow]
+        price = reroute_prices[flow] * least_costs[flow]
         level_gain = charge_gain = noise_variance = charge_variance = 0.0
         has_news = False
-        for sign, path, other in ((1, held[1], cheapest[1]), (-1, cheapest[1], held[1])):
+        for sign, path, other in ((1, held, cheapest), (-1, cheapest, held)):
             for hop in range(path.shape[1]):
                 link = path[flow, hop]
                 if link == END:
@@ -112,11 +120,11 @@ def _worth_moving(
                 for position in range(other.shape[1]):
                     shared |= other[flow, position] == link
                 if not shared:
-                    level_gain += sign * evidence.levels[kind, link]
-                    charge_gain += sign * evidence.charges[kind, link]
-                    charge_variance += evidence.doubts[kind, link] ** 2
-                    noise_variance += evidence.noises[link] ** 2
-                    has_news |= evidence.fresh[link]
+                    level_gain += sign * levels[kind, link]
+                    charge_gain += sign * charges[kind, link]
+                    charge_variance += doubts[kind, link] ** 2
+                    noise_variance += noises[link] ** 2
+                    has_news |= fresh[link]
         doubtful = min(max(charge_gain, 0.0), tuning.doubts_to_clear * sqrt(charge_variance))
         gain, level_gain = gain - doubtful, level_gain - doubtful
         fading = 1 + state["rounds_held"] / tuning.allowance_fades_in_rounds
@@ -126,7 +134,6 @@ def _worth_moving(
             state["credit"] = max(0.0, state["credit"] + gain - allowance)
         ahead = tuning.rounds_of_forecast * (gain - allowance)
         ahead += tuning.rounds_of_level * max(0.0, min(level_gain, 2 * gain) - allowance)
-        if gain > TIE * cheapest[0][flow] and state["credit"] + ahead >= price:
+        if gain > TIE * least_costs[flow] and state["credit"] + ahead >= price:
             state["credit"], state["rounds_held"] = 0.0, 0
             moving[flow] = True
-    return moving

@@ -14,7 +14,7 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns, SavedTables
-from router.flow.jit import kernel, reordering_kernel
+from router.flow.jit import kernel, lean_kernel, lean_reordering_kernel
 from router.learners.auto.rhythm import Rhythm, change_chances, find_news
 
 STEADY, ROSE, FELL, JUMPED_UP, JUMPED_DOWN, SOARED, PLUNGED = range(SITUATIONS := 7)
@@ -72,7 +72,6 @@ TUNING = Tuning()
 PRIOR = np.zeros((SITUATIONS, FEATURES))
 PRIOR[STEADY, FAST] = PRIOR[[ROSE, FELL], LAST] = 0.35
 PRIOR[[JUMPED_UP, JUMPED_DOWN], LAST] = 0.2
-IDENTITY = np.eye(FEATURES)
 
 
 class Track(Columns):
@@ -127,13 +126,11 @@ class Forecaster:
         self._regressions = Regression.rows(SITUATIONS)
 
     def learn(self, fresh: Bools, samples: Floats) -> None:
-        tuning, regressions, moments = TUNING, self._regressions, self._regressions["moments"]
-        differs = (samples != self._tracks["last"]) | (self._tracks["samples"] == 0)
-        news = find_news(self._rhythms, self._owners, fresh, differs)
-        ridge = moments[:, :, :-1] + tuning.prior_examples * IDENTITY
-        pull = moments[:, :, -1:] + tuning.prior_examples * PRIOR[:, :, None]
-        weights = np.linalg.solve(ridge, pull)[:, :, 0].astype(np.float64)
-        _learn(self._tracks, regressions, np.flatnonzero(news), samples, weights, tuning)
+        news = find_news(self._rhythms, self._owners, fresh, samples, self._tracks)
+        weights = _fit(self._regressions, PRIOR, TUNING.prior_examples)
+        _learn(
+            self._tracks, self._regressions, news, samples, weights, np.empty(FEATURES + 1), TUNING
+        )
 
     def forget(self, links: Ints) -> None:
         self._tracks[links] = Track.rows(1)
@@ -169,13 +166,34 @@ def _predict(tracks: Records, change_chances: Floats, owners: Ints) -> tuple[Flo
     return delays, levels, noises
 
 
-@reordering_kernel
+@kernel
+def _fit(regressions: Records, prior: Floats, prior_examples: float) -> Floats:
+    """Ridge regression towards `prior`, by Gauss-Jordan. A call to LAPACK costs ten times this."""
+    weights, system = np.empty((SITUATIONS, FEATURES)), np.empty((FEATURES, FEATURES + 1))
+    for situation in range(SITUATIONS):
+        for row in range(FEATURES):
+            for column in range(FEATURES + 1):
+                system[row, column] = regressions[situation]["moments"][row, column]
+            system[row, row] += prior_examples
+            system[row, FEATURES] += prior_examples * prior[situation, row]
+        for pivot in range(FEATURES):  # The matrix is positive definite, so no pivot is small.
+            for row in range(FEATURES):
+                factor = (row != pivot) * system[row, pivot] / system[pivot, pivot]
+                for column in range(pivot, FEATURES + 1):
+                    system[row, column] -= factor * system[pivot, column]
+        for row in range(FEATURES):
+            weights[situation, row] = system[row, FEATURES] / system[row, row]
+    return weights
+
+
+@lean_reordering_kernel
 def _learn(
     links: Records,
     regressions: Records,
-    fresh: Ints,
+    news: Bools,
     samples: Floats,
     weights: Floats,
+    example: Floats,
     tuning: Tuning,
 ) -> None:
     # A huge spike times a small weight still moves a route, so it takes real evidence.
@@ -185,15 +203,17 @@ def _learn(
     )
     _forget_a_little(regressions, tuning)
     largest_error = tuning.largest_error
-    example = np.empty(FEATURES + 1)
-    for index in fresh:
+    for index in range(len(links)):
+        if not news[index]:
+            continue
         link, sample = links[index], samples[index]
         # With nothing to compare it to, a first sample stands only until the next refutes it.
         is_refuted = link["samples"] == 1 and link["level"] > tuning.largest_in_levels * sample
         if link["samples"] == 0 or is_refuted:
             link["samples"] = link["samples_at_level"] = 1
             link["last"] = link["level"] = link["expected"] = sample
-            link["smoothers"][:] = sample
+            for k in range(SMOOTHERS):
+                link["smoothers"][k] = sample
             continue
 
         features, situation, level = link["features"], link["situation"], link["level"]
@@ -202,14 +222,14 @@ def _learn(
             size += features[k] ** 2
             predicted += weights[situation, k] * features[k]
         if link["samples"] >= 3 and size > 0:
-            size = sqrt(size) + tuning.smallest_size_in_levels * level
-            error = (sample - level - predicted) / size
+            scale = 1 / (sqrt(size) + tuning.smallest_size_in_levels * level)
+            error = (sample - level - predicted) * scale
             for k in range(FEATURES):
-                example[k] = features[k] / size
-            example[FEATURES] = predicted / size + min(max(error, -largest_error), largest_error)
+                example[k] = features[k] * scale
+            example[FEATURES] = predicted * scale + min(max(error, -largest_error), largest_error)
             regression = regressions[situation]
             regression["error"] += min(error**2, largest_error**2)
-            regression["level_error"] += min(((sample - level) / size) ** 2, largest_error**2)
+            regression["level_error"] += min(((sample - level) * scale) ** 2, largest_error**2)
             moments = regression["moments"]
             for k in range(FEATURES):
                 for other in range(FEATURES + 1):
@@ -223,7 +243,7 @@ def _learn(
         link["expected"] = max(expected, min(link["level"], sample) / 2)
 
 
-@kernel
+@lean_kernel
 def _forget_a_little(regressions: Records, tuning: Tuning) -> None:
     """Weights that do worse than none were learned on a network that has since changed."""
     for situation in range(SITUATIONS):
@@ -237,7 +257,7 @@ def _forget_a_little(regressions: Records, tuning: Tuning) -> None:
         regression["level_error"] *= 1 - tuning.error_forgetting
 
 
-@reordering_kernel
+@lean_reordering_kernel
 def _track(link: np.void, sample: float, tuning: Tuning) -> None:
     """Update a link's level, noise, smoothers, situation and features."""
     link["samples"] += 1

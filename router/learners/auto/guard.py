@@ -13,7 +13,7 @@ import numpy as np
 
 from router.arrays import Floats, Records
 from router.columns import Columns
-from router.flow.jit import kernel
+from router.flow.jit import lean_kernel
 
 GAP_GAIN = 0.25
 """How fast the smoothed gap follows the gap. Higher, and one bad round widens the allowance."""
@@ -40,7 +40,7 @@ class Guard(Columns):
     wanted = False
 
 
-@kernel
+@lean_kernel
 def watch(guards: Records, regrets: Floats, paid: Floats, best: Floats) -> None:
     """Set `wanted`, given what each flow paid, or inf, and the cost of its best path."""
     for flow in range(len(guards)):

@@ -9,7 +9,7 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns
-from router.flow.jit import kernel
+from router.flow.jit import kernel, lean_kernel
 
 LONGEST_REPEAT = 64
 """A probe that repeats itself for more rounds than this is taken to be measuring a steady link."""
@@ -36,12 +36,15 @@ class Rhythm(Columns):
 
 
 @kernel
-def find_news(probes: Records, owners: Ints, fresh: Bools, differs: Bools) -> Bools:
+def find_news(
+    probes: Records, owners: Ints, fresh: Bools, samples: Floats, tracks: Records
+) -> Bools:
     """Which fresh samples are new measurements. Updates each probe's chance of a change next."""
     reported, changed = np.zeros(len(probes), np.bool_), np.zeros(len(probes), np.bool_)
     for link, owner in enumerate(owners):
-        reported[owner] |= fresh[link]
-        changed[owner] |= fresh[link] and differs[link]
+        if fresh[link] and not changed[owner]:
+            reported[owner], track = True, tracks[link]
+            changed[owner] = samples[link] != track["last"] or track["samples"] == 0
     news = np.empty(len(owners), np.bool_)
     for link, owner in enumerate(owners):
         news[link] = fresh[link] and (changed[owner] or not probes[owner]["repeating"])
@@ -69,7 +72,7 @@ def find_news(probes: Records, owners: Ints, fresh: Bools, differs: Bools) -> Bo
     return news
 
 
-@kernel
+@lean_kernel
 def _pooled_chance(probes: Records, age: int, changed: float, reached: float) -> float:
     for owner in range(len(probes)):
         changed += probes[owner]["changed"][age]
