@@ -6,7 +6,7 @@ it, and a reroute costs a tenth of a round. The excess is that bill over the bil
 knows each round in advance, less one.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -98,7 +98,7 @@ def _cost(delay: float, loss: float) -> float:
 
 @njit
 def _follow(rule: Floats, delays: Floats, lost: Ints, sent: int) -> Ints:
-    """Smooth delay and loss, shun a link that has failed until its hold-down ends, keep a margin."""
+    """Smooth delay and loss, shun a failed link until its hold-down ends, and keep a margin."""
     delay_gain, loss_gain, margin, hold_down, silent_to_fail = rule
     links = delays.shape[1]
     delay, loss, costs = delays[0].copy(), np.zeros(links), np.empty(links)
@@ -136,7 +136,15 @@ def _ours(delays: Floats, lost: Ints, sent: int) -> Ints:
     return np.array(chosen)
 
 
-def play(delays: Floats, trouble: Trouble, sent: int, seed: int) -> Outcome:
+def play(delays: Floats, trouble: Trouble, sent: int, seeds: Iterable[int]) -> Outcome:
+    """One case. The rival is the one rule that did best over all its seeds."""
+    *rules, ours = np.sum([_bills(delays, trouble, sent, seed) for seed in seeds], axis=0).tolist()
+    rival = min(rules)
+    return Outcome(ours[0] / rival[0], int(ours[1]), int(rival[1]))
+
+
+def _bills(delays: Floats, trouble: Trouble, sent: int, seed: int) -> list[tuple[float, int]]:
+    """The excess and the reroutes of each rule, and last of the router."""
     rng = np.random.default_rng(seed)
     loss = trouble(rng, delays.shape)
     lost, costs = rng.binomial(sent, loss), np.vectorize(_cost)(delays, loss)
@@ -150,20 +158,24 @@ def play(delays: Floats, trouble: Trouble, sent: int, seed: int) -> Outcome:
         penalties = stalls * RESTART_SECONDS * DARK_SECOND_MS + reroutes * 0.1 * ideal_ms
         return (costs[rounds, used].sum() + penalties) / len(rounds) / ideal_ms - 1, reroutes
 
-    rival, rival_reroutes = min(excess(_follow(rule, delays, lost, sent)) for rule in RULES)
-    ours, reroutes = excess(_ours(delays, lost, sent))
-    return Outcome(ours / rival, reroutes, rival_reroutes)
+    choices = *(_follow(rule, delays, lost, sent) for rule in RULES), _ours(delays, lost, sent)
+    return list(map(excess, choices))
 
 
-def report(recordings: Iterable[Floats], seeds: Iterable[int]) -> None:
-    """A case is one kind of trouble and one number of packets, over all recordings and seeds."""
-    header("Trouble", *(f"{sent} a report" for sent in PACKETS), "Worst run", "Reroutes ÷ rival's")
-    runs = [(delays, 100 * seed + k) for k, delays in enumerate(recordings) for seed in seeds]
+def report(recordings: Sequence[Floats], seeds: Sequence[int]) -> None:
+    """Each cell is a geometric mean over the recordings."""
+    header("Trouble", *(f"{sent} a report" for sent in PACKETS), "Worst case", "Reroutes ÷ rival's")
     every_ratio = []
     for name, trouble in TROUBLES.items():
-        cases = [[play(delays, trouble, sent, seed) for delays, seed in runs] for sent in PACKETS]
-        ratios, reroutes, rivals = np.transpose([each for case in cases for each in case])
-        means = (geometric_mean(each.ratio for each in case) for case in cases)
+        cells = [
+            [
+                play(delays, trouble, sent, [100 * seed + k for seed in seeds])
+                for k, delays in enumerate(recordings)
+            ]
+            for sent in PACKETS
+        ]
+        ratios, reroutes, rivals = np.transpose([case for cell in cells for case in cell])
+        means = (geometric_mean(case.ratio for case in cell) for cell in cells)
         row(
             name, *(f"{mean:.2f}" for mean in (*means, ratios.max(), reroutes.sum() / rivals.sum()))
         )

@@ -203,6 +203,11 @@ def _hindrances(
     for arc in path:
         if prices.states[arc] != LinkState.UP.code:
             notes.append(f"{arcs.keys[arc]} is {STATE_NAMES[prices.states[arc]].replace('_', ' ')}")
+        elif (
+            not prices.estimates.conditions["is_steady"][arc]
+            and snapshot.published.entries["last_resort"][flow]
+        ):
+            notes.append(f"{arcs.keys[arc]} has not been steady for long enough")
         elif last_resorts and arcs.is_last_resort[arc]:
             notes.append(f"{arcs.keys[arc]} is a last resort")
     passed = path if snapshot.finder.has_exits[flow] else path[:-1]

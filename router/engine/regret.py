@@ -25,7 +25,7 @@ from router.flow.search import END, rows_of
 
 DELAY, COST, TAUGHT, DOUBT = range(4)
 RECENT_ROUNDS = 300
-EXCUSED_DOUBTS = 3.0
+EXCUSED_DOUBTS = 2.0
 """`calm` does not move for a gain within the doubt of two paths' charges. That is at most this many
 times the doubt of the path that it holds, and the guard must not count it."""
 
@@ -105,9 +105,7 @@ class Ledger:
         if not self._terms or self._terms.access != prices.access or prices.restrictions.arcs:
             self._enrol(IS_ANSWERING[prices.estimates.conditions["state"]], bill.taught)
         paid = best = np.full(len(everyone), np.inf)
-        access = prices.access
-        if before != access:
-            access = access.with_ranks(np.maximum(before.ranks, access.ranks))
+        access = prices.access.and_also(before)
         if self._rounds or before.ranks.min() < Rank.NEVER:
             terms = self._terms_for(access)
             self._totals, self._rounds = self._totals + bill.costs, self._rounds + 1

@@ -86,12 +86,12 @@ def test_following_the_leader_pays_the_adversary_in_full():
 
 @pytest.mark.parametrize("regime", regimes.REGIMES)
 def test_auto_stays_near_the_best_rule_tuned_in_hindsight(regime):
-    scores = [
-        ratio_to_best_rule(regimes.PARALLEL, regimes.REGIMES[regime](np.random.default_rng(seed)))
-        for seed in range(3)
-    ]
+    """The seeds follow from the regime's name, so nobody picked them."""
+    seeds = np.random.SeedSequence(list(regime.encode())).spawn(5)
+    delays = (regimes.REGIMES[regime](np.random.default_rng(seed)) for seed in seeds)
+    ratios = [ratio_to_best_rule(regimes.PARALLEL, each).ratio for each in delays]
     # The median, because under heavy tails one draw can decide a whole run.
-    assert np.median([score.ratio for score in scores]) < (0.9 if regime == "cached" else 1.1)
+    assert np.median(ratios) < (0.9 if regime == "cached" else 1.1)
 
 
 def error(volumes, wanted):

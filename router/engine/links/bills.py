@@ -1,8 +1,9 @@
 """What a round cost on each arc, now that its delays are known.
 
 Learners and bounds remember the largest cost that they have seen, so one wild sample could cripple
-them for good. They are therefore shown at most twice the arc's recent peak. A real rise doubles the
-peak each round and is soon seen in full, and what a flow paid above that is added to its bound.
+them for good. They are therefore shown at most 1.5 times the arc's recent peak. A real rise lifts
+the peak with each report and is soon seen in full, and what a flow paid above that is added to its
+bound.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from router.engine.links.prices import Prices, Tariff
 from router.engine.saved import Renumbering, SavedPart
 from router.network.arcs import Arcs
 
-TAUGHT_IN_PEAKS = 2.0
+TAUGHT_IN_PEAKS = 1.5
 BELIEVED_IN_PEAKS = 30.0
 """A cost past this is taken for a fault of the probe, and regret too counts it as it is taught."""
 PEAK_FADING = 0.001
@@ -48,10 +49,12 @@ class Biller:
         else:
             delays = np.where(fresh, reported, estimates.forecast.delays)
             costs = delays + added
-        taught = costs
-        if np.count_nonzero(np.maximum(costs, latest) > TAUGHT_IN_PEAKS * peaks):
+        # The charge for a loss outlasts the report of it, and must not lift the peak again.
+        is_echo = (2 * prices.loss_charges > costs) & (estimates.conditions["latest_loss"] == 0)
+        taught, headroom = costs, np.where(is_echo, 1.0, TAUGHT_IN_PEAKS)
+        if np.count_nonzero(np.maximum(costs, latest) > headroom * peaks):
             usual = _usual_costs(peaks, latest)
-            taught, latest = (np.minimum(each, TAUGHT_IN_PEAKS * usual) for each in (costs, latest))
+            taught, latest = (np.minimum(each, headroom * usual) for each in (costs, latest))
             costs = np.where(costs > BELIEVED_IN_PEAKS * usual, taught, costs)
         self._peaks = np.where(fresh, np.maximum(taught, peaks * (1 - PEAK_FADING)), peaks)
         return Bill(delays, costs, taught, latest)

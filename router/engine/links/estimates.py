@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import duplicate
-from router.engine.links import loss, verdicts
+from router.engine.links import verdicts
 from router.engine.links.cadence import ASSUMED_PERIOD_SECONDS, OVERDUE_IN_PERIODS
-from router.engine.links.loss import Loss
+from router.engine.links.loss import NO_BELIEF, Belief, Loss
 from router.engine.links.outages import Outages
 from router.engine.links.probes import NO_PROBE
 from router.engine.links.reports import Reports
@@ -56,6 +56,7 @@ class Estimator:
         self._arcs, self._every_arc = arcs, np.arange(len(arcs))
         self._views, self._losses = ProbeView.rows(len(arcs)), Loss.rows(len(arcs))
         self._conditions, self._outages = Condition.rows(len(arcs)), Outages.rows(len(arcs))
+        self._beliefs, self._spare_belief = Belief.rows(0), 0
         self._forecaster = Forecaster(arcs.tails, len(arcs.node_index))
 
     def current(self) -> LinkEstimates:
@@ -64,14 +65,19 @@ class Estimator:
 
     def update(self, reports: Reports) -> LinkEstimates:
         """Take in a round that has closed."""
-        self._views, self._losses = self._tables_for(reports)
-        conditions, tuning, arcs = self._conditions, loss.TUNING, self._every_arc
-        probes, events = (self._views, self._losses, *reports[:3]), np.empty_like(arcs)
-        any_is_late = verdicts.hear_probes(*probes[:4], tuning)
+        conditions, arcs, events = self._conditions, self._every_arc, np.empty_like(self._every_arc)
+        self._views, self._losses, *_ = probes = self._tables_for(reports)
+        heard, self._spare_belief, any_is_late = verdicts.hear_probes(probes, 0, self._spare_belief)
+        while heard < len(reports.tallies):
+            self._drop_unused_beliefs()
+            self._beliefs = Belief.extended(self._beliefs, 2 * len(self._beliefs) + 2)
+            probes = *probes[:2], self._beliefs, *probes[3:]
+            heard, self._spare_belief, is_late = verdicts.hear_probes(
+                probes, heard, self._spare_belief
+            )
+            any_is_late |= is_late
         excused = self._excused(reports) if any_is_late else np.zeros(len(arcs), np.bool_)
-        verdicts.hear_links(
-            conditions, self._outages, probes, self._arcs.twins, excused, tuning, events
-        )
+        verdicts.hear_links(conditions, self._outages, probes, self._arcs.twins, excused, events)
         fresh, reborn, delays = self._advance(arcs, events)
         if np.count_nonzero(reborn):
             self._forecaster.forget(positions_of(reborn))
@@ -84,7 +90,7 @@ class Estimator:
 
     def newly_failed(self, open_round: Reports, suspects: Iterable[int]) -> Ints:
         """The arcs that a round shows to be down before it has closed. Changes nothing."""
-        probes = *self._tables_for(open_round), *open_round[:3]
+        probes = self._tables_for(open_round)
         failed = verdicts.find_failed(np.fromiter(suspects, np.int64), probes, self._arcs.twins)
         states = self._conditions["state"][failed]
         return np.unique(failed[NEXT_STATES[states, FAILURE] != states])
@@ -140,6 +146,7 @@ class Estimator:
         return {
             "views": ProbeView.save(self._views),
             "losses": Loss.save(self._losses),
+            "beliefs": Belief.save(self._beliefs[: self._spare_belief]),
             "conditions": Condition.save(self._conditions),
             "outages": Outages.save(self._outages),
             **self._forecaster.save(),
@@ -150,12 +157,16 @@ class Estimator:
         self._views, self._losses = ProbeView.rows(probes), Loss.rows(probes)
         ProbeView.restore(self._views, saved["views"], moved.probes)
         Loss.restore(self._losses, saved["losses"], moved.probes)
+        self._beliefs = Belief.rows(len(saved["beliefs"].get("weights", ())))
+        Belief.restore(self._beliefs, saved["beliefs"], np.arange(len(self._beliefs)))
+        self._losses["belief"][self._losses["belief"] >= len(self._beliefs)] = NO_BELIEF
+        self._drop_unused_beliefs()
         Condition.restore(self._conditions, saved["conditions"], moved.arcs)
         Outages.restore(self._outages, saved["outages"], moved.arcs)
         self._forecaster.restore(saved, moved.arcs, moved.nodes)
 
-    def _tables_for(self, reports: Reports) -> tuple[Records, Records]:
-        """The views and loss counts, with a blank row for each probe that is new."""
+    def _tables_for(self, reports: Reports) -> verdicts.ProbeTables:
+        """With a blank row for each probe that is new."""
         views, losses, count = self._views, self._losses, len(reports.tallies)
         if len(views) < count or reports.replaced:
             views, losses = (
@@ -164,7 +175,15 @@ class Estimator:
             )
             views.put(reports.replaced, ProbeView.rows(1))
             losses.put(reports.replaced, Loss.rows(1))
-        return views, losses
+        return views, losses, self._beliefs, reports.tallies, reports.cadences, reports.chains
+
+    def _drop_unused_beliefs(self) -> None:
+        owners = positions_of(self._losses["belief"] != NO_BELIEF)
+        self._beliefs = self._beliefs.take((self._losses["belief"][owners, None] + [0, 1]).ravel())
+        self._losses["belief"][owners], self._spare_belief = (
+            2 * np.arange(len(owners)),
+            2 * len(owners),
+        )
 
     def _advance(self, arcs: Ints, events: Ints) -> tuple[Bools, Bools, Floats]:
         table = NEXT_STATES, IS_ANSWERING

@@ -1,90 +1,215 @@
 """One probe's loss rate, from its counts of packets.
 
-The rate is lost ÷ sent over a long memory, so chance barely moves it. Beside it run four of Page's
-cumulative-sum tests, each for the rate having become some times higher or lower. When one finds the
-recent counts implausible under the old rate, the memory is cut back to where it saw them change.
+Some links lose at a steady rate, and then only a long memory can tell 1% from 2%. Others lose in
+bursts, and then the last few packets say most. So several models of the link run side by side, each
+a steady rate with bursts that start at its own pace, and each is believed as far as it has
+predicted the counts. On a steady link chance barely moves the estimate, and a burst moves it within
+seconds.
 
-The same counts say whether a run of unanswered packets is bad luck or an outage.
+The same models say whether a run of unanswered packets is bad luck or an outage.
 """
 
-from math import lgamma, log, sqrt
-from typing import NamedTuple
+from math import exp, lgamma, log, sqrt
 
 import numpy as np
 
+from router.arrays import Records
 from router.columns import Columns
 from router.flow.jit import lean_kernel
 
-ODDS_RATIOS = (40.0, 4.0, 1 / 4, 1 / 40)
-"""The changes that are tested for. Others are caught by the nearest test, a little later."""
+MODELS = np.array(
+    [
+        # Prior, short and long bursts a round, prior lost packets, and memory in packets.
+        (0.50, 0.0, 0.0, 0.4, 30_000),  # Steady.
+        (0.05, 0.0, 0.0, 0.4, 1_000),  # Steady, but it changes.
+        (0.13, 3e-3, 2e-5, 0.02, 30_000),  # Clean, with short bursts.
+        (0.03, 2e-2, 2e-5, 0.4, 30_000),  # Many short bursts.
+        (0.13, 2e-5, 7e-4, 0.02, 30_000),  # Clean, with long bursts.
+        (0.13, 2e-5, 4e-3, 0.02, 30_000),  # Many long bursts.
+        (0.03, 6e-3, 1.4e-3, 0.4, 30_000),  # Some of everything.
+    ]
+)
+"""They need only span what links do. A factor of 3 in any one figure moves the scores by 1%."""
+PRIOR, SHORT_BURSTS, LONG_BURSTS, PRIOR_LOST, MEMORY = range(5)
+PRIOR_SENT = 30.0
+BURST_LOSSES = np.array([0.04, 0.1, 0.22, 0.45])
+BURST_ROUNDS = np.array([3.0, 60.0])
+BURST_SHARES = np.array([[0.05, 0.2, 0.35, 0.4], [0.3, 0.35, 0.3, 0.05]])
+"""How often a short burst, and a long one, has each of `BURST_LOSSES`."""
+LEAST_BELIEF = 1e-5
+"""Each model keeps this share of its prior, so that it can come back when the link changes."""
+BURST_HALF_COUNTED_AT = 0.05
+"""A burst that is less likely than this counts for less than its chance, or it would move
+routes."""
+LOST_IN_A_BURST, LATELY_PACKETS = 1.5, 30.0
+"""Until a link has lost more than this at once, a lost packet is taken for bad luck."""
+FORGIVEN_IN_PACKETS, LEAST_KEPT_IN_A_ROUND = 15.0, 0.6
+"""The rate falls no faster than this, so that a lucky second does not bring flows back."""
+BURST_DOUBT = 0.35
+"""The share of a burst's standard deviation that goes into the doubt. At 1, bursts are left
+late."""
+
 MOST_PACKETS_IN_A_ROUND = 200.0
 """A round counts for no more than this, so that no one report can outweigh the rest."""
 ASSUMED_PACKETS = 4.0
 """What a report with no `sent` counts for, until its losses show that it rests on more."""
 MOST_LOSS = 0.95
-PRIOR_LOST, LEAST_PACKETS = 0.25, 50.0
-"""Chances are worked out as if this had been lost too, and at least this many sent. So a new link
-is down after three unanswered packets."""
+NEW_LINK_LOST, NEW_LINK_SENT = 0.25, 50.0
+"""What is assumed of a link that has lost nothing. So a new one is down after three lost
+packets."""
 SECONDS_BETWEEN_FALSE_OUTAGES = 86_400.0
 LARGEST_FALSE_OUTAGE_CHANCE = 1e-3
-
-
-class Tuning(NamedTuple):
-    """The tuned constants. Each ends with its weight, as `make bench-tuning` measures it."""
-
-    surprise_to_forget: float = 8.0
-    """The log of how much likelier the counts must be under a new rate."""
-    remembered_packets: float = 5000.0
-    """The memory of a rate that does not change, and at least 100 rounds."""
-    clean_packets: float = 4.0
-    """Added to those sent, so that the very first counts are not taken at their word."""
-
-
-TUNING = Tuning()
+NO_BELIEF = -1
 
 
 class Loss(Columns):
     """For each probe."""
 
-    lost = 0.0
+    rate = 0.0
+    doubt = 0.0
+    rounds = 0.0
     sent = 0.0
-    lost_before = 0.0
-    """As they were before the latest round, which may hold the start of an outage."""
-    sent_before = 0.0
+    lost_lately = 0.0
+    has_had_burst = False
     assumed_packets = ASSUMED_PACKETS
-    is_testing = False
-    surprise = np.zeros(len(ODDS_RATIOS))
-    lost_since = np.zeros(len(ODDS_RATIOS))
-    """Since each test's surprise was last 0."""
-    sent_since = np.zeros(len(ODDS_RATIOS))
+    belief = NO_BELIEF
+    """The first of its two `Belief` rows. Most probes never lose a packet, and have none."""
+
+
+class Belief(Columns):
+    """A probe has one as of now, and one from before the latest round, in case an outage began."""
+
+    weights = np.zeros(len(MODELS))
+    lost = np.zeros(len(MODELS))
+    """Outside bursts, as is `sent`."""
+    sent = np.zeros(len(MODELS))
+    bursts = np.zeros((len(MODELS), *BURST_SHARES.shape))
+    """The chance of each kind in the next round."""
 
 
 @lean_kernel
-def count(loss: np.void, lost: float, sent: float, tuning: Tuning) -> None:
-    """Enter a round's packets."""
+def count(loss: np.void, beliefs: Records, lost: float, sent: float) -> None:
+    """Enter a round's packets. A probe that has lost any must have been given its rows."""
+    row = loss["belief"]
+    if row != NO_BELIEF:
+        if beliefs[row]["weights"][0] == 0:
+            _begin(loss, beliefs[row])
+        beliefs[row + 1] = beliefs[row]
+        _update(beliefs[row], lost, sent)
+        loss["lost_lately"] = loss["lost_lately"] * exp(-sent / LATELY_PACKETS) + lost
+        lingering = loss["rate"] * max(exp(-sent / FORGIVEN_IN_PACKETS), LEAST_KEPT_IN_A_ROUND)
+        _sum_up(loss, beliefs[row])
+        if loss["has_had_burst"]:
+            loss["rate"] = max(loss["rate"], lingering)
+    loss["rounds"] += 1
+    loss["sent"] = min(loss["sent"] + min(sent, MOST_PACKETS_IN_A_ROUND), MODELS[0, MEMORY])
+
+
+@lean_kernel
+def _begin(loss: np.void, belief: np.void) -> None:
+    """What the models would believe had they watched the clean rounds so far."""
+    packets, total = loss["sent"] / max(loss["rounds"], 1.0) + 1e-9, 0.0
+    for model in range(len(MODELS)):
+        sent = belief["sent"][model] = min(loss["sent"], MODELS[model, MEMORY])
+        surprise = MODELS[model, PRIOR_LOST] * log(1 + sent / PRIOR_SENT)
+        for length in range(len(BURST_ROUNDS)):
+            for level in range(len(BURST_LOSSES)):
+                starts = MODELS[model, SHORT_BURSTS + length] * BURST_SHARES[length, level]
+                unseen = (1 - BURST_LOSSES[level]) ** packets
+                chance = starts / (1 - unseen * (1 - 1 / BURST_ROUNDS[length]))
+                chance = belief["bursts"][model, length, level] = min(
+                    chance, starts * (1 + loss["rounds"])
+                )
+                surprise += loss["rounds"] * chance * (1 - unseen)
+        belief["lost"][model] = 0.0
+        belief["weights"][model] = MODELS[model, PRIOR] * (exp(-surprise) + LEAST_BELIEF)
+        total += belief["weights"][model]
+    for model in range(len(MODELS)):
+        belief["weights"][model] /= total
+
+
+@lean_kernel
+def _update(belief: np.void, lost: float, sent: float) -> None:
+    """Weigh the models and their bursts by Bayes' rule, and look one round ahead."""
     if sent > MOST_PACKETS_IN_A_ROUND:
         lost, sent = lost * MOST_PACKETS_IN_A_ROUND / sent, MOST_PACKETS_IN_A_ROUND
-    loss["lost_before"], loss["sent_before"] = loss["lost"], loss["sent"]
-    kept = 1 - min(sent / tuning.remembered_packets, 0.01)
-    loss["lost"], loss["sent"] = kept * loss["lost"] + lost, kept * loss["sent"] + sent
-    loss["is_testing"] |= lost > 0
-    if not loss["is_testing"]:  # Most links have never lost a packet.
-        return
-    rate = (loss["lost_before"] + PRIOR_LOST) / (loss["sent_before"] + tuning.clean_packets)
-    strongest, surprises = 0, loss["surprise"]
-    for test in range(len(ODDS_RATIOS)):
-        ratio = ODDS_RATIOS[test]
-        surprises[test] += lost * log(ratio) - sent * log(1 + rate * (ratio - 1))
-        loss["lost_since"][test] += lost
-        loss["sent_since"][test] += sent
-        if surprises[test] <= 0:
-            surprises[test] = loss["lost_since"][test] = loss["sent_since"][test] = 0.0
-        if surprises[test] > surprises[strongest]:
-            strongest = test
-    if surprises[strongest] > tuning.surprise_to_forget:
-        loss["lost"], loss["sent"] = loss["lost_since"][strongest], loss["sent_since"][strongest]
-        for test in range(len(ODDS_RATIOS)):
-            surprises[test] = loss["lost_since"][test] = loss["sent_since"][test] = 0.0
+    weights, bursts, total = belief["weights"], belief["bursts"], 0.0
+    fits = (
+        _fit(BURST_LOSSES[0], lost, sent),
+        _fit(BURST_LOSSES[1], lost, sent),
+        _fit(BURST_LOSSES[2], lost, sent),
+        _fit(BURST_LOSSES[3], lost, sent),
+    )
+    for model in range(len(MODELS)):
+        calm, evidence = 1.0, 0.0
+        for length in range(len(BURST_ROUNDS)):
+            for level in range(len(BURST_LOSSES)):
+                calm -= bursts[model, length, level]
+                evidence += bursts[model, length, level] * fits[level]
+        past = belief["lost"][model] + MODELS[model, PRIOR_LOST], belief["sent"][model] + PRIOR_SENT
+        calm = max(calm, 0.0) * _fit(past[0] / past[1], lost, sent) + 1e-300
+        evidence += calm
+        weights[model] *= evidence
+        total, calm = total + weights[model], calm / evidence
+        kept = 1 - min(sent / MODELS[model, MEMORY], 0.05)
+        belief["lost"][model] = kept * belief["lost"][model] + calm * lost
+        belief["sent"][model] = kept * belief["sent"][model] + calm * sent
+        for length in range(len(BURST_ROUNDS)):
+            goes_on, starts = (
+                1 - 1 / BURST_ROUNDS[length],
+                calm * MODELS[model, SHORT_BURSTS + length],
+            )
+            for level in range(len(BURST_LOSSES)):
+                now = bursts[model, length, level] * fits[level] / evidence
+                bursts[model, length, level] = now * goes_on + starts * BURST_SHARES[length, level]
+    for model in range(len(MODELS)):
+        weights[model] += LEAST_BELIEF * (total * MODELS[model, PRIOR] - weights[model])
+        weights[model] /= total
+
+
+@lean_kernel
+def _fit(rate: float, lost: float, sent: float) -> float:
+    return exp(lost * log(rate) + (sent - lost) * log(1 - rate))
+
+
+@lean_kernel
+def _sum_up(loss: np.void, belief: np.void) -> None:
+    """Set the next round's rate, and its doubt. Prices go by odds, so those are averaged."""
+    steady = steady_doubt = usual = burst = burst_squares = burst_chance = 0.0
+    for model in range(len(MODELS)):
+        weight, lost, calm = belief["weights"][model], belief["lost"][model], 1.0
+        for length in range(len(BURST_ROUNDS)):
+            for level in range(len(BURST_LOSSES)):
+                chance, odds = belief["bursts"][model, length, level], _odds(BURST_LOSSES[level])
+                starts = min(
+                    chance, MODELS[model, SHORT_BURSTS + length] * BURST_SHARES[length, level]
+                )
+                calm, usual, going = (
+                    calm - chance,
+                    usual + weight * starts * odds,
+                    weight * (chance - starts),
+                )
+                burst_chance, burst = burst_chance + going, burst + going * odds
+                burst_squares += going * odds**2
+        odds = weight * max(calm, 0.0) * _odds(lost / (belief["sent"][model] + PRIOR_SENT))
+        # Poisson's error, by which one lost packet is all doubt.
+        steady, steady_doubt = (
+            steady + odds,
+            steady_doubt + odds * min(1.0, 1 / sqrt(max(lost, 1e-9))),
+        )
+    counted = burst_chance / (burst_chance + BURST_HALF_COUNTED_AT)
+    loss["has_had_burst"] |= loss["lost_lately"] > LOST_IN_A_BURST and burst_chance > 0.5
+    if not loss["has_had_burst"]:
+        counted, steady_doubt = 0.0, steady_doubt + usual
+    burst_doubt = BURST_DOUBT * counted * min(burst, sqrt(max(burst_squares - burst**2, 0.0)))
+    odds = min(steady + usual + counted * burst, _odds(MOST_LOSS))
+    loss["rate"] = odds / (1 + odds)
+    loss["doubt"] = sqrt(steady_doubt**2 + burst_doubt**2) / (1 + odds)
+
+
+@lean_kernel
+def _odds(rate: float) -> float:
+    return rate / (1 - rate)
 
 
 @lean_kernel
@@ -97,31 +222,42 @@ def packets_behind(loss: np.void, share_lost: float) -> float:
 
 
 @lean_kernel
-def is_outage(loss: np.void, unanswered: float, period_seconds: float) -> bool:
+def chance_of_run(loss: np.void, beliefs: Records, packets: float) -> float:
+    """That a live link loses so many in a row, going by what was known before the latest round."""
+    if packets == np.inf:
+        return 0.0
+    if loss["belief"] == NO_BELIEF:
+        return _all_lost(NEW_LINK_LOST, loss["sent"], packets)
+    belief, total = beliefs[loss["belief"] + 1], 0.0
+    for model in range(len(MODELS)):
+        calm, chance = 1.0, 0.0
+        for length in range(len(BURST_ROUNDS)):
+            for level in range(len(BURST_LOSSES)):
+                calm -= belief["bursts"][model, length, level]
+                chance += belief["bursts"][model, length, level] * BURST_LOSSES[level] ** packets
+        lost = belief["lost"][model] + min(MODELS[model, PRIOR_LOST], NEW_LINK_LOST)
+        chance += max(calm, 0.0) * _all_lost(lost, belief["sent"][model], packets)
+        total += belief["weights"][model] * chance
+    return total
+
+
+@lean_kernel
+def _all_lost(lost: float, sent: float, packets: float) -> float:
+    """The beta-binomial chance, which allows for the rate itself being uncertain."""
+    sent = max(sent + 1, NEW_LINK_SENT)
+    return exp(lgamma(lost + packets) - lgamma(lost) + lgamma(sent) - lgamma(sent + packets))
+
+
+@lean_kernel
+def is_outage(loss: np.void, beliefs: Records, unanswered: float, period_seconds: float) -> bool:
     """Whether a live link would lose so many packets in a row less than once a day."""
-    if unanswered < 2 or unanswered == np.inf:
-        return unanswered >= 2
-    lost, sent = loss["lost_before"] + PRIOR_LOST, max(loss["sent_before"] + 1, LEAST_PACKETS)
-    # The beta-binomial chance, which allows for the rate itself being uncertain.
-    chance = lgamma(lost + unanswered) - lgamma(lost) + lgamma(sent) - lgamma(sent + unanswered)
-    return chance < log(
-        min(period_seconds / SECONDS_BETWEEN_FALSE_OUTAGES, LARGEST_FALSE_OUTAGE_CHANCE)
-    )
+    rare = min(period_seconds / SECONDS_BETWEEN_FALSE_OUTAGES, LARGEST_FALSE_OUTAGE_CHANCE)
+    return unanswered >= 2 and chance_of_run(loss, beliefs, unanswered) < rare
 
 
 @lean_kernel
-def blame_on_outage(loss: np.void) -> None:
+def blame_on_outage(loss: np.void, beliefs: Records) -> None:
     """What the round before an outage lost was the outage's start, and says nothing of the rate."""
-    loss["lost"], loss["sent"] = loss["lost_before"], loss["sent_before"]
-
-
-@lean_kernel
-def rate_and_doubt(lost: float, sent: float, tuning: Tuning) -> tuple[float, float]:
-    """The rate, and its standard error on the low side, where two never pass the rate itself."""
-    rate = min(lost / (sent + tuning.clean_packets), MOST_LOSS)
-    return rate, rate * (0.5 if lost <= 1 else (sqrt(lost) - 0.5) / lost)
-
-
-@lean_kernel
-def highest_plausible_rate(loss: np.void) -> float:
-    return float((loss["lost"] + 3 * sqrt(loss["lost"]) + 4) / (loss["sent"] + 1))
+    if loss["belief"] != NO_BELIEF:
+        beliefs[loss["belief"]] = beliefs[loss["belief"] + 1]
+        _sum_up(loss, beliefs[loss["belief"]])

@@ -1,8 +1,9 @@
 """How often a link goes out, and how long it is held back when it returns.
 
-One outage says nothing of the next, so it takes two to make a rate. Of the rates over the last two
-outages, the last three and so on, the highest counts: a link that has just begun to flap is not
-excused by the good months before. Time is the link's own uptime, so the rate falls as it stays up.
+One outage says nothing of the next, so it takes two to make a rate. The rate is that over the
+link's whole record, or over its last few outages if that is higher even with a standard error taken
+off: a link that has just begun to flap is not excused by the good months before. Time is the link's
+own uptime, so the rate falls as it stays up.
 """
 
 from math import sqrt
@@ -16,9 +17,12 @@ OUTAGES_KEPT = 8
 OVER_AFTER_GAPS, OVER_AFTER_PERIODS = 8, 30
 """A run of outages is over once the link has been up for this many of its usual gaps and periods.
 At the same rate, that would happen by chance one time in three thousand."""
-RECENT_IN_PERIODS = 200
-"""Each outage within this much uptime, after the first, doubles the hold from 2 periods."""
-LONGEST_HOLD_SECONDS = 900.0
+RELAPSE_IN_PERIODS = 10
+"""An outage within this of the end of the last one's hold doubles the hold, from 4 periods."""
+LONGEST_HOLD_IN_PERIODS = 32
+"""A hold overrules any price, so it is short. The price of outages does the rest."""
+UNSTEADY_IN_PERIODS, STEADY_AFTER_GAPS = 300, 1.5
+"""After three outages within the first, a link must outlast its last gap to be steady again."""
 
 
 class Outages(Columns):
@@ -26,31 +30,47 @@ class Outages(Columns):
 
     uptime_seconds = 0.0
     hold_seconds = 0.0
+    """What is left of it."""
+    last_hold_seconds = 0.0
     began = np.full(OUTAGES_KEPT, -np.inf)
     """The uptime at each, the latest first."""
 
 
 @lean_kernel
 def note_outage(outages: np.void, period_seconds: float) -> None:
-    began, now, recent = outages["began"], outages["uptime_seconds"], 1
+    began, now, hold = outages["began"], outages["uptime_seconds"], 0.0
+    if now - began[0] <= outages["last_hold_seconds"] + RELAPSE_IN_PERIODS * period_seconds:
+        hold = max(2 * outages["last_hold_seconds"], 4 * period_seconds)
+    outages["last_hold_seconds"] = min(hold, LONGEST_HOLD_IN_PERIODS * period_seconds)
+    outages["hold_seconds"] = outages["last_hold_seconds"]
     for k in range(OUTAGES_KEPT - 1, 0, -1):
         began[k] = began[k - 1]
-        recent += now - began[k] < RECENT_IN_PERIODS * period_seconds
     began[0] = now
-    longest = max(LONGEST_HOLD_SECONDS, 4 * period_seconds)
-    outages["hold_seconds"] = min(period_seconds * 2.0**recent, longest) if recent > 1 else 0.0
 
 
 @lean_kernel
-def outage_rate(outages: np.void, period_seconds: float) -> tuple[float, float]:
-    """Outages for each second up, and its standard error."""
-    began, now, rate, doubt = outages["began"], outages["uptime_seconds"], 0.0, 0.0
+def is_steady(outages: np.void, period_seconds: float) -> bool:
+    """Whether a flow should leave a last resort for this link."""
+    began, now = outages["began"], outages["uptime_seconds"]
+    is_flapping = began[2] > began[0] - UNSTEADY_IN_PERIODS * period_seconds
+    has_outlasted = not is_flapping or now - began[0] > STEADY_AFTER_GAPS * (began[0] - began[1])
+    return bool(outages["hold_seconds"] == 0 and has_outlasted)
+
+
+@lean_kernel
+def outage_rate(outages: np.void, period_seconds: float) -> float:
+    """Outages for each second up."""
+    began, now, rate = outages["began"], outages["uptime_seconds"], 0.0
     for gaps in range(1, OUTAGES_KEPT):
         if began[gaps] == -np.inf:
             break
-        usual_gap = (began[0] - began[gaps]) / gaps
-        is_over = now - began[0] > OVER_AFTER_GAPS * usual_gap + OVER_AFTER_PERIODS * period_seconds
-        over_these = gaps / (now - began[gaps] + period_seconds)
-        if not is_over and over_these > rate:
-            rate, doubt = over_these, over_these / (1 + sqrt(gaps))
-    return rate, doubt
+        quiet, usual_gap = now - began[0], (began[0] - began[gaps]) / gaps
+        if quiet <= OVER_AFTER_GAPS * usual_gap + OVER_AFTER_PERIODS * period_seconds:
+            lately = gaps / (now - began[gaps] + period_seconds)
+            rate = max(rate, lately * (1 - 1 / sqrt(gaps + 1)))
+        if gaps == OUTAGES_KEPT - 1 or began[gaps + 1] == -np.inf:
+            since = began[gaps] if gaps == OUTAGES_KEPT - 1 else 0.0
+            usual_gap = (began[0] - since) / gaps
+            if quiet <= OVER_AFTER_GAPS * usual_gap + OVER_AFTER_PERIODS * period_seconds:
+                rate = max(rate, gaps / (now - since + period_seconds))
+    return rate

@@ -38,6 +38,10 @@ class Access:
     def with_ranks(self, ranks: Ints) -> "Access":
         return Access(ranks, self.closed, self.drained)
 
+    def and_also(self, other: "Access") -> "Access":
+        """With each arc at the worse of its two ranks."""
+        return self if self == other else self.with_ranks(np.maximum(self.ranks, other.ranks))
+
     def allows_more_than(self, other: "Access") -> bool:
         """In any one place."""
         return self != other and bool(
@@ -128,15 +132,13 @@ def _price(
             link = conditions[arc]
             per_loss = 100 * (loss_ms + loss_delays * levels[arc]) / (1 - link["loss"])
             dark_seconds = link["period_seconds"] + RESTART_SECONDS
-            most_outages = LARGEST_DARK_SHARE / dark_seconds
-            per_outage = DARK_SECOND_MS * dark_seconds
-            loss, jitter = per_loss * link["loss"], jitter_rate * link["jitter_ms"]
-            charge = loss + jitter + per_outage * min(link["outages_per_second"], most_outages)
-            variance = (
-                (per_loss * link["loss_doubt"]) ** 2
-                + (jitter_rate * link["jitter_doubt_ms"]) ** 2
-                + (per_outage * min(link["outages_doubt"], most_outages / 2)) ** 2
-            )
+            dark_share = min(link["outages_per_second"] * dark_seconds, LARGEST_DARK_SHARE)
+            loss = per_loss * link["loss"] + DARK_SECOND_MS * link["suspicion"]
+            jitter = jitter_rate * link["jitter_ms"]
+            charge = loss + jitter + DARK_SECOND_MS * dark_share
+            variance = (per_loss * link["loss_doubt"]) ** 2 + (
+                jitter_rate * link["jitter_doubt_ms"]
+            ) ** 2
             figures[0, kind, arc] = delays[arc] + extras[arc] + charge
             figures[1, kind, arc] = levels[arc] + extras[arc] + charge
             figures[2, kind, arc], figures[3, kind, arc] = charge, np.sqrt(variance)

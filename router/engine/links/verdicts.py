@@ -15,7 +15,7 @@ from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns
 from router.engine.links import loss as losses
 from router.engine.links.cadence import OVERDUE_IN_PERIODS
-from router.engine.links.outages import note_outage, outage_rate
+from router.engine.links.outages import is_steady, note_outage, outage_rate
 from router.engine.links.probes import NO_PROBE
 from router.engine.links.states import EARLY_REPLY, FAILURE, NO_NEWS, REPLY, SILENCE, LinkState
 from router.flow.jit import kernel, lean_kernel
@@ -25,9 +25,16 @@ JITTER_MEMORY = 64
 """In reports. It is long enough that two links of equal jitter look equal, to within a tenth."""
 LARGEST_JITTER_IN_USUAL, LARGEST_JITTER_IN_DELAYS = 4.0, 1.0
 """The most that one report's jitter counts for, so that a lone spike does not pass for jitter."""
+JITTER_DOUBT = 1.5
+"""Successive differences are not independent, so their mean is this much less sure than it
+looks."""
+ASSUMED_OUTAGES_PER_SECOND = 1e-4
+"""Of a link with no record, once two packets in a row are lost. One lost packet proves nothing."""
+LEAST_SUSPICION = 0.1
+"""Less than this is let pass, or chance would move routes."""
 
-ProbeTables = tuple[Records, Records, Records, Records, Ints]
-"""Views, loss counts, tallies, cadences and chains."""
+ProbeTables = tuple[Records, Records, Records, Records, Records, Ints]
+"""Views, losses, beliefs, tallies, cadences and chains."""
 
 
 class ProbeView(Columns):
@@ -61,43 +68,60 @@ class Condition(Columns):
     jitter_ms = 0.0
     jitter_doubt_ms = 0.0
     outages_per_second = 0.0
-    outages_doubt = 0.0
+    is_steady = True
+    suspicion = 0.0
+    """The chance that it is down already."""
     grace_seconds = 0.0
     """How much longer it may have no current probe before it counts as silent."""
 
 
 @lean_kernel
-def hear_probes(
-    views: Records, counts: Records, tallies: Records, cadences: Records, tuning: losses.Tuning
-) -> bool:
-    """Bring each probe's view and loss up to the end of the round. True if any probe is late."""
+def hear_probes(probes: ProbeTables, start: int, spare_belief: int) -> tuple[int, int, bool]:
+    """Bring each probe's view and loss up to the end of the round, from `start` on.
+
+    It stops early if it runs out of rows for beliefs. Returns where it stopped, the next spare row,
+    and whether any probe is late.
+    """
+    views, counts, beliefs, tallies, cadences, _ = probes
     any_is_late = False
-    for probe in range(len(tallies)):
+    for probe in range(start, len(tallies)):
         view, loss, tally = views[probe], counts[probe], tallies[probe]
         period = cadences[probe]["period_seconds"]
         any_is_late |= cadences[probe]["reports"] > 0 and not cadences[probe]["is_on_time"]
         if tally["delay_ms"] >= 0:
             missed = view["unanswered"] + tally["missed"]
-            if not view["has_failed"] and missed and losses.is_outage(loss, missed, period):
-                view["has_failed"] = True
-                losses.blame_on_outage(loss)
+            if missed and not view["has_failed"]:
+                _judge_run(view, loss, beliefs, missed, period)
             lost, sent = tally["lost"], tally["sent"]
             if sent == 0:
                 sent = losses.packets_behind(loss, tally["loss"])
                 lost = sent * tally["loss"]
-            if view["has_failed"]:  # What this round lost was the outage's end.
-                losses.count(loss, 0.0, sent - lost, tuning)
-            else:
-                losses.count(loss, lost + missed, sent + missed, tuning)
+            # What the first round after an outage lost was the outage's end.
+            lost, sent = (
+                (0.0, sent - lost) if view["has_failed"] else (lost + missed, sent + missed)
+            )
+            if lost > 0 and loss["belief"] == losses.NO_BELIEF:
+                if spare_belief == len(beliefs):
+                    return probe, spare_belief, any_is_late
+                loss["belief"], spare_belief = spare_belief, spare_belief + 2
+            losses.count(loss, beliefs, lost, sent)
             _track_jitter(view, tally)
             view["delay_ms"], view["loss"] = tally["delay_ms"], tally["loss"]
             view["unanswered"], view["has_failed"] = 0.0, False
         if tally["unanswered"] > 0:
             view["unanswered"] += tally["unanswered"]
-            if not view["has_failed"] and losses.is_outage(loss, view["unanswered"], period):
-                view["has_failed"] = True
-                losses.blame_on_outage(loss)
-    return any_is_late
+            if not view["has_failed"]:
+                _judge_run(view, loss, beliefs, view["unanswered"], period)
+    return len(tallies), spare_belief, any_is_late
+
+
+@lean_kernel
+def _judge_run(
+    view: np.void, loss: np.void, beliefs: Records, packets: float, period: float
+) -> None:
+    view["has_failed"] = losses.is_outage(loss, beliefs, packets, period)
+    if view["has_failed"]:
+        losses.blame_on_outage(loss, beliefs)
 
 
 @lean_kernel
@@ -119,11 +143,10 @@ def hear_links(
     probes: ProbeTables,
     twins: Ints,
     excused: Bools,
-    tuning: losses.Tuning,
     events: Ints,
 ) -> None:
     """Update each arc's figures from its probes, and put in `events` what the round says of it."""
-    views, counts, tallies, cadences, chains = probes
+    views, counts, _, tallies, cadences, chains = probes
     for arc in range(len(conditions)):
         link, record, first, events[arc] = conditions[arc], outages[arc], arc, NO_NEWS
         if not _has_current_probe(cadences, chains, arc):
@@ -135,7 +158,7 @@ def hear_links(
                 continue
             first = twins[arc]
 
-        passing, has_reply, has_hope, most_loss = 0, False, False, 1.0
+        passing, has_reply, has_hope, all_have_runs = 0, False, False, True
         delay = latest_loss = jitter = jitter_samples = elapsed = 0.0
         probe, period, reported_at = first, np.inf, -np.inf
         while probe != NO_PROBE:
@@ -150,37 +173,66 @@ def hear_links(
                     delay, latest_loss = delay + view["delay_ms"], latest_loss + view["loss"]
                     jitter += view["jitter_ms"]
                     jitter_samples += view["jitter_samples"]
-                    if chains[first] != NO_PROBE:
-                        most_loss = min(most_loss, losses.highest_plausible_rate(counts[probe]))
+                    all_have_runs &= view["unanswered"] > 0
             probe = chains[probe]
-        link["period_seconds"], link["reported_at"], link["grace_seconds"] = (
-            period,
-            reported_at,
-            0.0,
-        )
+        link["period_seconds"], link["reported_at"] = period, reported_at
+        link["grace_seconds"] = link["suspicion"] = 0.0
         if not has_hope:
             events[arc], link["is_borrowed"] = FAILURE, first != arc
         if not passing:
             continue
         record["uptime_seconds"] += elapsed
         record["hold_seconds"] = max(0.0, record["hold_seconds"] - elapsed)
-        link["outages_per_second"], link["outages_doubt"] = outage_rate(record, period)
+        link["outages_per_second"] = outage_rate(record, period)
+        link["is_steady"] = is_steady(record, period)
+        if all_have_runs:
+            link["suspicion"] = _suspicion(
+                probes, first, link["outages_per_second"] * period, period
+            )
         if has_reply:
             events[arc] = EARLY_REPLY if record["hold_seconds"] > 0 else REPLY
             link["is_reborn"] |= link["is_borrowed"] != (first != arc)
             link["is_borrowed"], link["delay_ms"] = first != arc, delay / passing
             link["latest_loss"], link["jitter_ms"] = latest_loss / passing, jitter / passing
-            link["jitter_doubt_ms"] = link["jitter_ms"] / sqrt(max(jitter_samples, 4.0))
-            lost = sent = 0.0
-            probe = first
-            while probe != NO_PROBE:
-                loss = counts[probe]
-                # Loss that another probe rules out is its own target's, and not the link's.
-                is_shared = loss["lost"] <= most_loss * loss["sent"]
-                if is_shared and _is_passing(views[probe], cadences[probe]):
-                    lost, sent = lost + loss["lost"], sent + loss["sent"]
-                probe = chains[probe]
-            link["loss"], link["loss_doubt"] = losses.rate_and_doubt(lost, sent, tuning)
+            link["jitter_doubt_ms"] = (
+                JITTER_DOUBT * link["jitter_ms"] / sqrt(max(jitter_samples, 4.0))
+            )
+            link["loss"], link["loss_doubt"] = counts[first]["rate"], counts[first]["doubt"]
+            if chains[first] != NO_PROBE:
+                link["loss"], link["loss_doubt"] = _pooled_loss(probes, first)
+
+
+@lean_kernel
+def _pooled_loss(probes: ProbeTables, first: int) -> tuple[float, float]:
+    """Loss that another probe rules out is its own target's, and not the link's."""
+    views, counts, _, _, cadences, chains = probes
+    most, lost, variance, sent = 1.0, 0.0, 0.0, 0.0
+    for is_pooling in (False, True):
+        probe = first
+        while probe != NO_PROBE:
+            loss = counts[probe]
+            if _is_passing(views[probe], cadences[probe]) and loss["rate"] <= most:
+                most = min(most, loss["rate"] + 4 * loss["doubt"] + 4 / (loss["sent"] + 1))
+                if is_pooling:
+                    lost, sent = lost + loss["rate"] * (loss["sent"] + 1), sent + loss["sent"] + 1
+                    variance += (loss["doubt"] * (loss["sent"] + 1)) ** 2
+            probe = chains[probe]
+    return lost / sent, sqrt(variance) / sent
+
+
+@lean_kernel
+def _suspicion(probes: ProbeTables, probe: int, outage_chance: float, period: float) -> float:
+    """The chance that a link has died, when its probes are unanswered and not yet sure of it."""
+    views, counts, beliefs, _, cadences, chains = probes
+    by_luck, packets = 1.0, 0.0
+    while probe != NO_PROBE:
+        if _is_passing(views[probe], cadences[probe]):
+            by_luck *= losses.chance_of_run(counts[probe], beliefs, views[probe]["unanswered"])
+            packets += views[probe]["unanswered"]
+        probe = chains[probe]
+    outage_chance = max(outage_chance, (packets >= 2) * ASSUMED_OUTAGES_PER_SECOND * period)
+    suspicion = outage_chance / (outage_chance + by_luck)
+    return suspicion if suspicion >= LEAST_SUSPICION else 0.0
 
 
 @lean_kernel
@@ -198,7 +250,7 @@ def _has_current_probe(cadences: Records, chains: Ints, probe: int) -> bool:
 @kernel
 def find_failed(arcs: Ints, probes: ProbeTables, twins: Ints) -> Ints:
     """Those of `arcs` that an open round already shows to be down, and any that follow them."""
-    views, counts, tallies, cadences, chains = probes
+    views, counts, beliefs, tallies, cadences, chains = probes
     failed, count = np.empty(2 * len(arcs), np.int64), 0
     for arc in arcs:
         probe, has_hope = arc, False
@@ -209,7 +261,9 @@ def find_failed(arcs: Ints, probes: ProbeTables, twins: Ints) -> Ints:
                 run += 0.0 if has_reply else view["unanswered"]
                 has_failed = view["has_failed"] and not has_reply
                 period = cadence["period_seconds"]
-                has_hope |= not (has_failed or losses.is_outage(counts[probe], run, period))
+                has_hope |= not (
+                    has_failed or losses.is_outage(counts[probe], beliefs, run, period)
+                )
             probe = chains[probe]
         if has_hope:
             continue

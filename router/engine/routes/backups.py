@@ -37,6 +37,7 @@ class Backups:
         self._finder = finder
         self._reviews = Review.rows(len(finder.everyone))
         self._access_seen: Access | None = None
+        """The least that has been allowed since all backups were last as good as can be."""
 
     def renew(self, choices: Choices, old: Ints, moved: Bools, prices: Prices) -> tuple[Ints, Ints]:
         """Given the chosen flows' backups, the positions of those to replace, and the new rows."""
@@ -49,6 +50,8 @@ class Backups:
                 shares = finder.shares(flows, choices.rows, old)
                 wanted = wanted | (shares > 0)
             self._access_seen = access
+        elif self._access_seen:
+            self._access_seen = access.and_also(self._access_seen)
         if choices.is_round:
             wanted = wanted | _worth_a_look(self._reviews, levels, choices.found.best.costs)
         if not len(tried := positions_of(wanted)):

@@ -10,7 +10,7 @@ import numpy as np
 from router.arrays import Bools, Floats, Ints, positions_of
 from router.columns import GONE
 from router.engine.links.prices import Prices
-from router.engine.links.states import LinkState, Rank
+from router.engine.links.states import Rank
 from router.engine.routes.causes import CauseWriter
 from router.engine.routes.finder import Found, PathFinder, Paths
 from router.engine.saved import Renumbering, SavedPart
@@ -118,7 +118,8 @@ class CalmPaths:
         return worth_moving(patience, self._finder.class_of, rates, held, rival, evidence)
 
     def _awaits_steadiness(self, held: Paths, rival: Paths, prices: Prices) -> Bools:
-        """A flow on a last resort does not leave it for a link that is still held back."""
-        is_held_back = np.r_[prices.states == LinkState.HELD_BACK.code, False]
-        is_less_steady = is_held_back[rival.rows].sum(axis=1) > is_held_back[held.rows].sum(axis=1)
-        return np.asarray(is_less_steady & (rival.ranks < held.ranks) & (held.ranks < Rank.SILENT))
+        """A flow on a last resort does not leave it for a link that is still unsteady."""
+        unsteady = np.r_[~prices.estimates.conditions["is_steady"], False]
+        is_shakier = unsteady[rival.rows].sum(axis=1) > unsteady[held.rows].sum(axis=1)
+        is_on_last_resort = (held.ranks >= Rank.LAST_RESORT) & (held.ranks < Rank.SILENT)
+        return np.asarray(is_shakier & is_on_last_resort & (rival.ranks < held.ranks))

@@ -79,7 +79,7 @@ class CauseWriter:
         self.causes.orders[int(self._flows[at])] = order
 
     def cheaper(self, at: Ints, before: Ints, after: Ints, price_ms: Floats) -> None:
-        """The flows leave `before` for `after` to save something. The largest saving is named."""
+        """The flows gain by going from `before` to `after`. A charge worth half of it is named."""
         prices, kinds = self._prices, self._finder.class_of[self._flows[at]]
         parts = prices.costs, prices.charges, prices.loss_charges, prices.jitter_charges
         conditions = prices.estimates.conditions
@@ -156,10 +156,10 @@ def _weigh(
                     gains[part] += sign * share
                     if is_left and part > 0 and share > largest[part]:
                         largest[part], culprits[part] = share, arc
-        main = 0
+        main, to_beat = 0, max(cause["before_ms"] - cause["after_ms"], 0.0) / 2
         for part in range(1, 4):
-            if gains[part] > max(gains[main], 0.0) and culprits[part] != NO_ARC:
-                main = part
+            if gains[part] > to_beat and culprits[part] != NO_ARC:
+                main, to_beat = part, gains[part]
         cause["reason"], cause["arc"] = reasons[main], culprits[main]
         if main > 0:
             link = conditions[culprits[main]]

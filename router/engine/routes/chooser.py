@@ -142,7 +142,7 @@ class Chooser:
         rows = rows_of([pins[flow] for flow in flows.tolist()])
         ranks = self._finder.ranks_of(flows, rows, prices.access)
         # A pin may use a last resort, but a silent link or a drained exit only if all ways do.
-        tolerated = np.maximum(found.best.ranks[positions], Rank.SILENT - 1)
+        tolerated = found.best.ranks[positions] | (Rank.SILENT - 1)
         is_live = (ranks <= tolerated) & (ranks < Rank.NEVER.value)
         pinned = set(flows[is_live].tolist())
         for flow in pinned:

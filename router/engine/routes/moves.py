@@ -118,7 +118,7 @@ class MoveLog:
         self._by_reason[:] = [saved["by_reason"].get(reason, 0) for reason in REASONS]
         self._latest = tuple(msgspec.convert(saved.get("recent", []), list[RouteChange]))
         events = msgspec.convert(saved.get("written_out", []), list[RouteChange])
-        if saved["causes"]:
+        if saved["causes"] and saved.keys() >= {"before", "after"}:
             as_saved = np.arange(len(moved.flows))
             Cause.restore(causes := Cause.rows(len(as_saved)), saved["causes"], as_saved)
             old = Decisions(as_saved, causes, saved["before"], saved["after"], {}, {})

@@ -183,11 +183,12 @@ class RouteTable:
     def restore(self, saved: SavedPart, moved: Renumbering) -> Published:
         """Returns the routes of the flows that must learn afresh."""
         Entry.restore(self._entries, saved["entries"], moved.flows)
+        no_paths = np.full((len(moved.flows), 1), END)
+        paths = saved if saved["entries"] else {}
+        old_rows, old_backups = paths.get("rows", no_paths), paths.get("backup_rows", no_paths)
         self._backups.restore(saved["reviews"], moved)
         kept, is_redefined = moved.flows != GONE, moved.flows != moved.unchanged_flows
-        (rows, lost_path), (backups, lost_backup) = map(
-            moved.rows, (saved["rows"], saved["backup_rows"])
-        )
+        (rows, lost_path), (backups, lost_backup) = map(moved.rows, (old_rows, old_backups))
         spread = msgspec.convert(saved["weights"], dict[int, list[tuple[Path, float]]])
         doubtful = lost_path | lost_backup | is_redefined | _marked(np.arange(len(kept)), spread)
         for old in positions_of(doubtful & kept).tolist():
@@ -196,9 +197,9 @@ class RouteTable:
             def named(path: Iterable[int]) -> NamedPath:
                 return NamedPath(*names_along(moved.saved_links, path))
 
-            way, spare = named(saved["rows"][old]), named(saved["backup_rows"][old])
+            way, spare = named(old_rows[old]), named(old_backups[old])
             path, backup = self._arcs.path_for(flow, way), self._arcs.path_for(flow, spare)
-            weighted = spread.get(old, [(saved["rows"][old], 1.0)] * bool(way.path))
+            weighted = spread.get(old, [(old_rows[old], 1.0)] * bool(way.path))
             weights = {self._arcs.path_for(flow, named(each)): w for each, w in weighted}
             self._install(flow, way, path, weights, is_whole=bool(backup) == bool(spare.path))
             rows[old, len(path) :] = backups[old, len(backup) :] = END

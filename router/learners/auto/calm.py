@@ -38,7 +38,7 @@ class Tuning(NamedTuple):
     """And how much longer, as far as the links' levels bear it out."""
     credit_lost: float = 0.1
     """The share of credit that goes in a round in which the held path is the cheapest."""
-    doubts_to_clear: float = 2.0
+    doubts_to_clear: float = 1.0
     """How many standard errors are taken off a gain in charges."""
 
 

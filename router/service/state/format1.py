@@ -11,8 +11,7 @@ import numpy as np
 
 from router.columns import SavedColumns
 from router.engine.links.estimates import Outage
-from router.engine.links.loss import ASSUMED_PACKETS
-from router.engine.links.outages import OUTAGES_KEPT, RECENT_IN_PERIODS
+from router.engine.links.outages import OUTAGES_KEPT
 from router.engine.saved import Saved, SavedPart, definition
 from router.flow.search import rows_of
 from router.network import Flow
@@ -21,6 +20,7 @@ from router.protocol.routes import Route
 
 STATES = ("UNMEASURED", "UP", "SILENT", "DOWN", "HELD_BACK")
 """By their codes then. Being held back was a timer on a link that was up."""
+STRIKE_HALF_LIFE_IN_PERIODS = 200
 REASONS = (
     *("waiting", "first", "restored", "faster", "rebalanced", "guarded", "backup", "pinned"),
     *("unpinned", "reloaded", "drained", "link_flapping", "link_silent", "link_down"),
@@ -116,9 +116,12 @@ def _links(health: np.ndarray) -> SavedPart:
     has_reported, periods = health["reports"] > 0, health["period_seconds"]
     # Only a fading count of outages was kept, so they are spread over the time that it covered.
     earlier = np.arange(OUTAGES_KEPT)
-    began = -earlier * RECENT_IN_PERIODS * (periods / np.maximum(health["strikes"], 1))[:, None]
+    began = (
+        -earlier
+        * STRIKE_HALF_LIFE_IN_PERIODS
+        * (periods / np.maximum(health["strikes"], 1))[:, None]
+    )
     began[earlier >= health["strikes"].round()[:, None]] = -np.inf
-    sent = ASSUMED_PACKETS * has_reported
     return {
         "conditions": {
             "state": states,
@@ -136,7 +139,6 @@ def _links(health: np.ndarray) -> SavedPart:
             "loss": health["loss"],
             "has_failed": health["has_own_probe"] & (states == STATES.index("DOWN")),
         },
-        "losses": {"lost": sent * health["loss"], "sent": sent},
         "outages": {"began": began, "hold_seconds": health["hold_seconds"]},
     }
 

@@ -1,0 +1,367 @@
+"""Last resorts, transit, exits and classes, against an oracle that lists every path."""
+
+from itertools import permutations
+
+import networkx as nx
+import numpy as np
+import pytest
+
+from router import Router, build_network
+from router.errors import InputError
+from router.network import Flow
+from router.network.model import LEARNER_NAMES
+from router.protocol.names import LinkKey, NamedPath, Shard
+from tests.networks import Driven, assert_valid, keys_of, network, pings
+
+NAMES = [f"n{k}" for k in range(6)]
+JITTER_RATES = {"default": 0, "voice": 2, "steady": 5}
+
+
+def random_description(rng, mode, flows=10, links=13):
+    def some(choices, most):
+        return rng.choice(choices, rng.integers(most + 1), replace=False).tolist()
+
+    ends = [NAMES[k : k + 2] for k in range(5)] + [some_two(rng) for _ in range(links - 5)]
+    listed = [
+        {
+            "src": a,
+            "dst": b,
+            "id": str(k),
+            "last_resort": rng.random() < 0.3,
+            "extra_ms": rng.choice([0, 0, 7]),
+        }
+        for k, (a, b) in enumerate(ends)
+    ]
+    described = []
+    for k in range(flows):
+        src, *others = rng.permutation(NAMES).tolist()
+        flow = {
+            "name": f"f{k}",
+            "src": src,
+            "dst": others[: rng.choice([1, 1, 2, 3])],
+            "mode": mode,
+        }
+        flow |= {"class": rng.choice(list(JITTER_RATES)), "max_hops": [None, 2, 3][rng.integers(3)]}
+        flow |= {
+            "avoid": some(others[3:], 1),
+            "avoid_links": some([str(k) for k in range(links)], 2),
+        }
+        described.append(flow)
+    return {
+        "directed": rng.random() < 0.3,
+        "nodes": {name: {"transit": rng.random() > 0.2} for name in NAMES},
+        "classes": {"steady": {"ms_per_jitter_ms": 5}},
+        "reroute_price": 0.001,
+        "links": listed,
+        "flows": described,
+    }
+
+
+def some_two(rng):
+    return rng.choice(NAMES, 2, replace=False).tolist()
+
+
+class Oracle:
+    """Knows the network only by its description."""
+
+    def __init__(self, description, rng):
+        self.description, self.links = description, {k["id"]: k for k in description["links"]}
+        self.delays = {k: rng.uniform(5, 50) for k in self.links}
+        self.jitters = {k: rng.uniform(0, 4) for k in self.links}
+        self.dead, self.drained_links, self.drained_nodes, self.pins = set(), set(), set(), {}
+
+    def paths(self, flow):
+        graph = nx.MultiDiGraph()
+        graph.add_nodes_from(NAMES)
+        for k, link in self.links.items():
+            if k not in {*self.dead, *self.drained_links, *flow["avoid_links"]}:
+                graph.add_edge(link["src"], link["dst"], k)
+                if not self.description["directed"]:
+                    graph.add_edge(link["dst"], link["src"], k)
+        closed = {name for name, node in self.description["nodes"].items() if not node["transit"]}
+        closed |= {*self.drained_nodes, *flow["avoid"], *flow["dst"]}
+        found = (
+            nx.all_simple_edge_paths(graph, flow["src"], dst, flow["max_hops"])
+            for dst in flow["dst"]
+        )
+        return [
+            [LinkKey(*hop) for hop in path]
+            for paths in found
+            for path in paths
+            if closed.isdisjoint(hop[0] for hop in path[1:])
+        ]
+
+    def rank(self, flow, path):
+        is_drained_exit = len(flow["dst"]) > 1 and path[-1].dst in self.drained_nodes
+        return is_drained_exit, sum(self.links[hop.id]["last_resort"] for hop in path)
+
+    def cost(self, flow, path):
+        rate = JITTER_RATES[flow["class"]]
+        return sum(
+            self.delays[k] + self.links[k]["extra_ms"] + rate * self.jitters[k] for *_, k in path
+        )
+
+    def report(self, router):
+        for k, link in self.links.items():
+            delay = None if k in self.dead else self.delays[k]
+            router.observe(link["src"], link["dst"], delay, link=k, jitter_ms=self.jitters[k])
+
+    def check(self, flow, route, is_settled):
+        paths, chosen = self.paths(flow), NamedPath(route.path, route.links).hops()
+        assert route.state == ("ok" if paths else "no_route")
+        if not paths:
+            return
+        best = min(self.rank(flow, path) for path in paths)
+        pin = self.pins.get(flow["name"])
+        if pin in paths and self.rank(flow, pin)[0] <= best[0]:
+            assert [part.hops() for part in route.paths] == [pin]
+        else:
+            assert all(
+                part.hops() in paths and self.rank(flow, part.hops()) == best
+                for part in route.paths
+            )
+            least = min(self.cost(flow, path) for path in paths if self.rank(flow, path) == best)
+            assert not is_settled or self.cost(flow, chosen) == pytest.approx(least)
+        assert route.last_resort == (self.rank(flow, chosen)[1] > 0)
+        assert not is_settled or route.delay_ms == pytest.approx(
+            sum(self.delays[k] for k in route.links)
+        )
+
+        def sharing(path):
+            nodes = path if len(flow["dst"]) > 1 else path[:-1]
+            links = sum(hop in chosen or hop.reversed() in chosen for hop in path)
+            return self.rank(flow, path), links, sum(hop.dst in route.path for hop in nodes)
+
+        others = [path for path in paths if path != chosen and not self.rank(flow, path)[0]]
+        assert (route.backup is None) == (not others)
+        if route.backup:
+            assert route.backup.hops() in others
+            assert sharing(route.backup.hops()) == min(map(sharing, others))
+
+
+def upset(oracle, router, rng, failed_before):
+    """One random event. No link fails twice, which would get it held back."""
+    flows, kind = oracle.description["flows"], rng.integers(5)
+    link, node, flow = rng.choice(list(oracle.links)), str(rng.choice(NAMES)), rng.choice(flows)
+    if kind == 0:
+        oracle.drained_nodes ^= {node}
+        return (router.drain if node in oracle.drained_nodes else router.undrain)(node)
+    if kind == 1:
+        oracle.drained_links ^= {link}
+        return (router.drain if link in oracle.drained_links else router.undrain)(link=str(link))
+    if kind == 2 and (paths := oracle.paths(flow)):
+        pin = oracle.pins[flow["name"]] = paths[rng.integers(len(paths))]
+        return router.pin(
+            flow["name"], [flow["src"], *(hop.dst for hop in pin)], [hop.id for hop in pin]
+        )
+    if kind == 3 and link not in failed_before:
+        oracle.dead.add(link), failed_before.add(link)
+        oracle.report(router)
+        return router.react()
+    return router.apply(router.network)
+
+
+@pytest.mark.parametrize(
+    ("learner", "mode", "seed"),
+    [("auto", "single", seed) for seed in range(30)]
+    + [
+        (name, mode, 30 + k) for k, name in enumerate(LEARNER_NAMES) for mode in ("single", "split")
+    ],
+)
+def test_every_route_and_backup_obeys_the_policy_and_is_the_best_that_does(learner, mode, seed):
+    rng = np.random.default_rng(seed)
+    description = random_description(rng, mode)
+    oracle, router = Oracle(description, rng), Router(build_network(description), learner)
+    published, failed_before, rounds = {}, set(), iter(range(10**6))
+
+    def check(changes, is_settled=False):
+        published.update((route.flow, route) for route in changes)
+        assert "reloaded" not in [event.reason for event in changes.events]
+        for described, flow in zip(description["flows"], router.network.flows, strict=True):
+            assert_valid(published[flow.name], flow, keys_of(router.network))
+            oracle.check(described, published[flow.name], False)
+            oracle.check(described, router.routes[flow.name], is_settled)
+
+    def play(is_settled=False):
+        oracle.report(router)
+        check(router.step(next(rounds)), is_settled)
+
+    play(is_settled=learner == "auto" and mode == "single")
+    for _ in range(15):
+        check(upset(oracle, router, rng, failed_before))
+        oracle.dead -= {link for link in sorted(oracle.dead) if rng.random() < 0.2}
+        play()
+    for _ in range(60):
+        oracle.report(router)
+        published.update((route.flow, route) for route in router.step(next(rounds)))
+    play(is_settled=learner == "auto" and mode == "single")
+    snapshot = router.snapshot()
+    assert snapshot.flows_over_bound == 0
+    assert all(router.explain(name).cause for name in router.routes)
+
+
+def test_shards_route_as_one_router_does():
+    rng = np.random.default_rng(0)
+    description = random_description(rng, "split", flows=20)
+    oracle, whole = Oracle(description, rng), build_network(description)
+    routers = [Router(whole), *(Router(whole.shard(Shard(k, 3))) for k in range(3))]
+    for now in range(40):
+        oracle.delays = {k: delay * rng.lognormal(0, 0.1) for k, delay in oracle.delays.items()}
+        oracle.dead = {k for k in oracle.links if rng.random() < 0.03}
+        for router in routers:
+            oracle.report(router), router.step(now)
+        assert dict(routers[0].routes) == {
+            k: v for each in routers[1:] for k, v in each.routes.items()
+        }
+
+
+@pytest.mark.parametrize("learner", LEARNER_NAMES)
+@pytest.mark.parametrize("mode", ["single", "split"])
+def test_a_last_resort_waits_for_every_other_way_to_die_and_for_one_to_be_steady(learner, mode):
+    driven = Driven("az:fibre az:lte!", learner, mode=mode)
+    driven.round(1e9, 1, times=20)
+    assert (driven.weight("fibre"), driven.route.backup.links, driven.regret) == (1, ["lte"], 0)
+    for _ in range(10):
+        driven.round(None, 1), driven.round(20, 1, times=2)
+    assert (driven.via, driven.route.last_resort, driven.reroutes) == ("lte", True, 3)
+    assert driven.router.snapshot().flows_on_last_resort == 1
+    assert "is held back" in " ".join(driven.router.explain("f").staying)
+    driven.round(20, 1, times=300)
+    assert (driven.via, driven.last_move.reason, driven.last_move.link.id) == (
+        "fibre",
+        "left_last_resort",
+        "lte",
+    )
+
+
+def test_a_last_resort_is_not_left_for_a_link_that_dies_every_two_minutes():
+    driven = Driven("az:fibre az:lte!")
+    for _ in range(10):
+        driven.round(20, 50, times=110), driven.round(None, 50, times=10)
+    driven.round(20, 50, times=100)
+    assert (driven.via, driven.reroutes) == ("lte", 5)
+    assert "has not been steady for long enough" in driven.router.explain("f").staying[-1]
+    driven.round(20, 50, times=100)
+    assert driven.via == "fibre"
+
+
+def test_a_link_that_is_held_back_comes_before_a_last_resort_and_a_silent_one_after():
+    driven = Driven("az:x az:y az:lte!")
+    for _ in range(4):
+        driven.round(10, None, 1), driven.round(10, 20, 1)
+    assert driven.round(None, 20, 1)[0].links == ["y"]
+    driven.round(None, ..., 1, times=10)
+    assert driven.via == "lte"
+
+
+def test_a_split_flow_is_spread_over_its_last_resorts():
+    driven = Driven("az:fibre az:x! az:y!", mode="split")
+    for _ in range(100):
+        driven.round(None, 10 + 100 * driven.weight("x"), 10 + 100 * driven.weight("y"))
+    assert driven.weight("x") == pytest.approx(0.5, abs=0.01)
+
+
+def with_exits(links="ay az", **options):
+    return Driven(links, flows=[Flow("f", "a", ("y", "z"), **options)])
+
+
+def test_a_change_of_exit_costs_more_than_a_reroute_unless_the_file_says_otherwise():
+    def rounds_to_move(driven):
+        driven.round(100, 101, times=20)
+        return next(t for t in range(999) if driven.round(100, 99))
+
+    reroute = rounds_to_move(Driven())
+    assert rounds_to_move(with_exits(exit_price=0.1)) == reroute
+    assert 8 * reroute < rounds_to_move(with_exits()) < 200
+
+
+def test_two_equal_noisy_exits_are_seldom_swapped():
+    driven = with_exits()
+    for row in np.random.default_rng(0).normal(30, 3, (3600, 2)):
+        driven.round(*row)
+    assert driven.reroutes <= 5
+
+
+@pytest.mark.parametrize(("other_way", "expected"), [(30, ["a", "y"]), (300, ["a", "z"])])
+def test_a_flow_whose_path_dies_keeps_its_exit_unless_that_is_far_worse(other_way, expected):
+    driven = with_exits("ay:1 ay:2 az")
+    driven.round(10, other_way, 25, times=5)
+    assert driven.round(None, other_way, 25)[0].path == expected
+
+
+def test_a_drained_exit_is_left_unless_it_is_the_only_one_in_reach():
+    driven = with_exits()
+    driven.round(10, 30)
+    [event] = driven.router.drain("y").events
+    assert (event.after.path, event.reason, event.order.command.node) == (
+        ["a", "z"],
+        "drained",
+        "y",
+    )
+    assert driven.round(10, None)[0].path == ["a", "y"]
+
+
+@pytest.mark.parametrize("is_reported", [False, True])
+@pytest.mark.parametrize("learner", LEARNER_NAMES)
+def test_voice_prefers_a_steady_link_while_other_traffic_takes_the_faster(is_reported, learner):
+    flows = [Flow("f", "a", "z", traffic_class="voice"), Flow("data", "a", "z")]
+    driven, rng, used = Driven(learner=learner, flows=flows), np.random.default_rng(0), []
+    for _ in range(400):
+        jittery = pings(20, jitter_ms=18) if is_reported else rng.uniform(2, 38)
+        driven.round(jittery, 24)
+        used.append((driven.via, driven.router.routes["data"].links[0]))
+    voice, data = zip(*used[50:], strict=True)
+    assert voice.count("y") > 0.98 * len(voice)
+    assert learner != "auto" or data.count("x") > 0.7 * len(data)
+
+
+def test_voice_minds_loss_more_and_says_when_jitter_moved_it():
+    flows = [Flow("f", "a", "z", traffic_class="voice"), Flow("data", "a", "z")]
+    driven = Driven(flows=flows)
+    driven.round(pings(10, 1, 100), 30, times=50)
+    assert (driven.via, driven.router.routes["data"].links) == ("y", ["x"])
+    driven.round(pings(10, 1, 100), pings(30, jitter_ms=20), times=100)
+    assert (driven.via, driven.last_move.reason, driven.last_move.link.id) == (
+        "x",
+        "link_jittery",
+        "y",
+    )
+
+
+def test_a_class_costs_one_search_however_many_flows_have_it(monkeypatch):
+    from router.flow import search
+
+    calls, cheapest_paths = [], search.cheapest_paths
+    monkeypatch.setattr(search, "cheapest_paths", lambda *a: calls.append(1) or cheapest_paths(*a))
+    pairs = list(permutations("abcdefghijkl", 2))
+    flows = [
+        Flow(a + b + c, a, b, traffic_class=c, max_hops=9)
+        for a, b in pairs
+        for c in ("default", "voice")
+    ]
+    driven = Driven("ab bc cd de ef fg gh hi ij jk kl la", flows=flows, directed=False)
+    driven.round(*[10] * 12, times=3)
+    calls.clear()
+    driven.round(*[10] * 12)
+    assert len(calls) == 2 * 3  # For the routes, the round's best, and the best in hindsight.
+
+
+@pytest.mark.parametrize(
+    ("settings", "path", "message"),
+    [
+        ({"avoid_links": frozenset(["p"])}, "abz", "avoids p"),
+        ({"dst": ("b", "z")}, "abz", "past the exit b"),
+    ],
+)
+def test_a_pin_may_not_break_the_policy(settings, path, message):
+    with pytest.raises(InputError, match=message):
+        Driven("ab:p bz az", **settings).router.pin("f", list(path))
+
+
+def test_a_reload_that_changes_the_policy_moves_flows_at_once_and_keeps_the_estimates():
+    driven = Driven("az:x az:y")
+    driven.round(10, 30, times=5)
+    [route] = driven.router.apply(network("az:x! az:y"))
+    assert (route.links, route.delay_ms, route.backup.links) == (["y"], 30, ["x"])
+    [route] = driven.router.apply(network("az:x! az:y", avoid_links=frozenset("y")))
+    assert (route.links, route.reason, route.backup) == (["x"], "reloaded", None)

@@ -1,0 +1,71 @@
+import asyncio
+
+import pytest
+
+from router.service.mqtt import queues
+from router.service.mqtt.broker import PUBLISHES_IN_FLIGHT
+from router.service.mqtt.queues import Inbox, Outbox, Outgoing
+
+
+class SlowBroker:
+    """Acknowledges nothing until it is told to."""
+
+    def __init__(self):
+        self.received, self.may_answer = [], asyncio.Event()
+
+    async def publish(self, topic, payload, *, retain):
+        self.received.append((topic, payload))
+        await self.may_answer.wait()
+
+
+def sent(fill, meanwhile=lambda outbox, broker: None):
+    async def main():
+        outbox, broker = Outbox(), SlowBroker()
+        fill(outbox)
+        sending = asyncio.create_task(outbox.send_for_ever(broker))
+        await asyncio.sleep(0.01)
+        meanwhile(outbox, broker)
+        broker.may_answer.set()
+        await outbox.emptied()
+        sending.cancel()
+        return broker.received
+
+    return asyncio.run(main())
+
+
+def test_a_newer_message_takes_the_place_of_one_that_is_waiting():
+    def fill(outbox):
+        for topic, payload in (("a", b"1"), ("b", b"1"), ("a", b"2")):
+            outbox.put(Outgoing(topic, payload))
+        outbox.put(Outgoing("a", b"apart"), key=7)
+
+    assert sent(fill) == [("a", b"2"), ("b", b"1"), ("a", b"apart")]
+
+
+def test_a_message_in_flight_is_followed_by_the_newest_and_few_are_in_flight():
+    done = []
+
+    def fill(outbox):
+        for k in range(100):
+            outbox.put(Outgoing(str(k), b"old", on_sent=lambda k=k: done.append(k)))
+
+    def meanwhile(outbox, broker):
+        assert (len(broker.received), len(outbox), done) == (
+            PUBLISHES_IN_FLIGHT,
+            100 - PUBLISHES_IN_FLIGHT,
+            [],
+        )
+        outbox.put(Outgoing("0", b"new")), outbox.put(Outgoing("99", b"new"))
+
+    received = sent(fill, meanwhile)
+    assert [payload for topic, payload in received if topic == "0"] == [b"old", b"new"]
+    assert [payload for topic, payload in received if topic == "99"] == [b"new"]
+    assert sorted(done) == list(range(99))
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_QUEUED_MESSAGES", 3), ("MAX_QUEUED_BYTES", 30)])
+def test_a_full_inbox_drops_the_oldest(monkeypatch, limit, value):
+    monkeypatch.setattr(queues, limit, value)
+    inbox = Inbox()
+    assert [inbox.put("topic", b"12345", received) for received in range(5)] == [0, 0, 0, 1, 1]
+    assert [inbox.take()[2] for _ in range(len(inbox))] == [2, 3, 4]
