@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-quality bench-regret soak generate
+.PHONY: demo test lint bench bench-quality bench-regret bench-tuning soak generate
 
 demo: $(VENV)/.demo
 	$(BIN)/router demo $(ARGS)
@@ -23,7 +23,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.mesh
 	$(BIN)/python -m benchmarks.wire
 
-bench-quality bench-regret: bench-%: $(VENV)/.dev
+bench-quality bench-regret bench-tuning: bench-%: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 soak: $(VENV)/.dev

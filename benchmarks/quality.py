@@ -1,6 +1,7 @@
 """Route quality beside the best rule tuned in hindsight, on invented delays and on recordings.
 
 Give a folder of recordings, each NAME.yaml with a NAME.csv.gz that has every link in every round.
+Those in its subfolders are held out: nothing may be tuned on them.
 """
 
 import sys
@@ -11,6 +12,7 @@ from statistics import geometric_mean
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks import lossy
 from benchmarks.regimes import PARALLEL, REGIMES
 from benchmarks.rules import Score, ratio_to_best_rule
 from benchmarks.timing import header, row
@@ -40,7 +42,7 @@ def recordings(folder: Path) -> Iterator[tuple[str, Network, Floats]]:
         yield file.stem, network, np.array(rows)
 
 
-def on_recordings(folder: Path) -> None:
+def on_recordings(folder: Path) -> dict[str, Score]:
     header("Recording", "`auto`", "Halves", "Backwards", "Best rule", "Babel's", "`ofw`", "`ogd`")
     scores = {}
     for name, network, delays in recordings(folder):
@@ -58,7 +60,7 @@ def on_recordings(folder: Path) -> None:
             *(f"{ratio:.1f}" for ratio in (babel, *others)),
         )
     row("geometric mean", f"**{geometric_mean(s.ratio for s in scores.values()):.2f}**", *[""] * 6)
-    plot(scores)
+    return scores
 
 
 def plot(scores: dict[str, Score]) -> None:
@@ -106,6 +108,14 @@ def under_attack_and_load() -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        on_recordings(Path(sys.argv[1]))
+        folders = [Path(sys.argv[1]), *sorted(filter(Path.is_dir, Path(sys.argv[1]).iterdir()))]
+        plot(on_recordings(folders[0]))
+        for held_out in folders[1:]:
+            on_recordings(held_out)
+        found = (recording for folder in folders for recording in recordings(folder))
+        parallel = [delays for _, network, delays in found if len(network.nodes) == 2]
+    else:
+        parallel = [REGIMES["level_shifts"](np.random.default_rng(seed)) for seed in SEEDS[:2]]
+    lossy.report(parallel, SEEDS)
     on_regimes()
     under_attack_and_load()

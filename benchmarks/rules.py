@@ -4,7 +4,7 @@ A route chosen in one round pays the delays of the next, and a reroute costs a t
 The excess is that bill over the delay of a router that knows each round in advance, less one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -71,7 +71,9 @@ def _with_margin(cheapest: Ints, smoothed: Floats, margin: float) -> Ints:
     return held
 
 
-def ratio_to_best_rule(network: Network, delays: Floats, learner: str = "auto") -> Score:
+def ratio_to_best_rule(
+    network: Network, delays: Floats, learner: str = "auto", gains: Sequence[float] = GAINS
+) -> Score:
     """`delays` has a row for each round, and a column for each direction of each link."""
     arcs = Arcs(network)
 
@@ -88,7 +90,7 @@ def ratio_to_best_rule(network: Network, delays: Floats, learner: str = "auto") 
         return Bill(excess, delay_ms.mean(), moves.mean())
 
     rules = {}
-    for gain in GAINS:
+    for gain in gains:
         smoothed = delays[0] + lfilter([gain], [1, gain - 1], delays - delays[0], axis=0)
         paths = cheapest(smoothed)
         rules |= {(gain, m): bill(_with_margin(paths, smoothed, m)) for m in MARGINS}

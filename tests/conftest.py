@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from lab.namespaces import can_make_namespaces
 from tests.rig import Broker, Client, Daemon, eventually, program
 
 NETWORK = """
@@ -19,12 +20,16 @@ flows:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*programs): skipped without them, except in CI")
+    config.addinivalue_line("markers", "namespaces: skipped without the privilege, except in CI")
 
 
 def pytest_runtest_setup(item):
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    if item.get_closest_marker("namespaces") and not can_make_namespaces():
+        give_up("making network namespaces takes root, iproute2 and /dev/net/tun")
     for mark in item.iter_markers("needs"):
         if missing := [name for name in mark.args if not program(name)]:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"not installed: {missing}")
+            give_up(f"not installed: {missing}")
 
 
 @pytest.fixture

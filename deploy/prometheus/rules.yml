@@ -22,7 +22,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No probe is reporting, so routes are held.
+          summary: The probes of most sites are not reporting, so routes are held.
           action: "Check the probes and the broker's ACL. `router status` lists hosts that it does not know."
 
       - alert: RouterNoRoute
@@ -32,6 +32,22 @@ groups:
         annotations:
           summary: Some flows have no live path.
           action: "`router explain FLOW` names the links that are down or drained."
+
+      - alert: RouterOnLastResort
+        expr: router_flows_on_last_resort > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Some flows are on a last resort.
+          action: "`router status` marks them, and `router explain FLOW` names the links that are out or unsteady."
+
+      - alert: RouterUnconfirmedRoute
+        expr: router_flows_unconfirmed > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Some flows are on a link that has fallen silent, for want of another.
+          action: "`router status` lists the silent links. Restart their probes; until then a failure there goes unnoticed."
 
       - alert: RouterChurn
         expr: |

@@ -42,7 +42,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No probe is reporting, so routes are held.
+              summary: The probes of most sites are not reporting, so routes are held.
               action: "Check the probes and the broker's ACL. `router status` lists hosts that it does not know."
 
   - name: RouterNoRoute
@@ -59,6 +59,34 @@ tests:
             exp_annotations:
               summary: Some flows have no live path.
               action: "`router explain FLOW` names the links that are down or drained."
+
+  - name: RouterOnLastResort
+    interval: 1m
+    input_series:
+      - {series: 'router_flows_on_last_resort', values: 0x30 2x30}
+    alert_rule_test:
+      - {alertname: RouterOnLastResort, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterOnLastResort
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Some flows are on a last resort.
+              action: "`router status` marks them, and `router explain FLOW` names the links that are out or unsteady."
+
+  - name: RouterUnconfirmedRoute
+    interval: 1m
+    input_series:
+      - {series: 'router_flows_unconfirmed', values: 0x30 2x30}
+    alert_rule_test:
+      - {alertname: RouterUnconfirmedRoute, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterUnconfirmedRoute
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Some flows are on a link that has fallen silent, for want of another.
+              action: "`router status` lists the silent links. Restart their probes; until then a failure there goes unnoticed."
 
   - name: RouterChurn
     interval: 1m

@@ -11,7 +11,7 @@ from router.protocol.names import Shard
 
 DEFAULT_LISTEN = "127.0.0.1:9477"
 SCENARIO_NAMES = ("steady", "drifting", "outage", "adversarial", "congested")
-NETWORK_HELP = "a network file, or one of first, two-sites, cloud-mesh, backbone"
+NETWORK_HELP = "a network file, or one of first, two-sites, cloud-mesh, backbone, branches"
 
 
 def build_parser() -> ArgumentParser:

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -145,3 +146,48 @@ def test_fping_is_piped_in_as_it_runs(broker, keep, options):
         pytest.approx(time.time(), abs=60),
     )
     assert publisher.wait(20) == 0
+
+
+@pytest.mark.needs("mosquitto")
+def test_what_a_stalled_broker_holds_up_does_not_take_a_recovered_link_down(
+    daemon, broker, client, keep
+):
+    line = [
+        *ROUTER,
+        "publish",
+        "-",
+        "--format",
+        "fping",
+        "--src",
+        "a",
+        "--link",
+        "x",
+        "--broker",
+        broker.url,
+    ]
+    publisher = keep(subprocess.Popen(line, stdin=subprocess.PIPE, text=True))
+
+    def report(replies):
+        times = ", min/avg/max = 9/10/11" * (replies > 0)
+        print(f"z : xmt/rcv/%loss = 5/{replies}/0%{times}", file=publisher.stdin, flush=True)
+        time.sleep(0.25)
+
+    eventually(lambda: report(5) or daemon.metric("router_measurements_total") > 5)
+    broker.process.send_signal(signal.SIGSTOP)
+    for replies in [0] * 12 + [5] * 12:
+        report(replies)
+    broker.process.send_signal(signal.SIGCONT)
+    eventually(
+        lambda: report(5) or daemon.metric("router_measurements_rejected_total", reason="late")
+    )
+    daemon.rounds_pass(10)
+    assert "no_route" not in [route["state"] for route in client.history()]
+
+
+def test_the_branches_play_in_every_scenario(cli):
+    assert "3 links only as a last resort" in cli("check", "branches")[1]
+    for scenario in SCENARIO_NAMES:
+        code, output = cli(
+            "simulate", "branches", "--scenario", scenario, "--rounds", 60, "--learner", "auto"
+        )
+        assert (code, 10 < float(table(output)["auto"][0]) < 200) == (0, True)

@@ -1,3 +1,4 @@
+import re
 import sys
 from collections import Counter
 
@@ -51,3 +52,11 @@ def test_the_subscriber_follows_a_real_daemon(tmp_path, daemon, broker, measure,
     eventually(lambda: "takes ['a', 'z'] ['x']" in subscriber.log)
     daemon.stop()
     eventually(lambda: subscriber.log.splitlines()[-4] == "ok (not watched)")
+
+
+def test_the_manuals_python_runs(capsys):
+    [code] = re.findall(
+        r"```python\n(.+?)```", (ROOT / "docs/interfaces.md").read_text(), re.DOTALL
+    )
+    exec(code, {})
+    assert "voice ['fibre'] ['satellite'] an operator drained" in capsys.readouterr().out

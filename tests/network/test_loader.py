@@ -3,6 +3,7 @@ import pytest
 from router import load_network
 from router.errors import InputError
 from router.network import Link
+from router.network.arcs import Arcs
 from router.network.loader import bundled_networks
 
 CLEAN = """\
@@ -106,3 +107,151 @@ def test_the_bundled_networks_load_by_name(name):
 def test_a_bad_file_is_refused_with_its_place_and_cause(load, content, message):
     with pytest.raises(InputError, match=f"net.yaml.*{message}"):
         load(content)
+
+
+SITES = """\
+nodes:
+  hq: {address: 100.64.0.1, prefixes: [10.1.0.0/24, "FD10:1::/64"]}
+  dc: {address: 100.64.0.2, prefixes: 10.2.0.0/24}
+  shop: {address: 100.64.0.3, prefixes: [10.3.0.0/24], transit: no}
+links:
+  - all
+  - {src: DC, dst: hq, extra_ms: 15}
+  - {src: shop, dst: hq, id: lte, addresses: [172.16.9.1, 172.16.9.2], last_resort: true}
+flows:
+  - {src: "*", dst: "*"}
+  - {name: calls, src: shop, dst: hq, class: Voice, dscp: [EF, af41, 8], avoid_links: [LTE]}
+  - {name: internet, src: shop, dst: [hq, dc], prefixes: [0.0.0.0/0]}
+"""
+
+
+def test_all_makes_a_mesh_that_entries_refine_and_add_to(load):
+    network = load(SITES)
+    assert {str(link.key): (link.extra_ms, link.last_resort) for link in network.links} == {
+        "dc → hq": (15, False),
+        "hq → shop": (0, False),
+        "dc → shop": (0, False),
+        "shop → hq [lte]": (0, True),
+    }
+    assert list(map(str, network.ends_of(network.links[-1]))) == ["172.16.9.1", "172.16.9.2"]
+    assert len(load("directed: true\n" + SITES).links) == 7
+    *pairs, calls, internet = network.flows
+    assert (len(pairs), calls.traffic_class, calls.dscp, calls.avoid_links) == (
+        6,
+        "voice",
+        {46, 34, 8},
+        {"lte"},
+    )
+    assert list(map(str, network.carried_by(calls))) == ["10.1.0.0/24", "fd10:1::/64"]
+    assert (internet.exits, list(map(str, network.carried_by(internet)))) == (
+        ("hq", "dc"),
+        ["0.0.0.0/0"],
+    )
+
+
+def test_an_address_names_its_node_and_a_links_own_address_names_the_link(load):
+    arcs = Arcs(load(SITES))
+    ends = [("shop", "100.64.0.1"), ("shop", "172.16.9.2"), ("172.16.9.2", "shop")]
+    assert [str(arcs.keys[arcs.find(*each, None)]) for each in ends] == [
+        "shop → hq",
+        "shop → hq [lte]",
+        "hq → shop [lte]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flows", "names"),
+    [
+        ('[{src: a, dst: "*"}]', "a-b a-c"),
+        ('[{name: v, src: "*", dst: c, class: voice}]', "v-a-c v-b-c"),
+        ('[{src: "*", dst: "*", avoid: [b]}]', ""),
+        ('[{src: a, dst: "*", max_hops: 1}]', "a-b"),
+        ('[{name: out, src: "*", dst: [b, c]}]', "out-a"),
+        ("[{src: a, dst: c}, all]", "a-c a-b b-a b-c c-b c-a"),
+    ],
+)
+def test_a_pattern_makes_the_flows_that_its_own_keys_leave_a_path_for(load, flows, names):
+    network = load(f"links: [{{src: a, dst: b}}, {{src: b, dst: c}}]\nflows: {flows}")
+    assert [flow.name for flow in network.flows] == names.split()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_flow_that_is_written_out_replaces_the_patterns(load, order):
+    flows = [
+        '{src: "*", dst: "*", max_hops: 2}',
+        "{name: ams-lon, src: ams, dst: lon, mode: split}",
+    ]
+    by_name = {
+        flow.name: flow for flow in load(f"{LINK}flows: [{', '.join(flows[::order])}]").flows
+    }
+    assert (by_name["ams-lon"].mode, by_name["ams-lon"].max_hops, by_name["lon-ams"].max_hops) == (
+        "split",
+        None,
+        2,
+    )
+
+
+def test_a_mesh_of_500_sites_takes_a_line_for_each(load):
+    sites = (
+        f"  s{k}: {{address: fd00::{k + 1}, prefixes: [10.{k // 200}.{k % 200}.0/24]}}"
+        for k in range(500)
+    )
+    network = load("nodes:\n" + "\n".join(sites) + '\nlinks: all\nflows: [{src: s0, dst: "*"}]')
+    assert (len(network.links), len(network.flows)) == (124_750, 499)
+
+
+def test_a_class_takes_what_it_leaves_out_from_the_one_it_redefines_or_the_default(load):
+    text = "flows: all\nclasses: {Games: {ms_per_jitter_ms: 4}, voice: {ms_per_loss_percent: 50}}"
+    classes = load(LINK + text).classes
+    assert (classes["games"].jitter, classes["games"].loss_ms) == (4, classes["default"].loss_ms)
+    assert (classes["voice"].jitter, classes["voice"].loss_ms) == (2, 50)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("10.2.0.0/24", "10.1.0.0/24", "line 3: 10.1.0.0/24 is already owned by 'hq', on line 2"),
+        ("10.3.0.0/24", "100.64.0.0/30", "line 4: 100.64.0.0/30 would swallow 100.64.0.1.*line 2"),
+        ("10.3.0.0/24", "172.16.0.0/12", "line 4: .* would swallow 172.16.9.1.*line 8"),
+        ("0.0.0.0/0", "100.64.0.0/10", "line 12: .* would swallow .*line 2"),
+        (
+            " dscp: [EF, af41, 8],",
+            "",
+            "line 11: the flows 'calls' and 'shop-hq', on line 10, both match",
+        ),
+        ("[0.0.0.0/0]", "[10.1.0.0/24], dscp: 34", "line 12: .*'calls', on line 11.* with dscp 34"),
+        (
+            "100.64.0.3",
+            "100.64.0.1",
+            "line 4: 100.64.0.1 is already the address of 'hq', on line 2",
+        ),
+        ("100.64.0.3", "fd00::3", "line 4: .*line 2; both ends must be IPv4, or both IPv6"),
+        ("100.64.0.3", "100.64.0.3/24", "leave out the length"),
+        ("10.3.0.0/24", "10.3.0.1/24", "did you mean 10.3.0.0/24"),
+        ("10.3.0.0/24", "10.3.0/24", "not a prefix"),
+        (", 172.16.9.2]", "]", "addresses must be two"),
+        ("class: Voice", "class: vioce", "did you mean 'voice'"),
+        ("[LTE]", "[lt]", "unknown link id 'lt'; did you mean 'lte'"),
+        ("af41", "64", "dscp must be a number from 0 to 63"),
+        ("[hq, dc]", "[hq, shop]", "starts and ends"),
+        ("[hq, dc]", "[]", "dst must list"),
+        ("extra_ms: 15", "extra_ms: -1", "extra_ms must be a number from 0"),
+        ('src: "*", dst: "*"', "src: *, dst: *", "put a pattern in quotes"),
+        ("  - all\n", "  - all\n  - {src: hq, dst: dc}\n", "line 8: dc → hq repeats line 7"),
+        (
+            '"*"}\n',
+            '"*"}\n  - {src: hq, dst: "*"}\n',
+            "line 11: two flows are named 'hq-shop'.*line 10",
+        ),
+    ],
+)
+def test_a_file_that_leaves_a_packets_way_in_doubt_is_refused_with_both_places(
+    load, old, new, message
+):
+    with pytest.raises(InputError, match=message):
+        load(SITES.replace(old, new))
+
+
+def test_all_needs_addresses(load):
+    with pytest.raises(InputError, match="line 1: `all` links the nodes that have an `address`"):
+        load("links: all\nflows: all")

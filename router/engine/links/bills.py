@@ -1,7 +1,7 @@
 """What a round cost on each arc, now that its delays are known.
 
 Learners and bounds remember the largest cost that they have seen, so one wild sample could cripple
-them for good. They are therefore shown at most 1.5 times the arc's recent peak. A real rise lifts
+them for good. They are therefore shown at most 1.25 times the arc's recent peak. A real rise lifts
 the peak with each report and is soon seen in full, and what a flow paid above that is added to its
 bound.
 """
@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Floats
+from router.arrays import Bools, Floats, Records
 from router.engine.links.prices import Prices, Tariff
 from router.engine.saved import Renumbering, SavedPart
+from router.flow.jit import kernel, lean_kernel
 from router.network.arcs import Arcs
 
-TAUGHT_IN_PEAKS = 1.5
+TAUGHT_IN_PEAKS = 1.25
 BELIEVED_IN_PEAKS = 30.0
 """A cost past this is taken for a fault of the probe, and regret too counts it as it is taught."""
+ARCS_SAMPLED = 500
 PEAK_FADING = 0.001
 """The share of a peak that each report wears away, so that rare spikes do not add up."""
 
@@ -40,36 +42,92 @@ class Biller:
         self._peaks = np.zeros((len(tariff.names), len(arcs)))
 
     def bill(self, prices: Prices) -> Bill:
-        estimates, peaks = prices.estimates, self._peaks
-        fresh, added = estimates.fresh, prices.charges + self._extra_ms
-        reported = estimates.conditions["delay_ms"].copy()
-        latest = reported + added
-        if np.count_nonzero(fresh) == len(fresh):
-            delays, costs = reported, latest
-        else:
-            delays = np.where(fresh, reported, estimates.forecast.delays)
-            costs = delays + added
-        # The charge for a loss outlasts the report of it, and must not lift the peak again.
-        is_echo = (2 * prices.loss_charges > costs) & (estimates.conditions["latest_loss"] == 0)
-        taught, headroom = costs, np.where(is_echo, 1.0, TAUGHT_IN_PEAKS)
-        if np.count_nonzero(np.maximum(costs, latest) > headroom * peaks):
-            usual = _usual_costs(peaks, latest)
-            taught, latest = (np.minimum(each, headroom * usual) for each in (costs, latest))
-            costs = np.where(costs > BELIEVED_IN_PEAKS * usual, taught, costs)
-        self._peaks = np.where(fresh, np.maximum(taught, peaks * (1 - PEAK_FADING)), peaks)
+        estimates = prices.estimates
+        charges = prices.charges, prices.loss_charges, self._extra_ms
+        delays, costs, latest, any_is_high = _costs(
+            estimates.conditions, estimates.fresh, estimates.forecast.delays, *charges, self._peaks
+        )
+        usual, dearest = _typical(latest) if any_is_high else (0.0, np.inf)
+        taught = _tame(
+            estimates.conditions,
+            estimates.fresh,
+            prices.loss_charges,
+            costs,
+            latest,
+            self._peaks,
+            usual,
+            dearest,
+        )
         return Bill(delays, costs, taught, latest)
 
     def save(self) -> SavedPart:
-        return {"peaks": dict(zip(self._classes, self._peaks, strict=True))}
+        return {"peaks": dict(zip(self._classes, self._peaks.copy(), strict=True))}
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         moved.fill_by_class(self._peaks, self._classes, saved["peaks"])
 
 
-def _usual_costs(peaks: Floats, costs: Floats) -> Floats:
-    """An arc's own peak, and at least the network's median. A new arc takes the dearest's place."""
-    if not len(known := costs[costs > 0]):
-        return np.full(peaks.shape, np.inf)
-    median = np.partition(known, middle := (len(known) - 1) // 2)[middle]
-    dearest = known[known <= BELIEVED_IN_PEAKS * median].max()
-    return np.asarray(np.where(peaks > 0, np.maximum(peaks, median), dearest))
+def _typical(costs: Floats) -> tuple[float, float]:
+    """The median cost of a sample of the arcs, and the dearest that can be believed beside it."""
+    sample = costs.ravel()[:: 1 + 2 * (costs.size // (2 * ARCS_SAMPLED))]
+    if not len(known := np.sort(sample[sample > 0])):
+        return np.inf, np.inf
+    median = known[(len(known) - 1) // 2]
+    return median, known[np.searchsorted(known, BELIEVED_IN_PEAKS * median, "right") - 1]
+
+
+@kernel
+def _costs(
+    conditions: Records,
+    fresh: Bools,
+    forecasts: Floats,
+    charges: Floats,
+    loss_charges: Floats,
+    extras: Floats,
+    peaks: Floats,
+) -> tuple[Floats, Floats, Floats, bool]:
+    """A `Bill`'s `delays`, `costs` and `latest` before taming, and whether any may need it."""
+    delays, costs, latest = np.empty(len(fresh)), np.empty_like(peaks), np.empty_like(peaks)
+    any_is_high = False
+    for kind in range(len(peaks)):
+        for arc in range(len(fresh)):
+            reported, added = conditions[arc]["delay_ms"], charges[kind, arc] + extras[arc]
+            delays[arc] = reported if fresh[arc] else forecasts[arc]
+            costs[kind, arc], latest[kind, arc] = delays[arc] + added, reported + added
+            headroom = _headroom(conditions[arc], loss_charges[kind, arc], costs[kind, arc])
+            any_is_high |= max(costs[kind, arc], latest[kind, arc]) > headroom * peaks[kind, arc]
+    return delays, costs, latest, any_is_high
+
+
+@kernel
+def _tame(
+    conditions: Records,
+    fresh: Bools,
+    loss_charges: Floats,
+    costs: Floats,
+    latest: Floats,
+    peaks: Floats,
+    median: float,
+    dearest: float,
+) -> Floats:
+    """Cap `costs` and `latest`, move the peaks on, and return what is taught."""
+    taught = np.empty_like(costs)
+    for kind in range(len(peaks)):
+        for arc in range(len(fresh)):
+            cost, peak = costs[kind, arc], peaks[kind, arc]
+            usual = max(peak, median) if peak > 0 else dearest
+            ceiling = usual * _headroom(conditions[arc], loss_charges[kind, arc], cost)
+            taught[kind, arc], latest[kind, arc] = (
+                min(cost, ceiling),
+                min(latest[kind, arc], ceiling),
+            )
+            costs[kind, arc] = cost if cost <= BELIEVED_IN_PEAKS * usual else ceiling
+            if fresh[arc]:
+                peaks[kind, arc] = max(taught[kind, arc], peak * (1 - PEAK_FADING))
+    return taught
+
+
+@lean_kernel
+def _headroom(link: np.void, loss_charge: float, cost: float) -> float:
+    """The charge for a loss outlasts the report of it, and must not lift the peak again."""
+    return 1.0 if 2 * loss_charge > cost and link["latest_loss"] == 0 else TAUGHT_IN_PEAKS

@@ -20,20 +20,20 @@ from router.flow.jit import lean_kernel
 MODELS = np.array(
     [
         # Prior, short and long bursts a round, prior lost packets, and memory in packets.
-        (0.50, 0.0, 0.0, 0.4, 30_000),  # Steady.
+        (0.62, 0.0, 0.0, 0.4, 30_000),  # Steady.
         (0.05, 0.0, 0.0, 0.4, 1_000),  # Steady, but it changes.
-        (0.13, 3e-3, 2e-5, 0.02, 30_000),  # Clean, with short bursts.
-        (0.03, 2e-2, 2e-5, 0.4, 30_000),  # Many short bursts.
+        (0.03, 3e-3, 2e-5, 0.02, 30_000),  # Clean, with short bursts.
+        (0.01, 2e-2, 2e-5, 0.4, 30_000),  # Many short bursts.
         (0.13, 2e-5, 7e-4, 0.02, 30_000),  # Clean, with long bursts.
         (0.13, 2e-5, 4e-3, 0.02, 30_000),  # Many long bursts.
         (0.03, 6e-3, 1.4e-3, 0.4, 30_000),  # Some of everything.
     ]
 )
-"""They need only span what links do. A factor of 3 in any one figure moves the scores by 1%."""
+"""They need only span what links do, so the exact figures matter little."""
 PRIOR, SHORT_BURSTS, LONG_BURSTS, PRIOR_LOST, MEMORY = range(5)
 PRIOR_SENT = 30.0
 BURST_LOSSES = np.array([0.04, 0.1, 0.22, 0.45])
-BURST_ROUNDS = np.array([3.0, 60.0])
+BURST_ROUNDS = np.array([3.0, 120.0])
 BURST_SHARES = np.array([[0.05, 0.2, 0.35, 0.4], [0.3, 0.35, 0.3, 0.05]])
 """How often a short burst, and a long one, has each of `BURST_LOSSES`."""
 LEAST_BELIEF = 1e-5
@@ -41,11 +41,14 @@ LEAST_BELIEF = 1e-5
 BURST_HALF_COUNTED_AT = 0.05
 """A burst that is less likely than this counts for less than its chance, or it would move
 routes."""
-LOST_IN_A_BURST, LATELY_PACKETS = 1.5, 30.0
-"""Until a link has lost more than this at once, a lost packet is taken for bad luck."""
-FORGIVEN_IN_PACKETS, LEAST_KEPT_IN_A_ROUND = 15.0, 0.6
-"""The rate falls no faster than this, so that a lucky second does not bring flows back."""
-BURST_DOUBT = 0.35
+LOST_IN_A_BURST, LATELY_PACKETS = 1.02, 100.0
+"""Until a link has lost two packets within a few hundred, a lost packet is taken for bad luck."""
+LOST_IN_A_LONG_BURST = 8.0
+"""What was lately lost beyond this keeps the rate up, so that a lucky second brings no flow
+back."""
+STEADY_DOUBT = 0.8
+"""The share of Poisson's error that goes into the doubt. One lost packet is all doubt."""
+BURST_DOUBT = 0.3
 """The share of a burst's standard deviation that goes into the doubt. At 1, bursts are left
 late."""
 
@@ -97,10 +100,7 @@ def count(loss: np.void, beliefs: Records, lost: float, sent: float) -> None:
         beliefs[row + 1] = beliefs[row]
         _update(beliefs[row], lost, sent)
         loss["lost_lately"] = loss["lost_lately"] * exp(-sent / LATELY_PACKETS) + lost
-        lingering = loss["rate"] * max(exp(-sent / FORGIVEN_IN_PACKETS), LEAST_KEPT_IN_A_ROUND)
         _sum_up(loss, beliefs[row])
-        if loss["has_had_burst"]:
-            loss["rate"] = max(loss["rate"], lingering)
     loss["rounds"] += 1
     loss["sent"] = min(loss["sent"] + min(sent, MOST_PACKETS_IN_A_ROUND), MODELS[0, MEMORY])
 
@@ -192,17 +192,18 @@ def _sum_up(loss: np.void, belief: np.void) -> None:
                 burst_chance, burst = burst_chance + going, burst + going * odds
                 burst_squares += going * odds**2
         odds = weight * max(calm, 0.0) * _odds(lost / (belief["sent"][model] + PRIOR_SENT))
-        # Poisson's error, by which one lost packet is all doubt.
-        steady, steady_doubt = (
-            steady + odds,
-            steady_doubt + odds * min(1.0, 1 / sqrt(max(lost, 1e-9))),
-        )
+        steady += odds
+        steady_doubt += odds * (STEADY_DOUBT / sqrt(lost) if lost > 1 else 1.0)
     counted = burst_chance / (burst_chance + BURST_HALF_COUNTED_AT)
-    loss["has_had_burst"] |= loss["lost_lately"] > LOST_IN_A_BURST and burst_chance > 0.5
+    loss["has_had_burst"] |= loss["lost_lately"] > LOST_IN_A_BURST
     if not loss["has_had_burst"]:
         counted, steady_doubt = 0.0, steady_doubt + usual
+    # What is not counted as a burst is counted as calm.
+    scale = (1 - counted * burst_chance) / max(1 - burst_chance, 1e-3)
+    steady, steady_doubt = scale * steady, scale * steady_doubt
     burst_doubt = BURST_DOUBT * counted * min(burst, sqrt(max(burst_squares - burst**2, 0.0)))
-    odds = min(steady + usual + counted * burst, _odds(MOST_LOSS))
+    lingering = (loss["lost_lately"] - LOST_IN_A_LONG_BURST) / (2 * LATELY_PACKETS)
+    odds = min(max(steady + usual + counted * burst, lingering), _odds(MOST_LOSS))
     loss["rate"] = odds / (1 + odds)
     loss["doubt"] = sqrt(steady_doubt**2 + burst_doubt**2) / (1 + odds)
 

@@ -30,6 +30,8 @@ JITTER_DOUBT = 1.5
 looks."""
 ASSUMED_OUTAGES_PER_SECOND = 1e-4
 """Of a link with no record, once two packets in a row are lost. One lost packet proves nothing."""
+LONGEST_RUN_THAT_IS_LOSS = 2
+"""An outage that is over after so few packets was a burst, and the loss rate learns from it."""
 LEAST_SUSPICION = 0.1
 """Less than this is let pass, or chance would move routes."""
 
@@ -96,10 +98,10 @@ def hear_probes(probes: ProbeTables, start: int, spare_belief: int) -> tuple[int
             if sent == 0:
                 sent = losses.packets_behind(loss, tally["loss"])
                 lost = sent * tally["loss"]
-            # What the first round after an outage lost was the outage's end.
-            lost, sent = (
-                (0.0, sent - lost) if view["has_failed"] else (lost + missed, sent + missed)
-            )
+            if view["has_failed"] and not 0 < missed <= LONGEST_RUN_THAT_IS_LOSS:
+                lost, sent = 0.0, sent - lost  # What this round lost was the outage's end.
+            else:
+                lost, sent = lost + missed, sent + missed
             if lost > 0 and loss["belief"] == losses.NO_BELIEF:
                 if spare_belief == len(beliefs):
                     return probe, spare_belief, any_is_late

@@ -71,7 +71,7 @@ class RouteTable:
         """The flows whose path or backup has any of these arcs."""
         is_hit = np.zeros(len(self._arcs) + 1, np.bool_)
         is_hit[arcs] = True
-        return positions_of(is_hit[np.hstack((self._rows, self._backup_rows))].any(axis=1))
+        return np.flatnonzero(is_hit[np.hstack((self._rows, self._backup_rows))].any(axis=1))
 
     def publish(self, choices: Choices, prices: Prices, stamp: Stamp) -> RouteChanges:
         flows, rows = choices.flows, choices.rows

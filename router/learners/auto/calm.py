@@ -79,7 +79,8 @@ def worth_moving(
     moves whatever the price, and starts afresh.
     """
     moving: Bools = held[0] == np.inf
-    _weigh(patience, classes, reroute_prices, *held, *cheapest, *evidence, TUNING, moving)
+    figures = *held, *cheapest, *evidence  # numba takes plain arrays faster than tuples of them.
+    _weigh(patience, classes, reroute_prices, *figures, TUNING, moving)
     return moving
 
 
