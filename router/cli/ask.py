@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections import Counter
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from typing import Any
@@ -10,6 +11,7 @@ from urllib.parse import urlencode
 from router.cli import CommandError
 from router.cli.display import figure, print_table
 from router.errors import InputError
+from router.network.document import UNPRINTABLE
 from router.protocol.names import LinkKey, path_text
 
 LINK_HEADINGS = (
@@ -40,6 +42,16 @@ def status(options: Namespace) -> None:
     for kind in ("flows", "links", "rejected"):
         if counts := [f"{count:,} {state}" for state, count in summary[kind].items() if count]:
             print(f"{kind}: {', '.join(counts)}")
+    if agents := summary["agents"]:
+        counts = [
+            f"{n:,} {state}" for state, n in Counter(each["state"] for each in agents).items()
+        ]
+        print(f"agents: {', '.join(counts)}")
+    for each in agents[: options.limit]:
+        for note in filter(
+            None, [each["detail"] and f"{each['state']}: {each['detail']}", *each["problems"]]
+        ):
+            print(f"agent {each['node']}: {UNPRINTABLE.sub(' ', note)}")
     for each in summary["orders"]:
         left = f", for {each['until'] - summary['time']:.0f} s more" if each["until"] else ""
         print(f"in force: {each['order']}{left}")

@@ -81,8 +81,11 @@ def _refuse_hopeless_flows(network: Network, file: str) -> None:
     for flow in network.flows:
         reached = hops_from(flow.src, flow.avoid, flow.avoid_links)
         hops = min((reached[name] for name in flow.exits if name in reached), default=None)
-        if hops is None or hops > (flow.max_hops or hops):
-            need = f"; it needs {hops} hops, and max_hops is {flow.max_hops}" if hops else ""
+        if hops is None or hops > network.hop_limit(flow):
+            limit = f"max_hops is {flow.max_hops}"
+            if flow.max_hops != network.hop_limit(flow):
+                limit = f"agents carry up to {network.longest_path}"
+            need = f"; it needs {hops} hops, and {limit}" if hops else ""
             ends = f"from {flow.src} to {' or '.join(flow.exits)}"
             cause = f"the flow {flow.name!r} has no path {ends}{need}"
             raise InputError.at(file, None, cause)

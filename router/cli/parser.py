@@ -9,7 +9,7 @@ from pathlib import Path
 from router.network.model import INPUT_FORMATS, LEARNER_NAMES
 from router.protocol.names import Shard
 
-DEFAULT_LISTEN = "127.0.0.1:9477"
+DAEMON_LISTEN, AGENT_LISTEN = "127.0.0.1:9477", "127.0.0.1:9478"
 SCENARIO_NAMES = ("steady", "drifting", "outage", "adversarial", "congested")
 NETWORK_HELP = "a network file, or one of first, two-sites, cloud-mesh, backbone, branches"
 
@@ -51,6 +51,19 @@ def build_parser() -> ArgumentParser:
     )
     run.add_argument("--seed", type=int, default=0, metavar="N", help="for drawing paths")
     _add_broker(run)
+
+    agent = command("agent", "agent", "probe this node's links and forward its traffic")
+    agent.add_argument(
+        "network", nargs="?", metavar="NETWORK", help="default: what the daemon publishes"
+    )
+    agent.add_argument("--node", metavar="NAME", help="which node this is")
+    agent.add_argument(
+        "--state-dir", type=Path, metavar="DIR", help="default: under ~/.local/state"
+    )
+    agent.add_argument("--dry-run", action="store_true", help="print what it would change")
+    agent.add_argument("--remove", action="store_true", help="take it all out of the kernel")
+    _add_listen(agent, "where to serve its metrics", AGENT_LISTEN)
+    _add_broker(agent)
 
     publish = command("publish", "publish", "send a trace or a probe's output to the broker")
     publish.add_argument("file", type=Path, metavar="FILE", help="- is standard input")
@@ -129,13 +142,13 @@ def _add_order(parser: ArgumentParser, action: str) -> None:
     _add_broker(parser)
 
 
-def _add_listen(parser: ArgumentParser, meaning: str) -> None:
+def _add_listen(parser: ArgumentParser, meaning: str, default: str = DAEMON_LISTEN) -> None:
     parser.add_argument(
         "--listen",
         type=_address,
-        default=DEFAULT_LISTEN,
+        default=default,
         metavar="ADDRESS",
-        help=f"{meaning}; default: {DEFAULT_LISTEN}",
+        help=f"{meaning}; default: {default}",
     )
 
 

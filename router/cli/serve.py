@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import sys
 from argparse import Namespace
@@ -11,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from time import strftime
 
-from router.cli.connect import broker_from
+from router.cli.connect import broker_from, state_home
 from router.cli.display import console, figure
 from router.network.loader import locate
 from router.protocol.names import path_text
@@ -92,9 +91,8 @@ def _handle_signals(daemon: Daemon) -> None:
 
 
 def _default_state_dir(routing: RoutingOptions, topics: Topics) -> Path:
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     identity = sha256(f"{routing.network_file.absolute()}\n{topics.prefix}".encode()).hexdigest()[
         :8
     ]
     name = f"{routing.network_file.stem}-{identity}-{routing.shard.instance}"
-    return home / "hindsight-router" / name
+    return state_home() / name

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -39,6 +40,17 @@ class Value:
 
     def error(self, cause: str) -> InputError:
         return InputError.at(self.keys or self.file, self.line, cause)
+
+    def plain(self, *, is_name: bool = False) -> Any:
+        """The inverse of `document_of`. A name is text even if it reads `null`."""
+        if isinstance(self.content, dict):
+            names = ("name", "src", "dst")
+            return {
+                key: each.plain(is_name=key.lower() in names) for key, each in self.content.items()
+            }
+        if isinstance(self.content, list):
+            return [each.plain(is_name=True) for each in self.content]
+        return None if self.is_null and not is_name else self.content
 
     def is_word(self, word: str) -> bool:
         return isinstance(self.content, str) and self.content.lower() == word

@@ -95,7 +95,10 @@ def _matching(
     network: Network,
 ) -> Iterator[Flow]:
     """A flow for each pair that the pattern's own settings leave a path for."""
-    avoid, most_hops = settings.get("avoid", frozenset()), settings.get("max_hops") or MAX_FLOWS
+    avoid, most_hops = (
+        settings.get("avoid", frozenset()),
+        min(settings.get("max_hops") or MAX_FLOWS, network.longest_path),
+    )
     for source in [src] if src else network.nodes:
         hops = network.hops_from(source, avoid, settings.get("avoid_links", frozenset()))
         for target in [dst] if dst else hops:

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
+from router.errors import InputError
 from router.network.addresses import AddressPlan
 from router.network.classes import BUILT_IN_CLASSES, TCP, TrafficClass
 from router.network.document import Value, document_of, read_document
 from router.network.flows import read_flows
-from router.network.model import INPUT_FORMATS, Input, Network
+from router.network.model import INPUT_FORMATS, Input, Network, nodes_of
 from router.network.sites import read_links, read_nodes
 from router.protocol.topics import TOPIC_FILTER
 
@@ -35,6 +37,13 @@ def build_network(description: Mapping[str, object]) -> Network:
     ['a-b', 'b-a']
     """
     return _network(document_of(description))
+
+
+def build_published(description: Mapping[str, object]) -> Network:
+    """As `build_network`, for what came from elsewhere, and so may not name a file here."""
+    if "graph" in map(str.lower, description):
+        raise InputError("a published network may not name a graph file")
+    return build_network(description)
 
 
 def load_network_or_graph(file: str | os.PathLike[str]) -> Network:
@@ -88,7 +97,23 @@ def _network(document: Value) -> Network:
     flows = read_flows(fields["flows"], network, fields, plan)
     plan.check(network)
     inputs = fields["inputs"].items("inputs") if "inputs" in fields else []
-    return replace(network, flows=flows, inputs=tuple(map(_input, inputs)))
+    description = _description(fields, network) if network.agent_nodes else {}
+    return replace(network, flows=flows, inputs=tuple(map(_input, inputs)), description=description)
+
+
+def _description(fields: dict[str, Value], network: Network) -> dict[str, Any]:
+    description = {key: value.plain() for key, value in fields.items()}
+    if description.pop("graph", None):  # Agents have no copy of that file, and cannot read one.
+        linked, typed = nodes_of(network.links), description.get("nodes", {})
+        entries = {network.node(name): entry or {} for name, entry in typed.items()}
+        description["directed"] = network.directed
+        description["links"] = [link.key._asdict() for link in network.links]
+        description["nodes"] = {
+            name: {key.lower(): value for key, value in entries.get(name, {}).items()}
+            | {"aliases": list(network.nodes[name].aliases)}
+            for name in linked
+        }
+    return description
 
 
 def _classes(listing: Value) -> dict[str, TrafficClass]:

@@ -4,15 +4,16 @@ A node's or a flow's key is its name, and a link's is its `key`. All else is a s
 change while what was learned under the key stays.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from router.network.classes import BUILT_IN_CLASSES, DEFAULT_CLASS, TrafficClass
+from router.protocol.frames import MOST_LINKS_ON_SHORT_LABELS, PATH_BYTES
 from router.protocol.names import LinkKey, NamedPath, Shard
 
 LEARNER_NAMES = ("auto", "ofw", "ofw-stochastic", "ogd", "ogd-lazy", "hedge", "leader", "ewma")
@@ -123,6 +124,24 @@ class Network:
     inputs: tuple[Input, ...] = ()
     mirrored_links: int = 0
     """Links that the graph file listed a second time, from their other end."""
+    description: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What `build_network` makes it from, with no file to read. Kept only if it has agents."""
+
+    @cached_property
+    def agent_nodes(self) -> dict[str, int]:
+        """The nodes that have links with addresses, and how many."""
+        has_addresses = any(node.address for node in self.nodes.values())
+        addressed = (k for k in self.links if (k.addresses or has_addresses) and self.ends_of(k))
+        return Counter(name for link in addressed for name in (link.src, link.dst))
+
+    @cached_property
+    def longest_path(self) -> int:
+        """In hops. Agents write the path into each packet, where a large hub takes two places."""
+        hubs = sum(links > MOST_LINKS_ON_SHORT_LABELS for links in self.agent_nodes.values())
+        return max(PATH_BYTES - hubs, PATH_BYTES // 2) if self.agent_nodes else len(self.nodes)
+
+    def hop_limit(self, flow: Flow) -> int:
+        return min(flow.max_hops or self.longest_path, self.longest_path)
 
     def node(self, name: str) -> str | None:
         """The node with this name or alias, in any letter case that leaves no doubt."""
@@ -151,6 +170,8 @@ class Network:
         for name in way.path[1:-1]:
             if name in self.nodes and not self.nodes[name].transit:
                 return f"{name} carries no transit"
+        if self.agent_nodes and len(way.links) > self.longest_path:
+            return f"agents carry paths of up to {self.longest_path} hops"
         return flow.objection(way)
 
     def hops_from(

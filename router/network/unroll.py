@@ -45,11 +45,11 @@ class Unrolling(NamedTuple):
 
 
 def unroll(
-    arcs: Arcs, usable: Bools, src: int, exits: list[int], hops: int, hard_limit: bool
+    arcs: Arcs, usable: Bools, src: int, exits: list[int], hops: int, limit: int | None
 ) -> Unrolling:
     """The DAG of all usable paths of up to `hops` hops. There must be at least one.
 
-    All the exits count as one node, the sink.
+    It may hold longer ones too, but none past `limit`. All the exits count as one node, the sink.
     """
     nodes, dst = len(arcs.node_index), exits[0]
     is_exit = np.zeros(nodes, np.bool_)
@@ -59,7 +59,7 @@ def unroll(
     tails, heads = arcs.tails[kept], arc_heads[kept]
     if len(topological_order(tails, heads, nodes)) == nodes:
         dag = build_dag(tails, heads, src, dst)
-        if not hard_limit or dag.most_edges() <= hops:
+        if limit is None or dag.most_edges() <= limit:
             kept = kept[np.sort(dag.ids)]
             return Unrolling(
                 arcs.tails[kept], arc_heads[kept], src, dst, kept, kept, len(arcs), False

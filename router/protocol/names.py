@@ -42,6 +42,10 @@ class NamedPath(Struct, frozen=True, gc=False):
         return [LinkKey(*hop) for hop in zip(self.path, self.path[1:], self.links, strict=False)]
 
 
+class WeightedPath(NamedPath, frozen=True, gc=False):
+    weight: float
+
+
 def path_text(nodes: Sequence[str], ids: Sequence[str | None]) -> str:
     """As in `ams -[fibre]→ lon → nyc`."""
     hops = (

@@ -6,7 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from router.protocol.control import Order
-from router.protocol.names import NamedLink, NamedPath
+from router.protocol.names import NamedLink, NamedPath, WeightedPath
 
 
 class Reason(StrEnum):
@@ -48,10 +48,6 @@ class RouteState(StrEnum):
     WAITING = "waiting"
     OK = "ok"
     NO_ROUTE = "no_route"
-
-
-class WeightedPath(NamedPath, frozen=True, gc=False):
-    weight: float
 
 
 class Route(Struct, frozen=True, gc=False):

@@ -6,6 +6,8 @@ from urllib.parse import quote
 
 from router.errors import InputError
 
+URGENT = "/urgent"
+"""Measurements on a topic that ends so close the round early."""
 TOPIC_FILTER = re.compile(r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)")
 
 
@@ -25,8 +27,19 @@ class Topics:
     def acks(self) -> str:
         return f"{self.prefix}/acks"
 
+    @property
+    def network(self) -> str:
+        return f"{self.prefix}/network"
+
+    @property
+    def restraints(self) -> str:
+        return f"{self.prefix}/restraints"
+
+    def measurements_of(self, sender: str, *, is_urgent: bool) -> str:
+        return self.of("measurements", sender) + URGENT * is_urgent
+
     def every(self, kind: str) -> str:
-        """The filter for all `measurements`, `routes`, `status` or `orders`."""
+        """The filter for all `measurements`, `routes`, `status`, `orders` or `agents`."""
         return f"{self.prefix}/{kind}/#"
 
     def of(self, kind: str, name: str) -> str:

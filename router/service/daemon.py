@@ -10,6 +10,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from math import inf
 from pathlib import Path
 from time import monotonic, perf_counter, time
@@ -21,7 +22,7 @@ from router.engine.warmup import compile_for_auto, compile_the_rest
 from router.errors import InputError
 from router.protocol.measurements import MAX_MESSAGE_BYTES, Rejection
 from router.protocol.routes import Route
-from router.protocol.topics import Topics
+from router.protocol.topics import URGENT, Topics
 from router.service.instruments import Instruments
 from router.service.logs import ThrottledLog
 from router.service.mqtt.broker import Broker
@@ -35,6 +36,8 @@ from router.service.status import Status
 
 SLICE_SECONDS = 0.02
 """The longest that reading the socket and feeding the router keep each other waiting."""
+LEAST_ROUND_SECONDS, REST_IN_ROUNDS = 0.03, 3
+"""Urgent measurements end a round early, but not within this, or this many times what one takes."""
 SHOW_AFTER_SECONDS = 0.001
 LEAST_SAVE_PERIOD_SECONDS = 5.0
 SAVED_BYTES_PER_SECOND = 100_000
@@ -58,6 +61,7 @@ class Daemon:
         self.session = Session(broker, topics, options.shard, self._receive, self._greet)
         self.stopping = asyncio.Event()
         self.reload_wanted = asyncio.Event()
+        self._round_is_wanted = asyncio.Event()
         self._control = ControlHandler(self.durable, self.session, self.instruments)
         self._router_lock, self._save_lock = asyncio.Lock(), asyncio.Lock()
         self._last_round = inf
@@ -81,6 +85,8 @@ class Daemon:
             rejected=dict(self.intake.rejected),
             unknown=self.intake.unknown.copy(),
             storage=self.store.storage,
+            network_version=self._control.network_version,
+            agent_reports=self._control.agent_reports.copy(),
         )
 
     async def run(self) -> None:
@@ -119,11 +125,14 @@ class Daemon:
         self._last_round = monotonic()
         self._describe_network()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.session.stay_connected(self.intake.topic_filters))
+            tasks.create_task(self.session.stay_connected(self._topic_filters))
             tasks.create_task(self._close_rounds())
             tasks.create_task(_in_abandonable_thread(compile_the_rest))
             tasks.create_task(self._save_learning())
             tasks.create_task(self._reload_on_request())
+
+    def _topic_filters(self) -> set[str]:
+        return self.intake.topic_filters() | self._control.agent_filters()
 
     def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
         if topic.startswith(self._control.topic_prefixes):
@@ -134,6 +143,8 @@ class Daemon:
             self.intake.reject(Rejection.TOO_LARGE, topic, f"over {MAX_MESSAGE_BYTES:,} bytes")
         elif dropped := self.inbox.put(topic, payload, time()):
             self.intake.reject(Rejection.OVERFLOW, topic, "the oldest were dropped", dropped)
+        elif topic.endswith(URGENT):
+            self._round_is_wanted.set()
         self._is_arriving = True
         self._feed_soon()
 
@@ -156,8 +167,7 @@ class Daemon:
                 self._feed_soon()
 
     def _take_in(self, seconds: float) -> None:
-        if self._control.serve(until=perf_counter() + seconds):
-            self.durable.show(time())
+        self._control.serve(until=perf_counter() + seconds)
         until, received = perf_counter() + seconds, None
         while self.inbox and perf_counter() < until:
             topic, payload, received = self.inbox.take()
@@ -193,10 +203,15 @@ class Daemon:
         self.session.send_routes(payloads, on_last_sent)
 
     async def _close_rounds(self) -> None:
+        took = 0.0
         while True:
             # Rounds end on multiples of the interval, so that shards see the same rounds.
             interval = self.durable.whole_network.interval
-            await asyncio.sleep(interval * 1.01 - (time() + interval / 100) % interval)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(interval * 1.01 - (time() + interval / 100) % interval):
+                    await asyncio.sleep(max(LEAST_ROUND_SECONDS, REST_IN_ROUNDS * took))
+                    await self._round_is_wanted.wait()
+            self._round_is_wanted.clear()
             started = perf_counter()
             await self._close_round()
             took = perf_counter() - started
@@ -234,6 +249,7 @@ class Daemon:
         """Catch up with what the broker holds, then send it everything."""
         payloads = await self._with_router(lambda: self.durable.all_routes(time(), retained))
         self.session.send_routes(payloads)
+        self._control.share_network()
         self._control.share_orders()
         self._control.clear_removed_routes()
         self._update_presence()
@@ -267,6 +283,9 @@ class Daemon:
                 self.instruments.note_reload(succeeded=False)
                 continue
             self._control.clear_removed_routes()
+            self._control.share_network()
+            self._control.share_orders()
+            self._round_is_wanted.set()  # The old interval may have been far longer.
             self.session.filters_changed.set()
             self.instruments.note_reload(succeeded=True)
             log.info("reloaded")

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from time import time
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from router.engine.snapshot import Snapshot
 from router.network import Network
 from router.protocol.measurements import Rejection
 from router.protocol.names import Shard
+from router.service.agents import AgentStatus, Reported, judge_agents
 
 CHART_POINTS = 240
 CHART_VALUES = 2_400_000
@@ -43,13 +45,18 @@ class Status:
     rejected: Mapping[Rejection, int]
     unknown: Mapping[str, int]
     storage: Storage
+    network_version: str
+    agent_reports: Mapping[str, Reported]
+
+    def agents(self) -> list[AgentStatus]:
+        return judge_agents(self.engine, self.network_version, self.agent_reports, time())
 
     def chart(self, flow: int) -> dict[str, list[float]]:
         series = {
             name: [round(float(values[row, flow]), 3) for _, values in self.chart_points]
             for row, name in enumerate(CHART_SERIES)
         }
-        return {"time": [time for time, _ in self.chart_points], **series}
+        return {"time": [at for at, _ in self.chart_points], **series}
 
 
 class Charts:

@@ -14,8 +14,8 @@ from router.engine.routes.flow_learner import Weights
 from router.flow.search import END
 from router.network.arcs import NO_ARC, Arcs, names_along
 from router.protocol.control import Order
-from router.protocol.names import LinkKey, NamedLink, NamedPath
-from router.protocol.routes import Figures, Reason, Route, RouteChange, RouteState, WeightedPath
+from router.protocol.names import LinkKey, NamedLink, NamedPath, WeightedPath
+from router.protocol.routes import Figures, Reason, Route, RouteChange, RouteState
 
 REASONS, STATES = tuple(Reason), tuple(RouteState)
 WAITING, OK, NO_ROUTE = map(code_of, (RouteState.WAITING, RouteState.OK, RouteState.NO_ROUTE))

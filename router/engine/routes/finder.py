@@ -72,7 +72,7 @@ class PathFinder:
         self._demands = search.Demands(
             origin=np.array(origin_of, np.uint32)[self._flow_of],
             sink=np.array([node[name] for _, name in legs], np.uint32),
-            max_hops=np.array([flows[k].max_hops or len(node) for k, _ in legs], np.int64),
+            max_hops=np.array([arcs.network.hop_limit(flows[k]) for k, _ in legs], np.int64),
             source=np.array([node[src] for src, _, _ in origins], np.uint32),
             avoided=rows_of([tuple(node[name] for name in names) for _, names, _ in origins]),
         )
@@ -103,6 +103,10 @@ class PathFinder:
                 totals[members], paths = (mesh_paths if is_mesh else search.cheapest_paths)(
                     graph, self._demands, arc_costs + access.barrier, legs[members], reach
                 )
+                if is_mesh and paths.shape[1] > self.arcs.network.longest_path:
+                    totals[members], paths = search.cheapest_paths(
+                        graph, self._demands, arc_costs + access.barrier, legs[members], reach
+                    )
                 rows = paths if len(members) == len(legs) else overwrite(rows, members, paths)[0]
                 if access.has_fallbacks and len(stuck := members[totals[members] == inf]):
                     stuck = stuck[np.argsort(self._demands.origin[legs[stuck]], kind="stable")]

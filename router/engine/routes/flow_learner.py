@@ -219,10 +219,10 @@ class FlowLearner:
         usable, exits = self._finder.ways_of_rank(self._flow, room.access, room.rank)
         if not (usable[list(fallback)].all() and arcs.heads[fallback[-1]] in exits):
             return False
-        width = min(
-            limit or (known_hops if hops <= known_hops else hops + 1), len(arcs.is_transit) - 1
-        )
-        dag = unroll(arcs, usable, arcs.node_index[self._settings.src], exits, width, bool(limit))
+        most_hops = min(arcs.network.hop_limit(self._settings), len(arcs.node_index) - 1)
+        width = min(limit or (known_hops if hops <= known_hops else hops + 1), most_hops)
+        src, is_limited = arcs.node_index[self._settings.src], most_hops < len(arcs.node_index) - 1
+        dag = unroll(arcs, usable, src, exits, width, most_hops if is_limited else None)
         if not (self._running and np.array_equal(dag.keys, self._running.dag.keys)):
             self._start(dag, width, fallback, means)
         self._carried, self._fitted_room = replace(self._carried, hops=width), room

@@ -1,1 +1,1 @@
-"""The status page, its JSON and the metrics. All of it reads a `Status`, and never the daemon."""
+"""The status page, its JSON and the metrics. They read a `Status`, and never the daemon."""

@@ -7,6 +7,7 @@ flows are added up under `flow=""`, so that sums stay right at any size.
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import isnan
 from time import time
+from typing import get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from router.engine.links.states import IS_ANSWERING, STATE_NAMES
 from router.engine.snapshot import Snapshot
+from router.service.agents import AgentState
 from router.service.status import Status
 
 MAX_FLOWS, MAX_LINKS = 250, 500
@@ -135,6 +137,14 @@ def _total_metrics(engine: Snapshot) -> Iterator[Metric]:
 
 def _service_metrics(status: Status) -> Iterator[Metric]:
     rejected, store = {str(reason): n for reason, n in status.rejected.items()}, status.storage
+    agents = status.agents()
+    by_state = {
+        state: sum(each.state == state for each in agents) for state in get_args(AgentState)
+    }
+    yield _counted("agents", "Agents in each state, once any has reported.", "state", by_state)
+    yield _single(
+        "agents_with_problems", "Agents that report one.", sum(bool(a.problems) for a in agents)
+    )
     yield _single("measurements_total", "Measurements accepted.", status.accepted)
     yield _counted(
         "measurements_rejected_total", "Measurements or whole messages refused.", "reason", rejected

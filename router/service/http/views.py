@@ -43,6 +43,7 @@ def status(daemon: Status, query: Query) -> object:
         "measurements": daemon.accepted,
         "rejected": {reason: count for reason, count in daemon.rejected.items() if count},
         "unknown": daemon.unknown,
+        "agents": daemon.agents(),
         "orders": [
             {"order": str(order.command), "until": order.until}
             for order in engine.prices.restrictions.in_force

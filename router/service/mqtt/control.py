@@ -1,4 +1,4 @@
-"""Messages from operators and from other instances. They wait here until the router is free."""
+"""Messages from operators, agents and other instances. They wait here until the router is free."""
 
 import logging
 from collections import deque
@@ -9,7 +9,9 @@ from time import perf_counter, time
 
 import msgspec
 
+from router.protocol.agents import MAX_REPORT_BYTES, AgentReport, PublishedNetwork
 from router.protocol.control import MAX_COMMAND_BYTES, Command, Order, Presence
+from router.service.agents import Reported, restraints_of
 from router.service.instruments import Instruments
 from router.service.logs import ThrottledLog
 from router.service.mqtt.session import Session
@@ -25,14 +27,19 @@ class ControlHandler:
         self._durable, self._session, self._instruments = durable, session, instruments
         topics = session.topics
         self._control, self._orders = topics.control, topics.of("orders", "")
-        self.topic_prefixes = self._control, self._orders, topics.of("status", "")
+        self._agents = topics.of("agents", "")
+        self.topic_prefixes = self._control, self._orders, self._agents, topics.of("status", "")
+        self.agent_reports: dict[str, Reported] = {}
+        self.network_version = ""
         self.waiting: deque[Callable[[], None]] = deque()
         self._log = ThrottledLog(log)
 
     def receive(self, topic: str, payload: bytes, retained: bool) -> None:
         if not payload:  # Somebody cleared a retained message.
             return
-        if topic.startswith(self._orders):
+        if topic.startswith(self._agents):
+            self._note_agent(topic, payload)
+        elif topic.startswith(self._orders):
             self.waiting.append(partial(self._adopt_orders, payload))
         elif topic != self._control:
             self.waiting.append(partial(self._note_presence, payload, retained))
@@ -45,16 +52,31 @@ class ControlHandler:
         else:
             self.waiting.append(partial(self._obey, payload))
 
-    def serve(self, until: float) -> bool:
-        """True if there was anything to do."""
-        was_busy = bool(self.waiting)
+    def serve(self, until: float) -> None:
         while self.waiting and perf_counter() < until:
             self.waiting.popleft()()
-        return was_busy
 
     def share_orders(self) -> None:
         """Retained orders are how a shard that was down learns what it missed."""
         self._session.send_orders(self._durable.router.orders)
+        if self._durable.whole_network.agent_nodes:
+            restraints = restraints_of(self._durable.shown.engine)
+            self._session.send_retained(self._session.topics.restraints, restraints)
+
+    def share_network(self) -> None:
+        """For the agents, if it has any."""
+        network = self._durable.whole_network
+        self.agent_reports = {
+            k: v for k, v in self.agent_reports.items() if k in network.agent_nodes
+        }
+        if network.agent_nodes:
+            published = PublishedNetwork.of(network.description)
+            self.network_version = published.version
+            self._session.send_retained(self._session.topics.network, published)
+
+    def agent_filters(self) -> set[str]:
+        has_agents = self._durable.whole_network.agent_nodes
+        return {self._session.topics.every("agents")} if has_agents else set()
 
     def clear_removed_routes(self) -> None:
         for flow in self._durable.removed:
@@ -77,6 +99,14 @@ class ControlHandler:
             log.info("obeyed %r", str(command))
             self.share_orders()
             self._session.send_ack(command.id, True, str(command))
+
+    def _note_agent(self, topic: str, payload: bytes) -> None:
+        with suppress(ValueError, RecursionError):
+            report = msgspec.json.decode(payload[:MAX_REPORT_BYTES], type=AgentReport)
+            is_its_own = topic == self._session.topics.of("agents", report.node)
+            network = self._durable.whole_network
+            if is_its_own and (node := network.node(report.node)):
+                self.agent_reports[node] = Reported(report, time())
 
     def _ignore(self, why: str) -> None:
         self._instruments.commands.labels("ignored").inc()

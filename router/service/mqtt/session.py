@@ -82,13 +82,14 @@ class Session:
             self.outbox.put(Outgoing(self.topics.of("routes", flow), payload, True, on_sent))
 
     def send_presence(self) -> None:
-        topic = self.topics.of("status", self.instance)
-        self.outbox.put(Outgoing(topic, msgspec.json.encode(self.presence)))
+        self.send_retained(self.topics.of("status", self.instance), self.presence)
 
     def send_orders(self, orders: Iterable[Order]) -> None:
         if listed := list(orders):
-            topic = self.topics.of("orders", self.instance)
-            self.outbox.put(Outgoing(topic, msgspec.json.encode(listed)))
+            self.send_retained(self.topics.of("orders", self.instance), listed)
+
+    def send_retained(self, topic: str, message: object) -> None:
+        self.outbox.put(Outgoing(topic, msgspec.json.encode(message)))
 
     def send_ack(self, command_id: str | None, ok: bool, message: str) -> None:
         ack = msgspec.json.encode(Ack(command_id, self.instance, str(self.shard), ok, message))

@@ -98,12 +98,17 @@ class DurableRouter:
         return self._commit(self._clocked(now).react(now))
 
     def obey(self, command: Command, now: float) -> Payloads:
-        return self._commit(self._clocked(now).command(command, now), orders=True)
+        payloads = self._commit(self._clocked(now).command(command, now), orders=True)
+        self.show(now)
+        return payloads
 
     def adopt_orders(self, orders: Iterable[Order], now: float) -> Payloads | None:
         """None if there was nothing new."""
         changes = self._clocked(now).adopt_orders(orders, now)
-        return None if changes is None else self._commit(changes, orders=True)
+        if changes is None:
+            return None
+        self.show(now)
+        return self._commit(changes, orders=True)
 
     def all_routes(
         self, now: float, retained: Sequence[Route] = (), *, renew: bool = False
@@ -126,7 +131,7 @@ class DurableRouter:
             self._store.forget_flows([flow])
 
     def show(self, now: float) -> None:
-        """Bring `shown` up to date. A round does this itself."""
+        """Bring `shown` up to date. All but `react` do this themselves."""
         self.shown = self.shown._replace(engine=self.router.snapshot(now))
 
     def _show_afresh(self, now: float) -> None:

@@ -32,10 +32,14 @@ function showVerdict(tone, text) {
 function showStatus(status) {
   const { flows, links } = status;
   const dead = links.down + links.silent + links.held_back;
+  const ailing = status.agents.filter(({ state, problems }) => state !== "ok" || problems.length);
   const troubles = [
     [!status.connected, "bad", "No broker"],
     [flows.no_route, "bad", `${count(flows.no_route)} without a route`],
     [status.blind && flows.ok, "bad", "Blind: routes are held"],
+    [ailing.length, "warn", `${count(ailing.length)} ${ailing.length > 1 ? "agents need" : "agent needs"} attention`],
+    [status.flows_on_last_resort, "warn", `${count(status.flows_on_last_resort)} on a last resort`],
+    [status.flows_unconfirmed, "warn", `${count(status.flows_unconfirmed)} unconfirmed`],
     [flows.waiting, "warn", "Waiting for measurements"],
     [!status.saving, "warn", "Cannot save state"],
     [status.flows_over_bound, "warn", "Regret above its bound"],
@@ -46,6 +50,8 @@ function showStatus(status) {
 
   const notice = (tone, text) => html("li", { class: tone }, text);
   byId("notices").replaceChildren(
+    ...ailing.slice(0, 10).map(({ node, state, detail, problems }) =>
+      notice(state === "missing" ? "bad" : "warn", `Agent ${node}: ${[...(detail ? [`${state}, ${detail}`] : []), ...problems].join("; ")}`)),
     ...status.orders.slice(0, 10).map(({ order, until }) => notice("drained", `In force: ${order}${until ? `, until ${clock(until)}` : ""}`)),
     ...Object.entries(status.unknown).slice(-3).map(([problem, n]) => notice("warn", `${count(n)} measurements ignored: ${problem}`)),
   );
@@ -56,6 +62,7 @@ function showStatus(status) {
   byId("tiles").replaceChildren(
     tile("Flows routed", `${count(flows.ok)} / ${count(total(flows))}`, listed(flows, "ok") || "all have a live path", flows.no_route ? "bad" : ""),
     tile("Link directions up", `${count(links.up)} / ${count(total(links))}`, listed(links, "up") || "all are reporting", dead ? "warn" : ""),
+    ...(status.agents.length ? [tile("Agents in step", `${count(status.agents.length - ailing.length)} / ${count(status.agents.length)}`, ailing.length ? "see above" : "all on the published routes", ailing.length ? "warn" : "")] : []),
     tile("Delay saved now", saved === null ? "–" : `${(100 * saved).toFixed(1)}%`, "against fewest-hop paths", saved > 0 ? "good" : ""),
     tile("Reroutes", count(status.reroutes), "of all flows, in all"),
     tile("Measurements", count(status.measurements), `${count(total(status.rejected))} rejected`),

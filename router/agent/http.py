@@ -1,0 +1,63 @@
+"""The agent's own metrics and health checks, for when it cannot reach the broker."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import get_args
+
+import msgspec
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.agent.agent import Agent
+from router.protocol.agents import Source
+from router.service.http.base import JSON, PROMETHEUS, Reply, error, serve, verdict
+
+
+class AgentCollector(Collector):
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    def collect(self) -> Iterator[Metric]:
+        agent, report = self._agent, self._agent.report
+        up = GaugeMetricFamily(
+            "router_agent_link_up", "1 while the link answers.", labels=["dst", "link"]
+        )
+        for key, watch in agent.links().items():
+            up.add_metric([key.dst, key.id or ""], bool(watch.is_up))
+        flows = GaugeMetricFamily(
+            "router_agent_flows", "Flows by where their path comes from.", labels=["source"]
+        )
+        counts = Counter(each.source for each in report.flows.values())
+        for source in get_args(Source):
+            flows.add_metric([source], counts[source])
+        yield from (up, flows)
+        yield GaugeMetricFamily(
+            "router_agent_broker_connected", "1 while connected.", agent.uplink.is_connected
+        )
+        yield GaugeMetricFamily(
+            "router_agent_problems", "Those in its report.", len(report.problems)
+        )
+
+
+@contextmanager
+def serving(agent: Agent, host: str, port: int) -> Iterator[str]:
+    registry = CollectorRegistry()
+    registry.register(AgentCollector(agent))
+    ProcessCollector(registry=registry)
+
+    def reply(path: str, query: str) -> Reply:
+        if path == "/metrics":
+            return HTTPStatus.OK, PROMETHEUS, generate_latest(registry)
+        if path in ("/healthz", "/readyz"):
+            return verdict(
+                path == "/healthz" or bool(agent.report.network), "no network is installed"
+            )
+        if path == "/api/agent":
+            return HTTPStatus.OK, JSON, msgspec.json.encode(agent.report)
+        return error(HTTPStatus.NOT_FOUND, "no such page")
+
+    with serve(reply, host, port) as url:
+        yield url

@@ -1,0 +1,167 @@
+"""Keeping the kernel as the site needs it, whoever else changes it."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from ipaddress import ip_address
+
+from router.agent import changes, rules
+from router.agent.kernel import Kernel, KernelError, drain, event_sockets, is_forwarding
+from router.agent.rules import Chains, Device
+from router.agent.site import Site
+from router.network.model import Address
+from router.protocol.names import LinkKey
+
+SETTLE_SECONDS, LEAST_GAP_SECONDS, RETRY_SECONDS = 0.05, 0.5, 2.0
+RELOAD_EVERY_SECONDS = 60.0
+"""In case a change by somebody else came in the same moment as one of the agent's own."""
+
+log = logging.getLogger("router.agent")
+
+
+class Installer:
+    def __init__(self, kernel: Kernel, broker_host: str, labels: Mapping[int, int]) -> None:
+        self.devices: dict[LinkKey, Device] = {}
+        self.refused: dict[LinkKey, str] = {}
+        self.labels = dict(labels)
+        """By VNI."""
+        self.site: Site | None = None
+        """The one that is in the kernel."""
+        self.problem: str | None = None
+        self.needs_repair = asyncio.Event()
+        self._kernel, self._broker_host = kernel, broker_host
+        self._flows: Chains = {}
+        self._filter = ""
+        self._least_mtu: int | None = None
+        self._rules_are_whole, self._rules_lock = False, asyncio.Lock()
+        self._rule_events: socket.socket | None = None
+        self._indexes: set[int] = set()
+
+    async def keep_repaired(
+        self, wanted: Callable[[], Site | None], on_repair: Callable[[], None]
+    ) -> None:
+        link_events, self._rule_events = event_sockets()
+        loop = asyncio.get_running_loop()
+        loop.add_reader(link_events, self._on_event, link_events)
+        loop.add_reader(self._rule_events, self._on_event, self._rule_events)
+        while True:
+            try:
+                async with asyncio.timeout(RETRY_SECONDS if self.problem else RELOAD_EVERY_SECONDS):
+                    await self.needs_repair.wait()
+                await asyncio.sleep(SETTLE_SECONDS)
+            except TimeoutError:
+                self._rules_are_whole = False
+            self.needs_repair.clear()
+            if site := wanted():
+                try:
+                    await self.install(site)
+                    self.problem = None
+                except KernelError as error:
+                    self._note(error)
+                on_repair()
+                await asyncio.sleep(LEAST_GAP_SECONDS)
+
+    async def install(self, site: Site) -> None:
+        """The filter comes before the tunnels that it guards, and the routes after their rules."""
+        kernel, in_thread = self._kernel, asyncio.to_thread
+        found = await in_thread(kernel.survey, site.tunnels.values())
+        devices, refused = changes.plan_devices(site, found, self.devices, self.labels)
+        for key in refused.keys() - self.refused.keys():
+            log.error("refused a link: %s", refused[key])
+        self.refused, listed = refused, list(devices.values())
+        commands = changes.device_commands(listed, found)
+        indexes = {link["ifindex"] for link in found.own_links().values()}
+        is_whole = self._rules_are_whole and site is self.site and indexes == self._indexes
+        self._rules_are_whole = True
+        try:
+            script = rules.filter_script(listed, self._least_mtu)
+            if not is_whole or script != self._filter:
+                await self._load(lambda: script)
+                self._filter = script
+            await in_thread(kernel.ip, commands)
+            if commands or not is_whole:
+                await self._load(lambda: self._forwarding_script(site, devices))
+            if commands:
+                found = await in_thread(kernel.survey, site.tunnels.values())
+        except KernelError:
+            self._rules_are_whole = False
+            raise
+        if site is not self.site:
+            _mention_forwarding(site)
+        self.site, self.devices = site, devices
+        self._indexes = {link["ifindex"] for link in found.own_links().values()}
+        self.labels |= {device.tunnel.vni: device.label for device in listed}
+        brokers = await in_thread(self._broker_addresses, site)
+        for version in (4, 6):
+            await in_thread(
+                kernel.ip, changes.route_commands(site, found, version, brokers), version
+            )
+
+    async def set_flows(self, flows: Chains, least_mtu: int | None) -> bool:
+        """Load the chains that differ. False if the kernel refused, and a repair is on its way."""
+        if least_mtu != self._least_mtu:
+            self._least_mtu = least_mtu
+            self.needs_repair.set()
+        differing = {name: each for name, each in flows.items() if each != self._flows.get(name)}
+        try:
+            if differing:
+                await self._load(lambda: rules.flows_script(differing), flows)
+        except KernelError as error:
+            self._note(error)
+            self._flows, self._rules_are_whole = {}, False
+            self.needs_repair.set()
+            return False
+        return True
+
+    def _forwarding_script(self, site: Site, devices: Mapping[LinkKey, Device]) -> str:
+        """A flow's rules are left alone until there are new ones that fit these devices."""
+        names = {f'"{device.name}"' for device in devices.values()}
+        flows: Chains = {}
+        for chain in (rules.flow_chain(flow.name) for flow in site.flows):
+            known = self._flows.get(chain)
+            fits = known and all(rule.split()[-1] in names for rule in known[:-1])
+            flows[chain] = known if fits else None
+        self._flows = flows
+        return rules.forwarding_script(site, list(devices.values()), flows, self._kernel.chains())
+
+    async def _load(self, script: Callable[[], str], flows: Chains | None = None) -> None:
+        """The script is made once it is this load's turn, so that it is not out of date."""
+        async with self._rules_lock:
+            try:
+                await asyncio.to_thread(lambda: self._kernel.nft(script()))
+                self._flows = self._flows if flows is None else flows
+            finally:
+                if self._rule_events:
+                    drain(self._rule_events)
+
+    def _on_event(self, events: socket.socket) -> None:
+        drain(events)
+        if events is not self._rule_events:
+            self.needs_repair.set()
+        elif not self._rules_lock.locked():
+            self._rules_are_whole = False
+            self.needs_repair.set()
+
+    def _broker_addresses(self, site: Site) -> list[Address]:
+        """Only a default route could swallow them."""
+        if any(prefix.prefixlen == 0 for prefix in site.matches()):
+            with suppress(OSError):
+                found = socket.getaddrinfo(self._broker_host, None)
+                addresses = {ip_address(str(each[4][0]).partition("%")[0]) for each in found}
+                return sorted((each for each in addresses if not each.is_loopback), key=str)
+        return []
+
+    def _note(self, error: KernelError) -> None:
+        if str(error) != self.problem:
+            log.error("%s; trying again", error)
+        self.problem = str(error)
+
+
+def _mention_forwarding(site: Site) -> None:
+    for version in {each.version for each in site.delivered if each.num_addresses > 1}:
+        if not is_forwarding(version):
+            log.info(
+                "to serve hosts behind this node, set net.ipv%d.conf.all.forwarding=1", version
+            )

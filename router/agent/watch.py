@@ -1,0 +1,166 @@
+"""Watching one link: when to probe it, whether it is alive, and what to report. In seconds."""
+
+from collections import deque
+from math import ceil, inf, log
+from statistics import median
+from typing import NamedTuple
+
+from router.protocol.frames import Echo
+
+BUSY_PERIOD, IDLE_PERIOD = 0.025, 0.2
+BUSY_LAST_RESORT_PERIOD, IDLE_LAST_RESORT_PERIOD = 0.05, 10.0
+SLOWING = 0.7
+"""An idle last resort waits this share of its idle time, so the daemon sees its period grow."""
+BUSY_FOR = 5.0
+"""How long a link stays busy after its last packet of data."""
+
+LEAST_MISSES = 5
+FALSE_DEATH_CHANCE = BUSY_PERIOD / (4 * 86_400)
+"""For each probe. It makes a lossy link's false deaths rarer than one in four days."""
+LOSS_MEMORY_PROBES = 2000
+TIMEOUT_MARGIN, LONGEST_JITTER_ALLOWANCE, FIRST_TIMEOUT = 0.015, 0.1, 3.0
+PROBES_KEPT_FOR = 5.0
+ECHOES_TO_RECOVER = 3
+MOST_REORDERED = 8
+DEAD_BEFORE_TELLING = 0.5
+"""A leap in delay looks like a cut until the late echoes come. The daemon waits for them."""
+
+SHARP_IN_JITTERS, SHARP_IN_DELAYS, LEAST_SHARP = 5.0, 0.05, 0.002
+"""Two round trips in a row that differ from the last report by all of these are a sharp change."""
+SHARP_REPORTS, SHARP_GAP = 2, 0.06
+"""The daemon believes a change that two rounds show."""
+
+
+class Figures(NamedTuple):
+    delay_ms: float | None
+    loss: float | None = None
+    """On the way out."""
+    sent: int | None = None
+    jitter_ms: float | None = None
+    is_urgent: bool = False
+
+
+class LinkWatch:
+    def __init__(self, now: float, first_number: int, *, is_last_resort: bool) -> None:
+        self.is_up: bool | None = None
+        """None until there is evidence."""
+        self.round_trip = 0.0
+        self.is_last_resort = is_last_resort
+        self._number, self._sent_at = first_number, dict[int, float]()
+        self._unanswered: deque[float] = deque()
+        """When the probes since the last one answered were sent."""
+        self._last_echo: Echo | None = None
+        self._probed_at, self._busy_until, self._woken_at, self._died_at = -inf, -inf, now, now
+        self._in_a_row, self._jitter = 0, 0.0
+        self._missed = self._tried = 0.0
+        self._samples: list[float] = []
+        self._sent = self._lost = self._sharp_reports_due = 0
+        self._reported, self._reported_at = 0.0, -inf
+
+    def note_traffic(self, now: float) -> None:
+        self._busy_until = self._woken_at = now + BUSY_FOR
+
+    def hurry(self) -> None:
+        """Probe at once, since the link may be about to be needed."""
+        self._probed_at = -inf
+
+    def next_probe(self, now: float) -> int | None:
+        """The number of a probe to send now, if one is due."""
+        if now - self._probed_at < 0.9 * self._period(now):
+            return None
+        self._number, self._probed_at = (self._number + 1) % 2**32, now
+        self._sent_at[self._number] = now
+        self._unanswered.append(now)
+        while self._sent_at[oldest := next(iter(self._sent_at))] < now - PROBES_KEPT_FOR:
+            del self._sent_at[oldest]
+        if self.is_up is False and len(self._unanswered) > LOSS_MEMORY_PROBES:
+            self._unanswered.popleft()
+        return self._number
+
+    def hear(self, echo: Echo, at: float) -> None:
+        if (sent_at := self._sent_at.pop(echo.number, None)) is None or at < sent_at:
+            return
+        gap = 0
+        while self._unanswered and self._unanswered[0] <= sent_at:
+            self._unanswered.popleft()
+            gap += 1
+        self._note_round_trip(at - sent_at)
+        if self.is_up and self._last_echo:
+            self._count(gap, echo.turned - self._last_echo.turned)
+        if gap:
+            self._last_echo, self._in_a_row = echo, self._in_a_row + 1 if gap == 1 else 1
+        if not self.is_up and (self.is_up is None or self._in_a_row >= ECHOES_TO_RECOVER):
+            self.is_up, self._samples, self._sent, self._lost = True, [at - sent_at], 1, 0
+            self._sharp_reports_due = max(1, self._sharp_reports_due)
+
+    def judge(self, now: float) -> None:
+        """Call it once all echoes that have arrived are heard."""
+        if self.is_up is not False and len(self._unanswered) >= LEAST_MISSES:
+            chance = min((self._missed + 1) / (self._tried + 10), 0.7)
+            misses = max(LEAST_MISSES, ceil(log(FALSE_DEATH_CHANCE) / log(chance)))
+            if len(self._unanswered) >= misses and self._is_overdue(
+                self._unanswered[misses - 1], now
+            ):
+                self.is_up, self._in_a_row, self._died_at, self._reported_at = False, 0, now, -inf
+
+    def report(self, now: float, interval: float) -> Figures | None:
+        """One for each interval in which there is news, and at once after a sharp change."""
+        is_due = self._reported_at == -inf or now // interval != self._reported_at // interval
+        if self.is_up is False and is_due and now - self._died_at >= DEAD_BEFORE_TELLING:
+            self._reported_at = now
+            return Figures(None)
+        is_urgent = self._sharp_reports_due > 0 and now - self._reported_at >= SHARP_GAP
+        if not (self.is_up and self._samples and self._sent and (is_due or is_urgent)):
+            return None
+        self._reported, self._reported_at = median(self._samples), now
+        lost = min(max(self._lost, 0), self._sent - 1)  # A reordered probe is made up for later.
+        figures = Figures(
+            round(500 * self._reported, 3),
+            lost / self._sent,
+            self._sent,
+            round(500 * self._jitter, 3),
+            is_urgent,
+        )
+        self._samples, self._sent, self._lost = [], 0, self._lost - lost
+        self._sharp_reports_due = max(0, self._sharp_reports_due - 1)
+        return figures
+
+    def _period(self, now: float) -> float:
+        is_in_doubt = self._unanswered and self._is_overdue(self._unanswered[0], now)
+        if self.is_up is False:
+            is_pressing = self._in_a_row > 0 and not is_in_doubt
+        else:
+            is_pressing = bool(is_in_doubt or now < self._busy_until or self._sharp_reports_due > 1)
+        if not self.is_last_resort:
+            return BUSY_PERIOD if is_pressing else IDLE_PERIOD
+        if is_pressing:
+            return BUSY_LAST_RESORT_PERIOD
+        idle = self._probed_at - (self._woken_at if self.is_up is not False else self._died_at)
+        return min(max(SLOWING * idle, IDLE_PERIOD), IDLE_LAST_RESORT_PERIOD)
+
+    def _is_overdue(self, sent_at: float, now: float) -> bool:
+        allowance = min(4 * self._jitter, LONGEST_JITTER_ALLOWANCE) + TIMEOUT_MARGIN
+        return now - sent_at > (self.round_trip + allowance if self.round_trip else FIRST_TIMEOUT)
+
+    def _note_round_trip(self, seconds: float) -> None:
+        before, self.round_trip = self.round_trip or seconds, seconds
+        sharp = max(SHARP_IN_JITTERS * self._jitter, SHARP_IN_DELAYS * self._reported, LEAST_SHARP)
+        changes = before - self._reported, seconds - self._reported
+        self._samples.append(seconds)
+        if (min(changes) > sharp or max(changes) < -sharp) and not self._sharp_reports_due:
+            self._samples, self._sharp_reports_due = [before, seconds], SHARP_REPORTS
+        del self._samples[:-LOSS_MEMORY_PROBES]
+        # A step is one large difference among small ones, and must not pass for jitter.
+        self._jitter += (min(abs(seconds - before), 3 * self._jitter + 0.001) - self._jitter) / 16
+
+    def _count(self, gap: int, arrived: int) -> None:
+        """Of `gap` probes, the last was answered, and the far kernel counted `arrived`."""
+        kept = 1 - min(gap / LOSS_MEMORY_PROBES, 1)
+        self._missed, self._tried = (
+            max(0.0, kept * self._missed + gap - 1),
+            kept * self._tried + gap,
+        )
+        self._sent += gap
+        # Its count starts again when its rules are loaded, and then says nothing of this gap.
+        if gap and 0 < arrived <= gap + MOST_REORDERED:
+            self._lost += gap - arrived

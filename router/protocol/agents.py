@@ -1,0 +1,49 @@
+"""What a daemon and its agents say to each other through the broker."""
+
+from hashlib import sha256
+from typing import Any, Literal
+
+from msgspec import Struct, json
+
+from router.protocol.names import NamedLink, WeightedPath
+
+MAX_REPORT_BYTES = 16 * 2**20
+
+Source = Literal["route", "backup", "fallback", "kept", "none"]
+"""Where a flow's path comes from: the daemon's route or its backup, the agent's own search, or
+what it had when it last knew of a live one."""
+
+
+class PublishedNetwork(Struct, frozen=True):
+    version: str
+    description: dict[str, Any]
+    """As `build_network` takes it."""
+
+    @classmethod
+    def of(cls, description: dict[str, Any]) -> "PublishedNetwork":
+        return cls(sha256(json.encode(description)).hexdigest()[:12], description)
+
+
+class Restraint(Struct, frozen=True, omit_defaults=True):
+    """A drain of a node or of one direction of a link, or a pin of a flow, that is in force."""
+
+    node: str | None = None
+    link: NamedLink | None = None
+    flow: str | None = None
+    until: float | None = None
+
+
+class Installed(Struct, frozen=True):
+    source: Source
+    revision: int
+    """Of the newest route that the agent has, or 0."""
+    paths: list[WeightedPath]
+
+
+class AgentReport(Struct, frozen=True):
+    node: str
+    state: Literal["online", "offline"]
+    network: str = ""
+    """The version that is in its kernel."""
+    flows: dict[str, Installed] = {}
+    problems: list[str] = []

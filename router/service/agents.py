@@ -1,0 +1,104 @@
+"""What the daemon tells its agents, and what it makes of their reports."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, get_args
+
+from msgspec import Struct
+
+from router.engine.routes.changes import OK
+from router.engine.snapshot import Snapshot
+from router.protocol.agents import AgentReport, Restraint
+from router.protocol.names import NamedLink
+
+BEHIND_AFTER_SECONDS = 5.0
+AgentState = Literal["ok", "fallback", "behind", "missing"]
+
+
+class Reported(NamedTuple):
+    report: AgentReport
+    at: float
+
+
+class AgentStatus(Struct):
+    node: str
+    state: AgentState
+    detail: str
+    problems: list[str]
+
+
+def restraints_of(snapshot: Snapshot) -> list[Restraint]:
+    arcs, drains = snapshot.arcs, snapshot.prices.restrictions
+    orders = [order for order in drains.in_force if order.command.node or order.command.flow]
+    return [
+        *(
+            Restraint(node=each.command.node, flow=each.command.flow, until=each.until)
+            for each in orders
+        ),
+        *(
+            Restraint(link=NamedLink(*arcs.keys[arc]), until=each.until)
+            for arc, each in drains.arcs.items()
+        ),
+    ]
+
+
+def judge_agents(
+    snapshot: Snapshot, version: str, reports: Mapping[str, Reported], now: float
+) -> list[AgentStatus]:
+    """The worst first. A network where no agent has ever reported is taken to run none."""
+    if not reports:
+        return []
+    entries = snapshot.published.entries
+    routes = dict(
+        zip(snapshot.arcs.flow_names, entries[["revision", "state"]].tolist(), strict=True)
+    )
+    judged = [
+        _judge(node, reports.get(node), version, routes, now)
+        for node in snapshot.network.agent_nodes
+    ]
+    return sorted(
+        judged, key=lambda each: (-get_args(AgentState).index(each.state), not each.problems)
+    )
+
+
+def _judge(
+    node: str,
+    heard: Reported | None,
+    version: str,
+    routes: Mapping[str, tuple[int, int]],
+    now: float,
+) -> AgentStatus:
+    if heard is None or heard.report.state == "offline":
+        return AgentStatus(
+            node, "missing", "it has gone offline" if heard else "it has never reported", []
+        )
+    report, flows = (
+        heard.report,
+        {name: each for name, each in heard.report.flows.items() if name in routes},
+    )
+    if report.network != version:
+        return AgentStatus(node, "behind", "it has another version of the network", report.problems)
+    # A revision is a time in milliseconds. An agent that keeps up reports each one within a second.
+    outdated = [
+        name
+        for name, each in flows.items()
+        if each.revision < routes[name][0]
+        and now - min(routes[name][0] / 1000, heard.at + 60) > BEHIND_AFTER_SECONDS
+    ]
+    if outdated:
+        return AgentStatus(
+            node, "behind", f"it lacks the latest route of {_some(outdated)}", report.problems
+        )
+    own = [
+        name
+        for name, each in flows.items()
+        if each.source != "route" and (each.paths or routes[name][1] == OK)
+    ]
+    if own:
+        return AgentStatus(
+            node, "fallback", f"it is not on the published route of {_some(own)}", report.problems
+        )
+    return AgentStatus(node, "ok", "", report.problems)
+
+
+def _some(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
