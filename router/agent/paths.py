@@ -72,11 +72,14 @@ class Planner:
             }
             drawn = {tuple(NamedPath(route.path, route.links).hops()): 1.0}
             weights = parts if flow.mode == "split" and parts else drawn
-            ready = {path: weight for path, weight in weights.items() if is_ready(path)}
             is_left_to_daemon = not self._is_alone or flow.name in self._pinned
-            if ready and (
-                is_left_to_daemon or not self._is_outranked(flow, next(iter(ready)), current)
-            ):
+            ready = {
+                path: weight
+                for path, weight in weights.items()
+                if is_ready(path)
+                and (is_left_to_daemon or not self._is_outranked(flow, path, current))
+            }
+            if ready:
                 return _spread("route" if len(ready) == len(weights) else "backup", ready, last)
             backup = tuple(route.backup.hops()) if route.backup else ()
             if is_ready(backup) and not self._is_outranked(flow, backup, current):
@@ -127,7 +130,9 @@ class Planner:
             self._searches[terms] = self._search(*terms)
         found = (self._searches[terms].get(name) for name in flow.exits)
         ranked = [
-            (self._rank(flow, p), p[-1].dst not in exits, ms, p) for _, ms, p in filter(None, found)
+            (self._rank(flow, path), path[-1].dst not in exits, cost, path)
+            for _, cost, path in filter(None, found)
+            if header_of(path, self._view) is not None
         ]
         return min(ranked, key=lambda each: each[:3])[3] if ranked else None
 

@@ -10,6 +10,8 @@ from router.protocol.names import LinkKey
 
 FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS, FORGIVEN_AFTER_SECONDS = 2.0, 60.0, 300.0
 """A link that has come back is steady after a hold, which doubles if it goes again."""
+DOUBT_SECONDS, LAST_RESORT_DOUBT_SECONDS = 5.0, 45.0
+"""How long an end has to find out for itself what the other end says, before it contradicts it."""
 
 
 @dataclass
@@ -20,20 +22,23 @@ class Liveness:
 
 
 class View:
-    """Both ends test the round trip, so either may speak for a link: the latest change stands.
+    """Both ends test the round trip, so either may speak for a link: the later notice stands.
 
-    That way an end whose agent has stopped cannot keep a link down, or up.
+    The two ends' serials make one sequence, so the order of arrival does not matter. An end that is
+    overruled and still disagrees speaks again, so a stopped one cannot keep a link down, or up.
     """
 
     def __init__(self, site: Site, earlier: "View | None" = None) -> None:
         keys = {*site.links, *(key.reversed() for key in site.links)}
         self._ends = {key: end_number(key) for key in keys}
         self._known = set(self._ends.values())
-        self._own = {self._ends[key] for key in site.tunnels}
+        self._own = {self._ends[key]: tunnel.link for key, tunnel in site.tunnels.items()}
         self._notices: dict[int, Notice] = {}
         self._links: dict[int, Liveness] = {}
         self._spoken_for: set[int] = set()
         """The node's own links, once it has tested them."""
+        self._overruled_at: dict[int, float] = {}
+        """For those of them of which the far end's word stands, and differs."""
         self.digest = 0
         if earlier:
             for notice in earlier.notices():
@@ -41,6 +46,9 @@ class View:
                     self._store(notice)
             self._links = {k: link for k, link in earlier._links.items() if 2 * k in self._known}
             self._spoken_for = earlier._spoken_for & self._links.keys()
+            self._overruled_at = {
+                k: at for k, at in earlier._overruled_at.items() if k in self._spoken_for
+            }
 
     def notices(self) -> list[Notice]:
         return list(self._notices.values())
@@ -52,16 +60,19 @@ class View:
             known = self._notices.get(notice.end)
             if notice.end not in self._known or (known and notice <= known):
                 continue
-            link = notice.end // 2
-            if notice.end in self._own and link in self._spoken_for and known:
+            if notice.end in self._own and notice.end // 2 in self._spoken_for and known:
                 if notice.serial < LARGEST_SERIAL:  # It is from an earlier life of this agent.
                     news.append(self._store(known._replace(serial=notice.serial + 1)))
                 continue
             news.append(self._store(notice))
-            is_up = notice.delay_ms != DOWN
-            has_changed = is_up != (known.delay_ms != DOWN if known else link in self._links)
-            if link not in self._spoken_for and (has_changed or link not in self._links):
+        for link in {notice.end // 2 for notice in news}:
+            is_up = self._last_word(link).delay_ms != DOWN
+            if link not in self._spoken_for:
                 self._set(link, is_up, now)
+            elif is_up == self._links[link].is_up:
+                self._overruled_at.pop(link, None)
+            else:
+                self._overruled_at.setdefault(link, now)
         return news
 
     def announce(
@@ -71,11 +82,27 @@ class View:
         end, is_up = self._ends[key], delay_ms != DOWN
         self._spoken_for.add(end // 2)
         self._set(end // 2, is_up, now)
+        self._overruled_at.pop(end // 2, None)
         known = self._notices.get(end)
-        if known and (known.label, known.mtu, known.delay_ms != DOWN) == (label, mtu, is_up):
-            return None
-        serial = min(max(serial, known.serial + 1 if known else 0), LARGEST_SERIAL)
-        return self._store(Notice(end, serial, label, delay_ms, mtu))
+        if known or end ^ 1 in self._notices:
+            last = self._last_word(end // 2)
+            serial = max(serial, last.serial + 1)
+            is_as_said = known and (known.label, known.mtu) == (label, mtu)
+            if (
+                known
+                and is_as_said
+                and (known.delay_ms != DOWN) == (last.delay_ms != DOWN) == is_up
+            ):
+                return None
+        return self._store(Notice(end, min(serial, LARGEST_SERIAL), label, delay_ms, mtu))
+
+    def is_overruled(self, key: LinkKey, now: float) -> bool:
+        """Whether the far end has contradicted this node for so long that it must speak again."""
+        if not self._overruled_at:
+            return False
+        end = self._ends[key]
+        wait = LAST_RESORT_DOUBT_SECONDS if self._own[end].last_resort else DOUBT_SECONDS
+        return now - self._overruled_at.get(end // 2, inf) >= wait
 
     def is_up(self, key: LinkKey) -> bool:
         link = self._links.get(self._ends[key] // 2)
@@ -94,6 +121,11 @@ class View:
 
     def least_mtu(self) -> int | None:
         return min((notice.mtu for notice in self._notices.values() if notice.mtu), default=None)
+
+    def _last_word(self, link: int) -> Notice:
+        """Of two with one serial, one that says it is down."""
+        both = filter(None, map(self._notices.get, (2 * link, 2 * link + 1)))
+        return max(both, key=lambda notice: (notice.serial, notice.delay_ms))
 
     def _store(self, notice: Notice) -> Notice:
         if known := self._notices.get(notice.end):

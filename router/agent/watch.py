@@ -8,7 +8,8 @@ from typing import NamedTuple
 from router.protocol.frames import Echo
 
 BUSY_PERIOD, IDLE_PERIOD = 0.025, 0.2
-BUSY_LAST_RESORT_PERIOD, IDLE_LAST_RESORT_PERIOD = 0.05, 10.0
+BUSY_LAST_RESORT_PERIOD, IDLE_LAST_RESORT_PERIOD = 0.05, 13.0
+"""Through WireGuard over IPv6, an idle one then costs about 150 MB a month."""
 SLOWING = 0.7
 """An idle last resort waits this share of its idle time, so the daemon sees its period grow."""
 BUSY_FOR = 5.0
@@ -21,7 +22,7 @@ LOSS_MEMORY_PROBES = 2000
 TIMEOUT_MARGIN, LONGEST_JITTER_ALLOWANCE, FIRST_TIMEOUT = 0.015, 0.1, 3.0
 PROBES_KEPT_FOR = 5.0
 ECHOES_TO_RECOVER = 3
-MOST_REORDERED = 8
+MOST_REORDERED = 16
 DEAD_BEFORE_TELLING = 0.5
 """A leap in delay looks like a cut until the late echoes come. The daemon waits for them."""
 
@@ -51,7 +52,7 @@ class LinkWatch:
         """When the probes since the last one answered were sent."""
         self._last_echo: Echo | None = None
         self._probed_at, self._busy_until, self._woken_at, self._died_at = -inf, -inf, now, now
-        self._in_a_row, self._jitter = 0, 0.0
+        self._in_a_row, self._jitter, self._usual_round_trip = 0, 0.0, 0.0
         self._missed = self._tried = 0.0
         self._samples: list[float] = []
         self._sent = self._lost = self._sharp_reports_due = 0
@@ -66,7 +67,7 @@ class LinkWatch:
 
     def next_probe(self, now: float) -> int | None:
         """The number of a probe to send now, if one is due."""
-        if now - self._probed_at < 0.9 * self._period(now):
+        if now - self._probed_at < self._period(now) - BUSY_PERIOD / 2:  # The nearest tick.
             return None
         self._number, self._probed_at = (self._number + 1) % 2**32, now
         self._sent_at[self._number] = now
@@ -86,12 +87,13 @@ class LinkWatch:
             gap += 1
         self._note_round_trip(at - sent_at)
         if self.is_up and self._last_echo:
-            self._count(gap, echo.turned - self._last_echo.turned)
+            self._count(gap, echo.turned, self._last_echo.turned)
         if gap:
             self._last_echo, self._in_a_row = echo, self._in_a_row + 1 if gap == 1 else 1
         if not self.is_up and (self.is_up is None or self._in_a_row >= ECHOES_TO_RECOVER):
             self.is_up, self._samples, self._sent, self._lost = True, [at - sent_at], 1, 0
             self._sharp_reports_due = max(1, self._sharp_reports_due)
+            self._woken_at = max(self._woken_at, at)
 
     def judge(self, now: float) -> None:
         """Call it once all echoes that have arrived are heard."""
@@ -121,7 +123,7 @@ class LinkWatch:
             round(500 * self._jitter, 3),
             is_urgent,
         )
-        self._samples, self._sent, self._lost = [], 0, self._lost - lost
+        self._samples, self._sent, self._lost = [], 0, max(self._lost - lost, -MOST_REORDERED)
         self._sharp_reports_due = max(0, self._sharp_reports_due - 1)
         return figures
 
@@ -132,18 +134,29 @@ class LinkWatch:
         else:
             is_pressing = bool(is_in_doubt or now < self._busy_until or self._sharp_reports_due > 1)
         if not self.is_last_resort:
-            return BUSY_PERIOD if is_pressing else IDLE_PERIOD
+            # A long link takes longer to confirm a cut, so it must start to doubt sooner.
+            idle_period = max(IDLE_PERIOD - self.round_trip / 2, IDLE_PERIOD / 2)
+            return BUSY_PERIOD if is_pressing else idle_period
+        if self.is_up and is_in_doubt and now >= self._busy_until:
+            # One at a time, or on a long link each lost probe would cost a burst of them.
+            return max(self._timeout(), BUSY_LAST_RESORT_PERIOD)
         if is_pressing:
             return BUSY_LAST_RESORT_PERIOD
         idle = self._probed_at - (self._woken_at if self.is_up is not False else self._died_at)
         return min(max(SLOWING * idle, IDLE_PERIOD), IDLE_LAST_RESORT_PERIOD)
 
     def _is_overdue(self, sent_at: float, now: float) -> bool:
+        return now - sent_at > self._timeout()
+
+    def _timeout(self) -> float:
+        """One echo that was lucky must not make the next ones look late."""
+        expected = max(self.round_trip, self._usual_round_trip)
         allowance = min(4 * self._jitter, LONGEST_JITTER_ALLOWANCE) + TIMEOUT_MARGIN
-        return now - sent_at > (self.round_trip + allowance if self.round_trip else FIRST_TIMEOUT)
+        return expected + allowance if expected else FIRST_TIMEOUT
 
     def _note_round_trip(self, seconds: float) -> None:
         before, self.round_trip = self.round_trip or seconds, seconds
+        self._usual_round_trip += (seconds - self._usual_round_trip) / 8
         sharp = max(SHARP_IN_JITTERS * self._jitter, SHARP_IN_DELAYS * self._reported, LEAST_SHARP)
         changes = before - self._reported, seconds - self._reported
         self._samples.append(seconds)
@@ -153,8 +166,8 @@ class LinkWatch:
         # A step is one large difference among small ones, and must not pass for jitter.
         self._jitter += (min(abs(seconds - before), 3 * self._jitter + 0.001) - self._jitter) / 16
 
-    def _count(self, gap: int, arrived: int) -> None:
-        """Of `gap` probes, the last was answered, and the far kernel counted `arrived`."""
+    def _count(self, gap: int, turned: int, turned_before: int) -> None:
+        """Of `gap` probes, the last was answered. The far kernel's count shows how many arrived."""
         kept = 1 - min(gap / LOSS_MEMORY_PROBES, 1)
         self._missed, self._tried = (
             max(0.0, kept * self._missed + gap - 1),
@@ -162,5 +175,8 @@ class LinkWatch:
         )
         self._sent += gap
         # Its count starts again when its rules are loaded, and then says nothing of this gap.
-        if gap and 0 < arrived <= gap + MOST_REORDERED:
+        # Otherwise it goes back only if probes were reordered, and that must cancel out.
+        arrived = turned - turned_before
+        least = -MOST_REORDERED if turned > MOST_REORDERED else 1
+        if gap and least <= arrived <= gap + MOST_REORDERED:
             self._lost += gap - arrived

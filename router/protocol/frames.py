@@ -71,7 +71,7 @@ def parse(frame: bytes) -> Echo | Summary | list[Notice] | None:
     if (
         kind == NOTICES
         and size % _NOTICE.size == 1
-        and size <= 1 + NOTICES_IN_A_FRAME * _NOTICE.size
+        and 1 < size <= 1 + NOTICES_IN_A_FRAME * _NOTICE.size
     ):
         notices = list(map(Notice._make, _NOTICE.iter_unpack(frame[1:])))
         if all(notice.serial <= LARGEST_SERIAL and is_label(notice.label) for notice in notices):

@@ -1,0 +1,130 @@
+"""Frames between agents. Whatever arrives, nothing raises."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+
+from router.agent.site import Site, end_number
+from router.agent.view import View
+from router.agent.watch import LinkWatch
+from router.network.loader import build_network
+from router.protocol import frames
+from router.protocol.frames import DOWN, LARGEST_SERIAL, Echo, Notice, Summary
+
+NODES = {name: {"address": f"192.168.0.{k + 1}"} for k, name in enumerate("abc")}
+SITE = Site(build_network({"nodes": NODES, "links": "all", "flows": []}), "a")
+ENDS = [end_number(key) for key in SITE.links]
+
+
+def some_notice(rng):
+    serial = rng.choice([0, rng.randrange(1000), LARGEST_SERIAL - 1, LARGEST_SERIAL])
+    label = rng.choice(rng.choice([frames.SHORT_LABELS, frames.LONG_LABELS]))
+    return Notice(rng.choice(ENDS), serial, label, rng.choice([0, 9, DOWN]), rng.getrandbits(16))
+
+
+def echo_frame(number, turned, order="little"):
+    """As the far kernel makes it from a probe."""
+    frame, at = bytearray(frames.probe_frame(number)), frames.COUNT_OFFSET_BITS // 8
+    frame[0] = frames.BIG_ENDIAN_ECHO if order == "big" else frames.LITTLE_ENDIAN_ECHO
+    frame[at : at + 4] = turned.to_bytes(4, order)
+    return bytes(frame)
+
+
+def mangled(rng, frame):
+    frame = bytearray(frame)
+    for _ in range(rng.randrange(3)):
+        at = rng.randrange(len(frame) + 1)
+        frame[at : at + rng.choice([0, 1, 1, 1, 22, 2000])] = rng.randbytes(rng.choice([0, 1, 1]))
+    return bytes(frame)
+
+
+@pytest.mark.parametrize("order", ["little", "big"])
+@pytest.mark.parametrize(("number", "turned"), [(0, 1), (2**32 - 1, 2**32 - 2), (258, 0x01020304)])
+def test_an_echo_is_read_in_the_far_kernels_byte_order(number, turned, order):
+    assert frames.parse(echo_frame(number, turned, order)) == Echo(number, turned)
+
+
+@pytest.mark.parametrize("digest", [0, 2**63 - 1])
+def test_a_summary_comes_back_as_it_was_and_has_the_size_of_a_probe(digest):
+    assert frames.parse(frames.summary_frame(digest)) == Summary(digest)
+    assert len(frames.summary_frame(digest)) == frames.PROBE_BYTES
+
+
+@pytest.mark.parametrize("count", [0, 1, 50, 51, 333])
+def test_notices_come_back_as_they_were_in_frames_that_fit_any_link(count):
+    rng = Random(count)
+    notices = [some_notice(rng) for _ in range(count)]
+    sent = list(frames.notice_frames(notices))
+    assert [notice for frame in sent for notice in frames.parse(frame)] == notices
+    assert all(len(frame) <= 1280 - 70 for frame in sent)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        b"",
+        bytes([frames.NOTICES]),
+        frames.probe_frame(1),
+        echo_frame(1, 1) + b"\0",
+        frames.summary_frame(1)[:-1],
+        *frames.notice_frames([Notice(1, LARGEST_SERIAL + 1, 1, 1, 1)]),
+        *(next(frames.notice_frames([Notice(1, 1, label, 1, 1)])) for label in (0, 0xF0, 0xEFFF)),
+    ],
+)
+def test_what_no_agent_sends_is_refused(frame):
+    assert frames.parse(frame) is None
+
+
+def test_random_bytes_are_refused_or_read_faithfully():
+    rng, kinds = Random(0), Counter()
+    for _ in range(30_000):
+        size = rng.choice([11, 22, 44, rng.randrange(2048)])
+        frame = bytes([rng.randrange(7)]) + rng.randbytes(size)
+        message = frames.parse(frame)
+        kinds[type(message)] += 1
+        if isinstance(message, list):
+            assert list(frames.notice_frames(message)) == [frame]
+    assert kinds.keys() == {Echo, Summary, list, type(None)}
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_mangled_notices_leave_a_view_that_can_still_be_sent(seed):
+    rng, view = Random(seed), View(SITE)
+    for now in range(500):
+        (frame,) = frames.notice_frames([some_notice(rng) for _ in range(rng.randint(1, 3))])
+        message = frames.parse(mangled(rng, frame))
+        news = view.hear(message, now) if isinstance(message, list) else []
+        key, delay_ms = rng.choice(list(SITE.tunnels)), rng.choice([5, DOWN])
+        if rng.random() < 0.1 or view.is_overruled(key, now):
+            news += filter(None, [view.announce(key, 1, delay_ms, 1450, now, now)])
+            assert view.is_up(key) == (delay_ms != DOWN)
+        assert [each for sent in frames.notice_frames(news) for each in frames.parse(sent)] == news
+    copy = View(SITE)
+    copy.hear(view.notices(), 0)
+    assert copy.digest == view.digest and len(copy.notices()) == len(ENDS)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mangled_echoes_leave_figures_that_make_sense(seed):
+    rng, watch, number, reports = Random(seed), LinkWatch(0, 100, is_last_resort=False), 100, []
+    for now in (tick / 40 for tick in range(4000)):
+        watch.note_traffic(now)
+        watch.judge(now)
+        number = watch.next_probe(now) or number
+        turned = rng.choice([number, number + rng.randint(-20, 20), rng.getrandbits(32)])
+        frame = mangled(rng, echo_frame(number - rng.choice([0, 0, 0, 1, 9]), turned))
+        if isinstance(echo := frames.parse(frame), Echo):
+            watch.hear(echo, now + rng.choice([0, 0.01, -5]))
+        reports.append(watch.report(now, 1.0))
+    alive = [each for each in reports if each and each.delay_ms is not None]
+    assert len(alive) > 20
+    for each in alive:
+        assert each.delay_ms >= 0 and each.jitter_ms >= 0 and 0 <= each.loss < 1 <= each.sent
+
+
+def test_labels_fill_a_path_and_no_more():
+    assert frames.path_bytes([]) == bytes(12)
+    assert frames.path_bytes([0xEF, 0xF001, 2]) == b"\xef\xf0\x01\x02" + bytes(8)
+    assert frames.path_bytes([1] * 12) == b"\1" * 12
+    assert frames.path_bytes([1] * 11 + [0xF000]) is None
