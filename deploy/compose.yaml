@@ -9,12 +9,14 @@ services:
       - |
         mkdir -p /mosquitto/secrets
         /mosquitto/config/hash-passwords /run/secrets /mosquitto/secrets/passwords
-        chown mosquitto:mosquitto /mosquitto/secrets/passwords
+        /mosquitto/config/write-acl /run/secrets /mosquitto/secrets/acl
+        chown mosquitto:mosquitto /mosquitto/secrets/passwords /mosquitto/secrets/acl
         exec mosquitto -c /mosquitto/config/mosquitto.conf
     ports: ["127.0.0.1:1883:1883"]
     secrets: [router, probe, subscriber, operator]
     volumes:
       - ./mosquitto:/mosquitto/config:ro
+      - ./secrets/agents:/run/secrets/agents:ro
       - mosquitto:/mosquitto/data
 
   router:

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -19,20 +20,25 @@ def run(*line, **options):
     return subprocess.run(line, capture_output=True, text=True, check=True, **options)
 
 
-@pytest.mark.needs("mosquitto", "mosquitto_passwd")
-def test_the_shipped_broker_gives_each_user_only_its_part(tmp_path, network_file, keep):
+def shipped_broker(tmp_path, *nodes):
     secrets, port = tmp_path / "secrets", free_port()
-    run(DEPLOY / "make-secrets", secrets)
+    run(DEPLOY / "make-secrets", secrets, *nodes)
+    run(DEPLOY / "mosquitto/write-acl", secrets, secrets / "acl")
     run(DEPLOY / "mosquitto/hash-passwords", secrets, secrets / "passwords")
     settings = (DEPLOY / "mosquitto/mosquitto.conf").read_text()
     for shipped, local in {
         "listener 1883": f"listener {port} 127.0.0.1",
         "/mosquitto/secrets": secrets,
-        "/mosquitto/config": DEPLOY / "mosquitto",
         "/mosquitto/data": tmp_path,
     }.items():
         settings = settings.replace(shipped, str(local))
-    broker = keep(Broker(tmp_path, settings, port)).start()
+    return Broker(tmp_path, settings, port)
+
+
+@pytest.mark.needs("mosquitto", "mosquitto_passwd")
+def test_the_shipped_broker_gives_each_user_only_its_part(tmp_path, network_file, keep):
+    broker = keep(shipped_broker(tmp_path)).start()
+    secrets, port = tmp_path / "secrets", broker.port
 
     def login(user):
         return "--username", user, "--password-file", secrets / user
@@ -59,6 +65,58 @@ def test_the_shipped_broker_gives_each_user_only_its_part(tmp_path, network_file
     assert daemon.metric("router_commands_total") == 1
 
 
+@pytest.mark.needs("mosquitto", "mosquitto_passwd")
+def test_the_shipped_broker_lets_an_agent_use_only_its_own_topics(tmp_path, network_file, keep):
+    broker, secrets = keep(shipped_broker(tmp_path, "a", "São Paulo")).start(), tmp_path / "secrets"
+
+    def client(user):
+        password = (secrets / user.replace("agent-", "agents/")).read_text()
+        return keep(Client(broker.port, "router/#", login=(user, password)))
+
+    nodes = {"a": {"address": "100.64.0.1"}, "São Paulo": {"address": "100.64.0.2"}}
+    flows = [{"name": "f", "src": "a", "dst": "São Paulo"}]
+    network_file.write_text(json.dumps({"nodes": nodes, "links": "all", "flows": flows}))
+    login = "--username", "router", "--password-file", secrets / "router"
+    daemon = keep(Daemon(network_file, broker.url, *login)).start().ready()
+    agent, other = client("agent-a"), client("agent-São Paulo")
+    operator, subscriber, probe = client("operator"), client("subscriber"), client("probe")
+    version = eventually(lambda: agent.latest.get("router/network"))["version"]
+
+    measurement = {"src": "a", "dst": "São Paulo", "delay_ms": 5}
+    for topic in ("network", "restraints", "routes/f", "status/main", "agents/São Paulo"):
+        for outsider in (agent, subscriber, probe):
+            outsider.send("[0]", f"router/{topic}")
+    agent.send({"action": "drain", "node": "a"}, "router/control")
+    agent.send(measurement, "router/measurements/São Paulo")
+    subscriber.send(measurement, "router/measurements/subscriber")
+    for topic in ("router/measurements/a", "router/measurements/a/urgent"):
+        agent.send(measurement, topic)
+    eventually(lambda: agent.route()["state"] == "ok")
+    for node, sender in (("São Paulo", other), ("a", agent)):
+        sender.send({"node": node, "state": "online", "network": version}, f"router/agents/{node}")
+    eventually(lambda: daemon.metric("router_agents", state="ok") == 2)
+    eventually(lambda: "router/agents/a" in agent.latest and "router/agents/a" in operator.latest)
+
+    readable = "network", "restraints", "routes/f", "status/main", "agents/a"
+    assert agent.latest.keys() == {f"router/{topic}" for topic in readable}
+    assert subscriber.latest.keys() == {"router/routes/f", "router/status/main"}
+    assert [0] not in [payload for _, payload in operator.messages]
+    assert daemon.metric("router_measurements_total") == 2
+    assert daemon.metric("router_commands_total") == 0
+
+
+def test_secrets_are_kept_and_a_name_that_would_widen_the_acl_is_refused(tmp_path):
+    run(DEPLOY / "make-secrets", tmp_path, "hq")
+    password = (tmp_path / "agents/hq").read_text()
+    run(DEPLOY / "make-secrets", tmp_path, "hq", "dc")
+    for name in ("#", "+", "a/b", "a:b", "a\ntopic b", "..", ""):
+        with pytest.raises(subprocess.CalledProcessError, match="exit status 2"):
+            run(DEPLOY / "make-secrets", tmp_path, name)
+    passwords = {file.name: file.read_text() for file in (tmp_path / "agents").iterdir()}
+    assert passwords.keys() == {"hq", "dc"}
+    assert passwords["hq"] == password != passwords["dc"]
+
+
 @pytest.mark.needs("docker-compose")
 def test_compose_is_valid_and_keeps_to_loopback(tmp_path):
     copy = shutil.copytree(DEPLOY, tmp_path / "deploy", ignore=shutil.ignore_patterns("secrets"))
@@ -73,12 +131,13 @@ def test_compose_is_valid_and_keeps_to_loopback(tmp_path):
 
 
 @pytest.mark.needs("systemd-analyze")
-def test_the_unit_is_valid_and_hardened(tmp_path):
-    unit = tmp_path / "router.service"
-    text = (DEPLOY / "systemd/router.service").read_text()
+@pytest.mark.parametrize(("name", "exposure"), [("router", 20), ("router-agent", 25)])
+def test_the_unit_is_valid_and_hardened(tmp_path, name, exposure):
+    unit = tmp_path / f"{name}.service"
+    text = (DEPLOY / "systemd" / unit.name).read_text()
     unit.write_text(text.replace("/opt/router/bin", str(Path(sys.executable).parent)))
-    assert "router.service" not in run("systemd-analyze", "verify", unit).stderr
-    run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
+    assert unit.name not in run("systemd-analyze", "verify", unit).stderr
+    run("systemd-analyze", "security", "--offline=true", f"--threshold={exposure}", unit)
 
 
 def test_the_manifests_fit_the_schema_and_the_shards_match_the_replicas():
