@@ -2,9 +2,94 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import distribution, packages_distributions
 
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from lab.namespaces import Namespace
 from tests.rig import ROOT
+
+REQUIREMENTS = ROOT / "deploy/agent/requirements.txt"
+NETWORK = """
+nodes:
+  hq: {address: 100.64.0.1, prefixes: [10.1.0.0/24]}
+  dc: {address: 100.64.0.2, prefixes: [10.2.0.0/24]}
+links: all
+flows: [{src: "*", dst: "*"}, {name: out, src: hq, dst: [dc], prefixes: [0.0.0.0/0]}]
+"""
+
+
+def agent_requirements():
+    return [line for line in REQUIREMENTS.read_text().splitlines() if not line.startswith("#")]
+
+
+@pytest.fixture
+def small_python(tmp_path):
+    """Starts a Python that has only the router, and what the agent's requirements bring."""
+    site, wanted = tmp_path / "small", list(map(Requirement, agent_requirements()))
+    site.mkdir()
+    (site / "router").symlink_to(ROOT / "router")
+    (site / "hindsight_router-0.dist-info").mkdir()
+    (site / "hindsight_router-0.dist-info/METADATA").write_text("Version: 0\n")
+    for requirement in wanted:
+        package = distribution(requirement.name)
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(package.locate_file(top))
+        needs = map(Requirement, package.requires or [])
+        wanted += [each for each in needs if not each.marker or each.marker.evaluate()]
+    (tmp_path / "network.yaml").write_text(NETWORK)
+
+    def start(*arguments):
+        line, settings = [sys.executable, "-S", *arguments], {"PYTHONPATH": str(site)}
+        return subprocess.run(
+            line, cwd=tmp_path, env=settings, capture_output=True, text=True, check=False
+        )
+
+    return start
+
+
+def test_the_agents_requirements_are_among_the_projects():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert set(agent_requirements()) < set(project["dependencies"])
+
+
+def test_the_agent_imports_each_of_its_requirements_and_needs_nothing_else(small_python):
+    result = small_python(
+        "-c",
+        "import sys, router.cli.agent as agent\n"
+        "agent.Site(agent.load_network('network.yaml'), 'hq')\n"
+        "print(*sys.modules)",
+    )
+    assert result.returncode == 0, result.stderr
+    owners = packages_distributions()
+    used = {canonicalize_name(n) for name in result.stdout.split() for n in owners.get(name, [])}
+    assert {canonicalize_name(Requirement(each).name) for each in agent_requirements()} <= used
+    for heavy in ("numpy", "numba", "scipy"):
+        assert "ModuleNotFoundError" in small_python("-c", f"import {heavy}").stderr
+
+
+def test_the_agent_leaves_numpy_alone_where_it_is_installed(tmp_path):
+    (tmp_path / "network.yaml").write_text(NETWORK)
+    script = "import sys, router.cli.agent as a; a.load_network(sys.argv[1]); print(*sys.modules)"
+    line = [sys.executable, "-c", script, tmp_path / "network.yaml"]
+    modules = subprocess.run(line, capture_output=True, text=True, check=True).stdout.split()
+    assert "router.agent.agent" in modules
+    assert not {"numpy", "numba", "scipy"} & set(modules)
+
+
+@pytest.mark.namespaces
+@pytest.mark.needs("nft")
+def test_a_dry_run_works_in_the_small_install(small_python):
+    line = "-m router agent network.yaml --node hq --state-dir state --dry-run"
+    with Namespace("small") as namespace, namespace.inside():
+        result = small_python(*line.split())
+    assert result.returncode == 0, result.stderr
+    assert "route replace 10.2.0.0/24 dev hindsight0" in result.stdout
 
 
 def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
