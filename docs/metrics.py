@@ -18,7 +18,8 @@ PAGE = """\
 # Metrics and alerts
 
 The daemon serves these at `/metrics`, with the usual `process_*` ones. Regret, gap and delay saved
-are sums over rounds; [algorithms.md](algorithms.md#regret) defines them.
+are sums over rounds; [algorithms.md](algorithms.md#regret) defines them. Agents serve
+[a few of their own](agent.md#its-metrics).
 
 An instance has fewer than {series:,} series at any size. Its first {flows} flows and first {links}
 directed links, in the file's order, have series of their own. The other flows are added up under

@@ -191,6 +191,17 @@ def rows() -> dict[str, list]:
                 )
             ),
         ],
+        "Agents": [
+            chart(
+                "Agents in each state",
+                "short",
+                {
+                    "{{state}}": f"max by (state) (router_agents{{{HERE}}})",
+                    "with problems": f"max(router_agents_with_problems{{{HERE}}})",
+                },
+                24,
+            ),
+        ],
         "Timing and input": [
             chart(
                 "Time in each phase, p95",

@@ -92,3 +92,35 @@ groups:
         annotations:
           summary: The router cannot save its state.
           action: "Free some space in the state folder. Routing goes on, but a restart would lose recent learning."
+
+      - alert: RouterAgentMissing
+        expr: router_agents{state="missing"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Some nodes have no agent on the broker.
+          action: "`router status` names them. Such a node is down, cut off from the broker, or forwarding with no failover. Read its agent's log, and check its password and the ACL."
+
+      - alert: RouterAgentBehind
+        expr: router_agents{state="behind"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Some agents lack the latest network or routes.
+          action: "`router status` says what each lacks. Check that the ACL lets the daemon write the network, and the agent read it and the routes."
+
+      - alert: RouterAgentOnFallback
+        expr: router_agents{state="fallback"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Some agents are not on the published routes.
+          action: "`router status` names the flows. Compare `router explain FLOW` with the agent's `/api/agent`, and check that every node on the path has had an agent."
+
+      - alert: RouterAgentProblem
+        expr: router_agents_with_problems > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Some agents report a problem.
+          action: "`router status` gives each one: a link or a network that was refused, a change that the kernel refused, or state that cannot be saved."

@@ -162,3 +162,63 @@ tests:
             exp_annotations:
               summary: The router cannot save its state.
               action: "Free some space in the state folder. Routing goes on, but a restart would lose recent learning."
+
+  - name: RouterAgentMissing
+    interval: 1m
+    input_series:
+      - {series: 'router_agents{state="missing"}', values: 0x30 1x30}
+      - {series: 'router_agents{state="ok"}', values: 5x60}
+    alert_rule_test:
+      - {alertname: RouterAgentMissing, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterAgentMissing
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {state: missing, severity: critical}
+            exp_annotations:
+              summary: Some nodes have no agent on the broker.
+              action: "`router status` names them. Such a node is down, cut off from the broker, or forwarding with no failover. Read its agent's log, and check its password and the ACL."
+
+  - name: RouterAgentBehind
+    interval: 1m
+    input_series:
+      - {series: 'router_agents{state="behind"}', values: 0x30 1x30}
+      - {series: 'router_agents{state="ok"}', values: 5x60}
+    alert_rule_test:
+      - {alertname: RouterAgentBehind, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterAgentBehind
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {state: behind, severity: warning}
+            exp_annotations:
+              summary: Some agents lack the latest network or routes.
+              action: "`router status` says what each lacks. Check that the ACL lets the daemon write the network, and the agent read it and the routes."
+
+  - name: RouterAgentOnFallback
+    interval: 1m
+    input_series:
+      - {series: 'router_agents{state="fallback"}', values: 0x30 1x30}
+      - {series: 'router_agents{state="ok"}', values: 5x60}
+    alert_rule_test:
+      - {alertname: RouterAgentOnFallback, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterAgentOnFallback
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {state: fallback, severity: warning}
+            exp_annotations:
+              summary: Some agents are not on the published routes.
+              action: "`router status` names the flows. Compare `router explain FLOW` with the agent's `/api/agent`, and check that every node on the path has had an agent."
+
+  - name: RouterAgentProblem
+    interval: 1m
+    input_series:
+      - {series: 'router_agents_with_problems', values: 0x30 1x30}
+      - {series: 'router_agents{state="ok"}', values: 5x60}
+    alert_rule_test:
+      - {alertname: RouterAgentProblem, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterAgentProblem
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Some agents report a problem.
+              action: "`router status` gives each one: a link or a network that was refused, a change that the kernel refused, or state that cannot be saved."
