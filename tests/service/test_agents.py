@@ -1,0 +1,229 @@
+"""The daemon's side of its agents. The reports are written here, and no agent runs."""
+
+import json
+import signal
+from itertools import pairwise
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from router.network.loader import build_published, load_network
+from tests.rig import Client, Daemon, command, eventually, fetch, program
+
+NODES = ("a", "b", "c", "d", "z")
+
+
+def described(nodes=NODES, **more):
+    return {
+        "interval": 0.05,
+        "nodes": {name: {"address": f"100.64.0.{k}"} for k, name in enumerate(nodes, 1)},
+        "links": "all",
+        "flows": [{"name": "f", "src": "a", "dst": "z"}],
+        **more,
+    }
+
+
+@pytest.fixture
+def network_file(tmp_path):
+    path = tmp_path / "network.yaml"
+    path.write_text(json.dumps(described()))
+    return path
+
+
+@pytest.fixture
+def client(broker, keep):
+    topics = "network", "restraints", "routes/#"
+    return keep(Client(broker.port, *(f"router/{each}" for each in topics)))
+
+
+@pytest.fixture
+def report(daemon, client):
+    """Publish what an agent would, with the network that the daemon has published."""
+
+    def report(node, **fields):
+        version = eventually(lambda: client.latest.get("router/network"))["version"]
+        message = {"node": node, "state": "online", "network": version, **fields}
+        client.send(message, f"router/agents/{node}", retain=True)
+
+    return report
+
+
+def reload(daemon, description):
+    reloads = daemon.metric("router_reloads_total", outcome="ok")
+    daemon.network.write_text(json.dumps(description))
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(lambda: daemon.metric("router_reloads_total", outcome="ok") > reloads)
+
+
+def agents(daemon):
+    return json.loads(fetch(daemon.port, "/api/status")[1])["agents"]
+
+
+def states(daemon):
+    return {each["node"]: each["state"] for each in agents(daemon)}
+
+
+def routed(client):
+    client.send({"src": "a", "dst": "z", "delay_ms": 10})
+    eventually(lambda: client.route()["state"] == "ok")
+    return client.route()
+
+
+def installed(route, **changes):
+    return {
+        "f": {"source": "route", "revision": route["revision"], "paths": route["paths"]} | changes
+    }
+
+
+def report_troubles(daemon, client, report):
+    report("a", flows=installed(routed(client), source="fallback"))
+    report("b", network="an older one")
+    report("c", problems=["cannot save to <b>/state</b>"])
+    report("d", state="offline")
+    expected = {"a": "fallback", "b": "behind", "c": "ok", "d": "missing", "z": "missing"}
+    eventually(lambda: states(daemon) == expected and "offline" in str(agents(daemon)))
+
+
+def test_the_network_is_retained_and_follows_a_reload(daemon, broker, client, keep):
+    first = eventually(lambda: client.latest.get("router/network"))
+    assert build_published(first["description"]) == load_network(daemon.network)
+    reload(daemon, described((*NODES, "new")))
+    eventually(lambda: client.latest["router/network"]["version"] != first["version"])
+    late = keep(Client(broker.port, "router/network"))
+    second = eventually(lambda: late.latest.get("router/network"))
+    assert "new" in build_published(second["description"]).nodes
+    reload(daemon, described())
+    eventually(lambda: late.latest["router/network"] == first)
+
+
+def test_restraints_are_retained_and_follow_drains_and_pins(daemon, broker, client, keep):
+    def restraints(reader=client):
+        return reader.latest.get("router/restraints")
+
+    eventually(lambda: restraints() == [])
+    routed(client)
+    client.send({"action": "drain", "node": "b"}, "router/control")
+    eventually(lambda: restraints() == [{"node": "b"}])
+    client.send({"action": "undrain", "node": "b"}, "router/control")
+    eventually(lambda: restraints() == [])
+    client.send({"action": "pin", "flow": "f", "expires_in": 3600}, "router/control")
+    client.send({"action": "drain", "src": "c", "dst": "d"}, "router/control")
+    eventually(lambda: len(restraints()) == 3)
+    late = keep(Client(broker.port, "router/restraints"))
+    pin, *links = eventually(lambda: restraints(late))
+    assert pin.keys() == {"flow", "until"}
+    assert {each["link"]["src"] + each["link"]["dst"] for each in links} == {"cd", "dc"}
+
+
+def test_status_and_metrics_show_each_trouble_until_it_ends(daemon, client, report):
+    assert (agents(daemon), daemon.metric("router_agents")) == ([], 0)
+    report_troubles(daemon, client, report)
+    assert [each["node"] for each in agents(daemon)] == ["d", "z", "b", "a", "c"]
+    counts = {s.labels["state"]: s.value for s in daemon.samples() if s.name == "router_agents"}
+    assert counts == {"ok": 1, "fallback": 1, "behind": 1, "missing": 2}
+    assert daemon.metric("router_agents_with_problems") == 1
+    lines = command("status", "--listen", daemon.listen).stdout.splitlines()
+    assert [line for line in lines if line.startswith("agent")] == [
+        "agents: 2 missing, 1 behind, 1 fallback, 1 ok",
+        "agent d: missing: it has gone offline",
+        "agent z: missing: it has never reported",
+        "agent b: behind: it has another version of the network",
+        "agent a: fallback: it is not on the published route of f",
+        "agent c: cannot save to <b>/state</b>",
+    ]
+    for node in NODES:
+        report(node, flows=installed(client.route()) if node == "a" else {})
+    eventually(lambda: daemon.metric("router_agents", state="ok") == len(NODES))
+    assert daemon.metric("router_agents_with_problems") == 0
+
+
+def test_an_agent_is_behind_without_the_latest_route_or_network(daemon, client, report):
+    route = routed(client)
+    report("a", flows=installed(route, revision=route["revision"] - 1))
+    eventually(lambda: "it lacks the latest route of f" in str(agents(daemon)))
+    report("a", flows=installed(client.route()))
+    eventually(lambda: states(daemon)["a"] == "ok")
+    reload(daemon, described(("a", "b", "z")))
+    assert states(daemon) == {"a": "behind", "b": "missing", "z": "missing"}
+
+
+def test_a_restarted_daemon_learns_of_its_agents_from_the_broker(daemon, report):
+    report("b")
+    daemon.stop()
+    daemon.start().ready()
+    eventually(lambda: states(daemon).get("b") == "ok")
+
+
+def test_a_garbage_report_does_no_harm(daemon, client, report):
+    report("a")
+    offline = {"node": "a", "state": "offline"}
+    garbage = [b"\xff{", "[" * 100_000, "null", [], {"node": "a"}, {**offline, "state": "gone"}]
+    garbage += [{**offline, "flows": {"f": 7}}, {**offline, "node": "b"}, b'{"node": "\xff"}']
+    for payload in garbage:
+        client.send(payload, "router/agents/a")
+    for topic in ("router/agents/b", "router/agents/a/more", "router/agents/", "router/agents"):
+        client.send(offline, topic)
+    report("mars")
+    odd = {"source": "route", "revision": 10**30, "paths": []}
+    report("z", flows={"f": odd, "unknown": odd}, problems=["red\x1b[31m\nagents: 5 ok"])
+    eventually(lambda: states(daemon).get("z") == "ok")
+    assert states(daemon) == dict.fromkeys(NODES, "missing") | {"a": "ok", "z": "ok"}
+    printed = command("status", "--listen", daemon.listen).stdout
+    assert "agent z: red [31m agents: 5 ok\n" in printed
+    assert daemon.metric("router_agents") == len(NODES)
+    assert routed(client)["path"] == ["a", "z"]
+    assert "Traceback" not in daemon.log
+
+
+def test_an_urgent_measurement_closes_the_round_early(network_file, broker, client, keep):
+    network_file.write_text(json.dumps(described(interval=86400)))
+    daemon = keep(Daemon(network_file, broker.url)).start().ready()
+    client.send({"src": "a", "dst": "b", "delay_ms": 10}, "router/measurements/a")
+    eventually(lambda: daemon.metric("router_measurements_total") == 1)
+    assert daemon.metric("router_rounds_total") == 0
+    client.send({"src": "b", "dst": "z", "delay_ms": 10}, "router/measurements/b/urgent")
+    eventually(lambda: client.route()["path"] == ["a", "b", "z"])
+    assert eventually(lambda: daemon.metric("router_rounds_total")) == 1
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": "split"}, {"learner": "ofw", "max_hops": 20}])
+def test_no_route_is_longer_than_agents_carry(network_file, broker, client, keep, settings):
+    """The fastest way is a chain one hop too long, and each shortcut is slower."""
+    chain = ["a", *(f"n{k}" for k in range(12)), "z"]
+    delays = dict.fromkeys(pairwise(chain), 1) | {("a", "n1"): 50, ("a", "z"): 500}
+    links = [{"src": src, "dst": dst} for src, dst in delays]
+    flows = [{"name": "f", "src": "a", "dst": "z", **settings}]
+    network_file.write_text(json.dumps(described(chain, links=links, flows=flows)))
+    assert load_network(network_file).longest_path == len(chain) - 2
+    daemon = keep(Daemon(network_file, broker.url)).start().ready()
+    acks = keep(Client(broker.port, "router/acks"))
+
+    def measure_until(condition):
+        batch = [{"src": src, "dst": dst, "delay_ms": ms} for (src, dst), ms in delays.items()]
+        eventually(lambda: client.send(batch) or condition())
+
+    measure_until(lambda: client.route()["path"] == ["a", *chain[2:]])
+    measure_until(lambda: daemon.metric("router_rounds_total") > 30)
+    client.send({"action": "pin", "flow": "f", "path": chain}, "router/control")
+    assert "up to 12 hops" in eventually(lambda: acks.latest.get("router/acks"))["message"]
+    delays |= {("a", "n1"): None, ("a", "z"): None}
+    measure_until(lambda: client.route()["state"] == "no_route")
+    ways = [way for each in client.history() for way in (each, each["backup"], *each["paths"])]
+    assert max(len(way["links"]) for way in ways if way) == 12
+
+
+@pytest.mark.needs("chromium")
+def test_the_page_shows_each_trouble_as_text(daemon, client, report, keep):
+    report_troubles(daemon, client, report)
+    browser = keep(sync_playwright()).chromium.launch(executable_path=program("chromium"))
+    page = browser.new_page()
+    page.goto(f"http://{daemon.listen}/")
+    expect.set_options(timeout=30_000)
+    expect(page.locator("#verdict")).to_contain_text("5 agents need attention")
+    for notice in ("d: missing", "b: behind", "a: fallback", "c: cannot save to <b>/state</b>"):
+        expect(page.locator("#notices")).to_contain_text(f"Agent {notice}")
+    for node in NODES:
+        report(node)
+    expect(page.locator("#tiles")).to_contain_text("5 / 5")
+    expect(page.locator("#notices li")).to_have_count(0)
+    browser.close()
