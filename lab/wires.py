@@ -75,6 +75,14 @@ class Wire:
     ends: tuple[Namespace, Namespace]
     addresses: tuple[str, str]
 
+    def as_veth(self) -> Self:
+        """Lay it as a veth pair, past the relay."""
+        here, there = self.ends
+        here.ip(f"link add {self.device} type veth peer name {self.device} netns {there.name}")
+        for side in (0, 1):
+            self.configure(side)
+        return self
+
     def configure(self, side: int) -> None:
         near, far = self.addresses[side], self.addresses[1 - side]
         self.ends[side].ip(

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic, time
 
-from router.agent import memory, rules
+from router.agent import changes, memory, rules
 from router.agent.installer import Installer
 from router.agent.kernel import Kernel
 from router.agent.memory import Memory
@@ -197,19 +197,14 @@ class Agent:
             chains[rules.flow_chain(flow.name)] = (
                 None if is_unknown else self._rules_for(choice, view)
             )
-        if not await self.installer.set_flows(chains, view.least_mtu()):
+        if not await self.installer.set_flows(chains, view.mtus()):
             return await asyncio.sleep(REVIEW_SECONDS / 4)
         self._choices = choices
         for name, choice in choices.items():
-            if choice.source not in ("route", "none") and choice != before.get(name):
-                way = named(choice.paths[0])
-                self._log.warn(
-                    name,
-                    "%s is on its %s path, %s",
-                    name,
-                    choice.source,
-                    path_text(way.path, way.links),
-                )
+            was = before.get(name, Choice())
+            if choice.source not in ("route", "none") and was.paths and choice != was:
+                way = path_text(named(choice.paths[0]).path, named(choice.paths[0]).links)
+                self._log.warn(name + way, "%s is on its %s path, %s", name, choice.source, way)
         flows = {
             name: Installed(
                 choice.source,
@@ -239,6 +234,7 @@ class Agent:
         problems = [
             *self._problems.values(),
             *self.installer.refused.values(),
+            *changes.narrowness(self.installer.devices.values()),
             self.installer.problem,
         ]
         report = AgentReport(

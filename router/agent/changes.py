@@ -18,8 +18,8 @@ PROTOCOL = 147
 ALIAS = "hindsight-router"
 METRIC, MAIN_TABLE, DEFAULTS_TABLE, FIRST_PRIORITY = 947, 254, 9478, 32700
 MTU = 1500
-"""Of the overlay. On a link that cannot carry that, the tunnel's packets go as fragments."""
-TUNNEL_BYTES = {4: 50, 6: 70}
+"""Of the overlay. An IPv4 link that cannot carry that takes fragments; see `Mtus`."""
+TUNNEL_BYTES, LEAST_MTU = {4: 50, 6: 70}, {4: 576, 6: 1280}
 _TUNNEL_NAME = re.compile(r"hr([0-9a-f]{1,4})-([0-9a-f]{6})")
 
 Listing = Sequence[Mapping[str, Any]]
@@ -89,6 +89,16 @@ def plan_devices(
     return devices, refused
 
 
+def narrowness(devices: Iterable[Device]) -> list[str]:
+    """No sender can be told to keep IPv6 packets below the protocol's least MTU."""
+    return [
+        f"{each.tunnel.key} drops IPv6 packets over {each.mtu} bytes, unless they are TCP;"
+        f" give it an MTU of {LEAST_MTU[6] + TUNNEL_BYTES[6]}, or IPv4 addresses"
+        for each in devices
+        if each.tunnel.far.version == 6 and 0 < each.mtu < LEAST_MTU[6]
+    ]
+
+
 def device_commands(devices: Iterable[Device], found: Found) -> list[str]:
     own, wanted = found.own_links(), {device.name: device.tunnel for device in devices}
     fitting = {name for name, tunnel in wanted.items() if name in own and _fits(own[name], tunnel)}
@@ -117,30 +127,25 @@ def device_commands(devices: Iterable[Device], found: Found) -> list[str]:
     return commands
 
 
-def route_commands(site: Site, found: Found, version: int, brokers: Iterable[Address]) -> list[str]:
+def route_commands(
+    site: Site, found: Found, version: int, brokers: Iterable[Address], mtu: int | None = None
+) -> list[str]:
     """For one IP version. New routes go in before old ones come out, so no packet goes astray."""
     prefixes = [prefix for prefix in site.matches() if prefix.version == version]
-    source = _own_address(site, found, version)
-    wanted = {
-        _route(str(p), MAIN_TABLE if p.prefixlen else DEFAULTS_TABLE): source for p in prefixes
-    }
-    has = {
-        _route(_prefix_text(each["dst"], version), each.get("table", MAIN_TABLE)): each.get(
-            "prefsrc"
-        )
-        for each in found.routes[version]
-    }
-    commands = [
-        f"route replace {route}" + (f" src {source}" if source else "")
-        for route in wanted
-        if has.get(route, "") != source
-    ]
+    source, mtu = _own_address(site, found, version), mtu and max(mtu, LEAST_MTU[version])
+    wanted = [_route(str(p), MAIN_TABLE if p.prefixlen else DEFAULTS_TABLE) for p in prefixes]
+    has = {}
+    for each in found.routes[version]:
+        route = _route(_prefix_text(each["dst"], version), each.get("table", MAIN_TABLE))
+        has[route] = each.get("prefsrc"), each.get("metrics", [{}])[0].get("mtu")
+    settings = f" src {source}" * bool(source) + f" mtu lock {mtu}" * bool(mtu)
+    commands = [f"route replace {r}{settings}" for r in wanted if has.get(r) != (source, mtu)]
     has_default = any(prefix.prefixlen == 0 for prefix in prefixes)
     rules = _default_rules(site, found, version, brokers) if has_default else []
     present = list(map(_rule_text, found.rules[version]))
     commands += [f"rule add {rule} protocol {PROTOCOL}" for rule in rules if rule not in present]
     commands += [f"rule delete {rule} protocol {PROTOCOL}" for rule in present if rule not in rules]
-    return commands + [f"route delete {route}" for route in has.keys() - wanted.keys()]
+    return commands + [f"route delete {route}" for route in has.keys() - set(wanted)]
 
 
 def removal_commands(found: Found, version: int) -> list[str]:

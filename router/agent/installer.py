@@ -11,12 +11,13 @@ from router.agent import changes, rules
 from router.agent.kernel import Kernel, KernelError, drain, event_sockets, is_forwarding
 from router.agent.rules import Chains, Device
 from router.agent.site import Site
+from router.agent.view import Mtus
 from router.network.model import Address
 from router.protocol.names import LinkKey
 
 SETTLE_SECONDS, LEAST_GAP_SECONDS, RETRY_SECONDS = 0.05, 0.5, 2.0
 RELOAD_EVERY_SECONDS = 60.0
-"""In case a change by somebody else came in the same moment as one of the agent's own."""
+"""In case the kernel dropped the event of a change."""
 
 log = logging.getLogger("router.agent")
 
@@ -34,18 +35,21 @@ class Installer:
         self._kernel, self._broker_host = kernel, broker_host
         self._flows: Chains = {}
         self._filter = ""
-        self._least_mtu: int | None = None
+        self._mtus = Mtus()
         self._rules_are_whole, self._rules_lock = False, asyncio.Lock()
         self._rule_events: socket.socket | None = None
+        self._own_commits = 0
+        """How many of the next commits that the kernel tells of are the agent's."""
         self._indexes: set[int] = set()
 
     async def keep_repaired(
         self, wanted: Callable[[], Site | None], on_repair: Callable[[], None]
     ) -> None:
-        link_events, self._rule_events = event_sockets()
+        self._link_events, self._rule_events = event_sockets()
         loop = asyncio.get_running_loop()
-        loop.add_reader(link_events, self._on_event, link_events)
-        loop.add_reader(self._rule_events, self._on_event, self._rule_events)
+        loop.add_reader(self._link_events, self._on_link_events)
+        loop.add_reader(self._rule_events, self._on_rule_events)
+        self.needs_repair.set()
         while True:
             try:
                 async with asyncio.timeout(RETRY_SECONDS if self.problem else RELOAD_EVERY_SECONDS):
@@ -76,7 +80,7 @@ class Installer:
         is_whole = self._rules_are_whole and site is self.site and indexes == self._indexes
         self._rules_are_whole = True
         try:
-            script = rules.filter_script(listed, self._least_mtu)
+            script = rules.filter_script(listed, self._mtus.whole)
             if not is_whole or script != self._filter:
                 await self._load(lambda: script)
                 self._filter = script
@@ -95,14 +99,13 @@ class Installer:
         self.labels |= {device.tunnel.vni: device.label for device in listed}
         brokers = await in_thread(self._broker_addresses, site)
         for version in (4, 6):
-            await in_thread(
-                kernel.ip, changes.route_commands(site, found, version, brokers), version
-            )
+            commands = changes.route_commands(site, found, version, brokers, self._mtus.at_all)
+            await in_thread(kernel.ip, commands, version)
 
-    async def set_flows(self, flows: Chains, least_mtu: int | None) -> bool:
+    async def set_flows(self, flows: Chains, mtus: Mtus) -> bool:
         """Load the chains that differ. False if the kernel refused, and a repair is on its way."""
-        if least_mtu != self._least_mtu:
-            self._least_mtu = least_mtu
+        if mtus != self._mtus:
+            self._mtus = mtus
             self.needs_repair.set()
         differing = {name: each for name, each in flows.items() if each != self._flows.get(name)}
         try:
@@ -129,20 +132,24 @@ class Installer:
     async def _load(self, script: Callable[[], str], flows: Chains | None = None) -> None:
         """The script is made once it is this load's turn, so that it is not out of date."""
         async with self._rules_lock:
+            self._own_commits = 1
             try:
                 await asyncio.to_thread(lambda: self._kernel.nft(script()))
                 self._flows = self._flows if flows is None else flows
             finally:
-                if self._rule_events:
-                    drain(self._rule_events)
+                self._on_rule_events()
+                self._own_commits = 0
 
-    def _on_event(self, events: socket.socket) -> None:
-        drain(events)
-        if events is not self._rule_events:
-            self.needs_repair.set()
-        elif not self._rules_lock.locked():
+    def _on_link_events(self) -> None:
+        drain(self._link_events)
+        self.needs_repair.set()
+
+    def _on_rule_events(self) -> None:
+        commits = drain(self._rule_events) if self._rule_events else 0
+        if commits > self._own_commits:
             self._rules_are_whole = False
             self.needs_repair.set()
+        self._own_commits = max(0, self._own_commits - commits)
 
     def _broker_addresses(self, site: Site) -> list[Address]:
         """Only a default route could swallow them."""

@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
@@ -21,7 +22,8 @@ CAPABILITIES = {"CAP_NET_ADMIN": 12, "CAP_NET_RAW": 13}
 USERSPACE_WIREGUARD = Path("/var/run/wireguard")
 _LINK_EVENTS = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 1 << 18
 """Netlink's groups for links, and for the addresses, routes and rules of both IP versions."""
-_NETLINK_NETFILTER, _NFTABLES_EVENTS = 12, 1 << 6
+_NETLINK_NETFILTER, _NFTABLES_EVENTS, _NEW_GENERATION = 12, 1 << 6, 0x0A0F
+_SO_RCVBUFFORCE = 33
 _ADVICE = {
     "Unknown device type": "the kernel needs its vxlan and veth modules",
     "Address already in use": "something else has UDP port 9479",
@@ -123,18 +125,26 @@ def event_sockets() -> tuple[socket.socket, socket.socket]:
         sockets.append(
             socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
         )
+        enlarge_buffer(sockets[-1])
         sockets[-1].bind((0, groups))
     return sockets[0], sockets[1]
 
 
-def drain(events: socket.socket) -> None:
+def enlarge_buffer(receiver: socket.socket) -> None:
+    with suppress(PermissionError):  # In a user namespace, the usual size must do.
+        receiver.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 4 * 2**20)
+
+
+def drain(events: socket.socket) -> int:
+    """Returns how many commits of nftables were among them."""
+    commits = 0
     while True:
         try:
-            events.recv(1)
+            commits += int.from_bytes(events.recv(6)[4:], sys.byteorder) == _NEW_GENERATION
         except BlockingIOError:
-            return
-        except OSError:  # Some events were lost, which only matters to those who read them.
-            continue
+            return commits
+        except OSError:  # Some were lost, and only a large commit makes that many.
+            commits += 1
 
 
 def device_counters() -> dict[str, tuple[int, int, int, int]]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from math import inf
 from time import monotonic, time
 
-from router.agent.kernel import device_counters
+from router.agent.kernel import device_counters, enlarge_buffer
 from router.agent.rules import Device
 from router.agent.site import Site
 from router.agent.view import View
@@ -26,7 +26,7 @@ REPEATS = 2
 SUMMARY_SECONDS, COUNTERS_SECONDS = 1.0, 0.25
 MOST_FRAMES_AT_ONCE = 5000
 ETHERNET_BYTES = 14
-_SO_TIMESTAMPNS, _SO_RCVBUFFORCE = 35, 33
+_SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("@ll")
 
 log = logging.getLogger("router.agent")
@@ -76,6 +76,10 @@ class Neighbours:
             watch.is_last_resort = device.tunnel.link.last_resort
             self._by_device[device.name] = Neighbour(device, watch, known.said if known else None)
         self.site, self.view, self._flooded_over = site, view, None
+        for device in (each.device for each in before.values()):
+            is_refused = device.tunnel.key in site.tunnels.keys() - devices.keys()
+            if is_refused and (notice := self._say(device, frames.DOWN, now)):
+                self._spread([notice], now)
 
     async def run(self) -> None:
         asyncio.get_running_loop().add_reader(self._notices, self._hear_notices)
@@ -99,14 +103,16 @@ class Neighbours:
         for neighbour in self._by_device.values():
             watch = neighbour.watch
             watch.judge(now)
-            if watch.is_up is not None and neighbour.said != (watch.is_up, neighbour.device):
+            is_news = neighbour.said != (watch.is_up, neighbour.device)
+            key = neighbour.device.tunnel.key
+            if watch.is_up is not None and (is_news or self.view.is_overruled(key, now)):
                 news += self._announce(neighbour, now)
             if (number := watch.next_probe(monotonic())) is not None:
                 with suppress(OSError):  # A link that cannot send is found dead like any other.
                     address = neighbour.device.name, frames.PROBE_TYPE, 0, 0, bytes(6)
                     self._echoes.sendto(frames.probe_frame(number), address)
             if figures := watch.report(now, interval):
-                reports[neighbour.device.tunnel.key] = figures
+                reports[key] = figures
         self._flood([notice for earlier in self._repeats for notice in earlier], now)
         self._repeats.append([])
         if news:
@@ -117,12 +123,8 @@ class Neighbours:
     def _announce(self, neighbour: Neighbour, now: float) -> list[Notice]:
         watch, device = neighbour.watch, neighbour.device
         if not neighbour.said or neighbour.said[0] != watch.is_up:
-            log.log(
-                logging.INFO if watch.is_up else logging.WARNING,
-                "%s is %s",
-                device.tunnel.key,
-                "up" if watch.is_up else "down",
-            )
+            level, state = (logging.INFO, "up") if watch.is_up else (logging.WARNING, "down")
+            log.log(level, "%s is %s", device.tunnel.key, state)
             neighbour.sent_all_at, neighbour.disagreement = -inf, None
         for other in self._by_device.values() if not watch.is_up else ():
             other.watch.hurry()
@@ -130,12 +132,14 @@ class Neighbours:
         delay_ms = (
             min(round(500 * watch.round_trip), frames.DOWN - 1) if watch.is_up else frames.DOWN
         )
-        notice = self.view.announce(
-            device.tunnel.key, device.label, delay_ms, device.mtu, now, int(time() * 1000)
-        )
+        notice = self._say(device, delay_ms, now)
+        return [notice] if notice else []
+
+    def _say(self, device: Device, delay_ms: int, now: float) -> Notice | None:
         self._flooded_over = None
         self._on_change()
-        return [notice] if notice else []
+        key, serial = device.tunnel.key, int(time() * 1000)
+        return self.view.announce(key, device.label, delay_ms, device.mtu, now, serial)
 
     def _hear_echoes(self) -> None:
         """They wait for the tick, since the kernel has noted when each came."""
@@ -237,6 +241,5 @@ class Neighbours:
 def _packet_socket(ether_type: int) -> socket.socket:
     kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
     opened = socket.socket(socket.AF_PACKET, kind, socket.htons(ether_type))
-    with suppress(PermissionError):  # In a user namespace, the usual size must do.
-        opened.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 4 * 2**20)
+    enlarge_buffer(opened)
     return opened

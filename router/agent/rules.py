@@ -7,7 +7,6 @@ Only numbers, parsed addresses and names made of numbers go into these scripts, 
 WireGuard interface once `is_plain` has passed it.
 """
 
-import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from ipaddress import collapse_addresses
@@ -81,13 +80,16 @@ def forwarding_script(
     hooks = {f"from_{device.name.replace('-', '_')}": device.name for device in devices}
     chains: Chains = {"deliver": _delivery(site.delivered), **flows}
     chains["onward"] = _transit(devices, chains) if site.node.transit else []
-    echo = frames.BIG_ENDIAN_ECHO if sys.byteorder == "big" else frames.LITTLE_ENDIAN_ECHO
-    count = f"@nh,{frames.COUNT_OFFSET_BITS},32 set numgen inc mod {2**32 - 1}"
+    echo = (
+        f"@nh,0,8 set {frames.ECHO}"
+        f" @nh,{frames.COUNT_OFFSET_BITS},32 set numgen inc mod {2**32 - 1}"
+        # VXLAN drops a frame that comes back with the receiver's own address as its source.
+        " ether saddr set 00:00:00:00:00:00"
+    )
     for chain, device in hooks.items():
         chains[chain] = [
             "ether type { ip, ip6 } goto data",
-            f"ether type {frames.PROBE_TYPE} @nh,0,8 {frames.PROBE} @nh,0,8 set {echo} {count}"
-            f' fwd to "{device}"',
+            f'ether type {frames.PROBE_TYPE} @nh,0,8 {frames.PROBE} {echo} fwd to "{device}"',
             f"ether type {{ {frames.PROBE_TYPE}, {frames.NOTICE_TYPE} }} accept",
         ]
     chains["data"] = ["@ll,0,8 0 goto deliver", "goto onward"]

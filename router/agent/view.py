@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
 from router.agent.site import Site, end_number, number_of
 from router.protocol.frames import DOWN, LARGEST_SERIAL, Notice
@@ -21,6 +22,14 @@ class Liveness:
     hold_seconds: float = 0.0
 
 
+class Mtus(NamedTuple):
+    """The largest packets that every link carries."""
+
+    whole: int | None = None
+    at_all: int | None = None
+    """The kernel fragments a tunnel's packets over IPv4, but never over IPv6."""
+
+
 class View:
     """Both ends test the round trip, so either may speak for a link: the later notice stands.
 
@@ -32,6 +41,11 @@ class View:
         keys = {*site.links, *(key.reversed() for key in site.links)}
         self._ends = {key: end_number(key) for key in keys}
         self._known = set(self._ends.values())
+        self._over_ipv6 = {
+            self._ends[key]
+            for key, link in site.links.items()
+            if any(each.version == 6 for each in site.network.ends_of(link) or ())
+        }
         self._own = {self._ends[key]: tunnel.link for key, tunnel in site.tunnels.items()}
         self._notices: dict[int, Notice] = {}
         self._links: dict[int, Liveness] = {}
@@ -119,8 +133,10 @@ class View:
         """By the end that `key` leaves from."""
         return self._notices.get(self._ends[key])
 
-    def least_mtu(self) -> int | None:
-        return min((notice.mtu for notice in self._notices.values() if notice.mtu), default=None)
+    def mtus(self) -> Mtus:
+        known = {end: notice.mtu for end, notice in self._notices.items() if notice.mtu}
+        over_ipv6 = (known[end] for end in known.keys() & self._over_ipv6)
+        return Mtus(min(known.values(), default=None), min(over_ipv6, default=None))
 
     def _last_word(self, link: int) -> Notice:
         """Of two with one serial, one that says it is down."""

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 PROBE_TYPE, NOTICE_TYPE = 0x88B5, 0x88B6
 """The two EtherTypes that the IEEE keeps for local use."""
-PROBE, LITTLE_ENDIAN_ECHO, BIG_ENDIAN_ECHO, SUMMARY, NOTICES = range(1, 6)
+PROBE, ECHO, SUMMARY, NOTICES = range(1, 5)
 COUNT_OFFSET_BITS = 64
 NOTICES_IN_A_FRAME = 50
 """So that a frame fits any link, with no fragments."""
 DOWN = 0xFFFF
 LARGEST_SERIAL = 2**62
 
-_PROBE, _SUMMARY, _NOTICE = Struct("!B3xI4s"), Struct("!B3xQ"), Struct("!QQHHH")
+_PROBE, _SUMMARY, _NOTICE = Struct("!B3xII"), Struct("!B3xQ"), Struct("!QQHHH")
 PROBE_BYTES = _PROBE.size
 
 
@@ -47,7 +47,7 @@ class Notice(NamedTuple):
 
 
 def probe_frame(number: int) -> bytes:
-    return _PROBE.pack(PROBE, number, b"")
+    return _PROBE.pack(PROBE, number, 0)
 
 
 def summary_frame(digest: int) -> bytes:
@@ -63,9 +63,8 @@ def notice_frames(notices: Sequence[Notice]) -> Iterator[bytes]:
 def parse(frame: bytes) -> Echo | Summary | list[Notice] | None:
     """None for anything that an agent would not have sent."""
     kind, size = frame[0] if frame else None, len(frame)
-    if kind in (LITTLE_ENDIAN_ECHO, BIG_ENDIAN_ECHO) and size == _PROBE.size:
-        _, number, count = _PROBE.unpack(frame)
-        return Echo(number, int.from_bytes(count, "big" if kind == BIG_ENDIAN_ECHO else "little"))
+    if kind == ECHO and size == _PROBE.size:
+        return Echo(*_PROBE.unpack(frame)[1:])
     if kind == SUMMARY and size == _SUMMARY.size:
         return Summary(_SUMMARY.unpack(frame)[1])
     if (

@@ -23,11 +23,11 @@ def some_notice(rng):
     return Notice(rng.choice(ENDS), serial, label, rng.choice([0, 9, DOWN]), rng.getrandbits(16))
 
 
-def echo_frame(number, turned, order="little"):
+def echo_frame(number, turned):
     """As the far kernel makes it from a probe."""
     frame, at = bytearray(frames.probe_frame(number)), frames.COUNT_OFFSET_BITS // 8
-    frame[0] = frames.BIG_ENDIAN_ECHO if order == "big" else frames.LITTLE_ENDIAN_ECHO
-    frame[at : at + 4] = turned.to_bytes(4, order)
+    frame[0] = frames.ECHO
+    frame[at : at + 4] = turned.to_bytes(4)
     return bytes(frame)
 
 
@@ -39,10 +39,9 @@ def mangled(rng, frame):
     return bytes(frame)
 
 
-@pytest.mark.parametrize("order", ["little", "big"])
 @pytest.mark.parametrize(("number", "turned"), [(0, 1), (2**32 - 1, 2**32 - 2), (258, 0x01020304)])
-def test_an_echo_is_read_in_the_far_kernels_byte_order(number, turned, order):
-    assert frames.parse(echo_frame(number, turned, order)) == Echo(number, turned)
+def test_an_echo_is_read_as_the_far_kernel_wrote_it(number, turned):
+    assert frames.parse(echo_frame(number, turned)) == Echo(number, turned)
 
 
 @pytest.mark.parametrize("digest", [0, 2**63 - 1])

@@ -5,8 +5,6 @@ takes runs of those as `Collector.observe` would, and stops at each of the other
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
-from operator import attrgetter
 from struct import error as StructError
 from struct import pack
 
@@ -21,21 +19,25 @@ from router.protocol.measurements import MAX_DELAY_MS, MAX_SENT, Measurement
 SMALLEST_QUICK_BATCH = 16
 ABSENT = -np.pi * 1e300
 """Stands for None. NaN cannot, since a probe may send that and must be refused."""
-FIELDS = ("delay_ms", "loss", "time", "sent", "jitter_ms")
-
-_spelling_of = attrgetter("src", "dst", "link", "probe")
 
 
 def table_of(batch: Sequence[Measurement], spellings: Mapping[Spelling, int]) -> Floats:
-    """A row for the probes' numbers, and one for each of `FIELDS`."""
-    table = np.full((1 + len(FIELDS), len(batch)), ABSENT)
-    table[0] = list(map(spellings.get, map(_spelling_of, batch), repeat(NO_PROBE)))
-    for row, field in enumerate(FIELDS, 1):
-        values = list(map(attrgetter(field), batch))
-        try:
-            table[row] = np.frombuffer(pack(f"{len(values)}d", *values))
-        except StructError:  # Some are None.
-            if values.count(None) < len(values):
+    """A row for the probes' numbers, and one for each figure. Spelled out, as that is quickest."""
+    number_of = spellings.get
+    rows: list[Sequence[float | None]] = [
+        [number_of((each.src, each.dst, each.link, each.probe), NO_PROBE) for each in batch],
+        [each.delay_ms for each in batch],
+        [each.loss for each in batch],
+        [each.time for each in batch],
+        [each.sent for each in batch],
+        [each.jitter_ms for each in batch],
+    ]
+    table, nones = np.full((len(rows), len(batch)), ABSENT), [None] * len(batch)
+    for row, values in enumerate(rows):
+        if values != nones:
+            try:
+                table[row] = np.frombuffer(pack(f"{len(values)}d", *values))
+            except StructError:  # Some are None.
                 table[row] = [_as_float(value) for value in values]
     return table
 
