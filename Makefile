@@ -2,10 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-quality bench-regret bench-tuning soak generate
+.PHONY: demo lab test lint bench bench-packets bench-quality bench-regret bench-tuning soak generate
 
 demo: $(VENV)/.demo
 	$(BIN)/router demo $(ARGS)
+
+LAB_PACKAGES := mosquitto iproute2 iputils-ping nftables
+AS_ROOT := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
+
+lab: $(VENV)/.dev
+	lab/install $(LAB_PACKAGES)
+	$(AS_ROOT) $(BIN)/python -B -m lab $(ARGS)
 
 # Compiling first spares each worker, and each daemon that it starts, from doing so at once.
 test: $(VENV)/.dev
@@ -22,6 +29,11 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.geometry
 	$(BIN)/python -m benchmarks.mesh
 	$(BIN)/python -m benchmarks.wire
+	$(MAKE) bench-packets
+
+bench-packets: $(VENV)/.dev
+	lab/install $(LAB_PACKAGES) babeld iperf3
+	$(AS_ROOT) $(BIN)/python -B -m benchmarks.packets $(ARGS)
 
 bench-quality bench-regret bench-tuning: bench-%: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)

@@ -129,6 +129,7 @@ def failover(folder: Path, broker: Broker) -> None:
             wire.send(measurement(links))
             daemon.rounds_pass(2)
             for flow in 2 * [each["name"] for each in flows]:
+                time.sleep(0.01)  # The page shows a change a moment after its routes go out.
                 story = json.loads(fetch(daemon.port, f"/api/flow?name={flow}")[1])["explanation"]
                 src, dst, *_ = story["route"]["path"]
                 wire.skip_pending()

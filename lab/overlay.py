@@ -26,7 +26,7 @@ STRICT_ROUTER = {
 }
 
 
-def describe(links: str, **more: object) -> dict:
+def describe(links: str, /, **more: object) -> dict:
     """A network from words such as `a-b a-b:lte`. The k-th site, by name, owns 10.k.0.0/16."""
     listed = []
     for number, word in enumerate(links.split()):

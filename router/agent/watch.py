@@ -53,6 +53,7 @@ class LinkWatch:
         self._last_echo: Echo | None = None
         self._probed_at, self._busy_until, self._woken_at, self._died_at = -inf, -inf, now, now
         self._in_a_row, self._jitter, self._usual_round_trip = 0, 0.0, 0.0
+        self._has_leapt = False
         self._missed = self._tried = 0.0
         self._samples: list[float] = []
         self._sent = self._lost = self._sharp_reports_due = 0
@@ -132,7 +133,8 @@ class LinkWatch:
         if self.is_up is False:
             is_pressing = self._in_a_row > 0 and not is_in_doubt
         else:
-            is_pressing = bool(is_in_doubt or now < self._busy_until or self._sharp_reports_due > 1)
+            is_changing = self._has_leapt or self._sharp_reports_due > 1
+            is_pressing = bool(is_in_doubt or is_changing or now < self._busy_until)
         if not self.is_last_resort:
             # A long link takes longer to confirm a cut, so it must start to doubt sooner.
             idle_period = max(IDLE_PERIOD - self.round_trip / 2, IDLE_PERIOD / 2)
@@ -160,6 +162,7 @@ class LinkWatch:
         sharp = max(SHARP_IN_JITTERS * self._jitter, SHARP_IN_DELAYS * self._reported, LEAST_SHARP)
         changes = before - self._reported, seconds - self._reported
         self._samples.append(seconds)
+        self._has_leapt = abs(seconds - before) > sharp and not self.is_last_resort
         if (min(changes) > sharp or max(changes) < -sharp) and not self._sharp_reports_due:
             self._samples, self._sharp_reports_due = [before, seconds], SHARP_REPORTS
         del self._samples[:-LOSS_MEMORY_PROBES]

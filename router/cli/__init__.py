@@ -25,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, CommandError) as error:
         print(f"router: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except ModuleNotFoundError as error:  # A small box has only what the agent needs.
+        print(f"router: this needs {error.name}; install with `pip install .`", file=sys.stderr)
+        return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:

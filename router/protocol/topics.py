@@ -35,6 +35,9 @@ class Topics:
     def restraints(self) -> str:
         return f"{self.prefix}/restraints"
 
+    def is_urgent(self, topic: str) -> bool:
+        return topic.endswith(URGENT) and topic != self.of("measurements", URGENT[1:])
+
     def measurements_of(self, sender: str, *, is_urgent: bool) -> str:
         return self.of("measurements", sender) + URGENT * is_urgent
 

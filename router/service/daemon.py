@@ -22,7 +22,7 @@ from router.engine.warmup import compile_for_auto, compile_the_rest
 from router.errors import InputError
 from router.protocol.measurements import MAX_MESSAGE_BYTES, Rejection
 from router.protocol.routes import Route
-from router.protocol.topics import URGENT, Topics
+from router.protocol.topics import Topics
 from router.service.instruments import Instruments
 from router.service.logs import ThrottledLog
 from router.service.mqtt.broker import Broker
@@ -143,7 +143,7 @@ class Daemon:
             self.intake.reject(Rejection.TOO_LARGE, topic, f"over {MAX_MESSAGE_BYTES:,} bytes")
         elif dropped := self.inbox.put(topic, payload, time()):
             self.intake.reject(Rejection.OVERFLOW, topic, "the oldest were dropped", dropped)
-        elif topic.endswith(URGENT):
+        elif self.session.topics.is_urgent(topic):
             self._round_is_wanted.set()
         self._is_arriving = True
         self._feed_soon()

@@ -24,22 +24,22 @@ TIE = 1e-9
 
 
 class Tuning(NamedTuple):
-    """The tuned constants. Each ends with its weight, as `make bench-tuning` measures it."""
+    """Each ends with what halving or doubling it adds to the excess, by `make bench-tuning`."""
 
     noise_allowance: float = 0.35
-    """The share of the two paths' noise that a round's gain must pass to earn credit."""
+    """The share of the two paths' noise that a round's gain must pass to earn credit. 1%."""
     largest_allowance_in_prices: float = 0.35
-    """So that a very noisy path can still be left."""
+    """So that a very noisy path can still be left. Under 1%."""
     allowance_fades_in_rounds: float = 1000.0
-    """After holding a path this long, the allowance is down by √2."""
+    """After holding a path this long, the allowance is down by √2. Under 1%."""
     rounds_of_forecast: float = 1.5
-    """How long the forecast gain is expected to last."""
+    """How long the forecast gain is expected to last. 3%."""
     rounds_of_level: float = 2.0
-    """And how much longer, as far as the links' levels bear it out."""
+    """And how much longer, as far as the links' levels bear it out. Under 1%."""
     credit_lost: float = 0.1
-    """The share of credit that goes in a round in which the held path is the cheapest."""
+    """The share of credit that goes in a round in which the held path is the cheapest. Under 1%."""
     doubts_to_clear: float = 1.0
-    """How many standard errors are taken off a gain in charges."""
+    """How many standard errors are taken off a gain in charges. Only loss shows it."""
 
 
 TUNING = Tuning()

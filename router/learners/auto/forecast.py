@@ -25,46 +25,46 @@ SMOOTHERS = 3
 
 
 class Tuning(NamedTuple):
-    """The tuned constants. Each ends with its weight, as `make bench-tuning` measures it."""
+    """Each ends with what halving or doubling it adds to the excess, by `make bench-tuning`."""
 
     level_gain: float = 0.08
-    """How fast the level follows samples that are not outliers."""
+    """How fast the level follows samples that are not outliers. 4%."""
     noise_gain: float = 0.04
-    """How fast the usual size of a link's noise is learned."""
+    """How fast the usual size of a link's noise is learned. 4%."""
     fast_gain: float = 0.7
-    """Of the smoother that skips all outliers."""
+    """Of the smoother that skips all outliers. Under 1%."""
     middle_gain: float = 0.08
-    """Of the smoother that skips only far outliers."""
+    """Of the smoother that skips only far outliers. Under 1%."""
     slow_gain: float = 0.02
-    """Of the smoother that takes in every sample."""
+    """Of the smoother that takes in every sample. 2%."""
     outlier_in_noises: float = 3.0
-    """A sample is an outlier if it is this many noises from the level, plus the next."""
+    """A sample is an outlier if it is this many noises from the level, plus the next. 4%."""
     outlier_in_levels: float = 0.007
-    """So that on a link with no noise, not every change is an outlier."""
+    """So that on a link with no noise, not every change is an outlier. 4%."""
     far_in_levels: float = 0.4
-    """An outlier that is this much farther out has soared or plunged."""
+    """An outlier that is this much farther out has soared or plunged. Under 1%."""
     largest_in_levels: float = 10.0
-    """The most that a smoother takes a sample to be."""
+    """The most that a smoother takes a sample to be. Under 1%."""
     largest_error: float = 2.5
-    """The most that one example may be wrong by, in its own size."""
+    """The most that one example may be wrong by, in its own size. Under 1%."""
     smallest_size_in_levels: float = 0.04
-    """Added to an example's size, so that tiny wiggles teach little."""
+    """Added to an example's size, so that tiny wiggles teach little. 3%."""
     prior_examples: float = 0.35
-    """How many examples the first weights are worth."""
+    """How many examples the first weights are worth. 1%."""
     forgetting: float = 0.0005
-    """The share of all examples that is forgotten each round."""
+    """The share of all examples that is forgotten each round. Under 1%."""
     error_forgetting: float = 0.03
-    """The same for the record of recent errors."""
+    """The same for the record of recent errors. Under 1%."""
     outdated_above: float = 1.3
-    """Weights are outdated if their errors are this many times the bare level's, plus the next."""
+    """Weights are outdated at this many times the bare level's errors, plus the next. Under 1%."""
     outdated_margin: float = 5.0
-    """So that a few bad examples do not outdate them."""
+    """So that a few bad examples do not outdate them. Under 1%."""
     outdated_forgetting: float = 0.2
-    """In place of `forgetting`, while they are outdated."""
+    """In place of `forgetting`, while they are outdated. Under 1%."""
     soars_to_believe: float = 2.5
-    """How many lasting spikes it takes before the next is expected to last."""
+    """How many lasting spikes it takes before the next is expected to last. 1%."""
     lasting_share_to_believe: float = 0.2
-    """And how much of a spike must have lasted, on average."""
+    """And how much of a spike must have lasted, on average. 1%."""
 
 
 TUNING = Tuning()

@@ -1,0 +1,76 @@
+"""Over wireguard-go, with several peers on one interface."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lab.namespaces import Namespace
+from lab.overlay import Overlay, describe
+from lab.traffic import transfer
+from lab.wireguard import wireguard_mesh
+from lab.wires import Relay
+from tests.rig import ROOT, Process, eventually
+
+pytestmark = pytest.mark.needs("wg", "wireguard-go", "ping")
+
+
+def test_the_tutorial_works_as_written(tmp_path, keep):
+    page = (ROOT / "docs/wireguard.md").read_text()
+    sites = {name: keep(Namespace(name)) for name in ("hq", "dc", "shop")}
+    wireguard_mesh(sites, "100.64.0", keep(Relay(keep(Namespace("net")))), tmp_path, keep)
+    (tmp_path / "network.yaml").write_text(re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)[0])
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin"
+    how = {"cwd": tmp_path, "env": os.environ | {"PATH": path, "XDG_STATE_HOME": str(tmp_path)}}
+    running, printed = {}, {}
+    for name, block in re.findall(r"```sh\n# on (\w+)\n(.*?)```", page, re.DOTALL):
+        for line in block.splitlines():
+            if line.endswith("&"):
+                words = sites[name].line(*shlex.split(line)[:-1])
+                running[name] = keep(
+                    Process(words, tmp_path / f"{len(printed)}.log", **how)
+                ).start()
+                printed[line] = ""
+                continue
+            if line.startswith("ping"):
+                eventually(lambda last=running[name]: "ready" in last.log, 180)
+            if "--remove" in line:
+                assert "shop-hq is on its backup path" in running[name].log
+                running[name].stop(signal.SIGTERM)
+            printed[line] = subprocess.check_output(
+                sites[name].line("sh", "-c", line), text=True, timeout=120, **how
+            )
+    assert "shop → hq" in printed["router explain shop-hq"]
+    assert "hindsight" not in sites["shop"].run("ip link")
+
+
+def test_public_addresses_go_through_wireguard_and_never_round_it(tmp_path, keep):
+    description = describe("a-b a-c b-c", links="all")
+    for k, node in enumerate(description["nodes"].values(), 1):
+        node["address"] = f"11.0.0.{k}"
+    lab = keep(Overlay(tmp_path, description))
+    guards, wires = wireguard_mesh(lab.sites, "11.0.0", lab.relay, tmp_path, keep)
+    wires["a-c"].set(delay_ms=50)
+    lab.start().await_path("a-c", "a b c")
+    site, payload = lab.sites["a"], bytes(range(256)) * 1000
+    for version in (4, 6):
+        assert transfer(site, lab.sites["c"], lab.address("c", version), payload) == payload
+    with lab.stream("a", "c", size_bytes=1472) as stream:
+        assert stream.flows()
+        wires["b-c"].cut()
+        assert stream.flows()
+
+        internet = lab.relay.connect(
+            (site, keep(Namespace("out"))), ("192.0.2.1", "192.0.2.2"), is_open=True
+        )
+        site.ip(f"route add default dev {internet.device}", f"link set {guards['a'].device} down")
+        eventually(lambda: lab.report("a")["flows"]["a-c"]["source"] == "kept")
+        assert not stream.flows(1)
+        assert internet.counts()["large"] == [0, 0]
+        site.ip(f"link set {guards['a'].device} up")
+        assert stream.flows(30)
