@@ -9,6 +9,8 @@ WireGuard interface once `is_plain` has passed it.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from ipaddress import collapse_addresses
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -27,7 +29,8 @@ HEADER_BYTES = {4: 40, 6: 60}
 """Of IP and TCP."""
 
 
-class Device(NamedTuple):
+@dataclass(frozen=True)
+class Device:
     """A tunnel as the kernel has it."""
 
     tunnel: Tunnel
@@ -37,7 +40,7 @@ class Device(NamedTuple):
     wireguard: str | None
     """The interface that its packets must keep to."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"hr{self.label:x}-{self.tunnel.vni:06x}"
 

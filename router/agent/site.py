@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import blake2b
 
 from router.errors import InputError, unknown
@@ -36,7 +37,7 @@ class Tunnel:
     far: Address
     link: Link
 
-    @property
+    @cached_property
     def vni(self) -> int:
         return link_number(self.key) % 0xFFFFFF + 1
 

@@ -143,7 +143,9 @@ class Router:
         failed, estimates = self._take_down_failed()
         if not len(failed):
             return RouteChanges()
-        flows = np.union1d(self._chooser.using(failed), self._table.using(failed))
+        is_hit = np.zeros(len(self._arcs) + 1, np.bool_)  # The last is for the ends of rows.
+        is_hit[failed] = True
+        flows = positions_of(self._chooser.using(is_hit) | self._table.using(is_hit))
         return self._repair(estimates, self._prices.restrictions, flows)
 
     # Operators

@@ -4,6 +4,7 @@ No learner has a say in this, and all traffic classes share it.
 """
 
 from collections.abc import Iterable
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,10 @@ class Outage(Struct, frozen=True):
     """Its own probe said so, and not that of its opposite."""
 
 
+def _outage(arcs: Arcs, arc: int, state: int, is_borrowed: bool) -> Outage:
+    return Outage(NamedLink(*arcs.keys[arc]), list(LinkState)[state].name, not is_borrowed)
+
+
 class Estimator:
     def __init__(self, arcs: Arcs) -> None:
         self._arcs, self._every_arc = arcs, np.arange(len(arcs))
@@ -58,6 +63,7 @@ class Estimator:
         self._conditions, self._outages = Condition.rows(len(arcs)), Outages.rows(len(arcs))
         self._beliefs, self._spare_belief = Belief.rows(0), 0
         self._forecaster = Forecaster(arcs.tails, len(arcs.node_index))
+        self._outage = cache(partial(_outage, arcs))  # The journal lists them at each failure.
 
     def current(self) -> LinkEstimates:
         fresh = np.zeros(len(self._arcs), np.bool_)
@@ -93,7 +99,9 @@ class Estimator:
         probes = self._tables_for(open_round)
         failed = verdicts.find_failed(np.fromiter(suspects, np.int64), probes, self._arcs.twins)
         states = self._conditions["state"][failed]
-        return np.unique(failed[NEXT_STATES[states, FAILURE] != states])
+        return np.array(
+            sorted({*failed[NEXT_STATES[states, FAILURE] != states].tolist()}), np.int64
+        )
 
     def take_down(self, failed: Ints, suspects: set[int], before: LinkEstimates) -> LinkEstimates:
         """Act on `newly_failed`."""
@@ -115,12 +123,9 @@ class Estimator:
         self._forecaster.assume(new, delays_ms[is_new])
 
     def outages(self) -> list[Outage]:
-        out, states = positions_of(IS_OUT[self._conditions["state"]]), list(LinkState)
+        out = positions_of(IS_OUT[self._conditions["state"]])
         columns = (self._conditions[name][out].tolist() for name in ("state", "is_borrowed"))
-        return [
-            Outage(NamedLink(*self._arcs.keys[arc]), states[state].name, not is_borrowed)
-            for arc, state, is_borrowed in zip(out.tolist(), *columns, strict=True)
-        ]
+        return list(map(self._outage, out.tolist(), *columns))
 
     def adopt_outages(self, outages: Iterable[Outage]) -> list[int]:
         """Take these to be all that are out. Returns the arcs whose own probes have failed."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Floats, Ints, positions_of
+from router.arrays import Bools, Floats, Ints, positions_of
 from router.columns import GONE
 from router.engine.links.bills import Bill
 from router.engine.links.prices import Access, Prices
@@ -76,13 +76,11 @@ class Chooser:
         learner = self._learners.by_flow.get(flow)
         return {flow: learner.weights} if learner and flow not in self._pinned else {}
 
-    def using(self, arcs: Ints) -> Ints:
+    def using(self, arcs: Bools) -> Bools:
         """The flows that use any of these arcs, or would if their pin ended."""
-        is_hit = np.zeros(len(self._finder.arcs) + 1, np.bool_)
-        is_hit[arcs] = True
-        hit = np.asarray(is_hit[self._calm.rows()].any(axis=1))
-        hit[self._learners.using(set(arcs.tolist()))] = True
-        return positions_of(hit)
+        hit = np.asarray(arcs[self._calm.rows()].any(axis=1))
+        hit[self._learners.using(set(positions_of(arcs).tolist()))] = True
+        return hit
 
     def bounds(self) -> Floats:
         return self._learners.bounds()

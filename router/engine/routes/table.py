@@ -67,11 +67,9 @@ class RouteTable:
         copies = duplicate(self._entries), rows.copy(), backups.copy(), self._weights.copy()
         return Published(everyone, *copies)
 
-    def using(self, arcs: Ints) -> Ints:
+    def using(self, arcs: Bools) -> Bools:
         """The flows whose path or backup has any of these arcs."""
-        is_hit = np.zeros(len(self._arcs) + 1, np.bool_)
-        is_hit[arcs] = True
-        return np.flatnonzero(is_hit[np.hstack((self._rows, self._backup_rows))].any(axis=1))
+        return np.asarray(arcs[self._rows].any(axis=1) | arcs[self._backup_rows].any(axis=1))
 
     def publish(self, choices: Choices, prices: Prices, stamp: Stamp) -> RouteChanges:
         flows, rows = choices.flows, choices.rows
