@@ -99,14 +99,14 @@ class Tariff:
     def price(
         self, estimates: LinkEstimates, restrictions: Restrictions, before: Prices | None = None
     ) -> Prices:
-        """`before` only saves time, where no link has changed its state."""
+        """`before` only saves time, where no link is drained or has changed its state."""
         delays, levels, _ = estimates.forecast
         figures = _price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates)
         states = estimates.conditions["state"]
         if (
             before
             and restrictions.in_force == before.restrictions.in_force
-            and not np.count_nonzero(states != before.estimates.conditions["state"])
+            and not np.count_nonzero(states != before.states)
         ):
             return Prices._make((*figures, before.states, before.access, restrictions, estimates))
         states = states.copy()
