@@ -7,6 +7,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from msgspec import json
+
 from router.errors import InputError
 from router.network.addresses import AddressPlan
 from router.network.classes import BUILT_IN_CLASSES, TCP, TrafficClass
@@ -14,6 +16,7 @@ from router.network.document import Value, document_of, read_document
 from router.network.flows import read_flows
 from router.network.model import INPUT_FORMATS, Input, Network, nodes_of
 from router.network.sites import read_links, read_nodes
+from router.protocol.agents import MAX_NETWORK_BYTES
 from router.protocol.topics import TOPIC_FILTER
 
 NETWORK_KEYS = (
@@ -98,6 +101,11 @@ def _network(document: Value) -> Network:
     plan.check(network)
     inputs = fields["inputs"].items("inputs") if "inputs" in fields else []
     description = _description(fields, network) if network.agent_nodes else {}
+    if len(json.encode(description)) > MAX_NETWORK_BYTES:
+        limit = f"{MAX_NETWORK_BYTES // 2**20} MiB"
+        raise fields["flows"].error(
+            f"the network is over {limit}, too large to send to agents; use patterns"
+        )
     return replace(network, flows=flows, inputs=tuple(map(_input, inputs)), description=description)
 
 

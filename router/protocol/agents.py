@@ -7,7 +7,8 @@ from msgspec import Struct, json
 
 from router.protocol.names import NamedLink, WeightedPath
 
-MAX_REPORT_BYTES = 16 * 2**20
+MAX_NETWORK_BYTES = MAX_REPORT_BYTES = 4 * 2**20
+"""Within what the shipped broker takes."""
 
 Source = Literal["route", "backup", "fallback", "kept", "none"]
 """Where a flow's path comes from: the daemon's route or its backup, the agent's own search, or

@@ -255,3 +255,11 @@ def test_a_file_that_leaves_a_packets_way_in_doubt_is_refused_with_both_places(
 def test_all_needs_addresses(load):
     with pytest.raises(InputError, match="line 1: `all` links the nodes that have an `address`"):
         load("links: all\nflows: all")
+
+
+def test_a_network_too_large_to_send_to_agents_is_refused(load, monkeypatch):
+    text = "nodes: {a: {address: 10.0.0.1}, b: {address: 10.0.0.2}}\nlinks: all\nflows: all\n"
+    assert load(text).agent_nodes
+    monkeypatch.setattr("router.network.loader.MAX_NETWORK_BYTES", 50)
+    with pytest.raises(InputError, match="too large to send to agents"):
+        load(text)
