@@ -210,7 +210,10 @@ def report_mesh(delays: Floats) -> None:
 
 def report_rough() -> None:
     outcomes = map(rough_minute, ROUTERS)
-    row("a minute on rough links", *(f"{moves} moves, {lost:.1%} lost" for moves, lost in outcomes))
+    row(
+        "a minute on rough links",
+        *(f"{n} move{'s' * int(n != 1)}, {lost:.1%} lost" for n, lost in outcomes),
+    )
 
 
 def report_costs() -> None:

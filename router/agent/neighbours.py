@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import inf
+from math import ceil, inf
 from time import monotonic, time
 
 from router.agent.kernel import device_counters, enlarge_buffer
@@ -24,6 +24,8 @@ from router.protocol.names import LinkKey
 REPEATS = 2
 """News is sent again in this many ticks, since links lose frames."""
 SUMMARY_SECONDS, COUNTERS_SECONDS = 1.0, 0.25
+BUSY_PROBES_IN_A_TICK, MOST_TICKS_BETWEEN_BUSY_PROBES = 8, 4
+"""A hub probes its many busy links less often. The first miss brings a link back to full speed."""
 MOST_FRAMES_AT_ONCE = 5000
 ETHERNET_BYTES = 14
 _SO_TIMESTAMPNS = 35
@@ -220,6 +222,10 @@ class Neighbours:
                 sizes = frames.PROBE_BYTES, frames.PROBE_BYTES + ETHERNET_BYTES
                 if any(rises[k] not in (size * rises[k + 1] for size in sizes) for k in (0, 2)):
                     neighbour.watch.note_traffic(now)
+        watches = [neighbour.watch for neighbour in self._by_device.values()]
+        ticks = ceil(sum(watch.is_busy(now) for watch in watches) / BUSY_PROBES_IN_A_TICK)
+        for watch in watches:
+            watch.busy_period = BUSY_PERIOD * min(max(ticks, 1), MOST_TICKS_BETWEEN_BUSY_PROBES)
 
     def _send(self, neighbour: Neighbour, frame: bytes) -> None:
         with suppress(OSError):

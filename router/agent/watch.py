@@ -47,6 +47,8 @@ class LinkWatch:
         """None until there is evidence."""
         self.round_trip = 0.0
         self.is_last_resort = is_last_resort
+        self.busy_period = BUSY_PERIOD
+        """While it has traffic and all is well."""
         self._number, self._sent_at = first_number, dict[int, float]()
         self._unanswered: deque[float] = deque()
         """When the probes since the last one answered were sent."""
@@ -61,6 +63,9 @@ class LinkWatch:
 
     def note_traffic(self, now: float) -> None:
         self._busy_until = self._woken_at = now + BUSY_FOR
+
+    def is_busy(self, now: float) -> bool:
+        return now < self._busy_until
 
     def hurry(self) -> None:
         """Probe at once, since the link may be about to be needed."""
@@ -134,12 +139,14 @@ class LinkWatch:
             is_pressing = self._in_a_row > 0 and not is_in_doubt
         else:
             is_changing = self._has_leapt or self._sharp_reports_due > 1
-            is_pressing = bool(is_in_doubt or is_changing or now < self._busy_until)
+            is_pressing = bool(is_in_doubt or is_changing)
+            if not is_pressing and self.is_busy(now):
+                return BUSY_LAST_RESORT_PERIOD if self.is_last_resort else self.busy_period
         if not self.is_last_resort:
             # A long link takes longer to confirm a cut, so it must start to doubt sooner.
             idle_period = max(IDLE_PERIOD - self.round_trip / 2, IDLE_PERIOD / 2)
             return BUSY_PERIOD if is_pressing else idle_period
-        if self.is_up and is_in_doubt and now >= self._busy_until:
+        if self.is_up and is_in_doubt and not self.is_busy(now):
             # One at a time, or on a long link each lost probe would cost a burst of them.
             return max(self._timeout(), BUSY_LAST_RESORT_PERIOD)
         if is_pressing:

@@ -38,7 +38,7 @@ SLICE_SECONDS = 0.02
 """The longest that reading the socket and feeding the router keep each other waiting."""
 LEAST_ROUND_SECONDS, REST_IN_ROUNDS = 0.03, 3
 """Urgent measurements end a round early, but not within this, or this many times what one takes."""
-SHOW_AFTER_SECONDS = 0.001
+SHOW_AFTER_SECONDS = 0.003
 LEAST_SAVE_PERIOD_SECONDS = 5.0
 SAVED_BYTES_PER_SECOND = 100_000
 """Large states are saved less often, so that saving averages no more than this."""
@@ -185,7 +185,7 @@ class Daemon:
             if self._router_is_away:
                 self._show_soon()
             else:
-                self.durable.show(time())
+                self.durable.catch_up(time())
 
         if not self._show_is_due:
             self._show_is_due = True

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Floats, Ints, Records, positions_of
+from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns, code_of
 from router.engine.links.prices import Prices
 from router.engine.links.states import STATE_REASONS, LinkState, Rank
 from router.engine.routes.finder import PathFinder
 from router.flow.jit import kernel
-from router.flow.search import END, last_arcs
+from router.flow.search import END
 from router.network.arcs import NO_ARC
 from router.protocol.control import Order
 from router.protocol.routes import Reason
@@ -22,6 +22,7 @@ GAIN_REASONS = np.array(
     ]
 )
 """For a gain that is mostly in delay, in loss, in jitter and in outages."""
+NEVER, DRAINED, RELOADED = Rank.NEVER.value, LinkState.DRAINED.code, code_of(Reason.RELOADED)
 
 
 class Cause(Columns):
@@ -89,37 +90,72 @@ class CauseWriter:
     def obstructed(self, at: Ints, before: Ints, after: Ints) -> None:
         """The flows must leave `before`. The gravest obstacle that `after` avoids is named."""
         finder, prices, flows = self._finder, self._prices, self._flows[at]
-        access, tails = prices.access, finder.arcs.tails[before]
-        is_left = (before != END) & (before[:, :, None] != after[:, None, :]).all(axis=2)
-        is_closed = access.closed[tails] & (np.arange(before.shape[1]) > 0) & (before != END)
-        states = prices.states[before]
-        # A closed node stands as a drain of the arc that leaves it, unless that arc is worse.
-        by_node = is_closed & (
-            (access.ranks[before] < Rank.NEVER) | (states < LinkState.DRAINED.code)
-        )
-        ranks = np.where(by_node, Rank.NEVER.value, access.ranks[before] * is_left)
-        states = np.where(by_node, LinkState.DRAINED.code, states)
-        worst = np.arange(len(at)), (ranks * len(LinkState) + states).argmax(axis=1)
-        arcs, nodes = before[worst], np.where(by_node[worst], tails[worst], END)
-        exits = finder.arcs.heads[last_arcs(before)]
-        if finder.has_exits[flows].any():
-            at_exit = finder.has_exits[flows] & access.drained[exits] & (ranks[worst] < Rank.NEVER)
-            nodes = np.where(at_exit & (exits != finder.exits_of(after)), exits, nodes)
+        rows, access, drains = self.causes.rows, prices.access, prices.restrictions
+        ways = before, after, finder.class_of[flows], finder.has_exits[flows]
+        links = finder.arcs.tails, finder.arcs.heads, access.ranks, prices.states, prices.costs
+        nodes = _blame(rows, at, *ways, *links, access.closed, access.drained, STATE_REASONS)
+        if not (drains.arcs or drains.nodes or self.causes.orders):
+            return
+        for position, flow, node in zip(at.tolist(), flows.tolist(), nodes.tolist(), strict=True):
+            self.causes.orders.pop(flow, None)
+            arc = rows["arc"][position]
+            is_drained_link = node == END and prices.states[arc] == DRAINED
+            if order := drains.arcs.get(arc) if is_drained_link else drains.nodes.get(node):
+                rows["reason"][position] = code_of(Reason.DRAINED)
+                self.causes.orders[flow] = order
 
-        self.because(at, Reason.RELOADED)  # What stays if the file has closed the node to transit.
-        rows, by_link = self.causes.rows, nodes == END
-        rows["reason"][at[by_link]] = STATE_REASONS[states[worst][by_link]]
-        rows["arc"][at[by_link]] = arcs[by_link]
-        rows["before_ms"][at] = finder.sums(flows, before, prices.costs)
-        after_ms = finder.sums(flows, after, prices.costs)
-        rows["after_ms"][at] = np.where(after[:, 0] == END, np.nan, after_ms)
-        rows["price_ms"][at] = np.nan
-        drains = prices.restrictions
-        is_drain = ~by_link | (states[worst] == LinkState.DRAINED.code)
-        for k in positions_of(is_drain).tolist():
-            if order := drains.arcs.get(arcs[k]) if by_link[k] else drains.nodes.get(nodes[k]):
-                rows["reason"][at[k]] = code_of(Reason.DRAINED)
-                self.causes.orders[int(flows[k])] = order
+
+@kernel
+def _blame(
+    causes: Records,
+    at: Ints,
+    before: Ints,
+    after: Ints,
+    kinds: Ints,
+    has_exits: Bools,
+    tails: Ints,
+    heads: Ints,
+    ranks: Ints,
+    states: Ints,
+    costs: Floats,
+    closed: Bools,
+    drained: Bools,
+    reasons: Ints,
+) -> Ints:
+    """Names a link in each cause, unless a node is to blame. Returns those nodes, or `END`."""
+    nodes = np.empty(len(at), np.int64)
+    for k in range(len(at)):
+        cause = causes[at[k]]
+        old_exit, new_exit, after_ms = END, END, 0.0
+        for hop in range(after.shape[1]):
+            arc = after[k, hop]
+            if arc != END:
+                new_exit, after_ms = heads[arc], after_ms + costs[kinds[k], arc]
+        worst_rank, worst_state, culprit, blamed, before_ms = -1, -1, NO_ARC, END, 0.0
+        for hop in range(before.shape[1]):
+            arc = before[k, hop]
+            if arc == END:
+                break
+            old_exit, before_ms = heads[arc], before_ms + costs[kinds[k], arc]
+            rank, state, node = ranks[arc], states[arc], END
+            # A closed node stands as a drain of the arc that leaves it, unless that arc is worse.
+            if hop > 0 and closed[tails[arc]] and (rank < NEVER or state < DRAINED):
+                rank, state, node = NEVER, DRAINED, tails[arc]
+            for position in range(after.shape[1] * (node == END)):
+                rank *= after[k, position] != arc
+            if rank > worst_rank or (rank == worst_rank and state > worst_state):
+                worst_rank, worst_state, culprit, blamed = rank, state, arc, node
+        if has_exits[k] and drained[old_exit] and worst_rank < NEVER and old_exit != new_exit:
+            blamed = old_exit
+        nodes[k] = blamed
+        is_link = blamed == END and culprit != NO_ARC
+        # A node that no order closed was closed to transit by the file.
+        cause["reason"] = reasons[worst_state] if is_link else RELOADED
+        cause["arc"] = culprit if is_link else NO_ARC
+        cause["before_ms"] = before_ms
+        cause["after_ms"] = np.nan if new_exit == END else after_ms
+        cause["price_ms"] = cause["loss"] = cause["jitter_ms"] = np.nan
+    return nodes
 
 
 @kernel
