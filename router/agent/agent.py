@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic, time
 
-from router.agent import changes, memory, rules
+from router.agent import memory, rules
 from router.agent.installer import Installer
 from router.agent.kernel import Kernel
 from router.agent.memory import Memory
@@ -15,7 +15,7 @@ from router.agent.paths import Choice, Heard, Planner, header_of, named
 from router.agent.rules import Share
 from router.agent.site import Site
 from router.agent.uplink import Uplink
-from router.agent.view import View
+from router.agent.view import Mtus, View
 from router.agent.watch import Figures, LinkWatch
 from router.errors import InputError
 from router.network.loader import build_published
@@ -29,6 +29,7 @@ from router.service.mqtt.broker import Broker
 
 REVIEW_SECONDS = 1.0
 """Holds and drains end with no message, so paths are chosen again this often."""
+STARTING_SECONDS = 10.0
 REPORT_GAP_SECONDS, SAVE_GAP_SECONDS = 0.5, 2.0
 
 log = logging.getLogger("router.agent")
@@ -51,11 +52,15 @@ class Agent:
         if saved.network:
             self._site = Site(build_published(saved.network.description), node)
         self.node = self._site.node.name if self._site else node
-        self.installer = Installer(kernel, broker.host, saved.labels)
+        self._first_view = View(self._site) if self._site else None
+        if self._first_view:
+            self._first_view.hear(saved.notices, monotonic())
+        mtus = self._first_view.mtus() if self._first_view else Mtus()
+        self.installer = Installer(kernel, broker.host, saved, mtus)
+        self._started_at = monotonic()
         self.uplink = Uplink(broker, topics, self.node, self)
         self.report = AgentReport(self.node, "online")
         self._neighbours: Neighbours | None = None
-        self._saved_notices = saved.notices
         self._restraints, self._choices = saved.restraints, saved.choices
         self._routes = {route.flow: Heard(route, -1e300) for route in saved.routes}
         self._installed_version, self._problems = "", dict[str, str]()
@@ -80,6 +85,7 @@ class Agent:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.uplink.stay_connected())
                 tasks.create_task(self.installer.keep_repaired(lambda: self._site, self._on_repair))
+                tasks.create_task(self.installer.follow_broker())
                 tasks.create_task(self._keep_paths())
                 tasks.create_task(self._keep_reporting())
                 tasks.create_task(self._keep_saving())
@@ -133,8 +139,7 @@ class Agent:
         if neighbours and site is neighbours.site:
             view = neighbours.view
         else:
-            view = View(site, neighbours.view if neighbours else None)
-            view.hear([] if neighbours else self._saved_notices, monotonic())
+            view = View(site, neighbours.view if neighbours else self._first_view)
             self.uplink.follow(flow.name for flow in site.flows)
             counts = len(site.flows), len(site.tunnels)
             log.info("%s forwards %d flows over %d links; ready", self.node, *counts)
@@ -145,6 +150,7 @@ class Agent:
         )
         self._neighbours.follow(site, view, self.installer.devices)
         self._has_neighbours.set()
+        self._needs_saving.set()
         self._needs_paths.set()
 
     def _on_links_changed(self) -> None:
@@ -189,11 +195,12 @@ class Agent:
         planner = Planner(site, view, in_force, monotonic(), is_alone=not self.uplink.has_daemon)
         self._routes = {f.name: self._routes[f.name] for f in site.flows if f.name in self._routes}
         routes, choices, chains = self._routes.copy(), {}, rules.Chains()
+        is_starting = monotonic() < self._started_at + STARTING_SECONDS
         for flow in site.flows:
             last = before.get(flow.name, Choice())
             choice = choices[flow.name] = planner.choose(flow, routes.get(flow.name), last)
             # With no path yet, whatever an earlier agent installed is better than nothing.
-            is_unknown = not choice.paths and not last.paths
+            is_unknown = is_starting and not choice.paths and not last.paths
             chains[rules.flow_chain(flow.name)] = (
                 None if is_unknown else self._rules_for(choice, view)
             )
@@ -234,7 +241,7 @@ class Agent:
         problems = [
             *self._problems.values(),
             *self.installer.refused.values(),
-            *changes.narrowness(self.installer.devices.values()),
+            *self.installer.cautions,
             self.installer.problem,
         ]
         report = AgentReport(
@@ -259,14 +266,16 @@ class Agent:
             await asyncio.sleep(SAVE_GAP_SECONDS)
 
     def _memory(self) -> Memory:
+        view = self._neighbours.view if self._neighbours else self._first_view
         return Memory(
             network=self._network,
             network_heard_at=self._network_heard_at,
             restraints=self._restraints,
             routes=[heard.route for heard in self._routes.values()],
             choices=self._choices,
-            notices=self._neighbours.view.notices() if self._neighbours else self._saved_notices,
+            notices=view.notices() if view else [],
             labels=self.installer.labels.copy(),
+            wireguards=self.installer.wireguards.copy(),
         )
 
     def _save(self, state: Memory) -> None:

@@ -1,15 +1,15 @@
 """The `ip` commands that take the kernel's devices, routes and rules to what a site needs."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from ipaddress import ip_address, ip_network
 from itertools import chain
 from typing import Any
 
 from router.agent.rules import INNER_DEVICE, OUTER_DEVICE, OUTER_MAC, PORT, Device
 from router.agent.site import Site, Tunnel
-from router.network.model import Address
+from router.network.model import Address, Prefix
 from router.protocol.frames import LONG_LABELS, SHORT_LABELS, is_label
 from router.protocol.names import LinkKey
 
@@ -37,6 +37,10 @@ class Found:
     """The interface that leads from a near address to a far one."""
     wireguard_ports: Mapping[str, int]
     """By interface."""
+    wireguard_endpoints: Sequence[Address] = ()
+    path_mtus: Mapping[Address, int] = field(default_factory=dict)
+    """By far address, where the kernel has learned one or a route sets one."""
+    has_ipv6: bool = True
 
     def own_links(self) -> dict[str, Mapping[str, Any]]:
         return {each["ifname"]: each for each in self.links if each.get("ifalias") == ALIAS}
@@ -47,9 +51,13 @@ def is_plain(interface: str) -> bool:
 
 
 def plan_devices(
-    site: Site, found: Found, before: Mapping[LinkKey, Device], labels: Mapping[int, int]
+    site: Site, found: Found, wireguards: Mapping[str, str], labels: Mapping[int, int]
 ) -> tuple[dict[LinkKey, Device], dict[LinkKey, str]]:
-    """The tunnels to have, and why any others are refused. `labels` are earlier ones, by VNI."""
+    """The tunnels to have, and why any others are refused.
+
+    `wireguards` are the interfaces that tunnels went through before, by their ends. `labels` are
+    earlier ones, by VNI.
+    """
     in_kernel = filter(None, map(_TUNNEL_NAME.fullmatch, found.own_links()))
     earlier = {**labels, **{int(name[2], 16): int(name[1], 16) for name in in_kernel}}
     given = {
@@ -68,8 +76,8 @@ def plan_devices(
     for key, tunnel in site.tunnels.items():
         interface = found.ways.get((tunnel.near, tunnel.far))
         wireguard = interface if interface in found.wireguard_ports else None
-        if not wireguard and key in before and before[key].tunnel == tunnel:
-            wireguard = before[key].wireguard  # It is down, and the link must not go round it.
+        if not (wireguard or tunnel.link.trusted):
+            wireguard = wireguards.get(tunnel.ends)  # It is down, and must not be gone round.
         if tunnel.needs_wireguard and not wireguard:
             refused[key] = (
                 f"{key} has a public address and does not go through WireGuard, and the agent"
@@ -78,25 +86,28 @@ def plan_devices(
         elif wireguard and not is_plain(wireguard):
             refused[key] = f"{key} goes through {wireguard!r}; give that interface a plainer name"
         else:
-            mtu = (
-                min(mtus[interface] - TUNNEL_BYTES[tunnel.far.version], MTU)
-                if interface in mtus
-                else 0
-            )
-            devices[key] = Device(
-                tunnel, given.get(tunnel.vni) or next(free), max(mtu, 0), wireguard
-            )
+            outer = found.path_mtus.get(tunnel.far) or mtus.get(interface, 0)
+            mtu = min(max(outer - TUNNEL_BYTES[tunnel.far.version], 0), MTU)
+            devices[key] = Device(tunnel, given.get(tunnel.vni) or next(free), mtu, wireguard)
     return devices, refused
 
 
-def narrowness(devices: Iterable[Device]) -> list[str]:
-    """No sender can be told to keep IPv6 packets below the protocol's least MTU."""
-    return [
-        f"{each.tunnel.key} drops IPv6 packets over {each.mtu} bytes, unless they are TCP;"
-        f" give it an MTU of {LEAST_MTU[6] + TUNNEL_BYTES[6]}, or IPv4 addresses"
-        for each in devices
-        if each.tunnel.far.version == 6 and 0 < each.mtu < LEAST_MTU[6]
-    ]
+def cautions(site: Site, devices: Iterable[Device], found: Found) -> Iterator[str]:
+    """What is installed, but will not carry all that it should."""
+    for each in devices:
+        tunnel = each.tunnel
+        if tunnel.far.version == 6 and 0 < each.mtu < LEAST_MTU[6]:
+            yield (
+                f"{tunnel.key} drops IPv6 packets over {each.mtu} bytes, unless they are TCP;"
+                f" give it an MTU of {LEAST_MTU[6] + TUNNEL_BYTES[6]}, or IPv4 addresses"
+            )
+        if each.wireguard and found.ways.get((tunnel.near, tunnel.far)) != each.wireguard:
+            yield (
+                f"{tunnel.key} waits for {each.wireguard}; if it has left WireGuard on purpose,"
+                " mark it `trusted: true`"
+            )
+    if not found.has_ipv6 and any(prefix.version == 6 for prefix in site.delivered):
+        yield "IPv6 is not carried; set net.ipv6.conf.all.disable_ipv6=0"
 
 
 def device_commands(devices: Iterable[Device], found: Found) -> list[str]:
@@ -119,9 +130,8 @@ def device_commands(devices: Iterable[Device], found: Found) -> list[str]:
         )
     for name in (OUTER_DEVICE, INNER_DEVICE, *wanted):
         if name not in fitting:
-            commands.append(
-                f"link set dev {name} alias {ALIAS} arp off multicast off addrgenmode none"
-            )
+            quiet = "arp off multicast off" + " addrgenmode none" * found.has_ipv6
+            commands.append(f"link set dev {name} alias {ALIAS} {quiet}")
         if name not in fitting or "UP" not in own[name]["flags"] or own[name]["mtu"] != MTU:
             commands.append(f"link set dev {name} mtu {MTU} up")
     return commands
@@ -133,7 +143,8 @@ def route_commands(
     """For one IP version. New routes go in before old ones come out, so no packet goes astray."""
     prefixes = [prefix for prefix in site.matches() if prefix.version == version]
     source, mtu = _own_address(site, found, version), mtu and max(mtu, LEAST_MTU[version])
-    wanted = [_route(str(p), MAIN_TABLE if p.prefixlen else DEFAULTS_TABLE) for p in prefixes]
+    parts = {part for prefix in prefixes for part in _around(prefix, found.wireguard_endpoints)}
+    wanted = sorted(_route(str(p), MAIN_TABLE if p.prefixlen else DEFAULTS_TABLE) for p in parts)
     has = {}
     for each in found.routes[version]:
         route = _route(_prefix_text(each["dst"], version), each.get("table", MAIN_TABLE))
@@ -186,36 +197,45 @@ def _prefix_text(listed: str, version: int) -> str:
     )
 
 
+def _around(prefix: Prefix, endpoints: Iterable[Address]) -> list[Prefix]:
+    """A route that held a WireGuard peer's endpoint would send the tunnel into itself."""
+    parts: list[Any] = [prefix]
+    for hole in map(ip_network, endpoints if prefix.prefixlen else ()):
+        for part in [each for each in parts if hole.network_address in each]:
+            parts.remove(part)
+            parts += part.address_exclude(hole)
+    return parts
+
+
 def _default_rules(site: Site, found: Found, version: int, brokers: Iterable[Address]) -> list[str]:
     """A default route is for the node's prefixes, and for its own sockets that are not yet bound.
 
     So the tunnels, and replies from the node's other addresses, leave as they always did. So does
-    whatever has a more specific route, WireGuard's own packets, and the way to the broker.
+    whatever has a more specific route, WireGuard's own packets, and the way to an outside broker.
     """
-    first, past = FIRST_PRIORITY, f"goto {FIRST_PRIORITY + 5}"
-    rules = [
-        f"priority {first + 5} nop",
-        f"priority {first} table {MAIN_TABLE} suppress_prefixlength 0",
-    ]
-    rules += [
-        f"priority {first + 1} ipproto 17 sport {port} {past}"
-        for port in sorted(set(found.wireguard_ports.values()))
-        if port
-    ]
-    rules += [
-        f"priority {first + 1} to {ip_network(each)} table {MAIN_TABLE}"
-        for each in brokers
-        if each.version == version
-    ]
-    own = [
-        prefix for prefix in site.node.prefixes if prefix.version == version and prefix.prefixlen
-    ]
-    rules += [f"priority {first + 2} from {prefix} table {DEFAULTS_TABLE}" for prefix in own]
+    first, past = FIRST_PRIORITY, f"goto {FIRST_PRIORITY + 6}"
+
+    def take(selector: str, priority: int) -> list[str]:
+        return [
+            f"priority {priority} {selector} table {MAIN_TABLE} suppress_prefixlength 0",
+            f"priority {priority + 1} {selector} table {DEFAULTS_TABLE}",
+        ]
+
+    rules = [f"priority {first + 6} nop"]
+    ports = sorted(set(found.wireguard_ports.values()) - {0})
+    rules += [f"priority {first} ipproto 17 sport {port} {past}" for port in ports]
+    owned = [prefix for node in site.network.nodes.values() for prefix in node.prefixes]
+    for broker in brokers:
+        if broker.version == version and not any(p.prefixlen and broker in p for p in owned):
+            rules.append(f"priority {first} to {ip_network(broker)} iif lo table {MAIN_TABLE}")
+    for prefix in site.node.prefixes:
+        if prefix.version == version and prefix.prefixlen:
+            rules += take(f"from {prefix}", first + 1)
     if version == 4:
-        return [*rules, f"priority {first + 4} from 0.0.0.0/32 iif lo table {DEFAULTS_TABLE}"]
+        return rules + take("from 0.0.0.0/32 iif lo", first + 4)
     # No IPv6 rule matches a missing source, so every other source is sent past.
     rules += [f"priority {first + 3} from {half} {past}" for half in ("::/1", "8000::/1")]
-    return [*rules, f"priority {first + 4} iif lo table {DEFAULTS_TABLE}"]
+    return rules + take("iif lo", first + 4)
 
 
 def _rule_text(rule: Mapping[str, Any]) -> str:

@@ -8,7 +8,9 @@ from contextlib import suppress
 from ipaddress import ip_address
 
 from router.agent import changes, rules
+from router.agent.changes import Found
 from router.agent.kernel import Kernel, KernelError, drain, event_sockets, is_forwarding
+from router.agent.memory import Memory
 from router.agent.rules import Chains, Device
 from router.agent.site import Site
 from router.agent.view import Mtus
@@ -23,11 +25,14 @@ log = logging.getLogger("router.agent")
 
 
 class Installer:
-    def __init__(self, kernel: Kernel, broker_host: str, labels: Mapping[int, int]) -> None:
+    def __init__(self, kernel: Kernel, broker_host: str, saved: Memory, mtus: Mtus) -> None:
         self.devices: dict[LinkKey, Device] = {}
         self.refused: dict[LinkKey, str] = {}
-        self.labels = dict(labels)
+        self.labels = saved.labels.copy()
         """By VNI."""
+        self.wireguards = saved.wireguards.copy()
+        """The interface that each tunnel must keep to, by its ends."""
+        self.cautions: list[str] = []
         self.site: Site | None = None
         """The one that is in the kernel."""
         self.problem: str | None = None
@@ -35,7 +40,10 @@ class Installer:
         self._kernel, self._broker_host = kernel, broker_host
         self._flows: Chains = {}
         self._filter = ""
-        self._mtus = Mtus()
+        self._mtus = mtus
+        self._brokers: list[Address] = []
+        with suppress(ValueError):
+            self._brokers = [ip_address(broker_host)]
         self._rules_are_whole, self._rules_lock = False, asyncio.Lock()
         self._rule_events: socket.socket | None = None
         self._own_commits = 0
@@ -71,36 +79,49 @@ class Installer:
         """The filter comes before the tunnels that it guards, and the routes after their rules."""
         kernel, in_thread = self._kernel, asyncio.to_thread
         found = await in_thread(kernel.survey, site.tunnels.values())
-        devices, refused = changes.plan_devices(site, found, self.devices, self.labels)
-        for key in refused.keys() - self.refused.keys():
-            log.error("refused a link: %s", refused[key])
-        self.refused, listed = refused, list(devices.values())
-        commands = changes.device_commands(listed, found)
+        devices, refused = changes.plan_devices(site, found, self.wireguards, self.labels)
+        commands = changes.device_commands(devices.values(), found)
         indexes = {link["ifindex"] for link in found.own_links().values()}
         is_whole = self._rules_are_whole and site is self.site and indexes == self._indexes
         self._rules_are_whole = True
         try:
-            script = rules.filter_script(listed, self._mtus.whole)
+            script = rules.filter_script(list(devices.values()), self._mtus.whole)
             if not is_whole or script != self._filter:
                 await self._load(lambda: script)
                 self._filter = script
-            await in_thread(kernel.ip, commands)
+            if commands:
+                found, failed = await in_thread(self._make_devices, site, devices, commands)
+                devices = {key: each for key, each in devices.items() if key not in failed}
+                refused |= failed
             if commands or not is_whole:
                 await self._load(lambda: self._forwarding_script(site, devices))
-            if commands:
-                found = await in_thread(kernel.survey, site.tunnels.values())
         except KernelError:
             self._rules_are_whole = False
             raise
         if site is not self.site:
             _mention_forwarding(site)
-        self.site, self.devices = site, devices
+        cautions = list(changes.cautions(site, devices.values(), found))
+        for news in {*refused.values(), *cautions} - {*self.refused.values(), *self.cautions}:
+            log.error("%s", news)
+        self.site, self.devices, self.refused, self.cautions = site, devices, refused, cautions
         self._indexes = {link["ifindex"] for link in found.own_links().values()}
-        self.labels |= {device.tunnel.vni: device.label for device in listed}
-        brokers = await in_thread(self._broker_addresses, site)
-        for version in (4, 6):
+        self.labels |= {each.tunnel.vni: each.label for each in devices.values()}
+        self.wireguards |= {d.tunnel.ends: d.wireguard for d in devices.values() if d.wireguard}
+        brokers = [each for each in self._brokers if not each.is_loopback]
+        for version in (4, 6) if found.has_ipv6 else (4,):
             commands = changes.route_commands(site, found, version, brokers, self._mtus.at_all)
             await in_thread(kernel.ip, commands, version)
+
+    async def follow_broker(self) -> None:
+        """A default route must not swallow its addresses. No repair waits for a resolver."""
+        while True:
+            with suppress(OSError):
+                found = await asyncio.get_running_loop().getaddrinfo(self._broker_host, None)
+                hosts = sorted({str(each[4][0]).partition("%")[0] for each in found})
+                if (brokers := list(map(ip_address, hosts))) != self._brokers:
+                    self._brokers = brokers
+                    self.needs_repair.set()
+            await asyncio.sleep(RELOAD_EVERY_SECONDS if self._brokers else RETRY_SECONDS)
 
     async def set_flows(self, flows: Chains, mtus: Mtus) -> bool:
         """Load the chains that differ. False if the kernel refused, and a repair is on its way."""
@@ -151,14 +172,20 @@ class Installer:
             self.needs_repair.set()
         self._own_commits = max(0, self._own_commits - commits)
 
-    def _broker_addresses(self, site: Site) -> list[Address]:
-        """Only a default route could swallow them."""
-        if any(prefix.prefixlen == 0 for prefix in site.matches()):
-            with suppress(OSError):
-                found = socket.getaddrinfo(self._broker_host, None)
-                addresses = {ip_address(str(each[4][0]).partition("%")[0]) for each in found}
-                return sorted((each for each in addresses if not each.is_loopback), key=str)
-        return []
+    def _make_devices(
+        self, site: Site, devices: Mapping[LinkKey, Device], commands: list[str]
+    ) -> tuple[Found, dict[LinkKey, str]]:
+        """The kernel afterwards, and the tunnels that it refused, which hold up no others."""
+        try:
+            self._kernel.ip(commands)
+        except KernelError as error:
+            found = self._kernel.survey(site.tunnels.values())
+            made = found.own_links()
+            failed = {k: f"{k}: {error}" for k, each in devices.items() if each.name not in made}
+            if rules.OUTER_DEVICE not in made or len(failed) in (0, len(devices)):
+                raise
+            return found, failed
+        return self._kernel.survey(site.tunnels.values()), {}
 
     def _note(self, error: KernelError) -> None:
         if str(error) != self.problem:

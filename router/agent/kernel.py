@@ -62,12 +62,17 @@ class Kernel:
             rules[version] = [rule for rule in listed if rule.get("protocol") == str(PROTOCOL)]
         questions = "".join(f"route get {each.far} from {each.near}\n" for each in tunnels)
         answers = _run("ip", "-json", "-force", "-batch", "-", text=questions, may_fail=True)
-        ways = {
-            (ip_address(way["from"]), ip_address(way["dst"])): way["dev"]
-            for line in answers.splitlines()
-            for way in json.loads(line)
-        }
-        return Found(links, routes, rules, ways, self._wireguard_ports(links))
+        ways, path_mtus = {}, {}
+        for way in (way for line in answers.splitlines() for way in json.loads(line)):
+            ways[ip_address(way["from"]), ip_address(way["dst"])] = way["dev"]
+            if mtu := way.get("metrics", [{}])[0].get("mtu"):
+                path_mtus[ip_address(way["dst"])] = mtu
+        ports = self._wireguard_ports(links)
+        peers = "".join(_run("wg", "show", name, "endpoints", may_fail=True) for name in ports)
+        hosts = re.findall(r"\t\[?([\da-f:.]+)\]?:\d+$", peers, re.MULTILINE)
+        has_ipv6 = _setting("ipv6/conf/default/disable_ipv6") == "0"
+        endpoints = list(map(ip_address, hosts))
+        return Found(links, routes, rules, ways, ports, endpoints, path_mtus, has_ipv6)
 
     def chains(self) -> list[str]:
         """Those of the forwarding table."""
@@ -158,9 +163,7 @@ def device_counters() -> dict[str, tuple[int, int, int, int]]:
 
 
 def is_forwarding(version: int) -> bool:
-    with suppress(OSError):
-        return Path(f"/proc/sys/net/ipv{version}/conf/all/forwarding").read_text().strip() != "0"
-    return False
+    return _setting(f"ipv{version}/conf/all/forwarding") not in ("0", None)
 
 
 def claim_namespace() -> socket.socket:
@@ -171,6 +174,12 @@ def claim_namespace() -> socket.socket:
     except OSError:
         raise KernelError("an agent is running here already; stop it first") from None
     return claim
+
+
+def _setting(name: str) -> str | None:
+    with suppress(OSError):
+        return Path("/proc/sys/net", name).read_text().strip()
+    return None
 
 
 def _listing(*words: str, may_fail: bool = False) -> list[Any]:

@@ -31,6 +31,7 @@ class Memory(Versioned):
     choices: dict[str, Choice] = {}
     notices: list[Notice] = []
     labels: dict[int, int] = {}
+    wireguards: dict[str, str] = {}
 
 
 def recall(folder: Path) -> Memory:

@@ -171,13 +171,13 @@ def _transit(devices: Sequence[Device], chains: Chains) -> list[str]:
 
 
 def _classification(site: Site, chains: Chains) -> list[str]:
-    """One lookup for each length of prefix, longest first. A packet that no mark fits goes on."""
+    """One lookup for each length of prefix, longest first. A flow with no rules yet is passed."""
     by_length: dict[tuple[int, int], list[str]] = defaultdict(list)
     for prefix, flows in site.matches().items():
         ip, chain = _family(prefix.version), f"to_{number_of(str(prefix)):x}"
         marks = [f"{ip} dscp {_set(sorted(flow.dscp))} " if flow.dscp else "" for flow in flows]
         chains[chain] = [
-            f"{mark}goto {flow_chain(flow.name)}" for mark, flow in zip(marks, flows, strict=True)
+            f"{mark}jump {flow_chain(flow.name)}" for mark, flow in zip(marks, flows, strict=True)
         ]
         by_length[-prefix.prefixlen, prefix.version].append(f"{prefix} : jump {chain}")
     return [

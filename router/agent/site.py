@@ -42,6 +42,10 @@ class Tunnel:
         return link_number(self.key) % 0xFFFFFF + 1
 
     @property
+    def ends(self) -> str:
+        return f"{self.near} {self.far}"
+
+    @property
     def needs_wireguard(self) -> bool:
         return (self.near.is_global or self.far.is_global) and not self.link.trusted
 

@@ -11,6 +11,8 @@ from router.protocol.names import LinkKey
 
 FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS, FORGIVEN_AFTER_SECONDS = 2.0, 60.0, 300.0
 """A link that has come back is steady after a hold, which doubles if it goes again."""
+SURE_OVER_IPV6_BYTES = 1210
+"""What fits in a tunnel over any IPv6 path, however narrow a hop in its middle is."""
 DOUBT_SECONDS, LAST_RESORT_DOUBT_SECONDS = 5.0, 45.0
 """How long an end has to find out for itself what the other end says, before it contradicts it."""
 
@@ -136,7 +138,8 @@ class View:
     def mtus(self) -> Mtus:
         known = {end: notice.mtu for end, notice in self._notices.items() if notice.mtu}
         over_ipv6 = (known[end] for end in known.keys() & self._over_ipv6)
-        return Mtus(min(known.values(), default=None), min(over_ipv6, default=None))
+        sure = [*known.values(), *[SURE_OVER_IPV6_BYTES] * bool(self._over_ipv6)]
+        return Mtus(min(sure, default=None), min(over_ipv6, default=None))
 
     def _last_word(self, link: int) -> Notice:
         """Of two with one serial, one that says it is down."""

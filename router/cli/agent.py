@@ -47,7 +47,8 @@ def _carry_out(options: Namespace) -> None:
     site = _take_up_file(options, saved) if options.network else None
     kernel = Kernel(is_dry_run=options.dry_run)
     if site:
-        _, refused = changes.plan_devices(site, kernel.survey(site.tunnels.values()), {}, {})
+        found = kernel.survey(site.tunnels.values())
+        _, refused = changes.plan_devices(site, found, saved.wireguards, {})
         if refused:
             raise InputError.at(options.network, None, next(iter(refused.values())))
     node_agent = Agent(options.node, kernel, broker, topics, state_dir, saved)

@@ -6,6 +6,7 @@ from ipaddress import ip_address, ip_interface
 
 from router.network.document import Value, one_or_more
 from router.network.model import Address, Flow, Network, Prefix
+from router.protocol.names import LinkKey
 
 
 def read_address(value: Value) -> Address:
@@ -15,7 +16,8 @@ def read_address(value: Value) -> Address:
     except ValueError:
         hint = "; leave out the length" if "/" in text else ""
         raise value.error(f"{text[:80]!r} is not an IPv4 or IPv6 address{hint}") from None
-    if address.is_unspecified or address.is_multicast or "%" in text:
+    needs_zone = "%" in text or (address.version == 6 and address.is_link_local)
+    if address.is_unspecified or address.is_multicast or needs_zone:
         raise value.error(f"{text[:80]!r} is not an address that a link can end at")
     return address
 
@@ -78,9 +80,17 @@ class AddressPlan:
         A link's packets would be sent into the link. A default route holds every address, and the
         agent keeps its links out of it.
         """
+        seen: dict[LinkKey, tuple[Address, Address]] = {}
         for link in network.links if self.addresses else ():
-            if (ends := network.ends_of(link)) and ends[0].version != ends[1].version:
-                (_, first), (_, second) = (self.addresses[end] for end in ends)
+            if not (ends := network.ends_of(link)):
+                continue
+            (_, first), (_, second) = (self.addresses[end] for end in ends)
+            seen[link.key] = ends
+            if seen.get(link.key.reversed(), ends[::-1]) != ends[::-1]:
+                raise first.error(
+                    f"{link.key} has other addresses than its opposite; give each its own id"
+                )
+            if ends[0].version != ends[1].version:
                 raise second.error(
                     f"{link.key} would join {ends[1]} to {ends[0]}, on {first.place}; both ends"
                     " must be IPv4, or both IPv6"

@@ -263,3 +263,19 @@ def test_a_network_too_large_to_send_to_agents_is_refused(load, monkeypatch):
     monkeypatch.setattr("router.network.loader.MAX_NETWORK_BYTES", 50)
     with pytest.raises(InputError, match="too large to send to agents"):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("back", "cause"),
+    [
+        ("10.0.0.4, 10.0.0.3", "other addresses than its opposite"),
+        ("fe80::2, fe80::1", "can end at"),
+    ],
+)
+def test_link_addresses_that_no_tunnel_could_use_are_refused(load, back, cause):
+    there = "{src: a, dst: b, addresses: [10.0.0.1, 10.0.0.2]}"
+    quoted = ", ".join(map(repr, back.split(", ")))
+    with pytest.raises(InputError, match=cause):
+        load(
+            f"directed: true\nflows: all\nlinks: [{there}, {{src: b, dst: a, addresses: [{quoted}]}}]"
+        )

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from lab.overlay import describe
+from router.agent.site import Site
 from tests.rig import ROUTER, eventually, program
 
 
@@ -115,3 +116,26 @@ def test_an_agent_with_twenty_links_stays_small_and_loads_no_numpy(lay):
     process = Path(f"/proc/{lab.agents['a'].process.pid}")
     assert "numpy" not in (process / "maps").read_text()
     assert int((process / "status").read_text().split("VmHWM:")[1].split()[0]) < 60_000
+
+
+def test_neither_ipv6_being_off_nor_one_refused_tunnel_holds_up_the_rest(lay):
+    lab = lay(describe("a-b:x a-b:y"))
+    site, taken = lab.sites["a"], next(iter(Site(lab.network, "a").tunnels.values()))
+    site.sysctl({"net.ipv6.conf.all.disable_ipv6": 1})
+    site.ip(f"link add theirs type vxlan id {taken.vni} dstport 9479 nolearning")
+    assert lab.start().wires_used("a", "b") == {"a>b:y", "b>a:y"}
+    refusal, caution = eventually(lambda: lab.report("a")["problems"])
+    assert "a → b [x]" in refusal
+    assert "disable_ipv6=0" in caution
+
+
+def test_a_broker_behind_an_exit_is_reached_and_the_operators_own_rules_stand(lay):
+    internet = {"name": "out", "src": "a", "dst": "b", "prefixes": ["0.0.0.0/0"]}
+    lab = lay(
+        describe("a-b", flows=[internet, {"name": "in", "src": "b", "dst": "a"}]), broker_at="b"
+    )
+    site = lab.sites["a"]
+    site.ip("route add default dev wire0", "route add 192.0.2.0/24 dev wire0")
+    site.ip("rule add from 172.16.0.1 to 192.0.2.0/24 table 7", "route add default dev lo table 7")
+    lab.start()
+    assert "table 7" in site.run("ip route get 192.0.2.9 from 172.16.0.1")

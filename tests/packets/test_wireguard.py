@@ -49,12 +49,15 @@ def test_the_tutorial_works_as_written(tmp_path, keep):
     assert "hindsight" not in sites["shop"].run("ip link")
 
 
-def test_public_addresses_go_through_wireguard_and_never_round_it(tmp_path, keep):
+@pytest.mark.parametrize("subnet", ["11.0.0", "100.64.0"])
+def test_links_go_through_wireguard_and_never_round_it(tmp_path, keep, subnet):
     description = describe("a-b a-c b-c", links="all")
     for k, node in enumerate(description["nodes"].values(), 1):
-        node["address"] = f"11.0.0.{k}"
+        node["address"] = f"{subnet}.{k}"
+    description["nodes"]["b"]["prefixes"].append("172.31.0.0/16")  # It holds the endpoints.
     lab = keep(Overlay(tmp_path, description))
-    guards, wires = wireguard_mesh(lab.sites, "11.0.0", lab.relay, tmp_path, keep)
+    guards, wires = wireguard_mesh(lab.sites, subnet, lab.relay, tmp_path, keep)
+    lab.sites["a"].ip("route delete 172.31.0.2", "route add 172.0.0.0/8 dev wire0")
     wires["a-c"].set(delay_ms=50)
     lab.start().await_path("a-c", "a b c")
     site, payload = lab.sites["a"], bytes(range(256)) * 1000
@@ -70,6 +73,10 @@ def test_public_addresses_go_through_wireguard_and_never_round_it(tmp_path, keep
         )
         site.ip(f"route add default dev {internet.device}", f"link set {guards['a'].device} down")
         eventually(lambda: lab.report("a")["flows"]["a-c"]["source"] == "kept")
+        assert not stream.flows(1)
+        lab.agents["a"].stop(signal.SIGTERM)
+        lab.start_agent("a")
+        assert "waits for wg" in eventually(lambda: lab.report("a").get("problems"))[0]
         assert not stream.flows(1)
         assert internet.counts()["large"] == [0, 0]
         site.ip(f"link set {guards['a'].device} up")

@@ -93,7 +93,8 @@ class CauseWriter:
         rows, access, drains = self.causes.rows, prices.access, prices.restrictions
         ways = before, after, finder.class_of[flows], finder.has_exits[flows]
         links = finder.arcs.tails, finder.arcs.heads, access.ranks, prices.states, prices.costs
-        nodes = _blame(rows, at, *ways, *links, access.closed, access.drained, STATE_REASONS)
+        figures = *ways, *links, access.closed, access.drained
+        nodes = _blame(rows, at, *figures, STATE_REASONS)
         if not (drains.arcs or drains.nodes or self.causes.orders):
             return
         for position, flow, node in zip(at.tolist(), flows.tolist(), nodes.tolist(), strict=True):
