@@ -274,8 +274,6 @@ def test_a_network_too_large_to_send_to_agents_is_refused(load, monkeypatch):
 )
 def test_link_addresses_that_no_tunnel_could_use_are_refused(load, back, cause):
     there = "{src: a, dst: b, addresses: [10.0.0.1, 10.0.0.2]}"
-    quoted = ", ".join(map(repr, back.split(", ")))
+    opposite = f"{{src: b, dst: a, addresses: {back.split(', ')}}}"
     with pytest.raises(InputError, match=cause):
-        load(
-            f"directed: true\nflows: all\nlinks: [{there}, {{src: b, dst: a, addresses: [{quoted}]}}]"
-        )
+        load(f"directed: true\nflows: all\nlinks: [{there}, {opposite}]")
