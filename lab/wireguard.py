@@ -42,4 +42,6 @@ def wireguard_mesh(
         for near, far, endpoint in ((a, b, outer[1]), (b, a, outer[0])):
             peer = f"peer {guards[far].public_key} endpoint {endpoint}:{PORT}"
             sites[near].run(f"wg set {guards[near].device} {peer} allowed-ips {addresses[far]}/32")
+        # Handshakes that cross cancel each other, and are retried only after 5 s.
+        sites[a].run(f"ping -c 1 -w 20 {addresses[b]}")
     return guards, wires

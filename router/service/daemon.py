@@ -185,7 +185,7 @@ class Daemon:
             if self._router_is_away:
                 self._show_soon()
             else:
-                self.durable.catch_up(time())
+                self.durable.show(time())
 
         if not self._show_is_due:
             self._show_is_due = True

@@ -16,11 +16,13 @@ def test_traffic_survives_two_silent_cuts_far_from_its_source(lay, trouble):
     if "dead" in trouble:
         (lab.daemon if "daemon" in trouble else lab.broker).stop()
     with lab.stream("a", "z") as stream:
-        for link, path in (("b-z", "a c z"), ("c-z", "a d z")):
+        alive = {f"a {relay} z" for relay in "bcd"}
+        for _ in range(2):
             assert stream.flows()
-            lab.wires[link].cut()
-            assert stream.flows()
-            lab.await_path("a-z", path)
+            alive.remove(in_use := lab.path("a-z"))
+            lab.wires[f"{in_use[2]}-z"].cut()
+            eventually(lambda: lab.path("a-z") in alive)
+        assert stream.flows()
     if "dead" not in trouble:
         lab.settle()
 

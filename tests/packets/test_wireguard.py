@@ -54,7 +54,7 @@ def test_links_go_through_wireguard_and_never_round_it(tmp_path, keep, subnet):
     description = describe("a-b a-c b-c", links="all")
     for k, node in enumerate(description["nodes"].values(), 1):
         node["address"] = f"{subnet}.{k}"
-    description["nodes"]["b"]["prefixes"].append("172.31.0.0/16")  # It holds the endpoints.
+    description["nodes"]["b"]["prefixes"].append("172.16.0.0/12")  # It holds the endpoints.
     lab = keep(Overlay(tmp_path, description))
     guards, wires = wireguard_mesh(lab.sites, subnet, lab.relay, tmp_path, keep)
     lab.sites["a"].ip("route delete 172.31.0.2", "route add 172.0.0.0/8 dev wire0")

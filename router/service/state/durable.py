@@ -59,8 +59,6 @@ class DurableRouter:
         self.removed: set[str] = set()
         """Flows that left the network file, until their retained routes are cleared."""
         self._outages: list[Outage] | None = None
-        self._unexplained: list[RouteChanges] = []
-        """Those whose moves are not yet in the journal."""
         self._stored_revisions: dict[str, int] = {}
         self._stored = store.read_learned(), store.read_journal()
         self._show_afresh(time())
@@ -97,14 +95,7 @@ class DurableRouter:
         return payloads
 
     def react(self, now: float) -> Payloads:
-        """The reasons can wait. Call `catch_up` once the routes have gone out."""
-        changes = self._clocked(now).react(now)
-        self._unexplained.append(changes)
-        return self._commit_routes(changes, self._new_outages())
-
-    def catch_up(self, now: float) -> None:
-        self._commit(RouteChanges())
-        self.show(now)
+        return self._commit(self._clocked(now).react(now))
 
     def obey(self, command: Command, now: float) -> Payloads:
         payloads = self._commit(self._clocked(now).command(command, now), orders=True)
@@ -159,23 +150,17 @@ class DurableRouter:
         self._store.forget_flows(once_ours & existing - set(self.router.routes))
 
     def _commit(self, changes: RouteChanges, *, orders: bool = False) -> Payloads:
-        payloads = {route.flow: _encode(route) for route in changes}
-        batches, self._unexplained = [*self._unexplained, changes], []
+        payloads, outages = {route.flow: _encode(route) for route in changes}, self.router.outages()
         self._store.journal(
             payloads,
-            {move.flow: _encode(move) for batch in batches for move in batch.moves},
+            {move.flow: _encode(move) for move in changes.moves},
             self.router.orders if orders else None,
-            self._new_outages(),
+            outages if outages != self._outages else None,
         )
+        self._outages = outages
         return payloads
 
-    def _commit_routes(
-        self, routes: Iterable[Route], outages: list[Outage] | None = None
-    ) -> Payloads:
+    def _commit_routes(self, routes: Iterable[Route]) -> Payloads:
         payloads = {route.flow: _encode(route) for route in routes}
-        self._store.journal(payloads, outages=outages)
+        self._store.journal(payloads)
         return payloads
-
-    def _new_outages(self) -> list[Outage] | None:
-        before, self._outages = self._outages, self.router.outages()
-        return self._outages if self._outages != before else None
