@@ -7,7 +7,6 @@ reaches over a management link.
 import json
 import sys
 from contextlib import ExitStack
-from ipaddress import ip_network
 from pathlib import Path
 from typing import Self
 
@@ -192,7 +191,7 @@ class Overlay:
         site = self.sites[name] = self.keep(Namespace(name))
         site.sysctl(STRICT_ROUTER)
         own = self.network.nodes[name].prefixes
-        site.ip(*(f"address add {ip_network(prefix)[1]} dev lo" for prefix in own))
+        site.ip(*(f"address add {prefix[1]} dev lo" for prefix in own))
         if not self._broker_at:
             addresses = f"192.168.254.{len(self.sites)}", MANAGEMENT_BROKER
             Wire(self.relay, f"oob{len(self.sites)}", (site, self.control), addresses).as_veth()

@@ -78,7 +78,6 @@ class Agent:
         """Until it is cancelled. It leaves the kernel forwarding."""
         if self._site:
             self._on_repair()
-            self._needs_saving.set()
         else:
             log.info("waiting for the daemon to publish the network")
         try:
@@ -205,28 +204,19 @@ class Agent:
                 None if is_unknown else self._rules_for(choice, view)
             )
         if not await self.installer.set_flows(chains, view.mtus()):
-            return await asyncio.sleep(REVIEW_SECONDS / 4)
+            await asyncio.sleep(REVIEW_SECONDS / 4)
+            return
         self._choices = choices
         for name, choice in choices.items():
             was = before.get(name, Choice())
             if choice.source not in ("route", "none") and was.paths and choice != was:
-                way = path_text(named(choice.paths[0]).path, named(choice.paths[0]).links)
+                first = named(choice.paths[0])
+                way = path_text(first.path, first.links)
                 self._log.warn(name + way, "%s is on its %s path, %s", name, choice.source, way)
-        flows = {
-            name: Installed(
-                choice.source,
-                routes[name].route.revision if name in routes else 0,
-                [
-                    WeightedPath(named(path).path, named(path).links, w)
-                    for path, w in choice.weights.items()
-                ],
-            )
-            for name, choice in choices.items()
-        }
+        flows = {name: _installed(choice, routes.get(name)) for name, choice in choices.items()}
         self._update_report(flows)
         if choices != before:
             self._needs_saving.set()
-        return None
 
     def _rules_for(self, choice: Choice, view: View) -> list[str]:
         shares = []
@@ -285,3 +275,9 @@ class Agent:
         except OSError as error:
             self._problems["saving"] = f"cannot save to {self._state_dir}: {error.strerror}"
             self._log.warn("saving", "%s; forwarding goes on", self._problems["saving"])
+
+
+def _installed(choice: Choice, heard: Heard | None) -> Installed:
+    ways = ((named(path), weight) for path, weight in choice.weights.items())
+    paths = [WeightedPath(way.path, way.links, weight) for way, weight in ways]
+    return Installed(choice.source, heard.route.revision if heard else 0, paths)
