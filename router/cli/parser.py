@@ -12,6 +12,7 @@ from router.protocol.names import Shard
 DAEMON_LISTEN, AGENT_LISTEN = "127.0.0.1:9477", "127.0.0.1:9478"
 SCENARIO_NAMES = ("steady", "drifting", "outage", "adversarial", "congested")
 NETWORK_HELP = "a network file, or one of first, two-sites, cloud-mesh, backbone, branches"
+LINK_HELP = "a link's id, or its two ends and perhaps its id"
 
 
 def build_parser() -> ArgumentParser:
@@ -80,11 +81,43 @@ def build_parser() -> ArgumentParser:
     )
     _add_broker(publish)
 
+    record = command("record", "record", "write live measurements as a trace")
+    record.add_argument(
+        "network", nargs="?", metavar="NETWORK", help="the network file, for its inputs and aliases"
+    )
+    record.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="added to, if it exists"
+    )
+    record.add_argument(
+        "--duration", type=_duration, metavar="TIME", help="stop after this long, as in 90s or 1d"
+    )
+    _add_broker(record)
+
     status = command("status", "ask", "list a running daemon's flows and links")
     status.add_argument("--limit", type=_natural, default=50, metavar="N", help="rows in each list")
     explain = command("explain", "ask", "say why a flow is on its path")
     explain.add_argument("flow", metavar="FLOW")
-    for asking in (status, explain):
+    history = command("history", "history", "list what happened, and why")
+    history.add_argument("--flow", metavar="NAME", help="only this flow's events")
+    history.add_argument("--link", nargs="+", metavar="WORD", help=LINK_HELP)
+    history.add_argument("--since", metavar="WHEN", help="as in 03:12, yesterday or 2h")
+    history.add_argument("--until", metavar="WHEN", help="in the same forms")
+    history.add_argument("--limit", type=_natural, metavar="N", help="only the latest N")
+    whatif = command("whatif", "whatif", "say what a failure would do, or rank the worst ones")
+    whatif.add_argument("nodes", nargs="*", metavar="NODE", help="one node, or a link's two ends")
+    whatif.add_argument(
+        "--node", action="append", default=[], metavar="NAME", help="may be repeated"
+    )
+    whatif.add_argument(
+        "--link",
+        action="append",
+        nargs="+",
+        default=[],
+        metavar="WORD",
+        help=f"{LINK_HELP}; may be repeated",
+    )
+    whatif.add_argument("--limit", type=_natural, default=20, metavar="N", help="rows in the list")
+    for asking in (status, explain, history, whatif):
         _add_listen(asking, "where the daemon listens")
         asking.add_argument("--json", action="store_true", help="print JSON")
 
@@ -126,6 +159,9 @@ def _add_order(parser: ArgumentParser, action: str) -> None:
         parser.add_argument("--link", metavar="ID", help="only the link with this id")
     else:
         parser.add_argument("flow", metavar="FLOW")
+    if action == "drain":
+        parser.add_argument("--dry-run", action="store_true", help="only say what it would do")
+        _add_listen(parser, "where the daemon listens")
     if action == "pin":
         parser.add_argument("path", nargs="*", metavar="NODE", help="default: the present path")
         parser.add_argument(
