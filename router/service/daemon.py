@@ -65,6 +65,7 @@ class Daemon:
         self._control = ControlHandler(self.durable, self.session, self.instruments)
         self._router_lock, self._save_lock = asyncio.Lock(), asyncio.Lock()
         self._last_round = inf
+        self._refused_reload = ""
         self._oldest_unrouted: float | None = None
         self._feed_is_due = self._show_is_due = self._is_arriving = self._router_is_away = False
         self._log = ThrottledLog(log)
@@ -78,8 +79,19 @@ class Daemon:
             shard=session.shard,
             has_started=self._last_round < inf,
             is_alive=monotonic() - self._last_round < patience,
+            is_ready=session.is_connected,
+            last_round_at=time() - (monotonic() - self._last_round)
+            if self._last_round < inf
+            else None,
             is_connected=session.is_connected,
             connections=session.connections,
+            role="active" if session.is_connected else "starting",
+            standbys=0,
+            takeovers=0,
+            routes_corrected=0,
+            broker_problems=(),
+            refused_reload=self._refused_reload,
+            refused={},
             queued={"in": len(self.inbox), "out": len(session.outbox)},
             accepted=self.intake.accepted,
             rejected=dict(self.intake.rejected),
@@ -281,7 +293,9 @@ class Daemon:
             except InputError as error:
                 log.error("reload refused, and the old network runs on: %s", error)
                 self.instruments.note_reload(succeeded=False)
+                self._refused_reload = str(error)
                 continue
+            self._refused_reload = ""
             self._control.clear_removed_routes()
             self._control.share_network()
             self._control.share_orders()

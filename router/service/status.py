@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import time
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ CHART_VALUES = 2_400_000
 CHART_SERIES = ("delay_ms", "fewest_hop_ms", "regret_ms", "bound_ms")
 
 ChartPoint = tuple[float, NDArray[np.float32]]
+Role = Literal["starting", "standby", "active"]
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,21 @@ class Status:
     shard: Shard
     has_started: bool
     is_alive: bool
+    is_ready: bool
+    """Rounds are closing, and it publishes them or could take over."""
+    last_round_at: float | None
     is_connected: bool
     connections: int
+    role: Role
+    standbys: int
+    """How many other daemons stand by for this shard."""
+    takeovers: int
+    routes_corrected: int
+    broker_problems: tuple[str, ...]
+    refused_reload: str
+    """Why the last reload was refused, if it was."""
+    refused: Mapping[str, int]
+    """Messages other than measurements, and saved state, by kind."""
     queued: Mapping[str, int]
     accepted: int
     rejected: Mapping[Rejection, int]
