@@ -1,0 +1,1 @@
+"""What happened and why: route changes, link changes and notes, grouped into incidents."""

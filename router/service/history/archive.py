@@ -1,0 +1,124 @@
+"""Writes `history.db`, and keeps it within its age and size. One thread at a time may use it."""
+
+import logging
+import sqlite3
+from collections.abc import Iterable
+from contextlib import suppress
+from math import inf
+from pathlib import Path
+from time import time
+
+import msgspec
+
+from router.protocol.names import LinkKey
+from router.service.history.events import Incident
+from router.service.history.links import Troubles
+from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch
+
+KEPT_SECONDS, MOST_BYTES = 30 * 86_400, 256 * 2**20
+OVERDUE_SECONDS = 3600
+"""Forgetting reads all of `subjects`, so it waits until there is this much to forget."""
+SHARE_FORGOTTEN_WHEN_FULL = 0.1
+DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+log = logging.getLogger("router.history")
+
+
+class Archive:
+    """Its methods raise `OSError` or `sqlite3.Error`, and may then be tried again."""
+
+    def __init__(self, file: Path, most_bytes: int = MOST_BYTES) -> None:
+        self.file, self._most_bytes = file, most_bytes
+        self._database: sqlite3.Connection | None = None
+
+    def close(self) -> None:
+        if self._database:
+            with suppress(sqlite3.Error):
+                self._database.close()
+        self._database = None
+
+    def last_incident(self) -> int:
+        return int(self._value("SELECT max(id) FROM incidents") or 0)
+
+    def last_move_time(self) -> float:
+        newest = "SELECT time FROM batches WHERE type = 'route' ORDER BY id DESC LIMIT 1"
+        return self._value(newest) or -inf
+
+    def troubles(self) -> Troubles:
+        rows = self._connect().execute("SELECT value FROM facts WHERE name = 'troubles'")
+        listing = list[tuple[LinkKey, tuple[str, float]]]
+        return dict(next((msgspec.json.decode(value, type=listing) for (value,) in rows), ()))
+
+    def write(
+        self, batches: Iterable[Batch], incidents: Iterable[Incident], troubles: Troubles | None
+    ) -> None:
+        """All of it or none."""
+        with self._connect() as database:
+            for batch in batches:
+                added = database.execute("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", batch[:4])
+                database.execute(
+                    "INSERT INTO subjects SELECT value, ?, ? FROM json_each(?)",
+                    (batch.time, added.lastrowid, batch.subjects),
+                )
+            rows = ((i.id, i.time, i.until, msgspec.json.encode(i)) for i in incidents)
+            database.executemany("REPLACE INTO incidents VALUES (?, ?, ?, ?)", rows)
+            if troubles is not None:
+                listing = msgspec.json.encode(list(troubles.items()))
+                database.execute("REPLACE INTO facts VALUES ('troubles', ?)", [listing])
+
+    def trim(self, now: float) -> None:
+        """Forget the oldest. Their pages are used again, so the file stops growing."""
+        if (self._value("SELECT min(time) FROM batches") or inf) < (
+            now - KEPT_SECONDS - OVERDUE_SECONDS
+        ):
+            self._forget("time < ?", now - KEPT_SECONDS)
+        while self._used_bytes() > self._most_bytes and (
+            first := self._value("SELECT min(id) FROM batches")
+        ):
+            span = (self._value("SELECT max(id) FROM batches") or first) - first
+            self._forget("id <= ?", first + SHARE_FORGOTTEN_WHEN_FULL * span)
+
+    def set_aside_if_damaged(self, error: Exception) -> bool:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF not in DAMAGE:
+            return False
+        self.close()
+        aside = f"{self.file}.corrupt-{int(time())}"
+        for suffix in ("", "-wal", "-shm"):
+            with suppress(OSError):
+                Path(f"{self.file}{suffix}").replace(f"{aside}{suffix}")
+        if was_moved := not self.file.exists():
+            log.error("%s is corrupt (%s); set aside as %s", self.file, error, Path(aside).name)
+        return was_moved
+
+    def _forget(self, condition: str, limit: float) -> None:
+        with self._connect() as database:
+            doomed = f"SELECT id FROM batches WHERE {condition}"
+            database.execute(f"DELETE FROM subjects WHERE batch IN ({doomed})", [limit])
+            database.execute(f"DELETE FROM batches WHERE {condition}", [limit])
+            database.execute(
+                "DELETE FROM incidents"
+                " WHERE NOT EXISTS (SELECT 1 FROM batches WHERE incident = incidents.id)"
+            )
+
+    def _used_bytes(self) -> float:
+        pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+        return self._value(f"SELECT (page_count - freelist_count) * page_size FROM {pages}") or 0
+
+    def _value(self, query: str) -> float | None:
+        rows = self._connect().execute(query).fetchall()
+        return rows[0][0] if rows else None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._database is None:
+            self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            database = sqlite3.connect(self.file, check_same_thread=False)
+            try:
+                [version] = database.execute("PRAGMA user_version").fetchone()
+                if version > FORMAT_VERSION:
+                    raise OSError(f"a newer release wrote it (format {version})")
+                database.executescript(SCHEMA)
+            except BaseException:
+                database.close()
+                raise
+            self._database = database
+        return self._database

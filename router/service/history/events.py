@@ -1,0 +1,109 @@
+"""What the history holds, and what can be asked of it."""
+
+from collections.abc import Iterator
+from math import inf
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from router.protocol.names import LinkKey, NamedLink
+from router.protocol.routes import RouteChange
+from router.service.history.times import span_text
+
+NoteKind = Literal["command", "reload", "start", "stop", "takeover", "standby"]
+
+LINK_NEWS = {
+    "up": "came back",
+    "lossy": "turned lossy",
+    "drained": "went out of use for a drain",
+    "held_back": "came back, on probation",
+    "silent": "fell silent",
+    "down": "went down",
+}
+
+
+class LinkChange(Struct, frozen=True, gc=False):
+    """One direction of a link entered a state. `lossy` is up, but losing packets."""
+
+    time: float
+    link: NamedLink
+    state: str
+    was: str
+    lasted_seconds: float | None
+    """How long it had been as it `was`, if that is known."""
+    delay_ms: float | None
+    loss: float | None
+
+    @property
+    def news(self) -> str:
+        is_cured = (self.was, self.state) == ("lossy", "up")
+        return "stopped losing packets" if is_cured else LINK_NEWS[self.state]
+
+    @property
+    def text(self) -> str:
+        loss = f", at about {self.loss:.1%}" if self.state == "lossy" else ""
+        is_over = self.was != "up" and self.lasted_seconds is not None
+        lasted = f", after {span_text(self.lasted_seconds or 0)} {self.was}" if is_over else ""
+        return f"{self.link.key} {self.news}{loss}{lasted.replace('_', ' ')}"
+
+
+class Note(Struct, frozen=True, gc=False):
+    """Something that an operator or the daemon itself did."""
+
+    time: float
+    kind: NoteKind
+    text: str
+    ok: bool = True
+
+
+Event = RouteChange | LinkChange | Note
+EVENT_TYPES: dict[str, type[Event]] = {"route": RouteChange, "link": LinkChange, "note": Note}
+
+
+class Incident(Struct):
+    """The events that had one cause."""
+
+    id: int
+    time: float
+    until: float
+    kind: str
+    text: str
+    flows: int
+    """How many changed their route, of which `stranded` lost it and `restored` gained one."""
+    stranded: int
+    restored: int
+    ok: bool
+
+
+class LinkFilter(NamedTuple):
+    """Links between two nodes in either direction, links with an id, or both."""
+
+    ends: tuple[str, str] | None = None
+    id: str | None = None
+
+    def matches(self, link: LinkKey) -> bool:
+        has_ends = self.ends in (None, (link.src, link.dst), (link.dst, link.src))
+        return has_ends and self.id in (None, link.id)
+
+
+class Filter(NamedTuple):
+    since: float = -inf
+    until: float = inf
+    flow: str | None = None
+    link: LinkFilter | None = None
+    incident: int | None = None
+
+    def is_about(self, event: Event) -> bool:
+        """Whether the event concerns the flow and the link."""
+        if self.flow and not (isinstance(event, RouteChange) and event.flow == self.flow):
+            return False
+        return not self.link or any(map(self.link.matches, links_of(event)))
+
+
+def links_of(event: Event) -> Iterator[LinkKey]:
+    """The link that changed or was the cause, and those that a flow left or took."""
+    if not isinstance(event, Note) and event.link:
+        yield event.link.key
+    if isinstance(event, RouteChange):
+        before, after = (set(way.hops() if way else ()) for way in (event.before, event.after))
+        yield from before ^ after

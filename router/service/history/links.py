@@ -1,0 +1,79 @@
+"""Turns a series of snapshots into links' changes, and knows since when each has been as it is."""
+
+from collections.abc import Iterator, Mapping
+from math import isnan
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Floats, Ints, Records, positions_of
+from router.engine.links.states import IS_ANSWERING, STATE_NAMES, LinkState
+from router.engine.snapshot import Snapshot
+from router.network.arcs import Arcs
+from router.protocol.names import LinkKey, NamedLink
+from router.service.history.events import LinkChange
+
+LOSSY_FROM, LOSSY_UNTIL = 0.02, 0.01
+"""A link is lossy once its loss is above the first by a standard error, until it is below the
+second. The gap keeps a link near the line from filling the history."""
+
+HEALTH_NAMES = (*STATE_NAMES, "lossy")
+UP, UNMEASURED, LOSSY = LinkState.UP.code, LinkState.UNMEASURED.code, len(STATE_NAMES)
+
+Troubles = Mapping[LinkKey, tuple[str, float]]
+"""The state of each link that is not up, and since when."""
+
+
+class LinkHealth(NamedTuple):
+    """For each arc, its position in `HEALTH_NAMES` and since when. NaN is since before records."""
+
+    arcs: Arcs
+    codes: Ints
+    since: Floats
+
+    @classmethod
+    def of(cls, arcs: Arcs, troubles: Troubles) -> "LinkHealth":
+        codes, since = np.full(len(arcs), UP), np.full(len(arcs), np.nan)
+        for key, (state, time) in troubles.items():
+            if key in arcs.index and state in HEALTH_NAMES:
+                codes[arcs.index[key]], since[arcs.index[key]] = HEALTH_NAMES.index(state), time
+        return cls(arcs, codes, since)
+
+    def troubles(self) -> Troubles:
+        return {
+            self.arcs.keys[arc]: (HEALTH_NAMES[self.codes[arc]], float(self.since[arc]))
+            for arc in positions_of(self.codes != UP).tolist()
+        }
+
+    def after(self, snapshot: Snapshot) -> "LinkHealth":
+        """Itself, if nothing has changed. A link that is yet to be measured stays as it was."""
+        if snapshot.arcs is not self.arcs:
+            return LinkHealth.of(snapshot.arcs, self.troubles()).after(snapshot)
+        states, conditions = snapshot.prices.states, snapshot.prices.estimates.conditions
+        is_lossy = np.where(
+            self.codes == LOSSY,
+            conditions["loss"] >= LOSSY_UNTIL,
+            conditions["loss"] - conditions["loss_doubt"] >= LOSSY_FROM,
+        )
+        codes = np.where(is_lossy & (states == UP), LOSSY, states)
+        is_news = (codes != self.codes) & (states != UNMEASURED)
+        if not is_news.any():
+            return self
+        since = np.where(is_news, snapshot.time, self.since)
+        return LinkHealth(self.arcs, np.where(is_news, codes, self.codes), since)
+
+    def changes_from(self, before: "LinkHealth", conditions: Records) -> Iterator[LinkChange]:
+        if before.arcs is not self.arcs:
+            before = LinkHealth.of(self.arcs, before.troubles())
+        for arc in positions_of(self.codes != before.codes).tolist():
+            time, link = float(self.since[arc]), conditions[arc]
+            lasted, is_answering = time - float(before.since[arc]), IS_ANSWERING[link["state"]]
+            yield LinkChange(
+                time,
+                NamedLink(*self.arcs.keys[arc]),
+                state=HEALTH_NAMES[self.codes[arc]],
+                was=HEALTH_NAMES[before.codes[arc]],
+                lasted_seconds=None if isnan(lasted) else round(max(0.0, lasted), 3),
+                delay_ms=round(float(link["delay_ms"]), 3) if is_answering else None,
+                loss=round(float(link["loss"]), 4) if is_answering else None,
+            )

@@ -1,0 +1,77 @@
+"""The layout of `history.db`, which the writer and the readers share.
+
+Events are stored compressed, in batches of one time, type and incident. `subjects` lists the
+batches that mention each flow and link, by a hash of its name. A reader checks every event that it
+unpacks, so two names with one hash cost only time.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from router.protocol.routes import RouteChange
+from router.service.history.events import EVENT_TYPES, Event, Filter, links_of
+
+FILE_NAME, FORMAT_VERSION = "history.db", 1
+EVENTS_IN_A_BATCH = 128
+
+SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA journal_size_limit = {4 * 2**20};
+BEGIN;
+CREATE TABLE IF NOT EXISTS incidents (id INTEGER PRIMARY KEY, time REAL, until REAL, summary BLOB);
+CREATE INDEX IF NOT EXISTS incidents_by_time ON incidents (time);
+CREATE TABLE IF NOT EXISTS batches (
+    id INTEGER PRIMARY KEY, time REAL, incident INTEGER, type TEXT, events BLOB
+);
+CREATE INDEX IF NOT EXISTS batches_by_time ON batches (time);
+CREATE INDEX IF NOT EXISTS batches_by_incident ON batches (incident, time);
+CREATE TABLE IF NOT EXISTS subjects (
+    subject INTEGER, time REAL, batch INTEGER, PRIMARY KEY (subject, time, batch)
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value BLOB);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+_TYPE_NAMES = {kind: name for name, kind in EVENT_TYPES.items()}
+_DECODERS = {name: msgspec.json.Decoder(list[kind]) for name, kind in EVENT_TYPES.items()}  # type: ignore[valid-type]
+
+
+class Batch(NamedTuple):
+    time: float
+    incident: int
+    type: str
+    events: bytes
+    subjects: str
+    """A JSON list."""
+
+
+def pack(events: Sequence[Event], incident: int) -> Batch:
+    links = {link for event in events for link in links_of(event)}
+    subjects = {_hash("flow", event.flow) for event in events if isinstance(event, RouteChange)}
+    subjects.update(_hash("ends", *sorted(link[:2])) for link in links)
+    subjects.update(_hash("id", link.id) for link in links if link.id)
+    packed, listed = zlib.compress(msgspec.json.encode(events)), str(sorted(subjects))
+    return Batch(events[0].time, incident, _TYPE_NAMES[type(events[0])], packed, listed)
+
+
+def unpack(type_name: str, packed: bytes) -> Sequence[Event]:
+    return _DECODERS[type_name].decode(zlib.decompress(packed))
+
+
+def subjects_of(wanted: Filter) -> list[int]:
+    """Those that a batch must have, the most telling first."""
+    subjects = [_hash("flow", wanted.flow)] if wanted.flow else []
+    if wanted.link and wanted.link.ends:
+        subjects.append(_hash("ends", *sorted(wanted.link.ends)))
+    if wanted.link and wanted.link.id:
+        subjects.append(_hash("id", wanted.link.id))
+    return subjects
+
+
+def _hash(*words: str) -> int:
+    return zlib.crc32("\0".join(words).encode()) - 2**31  # SQLite stores this in four bytes.

@@ -1,0 +1,137 @@
+"""Times as people type them, and lengths of time as they read them."""
+
+import re
+import time
+from datetime import datetime, timedelta, tzinfo
+from math import inf
+from typing import NamedTuple
+
+from dateutil import parser, tz
+from dateutil.relativedelta import relativedelta
+
+from router.errors import InputError
+
+FORMS = "03:12, yesterday, 2h, 'monday 9am' or 2026-03-01T03:12Z"
+LONGEST_TEXT = 100
+UNIT_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86_400),
+}
+FIELDS = ("year", "month", "day", "hour", "minute", "second")
+DAYS_AGO = {"today": 0, "yesterday": 1}
+
+_AMOUNT = rf"(\d+(?:[.,]\d+)?|an?\b) ?({'|'.join(UNIT_SECONDS)})(?![a-z]) ?"
+_AGO = re.compile(rf"(?:-|now ?- ?|last )?((?:{_AMOUNT})+)(?:ago)?")
+_EPOCH = re.compile(r"@?(\d{9,10}(?:\.\d+)?)|(\d{13})")
+_NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)[./-](\d\d?)(?![\d:])")
+
+
+class Period(NamedTuple):
+    """What a time covers: `yesterday` is a whole day, and `03:12` a whole minute."""
+
+    start: float
+    end: float
+    has_clock: bool = False
+
+
+def window(since: str | None, until: str | None, now: float) -> tuple[float, float]:
+    """From the start of `since` to the end of `until`, in this machine's time zone.
+
+    What is left unsaid is the latest that has begun, but a bare clock time after another is the
+    next one: 23:50 to 00:10 is twenty minutes.
+    """
+    first = _period(since, now) if since else Period(-inf, -inf)
+    last = _period(until, now, first.start if first.has_clock else None) if until else None
+    if last and last.end < first.start:
+        raise InputError(f"{since!r} is later than {until!r}")
+    return first.start, last.end if last else inf
+
+
+def span_text(seconds: float) -> str:
+    """
+    >>> [span_text(each) for each in (0.25, 42, 3725, 86_400)]
+    ['0.2 s', '42 s', '1 h 2 min', '1 d']
+    """
+    if seconds < 10:
+        return f"{round(seconds, 1):g} s"
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = list(
+        zip((*divmod(hours, 24), minutes, whole_seconds), ("d", "h", "min", "s"), strict=True)
+    )
+    largest = next(k for k, (amount, _) in enumerate(parts) if amount)
+    return " ".join(f"{amount} {unit}" for amount, unit in parts[largest : largest + 2] if amount)
+
+
+def _period(typed: str, now: float, after: float | None = None) -> Period:
+    text = " ".join(typed.lower().split())
+    if text == "now":
+        return Period(now, now)
+    try:
+        if len(text) > LONGEST_TEXT or (text.isdecimal() and len(text) < 8):
+            raise ValueError
+        if found := _EPOCH.fullmatch(text):
+            instant = float(found[1]) if found[1] else int(found[2]) / 1000
+            return Period(instant, instant)
+        if found := _AGO.fullmatch(re.sub(r"^last (?=[a-z])", "1 ", text)):
+            instant = now - sum(_seconds(*each) for each in re.findall(_AMOUNT, found[1]))
+            return Period(instant, instant)
+        return _calendar_period(text, now, after)
+    except InputError:
+        raise
+    except (ValueError, OverflowError, OSError):
+        raise InputError(f"{typed[:LONGEST_TEXT]!r} is not a time; try {FORMS}") from None
+
+
+def _seconds(amount: str, unit: str) -> float:
+    return (1 if amount.isalpha() else float(amount.replace(",", "."))) * UNIT_SECONDS[unit]
+
+
+def _calendar_period(text: str, now: float, after: float | None) -> Period:
+    today = datetime.fromtimestamp(now)
+    for word, days in DAYS_AGO.items():
+        text = text.replace(word, f"{today - timedelta(days):%Y-%m-%d}")
+    found = _NUMERIC_DATE.search(text)
+    if found and int(found[1]) != int(found[2]) and max(map(int, found.groups())) <= 12:
+        raise InputError(f"in {text!r} the day and the month could be either way round; use Y-M-D")
+    text = text.removeprefix("last ").replace("noon", "12:00").replace("midnight", "00:00").upper()
+
+    def read(default: datetime) -> datetime:
+        return parser.parse(text, default=default, tzinfos=_zone)
+
+    # What was left unsaid shows as a difference between readings with unlike defaults.
+    one, other = read(datetime(2000, 1, 1)), read(datetime(2004, 3, 16, 1, 1, 1))
+    said = [name for name in FIELDS if getattr(one, name) == getattr(other, name)]
+    has_weekday = "day" not in said and one.weekday() == other.weekday()
+    if not (said or has_weekday):
+        raise ValueError
+    finest = said[-1] if said else "day"
+    anchor = datetime.fromtimestamp(now, one.tzinfo)
+    if after is not None and said[:1] == ["hour"] and not has_weekday:
+        anchor = datetime.fromtimestamp(after, one.tzinfo)
+        start = read(datetime(anchor.year, anchor.month, anchor.day))
+        start += timedelta(days=(start + _one(finest)).timestamp() <= after)
+    else:
+        day = 1 if finest in ("year", "month") else anchor.day
+        start = read(datetime(anchor.year, anchor.month, day))
+        if start.timestamp() > now and "year" not in said:
+            cycle = "week" if has_weekday else FIELDS[FIELDS.index(said[0]) - 1]
+            start -= _one(cycle)
+    end = start if start.microsecond else start + _one(finest) - timedelta(microseconds=1)
+    return Period(start.timestamp(), end.timestamp(), "hour" in said)
+
+
+def _one(unit: str) -> relativedelta:
+    return relativedelta(**{f"{unit}s": 1})  # type: ignore[arg-type]
+
+
+def _zone(name: str | None, offset_seconds: int | None) -> tzinfo | None:
+    """Other abbreviations than this machine's own could be anywhere."""
+    if offset_seconds is not None:
+        return tz.tzoffset(None, offset_seconds)
+    if name and name not in time.tzname:
+        raise InputError(f"the time zone {name} is unknown; give its offset, as in +01:00")
+    return None
