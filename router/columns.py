@@ -9,7 +9,8 @@ A part of the engine declares what it keeps for each link, node or flow:
 [0, 0]
 
 That declaration is all there is to adding a field. State that was saved without it gets its
-default, and neither the order of fields nor the numbering of an enum's members is stored.
+default, and neither the order of fields nor the numbering of an enum's members is stored. An
+annotation from `router.ranges` says what a saved value may be.
 """
 
 from enum import Enum
@@ -19,6 +20,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from router.arrays import Ints, Records
+from router.ranges import Range, check_column, check_shape, exactly
 
 SavedColumns = dict[str, np.ndarray]
 SavedTables = dict[str, SavedColumns]
@@ -69,16 +71,22 @@ class Columns:
 
     @classmethod
     def restore(cls, rows: Records, saved: SavedColumns, positions: Ints) -> None:
-        """Fill `rows`. `positions` says where each saved row is now."""
+        """Fill `rows`. `positions` says where each saved row is now. Raises `BadStateError`."""
+        kept, count = np.flatnonzero(positions != GONE), exactly(len(positions))
+        places = positions[kept]
         for name, default in cls.defaults.items():
-            if name in saved and saved[name].shape[1:] == np.shape(default):
-                kept = np.flatnonzero(positions[: len(saved[name])] != GONE)
-                column = saved[name][kept]
-                if isinstance(default, Enum):
-                    members = type(default).__members__
-                    codes = [code_of(members.get(each, default)) for each in saved[f"{name}.names"]]
-                    column = np.array(codes)[column]
-                rows[name][positions[kept]] = column
+            if name not in saved:
+                continue
+            column, label = saved[name], f"{cls.__name__}.{name}"
+            if isinstance(default, Enum):
+                members = type(default).__members__
+                codes = [code_of(members.get(each, default)) for each in saved[f"{name}.names"]]
+                check_shape(label, column, np.int64, count)
+                Range(0, len(codes) - 1).check(label, column)
+                column = np.array(codes, np.int64)[column]
+            else:
+                check_column(label, column, default, cls.__annotations__.get(name), count)
+            rows[name][places] = column[kept]
 
 
 @cache

@@ -8,6 +8,7 @@ been as it was first measured.
 """
 
 from collections.abc import Sequence
+from operator import index
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from router.engine.routes.flow_learner import Weights
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
 from router.flow.search import END, rows_of
+from router.ranges import COUNT
 
 DELAY, COST, TAUGHT, DOUBT = range(4)
 RECENT_ROUNDS = 300
@@ -131,7 +133,8 @@ class Ledger:
         Account.restore(self._accounts, saved["accounts"], moved.unchanged_flows)
         Enrolment.restore(self._enrolments, saved["enrolments"], moved.arcs)
         moved.fill_by_class(self._totals, self._classes, saved["totals"])
-        self._rounds = saved.get("rounds", 0)
+        self._rounds = index(saved.get("rounds", 0))
+        COUNT.check("rounds", self._rounds)
 
     def _play(
         self, played: Played, terms: Terms, prices: Prices, bill: Bill

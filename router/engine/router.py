@@ -20,7 +20,7 @@ from router.engine.routes.chooser import Choices, Chooser
 from router.engine.routes.finder import PathFinder
 from router.engine.routes.moves import MoveLog
 from router.engine.routes.table import RouteTable, Stamp
-from router.engine.saved import Renumbering, Saved, definition
+from router.engine.saved import Renumbering, Saved, definition, naming
 from router.engine.snapshot import Snapshot, current_routes
 from router.engine.stopwatch import Stopwatch
 from router.errors import InputError, unknown
@@ -30,6 +30,7 @@ from router.network.arcs import Arcs
 from router.protocol.control import Command, Order
 from router.protocol.measurements import Measurement, RejectedError
 from router.protocol.routes import Route, RouteChange, RouteState
+from router.ranges import BadStateError
 
 
 class Journal(NamedTuple):
@@ -269,14 +270,17 @@ class Router:
     def restore(
         self, saved: Saved | None, now: float, journal: Journal | None = None
     ) -> RouteChanges:
-        """Start a new router from what another saved, and from anything newer in its journal."""
+        """Start a new router from what another saved, and from anything newer in its journal.
+
+        Raises `BadStateError`, a ValueError, if `saved` is unsound. The router is then as new.
+        """
         journal = journal or Journal()
         if saved:
-            moved = Renumbering(saved, self._arcs, self._flow_definitions())
-            for name, part in self._parts().items():
-                part.restore(saved.part(name), moved)
-            self._collector.restore(saved.part("probes"), moved)
-            self._adopt(self._table.restore(saved.part("routes"), moved))
+            try:
+                self._take_up(saved)
+            except BadStateError:
+                vars(self).update(vars(self._new(self.network)))
+                raise
         self._orders.merge(journal.orders)
         self._table.log.adopt(journal.moves)
         if journal.outages is not None:
@@ -293,8 +297,7 @@ class Router:
 
         Raises `InputError`, and then changes nothing.
         """
-        successor = Router(network, self._learner, self._seed, self._stopwatch)
-        successor.least_revision = self.least_revision
+        successor = self._new(network)
         changes = successor.restore(
             self._save(with_open_round=True), self._now if now is None else now
         )
@@ -333,6 +336,22 @@ class Router:
         """Give a first revision to the flows that are still waiting for a route."""
         flows = positions_of(self._table.published().entries["revision"] == 0)
         return self._table.reissue(flows, self.least_revision).routes(self._arcs)
+
+    def _new(self, network: Network) -> "Router":
+        router = Router(network, self._learner, self._seed, self._stopwatch)
+        router.least_revision = self.least_revision
+        return router
+
+    def _take_up(self, saved: Saved) -> None:
+        with naming("keys"):
+            moved = Renumbering(saved, self._arcs, self._flow_definitions())
+        for name, part in self._parts().items():
+            with naming(name):
+                part.restore(saved.part(name), moved)
+        with naming("probes"):
+            self._collector.restore(saved.part("probes"), moved)
+        with naming("routes"):
+            self._adopt(self._table.restore(saved.part("routes"), moved))
 
     def _restrictions(self) -> Restrictions:
         known = self._prices.restrictions

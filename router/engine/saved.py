@@ -5,19 +5,31 @@ are listed here, and are matched by those keys, so this serves a reload as well 
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from msgspec import Struct, json
 
-from router.arrays import Bools, Floats, Ints
+from router.arrays import Bools, Floats, Ints, positions_of
 from router.columns import GONE
-from router.flow.search import END
+from router.engine.links.probes import MAX_PROBES_PER_ARC
+from router.flow.search import END, last_arcs, path_in
 from router.network import Flow
 from router.network.arcs import Arcs, Path
 from router.network.classes import DEFAULT_CLASS
 from router.protocol.names import LinkKey
+from router.ranges import (
+    MILLISECONDS,
+    ROUNDING,
+    BadStateError,
+    Range,
+    check_shape,
+    exactly,
+    require,
+)
 
 SavedPart = dict[str, Any]
 
@@ -58,41 +70,126 @@ def definition(flow: Flow, learner: str) -> str:
 
 
 class Renumbering:
-    """Where each saved node, arc, probe and flow is now, or `GONE`."""
+    """Where each saved node, arc, probe and flow is now, or `GONE`.
+
+    Every saved number of an arc or a flow comes in through here, and one that is out of range, or a
+    path that its flow could not have taken, raises `BadStateError`.
+    """
 
     def __init__(self, saved: Saved, arcs: Arcs, definitions: Sequence[str]) -> None:
-        self.saved_links, self.saved_flows = saved.links, saved.flows
-        self.nodes = _positions(saved.nodes, arcs.node_index)
-        self.arcs = _positions(saved.links, arcs.index)
-        self.flows = _positions(saved.flows, arcs.flow_index)
+        self.saved_links, self.saved_flows, self._now = saved.links, saved.flows, arcs
+        self.nodes = _positions("node", saved.nodes, arcs.node_index)
+        self.arcs = _positions("link", saved.links, arcs.index)
+        self.flows = _positions("flow", saved.flows, arcs.flow_index)
+        require(len(saved.definitions) == len(saved.flows), "each flow needs one definition")
         is_same = [
             flow != GONE and definitions[flow] == old
             for flow, old in zip(self.flows.tolist(), saved.definitions, strict=True)
         ]
         self.unchanged_flows = np.where(is_same, self.flows, GONE).astype(np.int64)
-        further = self.arcs[saved.probe_arcs[len(saved.links) :]]
+        links = len(saved.links)
+        check_shape(
+            "probe_arcs", saved.probe_arcs, np.int64, range(links, MAX_PROBES_PER_ARC * links + 1)
+        )
+        require(saved.probe_arcs[:links] == np.arange(links), "probe_arcs is out of order")
+        further = np.array(self.arcs_of("probe_arcs", saved.probe_arcs[links:]), np.int64)
         is_kept = further != GONE
         self.probes = np.r_[self.arcs, np.where(is_kept, len(arcs) - 1 + is_kept.cumsum(), GONE)]
         self.further_probe_arcs: list[int] = further[is_kept].tolist()
 
-    def path(self, path: Sequence[int]) -> Path:
-        """Empty if one of its links is gone."""
-        renumbered = tuple(self.arcs[list(path)].tolist())
-        return () if GONE in renumbered else renumbered
+    def flow(self, saved_flow: int) -> int:
+        require(0 <= saved_flow < len(self.flows), f"there is no flow number {saved_flow}")
+        return int(self.flows[saved_flow])
 
-    def rows(self, rows: Ints) -> tuple[Ints, Bools]:
-        """As `path` for each row. Also says which have lost a link."""
-        renumbered = np.where(rows == END, END, self.arcs[rows])
-        is_broken = np.asarray(((renumbered == GONE) & (rows != END)).any(axis=1))
+    def arcs_of(self, name: str, saved_arcs: Sequence[int] | Ints) -> list[int]:
+        Range(0, len(self.arcs) - 1).check(name, saved_arcs)
+        return list(self.arcs[np.asarray(saved_arcs, np.int64)].tolist())
+
+    def path(self, saved_flow: int, path: Sequence[int]) -> Path:
+        """Empty if one of its links is gone."""
+        self.flow(saved_flow)
+        renumbered = tuple(self.arcs_of("a path", path))
+        if GONE in renumbered:
+            return ()
+        if renumbered and (flow := self.unchanged_flows[saved_flow]) != GONE:
+            self._check_route(flow, renumbered)
+        return renumbered
+
+    def weights(self, saved_flow: int, weighted: list[tuple[Path, float]]) -> dict[Path, float]:
+        """The weight of paths that have lost a link goes to the empty path."""
+        self.flow(saved_flow)
+        shares = [weight for _, weight in weighted]
+        is_whole = all(share > 0 for share in shares) and abs(sum(shares) - 1) < ROUNDING
+        require(is_whole or not shares, "weights must be above 0, and add up to 1")
+        weights: dict[Path, float] = defaultdict(float)
+        for path, weight in weighted:
+            weights[self.path(saved_flow, path)] += weight
+        return dict(weights)
+
+    def rows(self, name: str, rows: Ints) -> tuple[Ints, Bools]:
+        """A path for each saved flow, emptied if it has lost a link. Also says which have."""
+        check_shape(name, rows, np.int64, exactly(len(self.flows)), None)
+        Range(END, len(self.arcs) - 1).check(name, rows)
+        is_arc = rows != END
+        require(is_arc[:, :-1] >= is_arc[:, 1:], f"{name} has a path with a gap")
+        renumbered = np.where(is_arc, self.arcs[rows.astype(np.int64, copy=False)], END)
+        is_broken = np.asarray(((renumbered == GONE) & is_arc).any(axis=1))
         renumbered[is_broken] = END
         return renumbered, is_broken
 
+    def routes(self, name: str, rows: Ints) -> tuple[Ints, Bools]:
+        """As `rows`, for paths that the flows may go on to use."""
+        renumbered, is_broken = self.rows(name, rows)
+        at = positions_of((self.unchanged_flows != GONE) & (renumbered[:, 0] != END))
+        flows, paths, arcs = self.flows[at], renumbered[at], self._now
+        sources, sinks, is_free = self._ends
+        nodes = np.c_[sources[flows], np.where(paths == END, END, arcs.heads[paths])]
+        is_joined = ((arcs.tails[paths] == nodes[:, :-1]) | (paths == END)).all(axis=1)
+        nodes.sort(axis=1)
+        has_loop = ((nodes[:, 1:] == nodes[:, :-1]) & (nodes[:, 1:] != END)).any(axis=1)
+        is_plain = is_joined & ~has_loop & (arcs.heads[last_arcs(paths)] == sinks[flows])
+        for k in positions_of(~(is_plain & is_free[flows])).tolist():
+            self._check_route(flows[k], path_in(paths[k]))
+        return renumbered, is_broken
+
     def fill_by_class(self, table: Floats, classes: Sequence[str], saved: SavedPart) -> None:
-        """Restore a table with a row for each class. A new class starts as another left off."""
+        """Restore costs, with a row for each class. A new class starts as another left off."""
+        for name, costs in saved.items():
+            check_shape(f"class {name}", costs, np.float64, exactly(len(self.arcs)))
+            MILLISECONDS.check(f"class {name}", costs)
         kept = self.arcs != GONE
         for row, name in zip(table, classes, strict=True) if saved else ():
             row[self.arcs[kept]] = saved.get(name, next(iter(saved.values())))[kept]
 
+    @cached_property
+    def _ends(self) -> tuple[Ints, Ints, Bools]:
+        """Each flow's source and first exit, and whether any path between those will do."""
+        flows, node = self._now.network.flows, self._now.node_index
+        return (
+            np.array([node[flow.src] for flow in flows], np.int64),
+            np.array([node[flow.exits[0]] for flow in flows], np.int64),
+            np.array([not (f.max_hops or f.impassable or f.avoid_links) for f in flows], np.bool_),
+        )
 
-def _positions(saved: Sequence[Hashable], present: Mapping[Any, int]) -> Ints:
+    def _check_route(self, flow: int, path: Path) -> None:
+        arcs, settings = self._now, self._now.network.flows[flow]
+        way = arcs.named(path)
+        objection = settings.objection(way)
+        if way.hops() != [arcs.keys[arc] for arc in path]:
+            objection = "its links do not join"
+        if objection:
+            raise BadStateError(f"a path of {settings.name!r} is wrong: {objection}")
+
+
+@contextmanager
+def naming(part: str) -> Iterator[None]:
+    """Say where a fault is. A value of the wrong type shows itself as one of these errors."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise BadStateError(f"saved state, {part}: {error}") from error
+
+
+def _positions(kind: str, saved: Sequence[Hashable], present: Mapping[Any, int]) -> Ints:
+    require(len(set(saved)) == len(saved), f"a {kind} is listed twice")
     return np.array([present.get(key, GONE) for key in saved], np.int64)

@@ -1,9 +1,12 @@
 """How kernels are compiled: on first call, cached, and without the GIL so that none starves I/O."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import ParamSpec, TypeVar, cast
 
 import numba
+
+from router.flow.jit_cache import KernelCache
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,10 +38,9 @@ def _compile(function: Callable[P, R], fastmath: bool | set[str], **more: bool) 
         "no_cfunc_wrapper": True,
         **more,
     }
-    try:
-        compiled = numba.njit(function, cache=True, **options)
-    except RuntimeError:  # No folder is writable, so every start compiles.
-        compiled = numba.njit(function, **options)
+    compiled = numba.njit(function, **options)
+    with suppress(RuntimeError):  # No folder is writable, so every start compiles.
+        compiled._cache = KernelCache(compiled)
     return cast(Callable[P, R], compiled)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from router.arrays import Floats, Records
 from router.columns import Columns
 from router.flow.jit import lean_kernel
+from router.ranges import Amount, Period, Time
 
 LATE_IN_PERIODS, OVERDUE_IN_PERIODS = 1.5, 3.0
 ASSUMED_PERIOD_SECONDS = 30.0
@@ -21,10 +22,10 @@ class Cadence(Columns):
     """For each probe."""
 
     reports = 0
-    reported_at = np.nan
-    period_seconds = ASSUMED_PERIOD_SECONDS
-    silence_seconds = 0.0
-    elapsed_seconds = 0.0
+    reported_at: Time = np.nan
+    period_seconds: Period = ASSUMED_PERIOD_SECONDS
+    silence_seconds: Amount = 0.0
+    elapsed_seconds: Amount = 0.0
     """How much time the last round counted for."""
     is_on_time = False
     is_current = False

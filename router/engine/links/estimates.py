@@ -14,7 +14,7 @@ from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import duplicate
 from router.engine.links import verdicts
 from router.engine.links.cadence import ASSUMED_PERIOD_SECONDS, OVERDUE_IN_PERIODS
-from router.engine.links.loss import NO_BELIEF, Belief, Loss
+from router.engine.links.loss import NO_BELIEF, Belief, Loss, check_beliefs
 from router.engine.links.outages import Outages
 from router.engine.links.probes import NO_PROBE
 from router.engine.links.reports import Reports
@@ -31,6 +31,7 @@ from router.engine.saved import Renumbering, SavedPart
 from router.learners.auto.forecast import Forecast, Forecaster
 from router.network.arcs import NO_ARC, Arcs
 from router.protocol.names import NamedLink
+from router.ranges import require
 
 
 class LinkEstimates(NamedTuple):
@@ -164,10 +165,16 @@ class Estimator:
         Loss.restore(self._losses, saved["losses"], moved.probes)
         self._beliefs = Belief.rows(len(saved["beliefs"].get("weights", ())))
         Belief.restore(self._beliefs, saved["beliefs"], np.arange(len(self._beliefs)))
-        self._losses["belief"][self._losses["belief"] >= len(self._beliefs)] = NO_BELIEF
+        owned = self._losses["belief"]
+        if not len(self._beliefs):
+            owned[:] = NO_BELIEF
+        check_beliefs(self._beliefs, owned[owned != NO_BELIEF])
         self._drop_unused_beliefs()
         Condition.restore(self._conditions, saved["conditions"], moved.arcs)
         Outages.restore(self._outages, saved["outages"], moved.arcs)
+        began = np.c_[self._outages["uptime_seconds"], self._outages["began"]]
+        require(began[:, :-1] >= began[:, 1:], "Outages.began is out of order")
+        require(self._conditions["state"] != LinkState.DRAINED.code, "Condition.state is a drain")
         self._forecaster.restore(saved, moved.arcs, moved.nodes)
 
     def _tables_for(self, reports: Reports) -> verdicts.ProbeTables:

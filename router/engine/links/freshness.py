@@ -8,11 +8,12 @@ whose lag has jumped by as much are believed at once.
 
 from collections import deque
 from math import inf
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from router.arrays import Records
 from router.columns import Columns
-from router.protocol.measurements import Rejection
+from router.protocol.measurements import MAX_DELAY_MS, Rejection
+from router.ranges import Range, Time
 
 LEAST_TOLERANCE_SECONDS = 5.0
 TOLERANCE_IN_PERIODS = 3
@@ -26,9 +27,9 @@ NO_REPLY = -1.0
 class Clock(Columns):
     """For each probe."""
 
-    stamp = -inf
-    lag_seconds = inf
-    delay_ms = 0.0
+    stamp: Time = -inf
+    lag_seconds: Time = inf
+    delay_ms: Annotated[Any, Range(0, MAX_DELAY_MS, NO_REPLY)] = 0.0
     """What came with the stamp, or `NO_REPLY`."""
 
 

@@ -10,12 +10,14 @@ The same models say whether a run of unanswered packets is bad luck or an outage
 """
 
 from math import exp, lgamma, log, sqrt
+from typing import Annotated, Any
 
 import numpy as np
 
-from router.arrays import Records
+from router.arrays import Ints, Records
 from router.columns import Columns
 from router.flow.jit import lean_kernel
+from router.ranges import ROUNDING, Amount, Range, Share, require
 
 MODELS = np.array(
     [
@@ -64,17 +66,20 @@ SECONDS_BETWEEN_FALSE_OUTAGES = 86_400.0
 LARGEST_FALSE_OUTAGE_CHANCE = 1e-3
 NO_BELIEF = -1
 
+LossRate = Annotated[Any, Range(0, MOST_LOSS + ROUNDING)]
+Packets = Annotated[Any, Range(0, 2 * MODELS[:, MEMORY].max())]
+
 
 class Loss(Columns):
     """For each probe."""
 
-    rate = 0.0
-    doubt = 0.0
-    rounds = 0.0
-    sent = 0.0
-    lost_lately = 0.0
+    rate: LossRate = 0.0
+    doubt: Amount = 0.0
+    rounds: Amount = 0.0
+    sent: Packets = 0.0
+    lost_lately: Amount = 0.0
     has_had_burst = False
-    assumed_packets = ASSUMED_PACKETS
+    assumed_packets: Annotated[Any, Range(1, MOST_PACKETS_IN_A_ROUND)] = ASSUMED_PACKETS
     belief = NO_BELIEF
     """The first of its two `Belief` rows. Most probes never lose a packet, and have none."""
 
@@ -82,12 +87,21 @@ class Loss(Columns):
 class Belief(Columns):
     """A probe has one as of now, and one from before the latest round, in case an outage began."""
 
-    weights = np.zeros(len(MODELS))
-    lost = np.zeros(len(MODELS))
+    weights: Share = np.zeros(len(MODELS))
+    lost: Packets = np.zeros(len(MODELS))
     """Outside bursts, as is `sent`."""
-    sent = np.zeros(len(MODELS))
-    bursts = np.zeros((len(MODELS), *BURST_SHARES.shape))
+    sent: Packets = np.zeros(len(MODELS))
+    bursts: Share = np.zeros((len(MODELS), *BURST_SHARES.shape))
     """The chance of each kind in the next round."""
+
+
+def check_beliefs(beliefs: Records, owned: Ints) -> None:
+    """Raises `BadStateError` unless these are chances, and each of `owned` starts a pair."""
+    require(np.isin(owned, range(0, len(beliefs) - 1, 2)), "Loss.belief names no pair of rows")
+    totals = beliefs["weights"].sum(axis=1)
+    require((totals == 0) | (abs(totals - 1) < ROUNDING), "Belief.weights do not add up to 1")
+    require(beliefs["bursts"].sum(axis=(2, 3)) <= 1 + ROUNDING, "Belief.bursts add up to over 1")
+    require(beliefs["lost"] <= beliefs["sent"] + ROUNDING, "Belief.lost is more than was sent")
 
 
 @lean_kernel

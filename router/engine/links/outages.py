@@ -12,6 +12,7 @@ import numpy as np
 
 from router.columns import Columns
 from router.flow.jit import lean_kernel
+from router.ranges import Amount
 
 OUTAGES_KEPT = 8
 OVER_AFTER_GAPS, OVER_AFTER_PERIODS = 8, 30
@@ -28,10 +29,10 @@ UNSTEADY_IN_PERIODS, STEADY_AFTER_GAPS = 300, 1.5
 class Outages(Columns):
     """For each arc."""
 
-    uptime_seconds = 0.0
-    hold_seconds = 0.0
+    uptime_seconds: Amount = 0.0
+    hold_seconds: Amount = 0.0
     """What is left of it."""
-    last_hold_seconds = 0.0
+    last_hold_seconds: Amount = 0.0
     began = np.full(OUTAGES_KEPT, -np.inf)
     """The uptime at each, the latest first."""
 

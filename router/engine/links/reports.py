@@ -5,6 +5,7 @@ from copy import deepcopy
 from math import inf
 from typing import Any, NamedTuple, Self
 
+import msgspec
 import numpy as np
 
 from router.arrays import Ints, Records, positions_of, quick_view
@@ -19,24 +20,26 @@ from router.engine.links.cadence import (
 )
 from router.engine.links.freshness import LAG_GAIN, LEAST_TOLERANCE_SECONDS, NO_REPLY, Clock, Doubts
 from router.engine.links.probes import Probes, Spelling
+from router.engine.links.verdicts import Delay
 from router.engine.saved import Renumbering, SavedPart
 from router.network.arcs import Arcs
 from router.protocol.measurements import Measurement, RejectedError, Rejection, check_figures
+from router.ranges import TIME, Amount, AmountOrInfinite, Share, require
 
 
 class Tally(Columns):
     """What one probe has said in one round."""
 
-    delay_ms = np.nan
+    delay_ms: Delay = np.nan
     """Of its newest reply, as are `loss` and `jitter_ms`."""
-    loss = 0.0
-    jitter_ms = np.nan
-    sent = 0.0
+    loss: Share = 0.0
+    jitter_ms: Delay = np.nan
+    sent: Amount = 0.0
     """Packets in the reports that had a reply and a count, as is `lost`."""
-    lost = 0.0
-    missed = 0.0
+    lost: Amount = 0.0
+    missed: AmountOrInfinite = 0.0
     """Packets in reports with no reply, before the newest reply. Infinite if one had no count."""
-    unanswered = 0.0
+    unanswered: AmountOrInfinite = 0.0
     """The same, after the newest reply."""
 
 
@@ -181,7 +184,7 @@ class Collector:
         count = len(self._probes)
         saved: SavedPart = {
             "names": self._probes.names.copy(),
-            "newest_time": self._newest_time,
+            "newest_time": float(self._newest_time),
             "clocks": Clock.save(self._tables[Clock][:count]),
             "cadences": Cadence.save(self._tables[Cadence][:count]),
             "gaps": Gaps.save(self._tables[Gaps][:count]),
@@ -194,13 +197,20 @@ class Collector:
         for arc in moved.further_probe_arcs:
             self._probes.add(arc)
         self._make_room(len(self._probes))
-        for probe, name in zip(moved.probes.tolist(), saved["names"], strict=False):
+        names = msgspec.convert(saved.get("names", []), list[str | None])
+        require(len(names) in (0, len(moved.probes)), "names are not one for each probe")
+        for probe, name in zip(moved.probes.tolist(), names, strict=False):
             if probe != GONE:
                 self._probes.names[probe] = name
         kinds = {"tallies": Tally, "clocks": Clock, "cadences": Cadence, "gaps": Gaps}
         for name, kind in kinds.items():
             kind.restore(self._tables[kind], saved[name], moved.probes)
-        self._newest_time, self.heard_at = saved.get("newest_time", -inf), saved.get("heard_at")
+        tallies = self._tables[Tally]
+        require(tallies["lost"] <= tallies["sent"], "Tally.lost is more than was sent")
+        self._newest_time = msgspec.convert(saved.get("newest_time", -inf), float)
+        self.heard_at = msgspec.convert(saved.get("heard_at"), float | None)
+        TIME.check("newest_time", self._newest_time, -inf)
+        TIME.check("heard_at", self.heard_at or 0.0)
         failing = positions_of(self.so_far().tallies["unanswered"] > 0)
         self.failing_arcs = set(self.probe_arcs[failing].tolist())
 

@@ -8,6 +8,7 @@ blind, and the silence of those sites is not held against their links.
 """
 
 from math import sqrt
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from router.engine.links.probes import NO_PROBE
 from router.engine.links.states import EARLY_REPLY, FAILURE, NO_NEWS, REPLY, SILENCE, LinkState
 from router.flow.jit import kernel, lean_kernel
 from router.network.arcs import NO_ARC
+from router.protocol.measurements import MAX_DELAY_MS
+from router.ranges import ROUNDING, TIME, Amount, AmountOrInfinite, Period, Range, Share
 
 JITTER_MEMORY = 64
 """In reports. It is long enough that two links of equal jitter look equal, to within a tenth."""
@@ -35,6 +38,7 @@ LONGEST_RUN_THAT_IS_LOSS = 2
 LEAST_SUSPICION = 0.1
 """Less than this is let pass, or chance would move routes."""
 
+Delay = Annotated[Any, Range(0, MAX_DELAY_MS * (1 + ROUNDING))]
 ProbeTables = tuple[Records, Records, Records, Records, Records, Ints]
 """Views, losses, beliefs, tallies, cadences and chains."""
 
@@ -42,12 +46,12 @@ ProbeTables = tuple[Records, Records, Records, Records, Records, Ints]
 class ProbeView(Columns):
     """For each probe."""
 
-    delay_ms = np.nan
+    delay_ms: Delay = np.nan
     """The latest, as is `loss`."""
-    loss = 0.0
-    jitter_ms = 0.0
+    loss: Share = 0.0
+    jitter_ms: Delay = 0.0
     jitter_samples = 0
-    unanswered = 0.0
+    unanswered: AmountOrInfinite = 0.0
     """Packets in a row."""
     has_failed = False
 
@@ -60,18 +64,18 @@ class Condition(Columns):
     """The figures are those of the opposite direction."""
     is_reborn = False
     """Its next delay starts a new series: it has been out, or changed whose figures it takes."""
-    reported_at = np.nan
-    period_seconds = 1.0
-    delay_ms = 0.0
+    reported_at: Annotated[Any, TIME._replace(also=-np.inf)] = np.nan
+    period_seconds: Period = 1.0
+    delay_ms: Delay = 0.0
     """The latest, as is `latest_loss`."""
-    latest_loss = 0.0
-    loss = 0.0
-    loss_doubt = 0.0
-    jitter_ms = 0.0
-    jitter_doubt_ms = 0.0
-    outages_per_second = 0.0
+    latest_loss: Share = 0.0
+    loss: losses.LossRate = 0.0
+    loss_doubt: Amount = 0.0
+    jitter_ms: Delay = 0.0
+    jitter_doubt_ms: Delay = 0.0
+    outages_per_second: Amount = 0.0
     is_steady = True
-    suspicion = 0.0
+    suspicion: Share = 0.0
     """The chance that it is down already."""
     grace_seconds = 0.0
     """How much longer it may have no current probe before it counts as silent."""

@@ -14,6 +14,7 @@ from router.engine.routes.finder import PathFinder
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
 from router.flow.search import END
+from router.ranges import AmountOrInfinite
 
 MUCH_WORSE = 1.5
 """A backup is replaced by one that shares no more, once it costs this many times as much."""
@@ -26,7 +27,7 @@ ROUNDS_BETWEEN_LOOKS = 60
 class Review(Columns):
     """For each flow."""
 
-    cost_ms = 0.0
+    cost_ms: AmountOrInfinite = 0.0
     """The backup's, at the last look."""
     rounds_since = 0
     rounds_worse = 0

@@ -103,7 +103,7 @@ class CalmPaths:
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         flows = moved.unchanged_flows
         if len(saved["rows"]):
-            self.adopt(flows[flows != GONE], moved.rows(saved["rows"][flows != GONE])[0])
+            self.adopt(flows[flows != GONE], moved.routes("rows", saved["rows"])[0][flows != GONE])
         Patience.restore(self._patience, saved["patience"], flows)
         Patience.restore(self._exit_patience, saved["exit_patience"], flows)
 

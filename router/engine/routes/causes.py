@@ -14,6 +14,7 @@ from router.flow.search import END
 from router.network.arcs import NO_ARC
 from router.protocol.control import Order
 from router.protocol.routes import Reason
+from router.ranges import AmountOrInfinite, Milliseconds, Share, Time
 
 GAIN_REASONS = np.array(
     [
@@ -31,12 +32,12 @@ class Cause(Columns):
     reason = Reason.RELOADED
     """Only a new network file can change a route with no decision about it."""
     arc = NO_ARC
-    before_ms = np.nan
-    after_ms = np.nan
-    price_ms = np.nan
-    loss = np.nan
-    jitter_ms = np.nan
-    time = np.nan
+    before_ms: AmountOrInfinite = np.nan
+    after_ms: AmountOrInfinite = np.nan
+    price_ms: AmountOrInfinite = np.nan
+    loss: Share = np.nan
+    jitter_ms: Milliseconds = np.nan
+    time: Time = np.nan
     revision = 0
 
 

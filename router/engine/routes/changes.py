@@ -16,6 +16,7 @@ from router.network.arcs import NO_ARC, Arcs, names_along
 from router.protocol.control import Order
 from router.protocol.names import LinkKey, NamedLink, NamedPath, WeightedPath
 from router.protocol.routes import Figures, Reason, Route, RouteChange, RouteState
+from router.ranges import Milliseconds, Time
 
 REASONS, STATES = tuple(Reason), tuple(RouteState)
 WAITING, OK, NO_ROUTE = map(code_of, (RouteState.WAITING, RouteState.OK, RouteState.NO_ROUTE))
@@ -29,8 +30,8 @@ class Entry(Columns):
     state = RouteState.WAITING
     reason = Reason.WAITING
     revision = 0
-    as_of = np.nan
-    delay_ms = 0.0
+    as_of: Time = np.nan
+    delay_ms: Milliseconds = 0.0
     unconfirmed = False
     last_resort = False
 

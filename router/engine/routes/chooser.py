@@ -6,6 +6,7 @@ its path is live.
 
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, positions_of
@@ -102,7 +103,8 @@ class Chooser:
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         self._calm.restore(saved, moved)
         self._learners.restore(saved, moved)
-        self._pinned = frozenset(moved.flows[list(saved["pinned"])].tolist()) - {GONE}
+        pinned = msgspec.convert(saved.get("pinned", []), list[int])
+        self._pinned = frozenset(map(moved.flow, pinned)) - {GONE}
 
     def _settle(
         self,

@@ -28,6 +28,7 @@ from router.learners.costs import Delay
 from router.learners.learner import SCALARS
 from router.network.arcs import Path
 from router.network.unroll import Unrolling, path_of, unroll
+from router.ranges import COUNT, LARGEST_AMOUNT, MILLISECONDS, Range
 
 Weights = dict[Path, float]
 LEAST_WEIGHT = 1e-5
@@ -163,19 +164,20 @@ class FlowLearner:
         weights, announced = list(self.weights.items()), list(self.announced.items())
         return SavedLearner(self.method, self._carry(), weights, announced, self.drawn, numbers)
 
-    def restore(self, saved: SavedLearner, moved: Renumbering) -> None:
-        def renumbered(weighted: list[tuple[Path, float]]) -> Weights:
-            weights: Weights = defaultdict(float)
-            for path, weight in weighted:
-                weights[moved.path(path)] += weight
-            return dict(weights)
-
-        arcs, carried = moved.arcs.tolist(), saved.carried
-        means = {arcs[arc]: cost for arc, cost in carried.mean_costs.items() if arcs[arc] != GONE}
-        self.adopt(renumbered(saved.weights), moved.path(saved.drawn))
-        self.announced = renumbered(saved.announced)
+    def restore(self, saved: SavedLearner, moved: Renumbering, flow: int) -> None:
+        """`flow` is the number that it was saved under."""
+        carried = saved.carried
+        arcs = moved.arcs_of("mean_costs", list(carried.mean_costs))
+        MILLISECONDS.check("mean_costs", list(carried.mean_costs.values()))
+        figures = *carried.scalars.values(), carried.bound or 0, carried.earlier_bounds
+        Range(0, LARGEST_AMOUNT).check("a learner's memory", [*map(float, figures)])
+        COUNT.check("hops", carried.hops)
+        means = dict(zip(arcs, carried.mean_costs.values(), strict=True))
+        means.pop(GONE, None)
+        self.adopt(moved.weights(flow, saved.weights), moved.path(flow, saved.drawn))
+        self.announced = moved.weights(flow, saved.announced)
         self._carried = replace(
-            carried, first_path=moved.path(carried.first_path), mean_costs=means
+            carried, first_path=moved.path(flow, carried.first_path), mean_costs=means
         )
         generator = self._rng.bit_generator
         numbers = {name: int(number) for name, number in saved.generator.items()}

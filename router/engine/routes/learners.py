@@ -112,9 +112,13 @@ class Learners:
         Guard.restore(self._guards, saved["guards"], moved.unchanged_flows)
         self._change_guards()
         for old_flow, state in msgspec.convert(saved["learners"], dict[int, SavedLearner]).items():
-            flow = int(moved.unchanged_flows[old_flow])
-            if flow != GONE and flow in self.by_flow and self.by_flow[flow].method == state.method:
-                self.by_flow[flow].restore(state, moved)
+            flow = moved.flow(old_flow)
+            if (
+                moved.unchanged_flows[old_flow] != GONE
+                and flow in self.by_flow
+                and self.by_flow[flow].method == state.method
+            ):
+                self.by_flow[flow].restore(state, moved, old_flow)
 
     def _step(
         self,

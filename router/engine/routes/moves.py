@@ -14,6 +14,7 @@ from router.engine.saved import Renumbering, SavedPart
 from router.flow.search import END, overwrite
 from router.network.arcs import NO_ARC, Arcs
 from router.protocol.routes import Reason, RouteChange
+from router.ranges import COUNT, Range, require
 
 RECENT_MOVES = 20
 
@@ -115,16 +116,23 @@ class MoveLog:
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         Count.restore(self._counts, saved["counts"], moved.flows)
-        self._by_reason[:] = [saved["by_reason"].get(reason, 0) for reason in REASONS]
+        by_reason = msgspec.convert(saved["by_reason"], dict[str, int])
+        COUNT.check("by_reason", list(by_reason.values()))
+        self._by_reason[:] = [by_reason.get(reason, 0) for reason in REASONS]
         self._latest = tuple(msgspec.convert(saved.get("recent", []), list[RouteChange]))
         events = msgspec.convert(saved.get("written_out", []), list[RouteChange])
         if saved["causes"] and saved.keys() >= {"before", "after"}:
             as_saved = np.arange(len(moved.flows))
             Cause.restore(causes := Cause.rows(len(as_saved)), saved["causes"], as_saved)
             old = Decisions(as_saved, causes, saved["before"], saved["after"], {}, {})
-            (before, lost_before), (after, lost_after) = map(moved.rows, (old.before, old.after))
+            before, lost_before = moved.rows("before", old.before)
+            after, lost_after = moved.rows("after", old.after)
+            Range(NO_ARC, len(moved.arcs) - 1).check("Cause.arc", causes["arc"])
             arcs = np.where(causes["arc"] == NO_ARC, NO_ARC, moved.arcs[causes["arc"]])
             is_broken = lost_before | lost_after | ((arcs == GONE) & (causes["arc"] != NO_ARC))
+            for reason, figure in (Reason.LINK_LOSSY, "loss"), (Reason.LINK_JITTERY, "jitter_ms"):
+                is_named = (causes["reason"] == code_of(reason)) & (causes["arc"] != NO_ARC)
+                require(causes[figure][is_named] >= 0, f"a move for {reason} has no {figure}")
             broken = old.take(positions_of(is_broken))
             events[:0] = broken.events(moved.saved_links, moved.saved_flows)
             causes["arc"], kept = arcs, moved.flows != GONE

@@ -36,6 +36,7 @@ from router.flow.search import END, overwrite, rows_of
 from router.network.arcs import Path, names_along
 from router.protocol.names import NamedPath
 from router.protocol.routes import Reason, Route
+from router.ranges import require
 
 IS_DRIFT = np.isin(list(Reason), [Reason.REBALANCED, Reason.GUARDED, Reason.UNGUARDED])
 """By code, the reasons for which a change of weights alone is not a move."""
@@ -182,12 +183,19 @@ class RouteTable:
         """Returns the routes of the flows that must learn afresh."""
         Entry.restore(self._entries, saved["entries"], moved.flows)
         no_paths = np.full((len(moved.flows), 1), END)
-        paths = saved if saved["entries"] else {}
+        paths = saved if saved["entries"] and "rows" in saved else {}
         old_rows, old_backups = paths.get("rows", no_paths), paths.get("backup_rows", no_paths)
         self._backups.restore(saved["reviews"], moved)
         kept, is_redefined = moved.flows != GONE, moved.flows != moved.unchanged_flows
-        (rows, lost_path), (backups, lost_backup) = map(moved.rows, (old_rows, old_backups))
+        rows, lost_path = moved.routes("rows", old_rows)
+        backups, lost_backup = moved.routes("backup_rows", old_backups)
+        if paths:
+            is_ok = self._entries["state"][moved.flows[kept]] == OK
+            require(is_ok | (old_rows[kept, 0] == END), "a route that is not ok has a path")
+        require((old_rows[:, 0] != END) | (old_backups[:, 0] == END), "a backup has no route")
         spread = msgspec.convert(saved["weights"], dict[int, list[tuple[Path, float]]])
+        for old, weighted in spread.items():
+            moved.weights(old, weighted)
         doubtful = lost_path | lost_backup | is_redefined | _marked(np.arange(len(kept)), spread)
         for old in positions_of(doubtful & kept).tolist():
             flow = int(moved.flows[old])
@@ -203,6 +211,10 @@ class RouteTable:
             rows[old, len(path) :] = backups[old, len(backup) :] = END
         self._rows, _ = overwrite(self._rows, moved.flows[kept], rows[kept])
         self._backup_rows, _ = overwrite(self._backup_rows, moved.flows[kept], backups[kept])
+        for flow in positions_of(
+            (self._entries["state"] == OK) & (self._rows[:, 0] == END)
+        ).tolist():
+            self._outdated.setdefault(flow, NamedPath([], []))
         return self.published(moved.flows[is_redefined])
 
     def _install(

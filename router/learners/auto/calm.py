@@ -19,6 +19,7 @@ from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns
 from router.flow.jit import lean_kernel
 from router.flow.search import END
+from router.ranges import Amount
 
 TIE = 1e-9
 
@@ -48,7 +49,7 @@ TUNING = Tuning()
 class Patience(Columns):
     """For each flow."""
 
-    credit = 0.0
+    credit: Amount = 0.0
     rounds_held = 0
 
 

@@ -8,7 +8,7 @@ own size: the unit of delay does not matter, and no one sample can outweigh the 
 """
 
 from math import sqrt
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns, SavedTables
 from router.flow.jit import kernel, lean_kernel, lean_reordering_kernel
 from router.learners.auto.rhythm import Rhythm, change_chances, find_news
+from router.ranges import Amount, Milliseconds, Range, require
 
 STEADY, ROSE, FELL, JUMPED_UP, JUMPED_DOWN, SOARED, PLUNGED = range(SITUATIONS := 7)
 # The slower smoothers each give two features, the part within the noise and the part beyond it,
@@ -79,25 +80,25 @@ class Track(Columns):
 
     samples = 0
     samples_at_level = 0
-    situation = STEADY
-    last = 0.0
-    level = 0.0
-    noise = 0.0
+    situation: Annotated[Any, Range(0, SITUATIONS - 1)] = STEADY
+    last: Milliseconds = 0.0
+    level: Milliseconds = 0.0
+    noise: Milliseconds = 0.0
     outlier = 0.0
     """How far out the last sample was, or 0 if it was no outlier."""
-    expected = 0.0
-    smoothers = np.zeros(SMOOTHERS)
+    expected: Milliseconds = 0.0
+    smoothers: Milliseconds = np.zeros(SMOOTHERS)
     features = np.zeros(FEATURES)
 
 
 class Regression(Columns):
     """For each situation."""
 
-    moments = np.zeros((FEATURES, FEATURES + 1))
+    moments: Annotated[Any, Range(-1e12, 1e12)] = np.zeros((FEATURES, FEATURES + 1))
     """Sums of features against features, and against the target."""
-    error = 0.0
+    error: Amount = 0.0
     """Recent squared errors."""
-    level_error = 0.0
+    level_error: Amount = 0.0
     """Those of the bare level."""
 
 
@@ -154,6 +155,10 @@ class Forecaster:
         Track.restore(self._tracks, saved["tracks"], links)
         Rhythm.restore(self._rhythms, saved["rhythms"], nodes)
         Regression.restore(self._regressions, saved["regressions"], np.arange(SITUATIONS))
+        rhythms, squares = self._rhythms, self._regressions["moments"][:, :, :FEATURES]
+        require(rhythms["changed"] <= rhythms["reached"], "Rhythm.changed is more than reached")
+        least = np.linalg.eigvalsh(squares + squares.mT).min()
+        require(least > -TUNING.prior_examples, "Regression.moments are not sums of squares")
 
 
 @kernel

@@ -10,6 +10,7 @@ import numpy as np
 from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns
 from router.flow.jit import kernel, lean_kernel
+from router.ranges import Amount, Share
 
 LONGEST_REPEAT = 64
 """A probe that repeats itself for more rounds than this is taken to be measuring a steady link."""
@@ -27,11 +28,11 @@ class Rhythm(Columns):
 
     repeats = 0
     """Reports in a row with no change."""
-    change_chance = 0.0
+    change_chance: Share = 0.0
     repeating = False
-    reached = np.zeros(LONGEST_REPEAT)
+    reached: Amount = np.zeros(LONGEST_REPEAT)
     """How often it has come to each number of repeats."""
-    changed = np.zeros(LONGEST_REPEAT)
+    changed: Amount = np.zeros(LONGEST_REPEAT)
     """How often its next report then had new figures."""
 
 
