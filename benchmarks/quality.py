@@ -21,7 +21,7 @@ from router.arrays import Floats
 from router.network import Network
 from router.network.arcs import Arcs
 from router.protocol.names import LinkKey
-from router.sim.trace import Recording
+from router.sim.recording import Recording
 from tests.networks import Driven
 from tests.roads import town
 

@@ -1,4 +1,5 @@
-# Run ./make-secrets once, then: NETWORK=/path/to/network.yaml docker compose up --build -d
+# Run ./make-secrets once, then:
+#   NETWORK_DIR=/path/to/folder NETWORK=network.yaml docker compose up --build -d
 services:
   mosquitto:
     image: eclipse-mosquitto:2.0
@@ -24,7 +25,7 @@ services:
     restart: unless-stopped
     command:
       - run
-      - /etc/router/network.yaml
+      - /etc/router/${NETWORK:-first.yaml}
       - --broker=mqtt://mosquitto
       - --username=router
       - --password-file=/run/secrets/router
@@ -38,7 +39,8 @@ services:
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
     volumes:
-      - ${NETWORK:-../topologies/first.yaml}:/etc/router/network.yaml:ro
+      # The folder: a mounted file would stay the old one after an editor replaced it.
+      - ${NETWORK_DIR:-../topologies}:/etc/router:ro
       - router:/var/lib/router
 
   prometheus:

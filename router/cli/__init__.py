@@ -14,6 +14,11 @@ class CommandError(Exception):
     """The input was fine, but the command could not be carried out."""
 
 
+def warn(message: str | None) -> None:
+    if message:
+        print(f"router: {message}", file=sys.stderr, flush=True)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -23,10 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         getattr(import_module(f"router.cli.{module}"), function)(options)
         sys.stdout.flush()
     except (InputError, CommandError) as error:
-        print(f"router: {error}", file=sys.stderr)
+        warn(str(error))
         return 2 if isinstance(error, InputError) else 1
     except ModuleNotFoundError as error:  # A small box has only what the agent needs.
-        print(f"router: this needs {error.name}; install with `pip install .`", file=sys.stderr)
+        warn(f"this needs {error.name}; install with `pip install .`")
         return 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -10,14 +10,17 @@ import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
+from router.cli import warn
 from router.cli.display import figure, print_table
 from router.errors import InputError
 from router.network import Network
 from router.network.files import file_errors
 from router.network.loader import load_network
+from router.service.probes.entries import use_known_names
+from router.sim.recording import Recording
 from router.sim.run import Run
 from router.sim.scenarios import SCENARIOS, World, network_for
-from router.sim.trace import Recording, writing_trace
+from router.sim.trace import writing_trace
 
 USUAL_RIVALS = ("ewma", "leader", "ofw", "ogd")
 RIVALS_UP_TO_FLOWS = 100
@@ -30,12 +33,14 @@ def replay(options: Namespace) -> None:
     runs = _runs(network, options, alone=bool(options.routes))
     with _progress() as progress, ExitStack() as stack:
         task = progress.add_task("Reading", total=None)
-        recording = Recording(options.trace, network.node)
+        recording = Recording(options.trace)
+        warn(recording.warning)
         progress.update(task, description="Replaying", total=recording.rows)
         if options.routes:
             stack.enter_context(file_errors(options.routes))
             routes_file = stack.enter_context(options.routes.open("wb"))
         for now, measurements in recording.rounds(network.interval):
+            use_known_names(measurements, network.node)
             changes, *_ = [run.play(now, measurements) for run in runs]
             if options.routes:
                 routes_file.write(msgspec.json.Encoder().encode_lines(changes))
@@ -46,7 +51,7 @@ def replay(options: Namespace) -> None:
         raise InputError.at(options.trace, None, cause)
     for reason, count in first.rejected.items():
         example = first.first_rejections[reason]
-        print(f"router: skipped {count:,} rows as {reason}; the first: {example}", file=sys.stderr)
+        warn(f"skipped {count:,} rows as {reason}; the first: {example}")
     _report(runs, options.trace.name, options.plot)
 
 

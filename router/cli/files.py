@@ -6,21 +6,20 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+from router.cli import warn
 from router.errors import InputError
-from router.network import Link, Network, Node
+from router.network import Network, Node
 from router.network.classes import DEFAULT_CLASS
 from router.network.files import file_errors
+from router.network.graphs import read_graph
 from router.network.loader import load_network_or_graph
-from router.network.model import nodes_of
 from router.network.table import Table
 from router.network.template import network_file
-from router.protocol.names import LinkKey
-from router.sim.trace import COLUMNS, REQUIRED, Recording
-
-GAPS_SAMPLED = 10_000
+from router.sim.inferred import network_seen_in
+from router.sim.recording import Recording, looks_like_atlas
+from router.sim.trace import COLUMNS, REQUIRED
 
 
 def check(options: Namespace) -> None:
@@ -64,8 +63,6 @@ def check(options: Namespace) -> None:
 
 
 def init(options: Namespace) -> None:
-    from router.network.graphs import read_graph  # NetworkX is slow to import.
-
     network = _from_trace(options.file) if _is_trace(options.file) else read_graph(options.file)
     text = network_file(network, options.file.name)
     if options.output is None:
@@ -121,32 +118,22 @@ def _some(count: int, noun: str) -> str:
 
 def _is_trace(path: Path) -> bool:
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv", ".txt"):
-        try:
-            Table(path, COLUMNS, REQUIRED)
-        except InputError:
-            return False
-        return True
     if suffix == ".json":
         with file_errors(path), path.open("rb") as file:
             return b'"prb_id"' in file.read(2**16)
-    return suffix in (".gz", ".ndjson", ".jsonl")
+    if suffix in (".gz", ".ndjson", ".jsonl"):
+        return True
+    if suffix not in (".csv", ".tsv", ".txt"):
+        return False
+    try:
+        return looks_like_atlas(path) or bool(Table(path, COLUMNS, REQUIRED))
+    except InputError:
+        return False
 
 
 def _from_trace(path: Path) -> Network:
-    last_seen: dict[LinkKey, float] = {}
-    gaps: list[float] = []
-    for each in Recording(path):
-        link, time = LinkKey(each.src, each.dst, each.link), each.time or 0.0
-        if time > last_seen.get(link, time) and len(gaps) < GAPS_SAMPLED:
-            gaps.append(time - last_seen[link])
-        last_seen[link] = time
-    seen = [link for link in last_seen if link.src != link.dst]
-    if not seen:
+    recording = Recording(path)
+    warn(recording.warning)
+    if not (network := network_seen_in(recording)).links:
         raise InputError.at(path, None, "it measures no link between two nodes")
-    links: dict[LinkKey, None] = {}
-    for link in seen:
-        if link.reversed() not in links:
-            links[link] = None
-    interval = min(max(float(f"{median(gaps or [1]):.3g}"), 0.001), 86_400)
-    return Network(nodes_of(links), tuple(Link(*key) for key in links), interval=interval)
+    return network

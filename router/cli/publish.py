@@ -12,19 +12,21 @@ from time import monotonic, sleep, time
 
 import msgspec
 
-from router.cli import CommandError
+from router.cli import CommandError, warn
 from router.cli.connect import broker_from
 from router.errors import InputError
 from router.network.files import STANDARD_INPUT, read_lines
-from router.protocol.measurements import Measurement, RejectedError
+from router.protocol.measurements import Measurement
 from router.protocol.topics import Topics
 from router.service.mqtt.broker import Broker, BrokerError
-from router.service.probes import DECODERS, fping
-from router.sim.trace import Recording, looks_like_atlas, read_trace
+from router.service.probes import DECODERS, fping, sifted
+from router.sim.recording import Recording, looks_like_atlas, time_of
+from router.sim.trace import read_trace
 
 BATCH = 1000
 RETRY_SECONDS = 2.0
 MOST_LINES_WAITING = 10_000
+MOST_WARNINGS_OF_A_FILE = 10
 
 Batch = list[Measurement]
 
@@ -51,12 +53,15 @@ def publish(options: Namespace) -> None:
 
 def _batches(options: Namespace) -> Iterator[Batch]:
     is_piped = options.file == STANDARD_INPUT
-    if options.format == "csv":
-        rows = read_trace(options.file) if is_piped else iter(Recording(options.file))
-        return _played(rows, options.speed)
-    if options.format == "ripe-atlas" and not is_piped:
-        return _played(iter(Recording(options.file, is_atlas=True)), options.speed)
-    return _stamped(_decoded(options)) if is_piped else _decoded(options)
+    if is_piped and options.format == "csv":
+        return _played(read_trace(options.file), options.speed)
+    if is_piped:
+        return _stamped(_decoded(options))
+    if options.format not in ("csv", "ripe-atlas"):
+        return _decoded(options)
+    recording = Recording(options.file, is_atlas=options.format == "ripe-atlas")
+    warn(recording.warning)
+    return _played(iter(recording), options.speed)
 
 
 def _stamped(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -70,37 +75,44 @@ def _stamped(batches: Iterator[Batch]) -> Iterator[Batch]:
 def _relabelled(batches: Iterator[Batch], src: str | None, link: str | None) -> Iterator[Batch]:
     for batch in batches:
         for each in batch:
-            each.src, each.link = src or each.src, link or each.link
+            each.link = link or each.link
+            if src:
+                each.src, each.src_aliases = src, ()
         yield batch
 
 
 def _played(rows: Iterator[Measurement], speed: float | None) -> Iterator[Batch]:
     """A recording is played as if it were happening now, so its own times are left out."""
     start = None
-    for stamp, group in groupby(rows, lambda row: row.time or 0.0):
+    for stamp, group in groupby(rows, time_of):
         start = start or (monotonic(), stamp)
         if speed:
             sleep(max(0.0, start[0] + (stamp - start[1]) / speed - monotonic()))
         while batch := list(islice(group, BATCH)):
-            yield [msgspec.structs.replace(each, time=None) for each in batch]
+            yield list(map(_untimed, batch))
+
+
+def _untimed(row: Measurement) -> Measurement:
+    fields = {name: getattr(row, name) for name in Measurement.__struct_fields__ if name != "time"}
+    return Measurement(**fields)
 
 
 def _decoded(options: Namespace) -> Iterator[Batch]:
+    skipped = 0
     for number, line in enumerate(read_lines(options.file), 1):
         if options.format == "fping":
             if measurement := fping.from_line(line.strip(), options.src):
                 yield [measurement]
         elif line.strip():
-            try:
-                entries = DECODERS[options.format](line.encode())
-            except RejectedError as error:
-                entries = [error]
-            for problem in (each for each in entries if isinstance(each, RejectedError)):
-                if options.file != STANDARD_INPUT:
-                    raise InputError.at(options.file, number, str(problem))
-                print(f"router: skipped input on line {number}: {problem}", file=sys.stderr)
-            if good := [each for each in entries if isinstance(each, Measurement)]:
+            good, problems = sifted(DECODERS[options.format], line.encode())
+            for problem in problems:
+                skipped += 1
+                if options.file == STANDARD_INPUT or skipped <= MOST_WARNINGS_OF_A_FILE:
+                    warn(f"skipped input on line {number}: {problem}")
+            if good:
                 yield good
+    if skipped > MOST_WARNINGS_OF_A_FILE:
+        warn(f"skipped {skipped:,} inputs in all")
 
 
 async def _send(
@@ -120,7 +132,7 @@ async def _send(
             if not (is_live and has_connected) or reader.is_done:
                 raise
             if not reader.is_dropping:
-                print(f"router: no connection to {error}; trying again", file=sys.stderr)
+                warn(f"no connection to {error}; trying again")
             reader.drop()
             await asyncio.sleep(RETRY_SECONDS)
 

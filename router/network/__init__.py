@@ -1,4 +1,4 @@
-"""The network's model and its file formats. Only graph files, arcs and unrolling need NumPy."""
+"""The network's model and its file formats. Only GML, arcs and unrolling need NumPy."""
 
 from router.network.classes import TrafficClass
 from router.network.model import Flow, Input, Link, Network, Node

@@ -7,6 +7,7 @@ import numpy as np
 
 from router.errors import InputError
 from router.network.model import Network
+from router.network.spelling import folded
 from router.protocol.names import LinkKey, NamedPath
 
 NO_ARC = -1
@@ -57,7 +58,10 @@ class Arcs:
         """The arcs between two nodes, named in any way. With no id, all the parallel ones."""
         ends = self.network.node(src) or "", self.network.node(dst) or ""
         parallel = self._between.get(ends, [])
-        return [arc for arc in parallel if link_id in (None, self.keys[arc].id)]
+        exact = [arc for arc in parallel if link_id in (None, self.keys[arc].id)]
+        if exact or not link_id:
+            return exact
+        return [arc for arc in parallel if folded(self.keys[arc].id or "") == folded(link_id)]
 
     def with_ids(self, link_ids: Iterable[str]) -> list[int]:
         return [arc for link_id in link_ids for arc in self._with_id.get(link_id, ())]

@@ -16,6 +16,10 @@ MAX_NESTING = 64
 STANDARD_INPUT = Path("-")
 
 
+class CutShortError(InputError):
+    """All that came before the cut has been read."""
+
+
 @contextmanager
 def file_errors(path: Path) -> Iterator[None]:
     """Turn the ways that reading or writing can fail into messages about the file."""
@@ -25,8 +29,10 @@ def file_errors(path: Path) -> Iterator[None]:
         raise InputError.at(path, None, "not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
         raise InputError.at(path, None, f"nested more than {MAX_NESTING} deep") from None
-    except (EOFError, zlib.error):
-        raise InputError.at(path, None, "the gzip data is cut short or damaged") from None
+    except EOFError:
+        raise CutShortError.at(path, None, "the gzip data is cut short") from None
+    except zlib.error:
+        raise InputError.at(path, None, "the gzip data is damaged") from None
     except OSError as error:
         raise InputError.at(path, None, error.strerror or str(error)) from None
 
@@ -39,7 +45,7 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, longest_line: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """The lines of a text file of any length, gzipped if named so, or of standard input."""
     with file_errors(path):
         if path == STANDARD_INPUT:
@@ -51,9 +57,9 @@ def read_lines(path: Path) -> Iterator[str]:
             file = path.open(encoding="utf-8-sig")
         with file:
             for number in count(1):
-                line = file.readline(MAX_LINE_CHARACTERS + 1)
-                if len(line) > MAX_LINE_CHARACTERS:
-                    cause = f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
+                line = file.readline(longest_line + 1)
+                if len(line) > longest_line:
+                    cause = f"longer than the limit of {longest_line:,} characters"
                     raise InputError.at(path, number, cause)
                 if not line:
                     return

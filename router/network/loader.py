@@ -74,7 +74,7 @@ def _is_containerlab(document: Value) -> bool:
 
 
 def _graph(path: Path, directed: bool | None = None) -> Network:
-    from router.network.graphs import read_graph  # Only this needs NetworkX and NumPy.
+    from router.network.graphs import read_graph  # An agent never needs it.
 
     return read_graph(path, directed)
 

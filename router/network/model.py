@@ -10,9 +10,9 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Any, NamedTuple
-from unicodedata import normalize
 
 from router.network.classes import BUILT_IN_CLASSES, DEFAULT_CLASS, TrafficClass
+from router.network.spelling import folded
 from router.protocol.frames import MOST_LINKS_ON_SHORT_LABELS, PATH_BYTES
 from router.protocol.names import LinkKey, NamedPath, Shard
 
@@ -145,7 +145,7 @@ class Network:
 
     def node(self, name: str) -> str | None:
         """The node with this name or alias, in any letter case that leaves no doubt."""
-        return self._spellings.get(name) or self._spellings.get(_folded(name))
+        return self._spellings.get(name) or self._spellings.get(folded(name))
 
     def directions(self) -> Iterator[tuple[LinkKey, Link]]:
         """Every link, once for each direction that it can be used in."""
@@ -205,17 +205,13 @@ class Network:
     def _spellings(self) -> dict[str, str]:
         exact = {alias: name for name, node in self.nodes.items() for alias in node.aliases}
         exact.update(zip(self.nodes, self.nodes, strict=True))
-        folded = defaultdict(set)
+        alike = defaultdict(set)
         for name, node in exact.items():
-            folded[_folded(name)].add(node)
-        return {name: nodes.pop() for name, nodes in folded.items() if len(nodes) == 1} | exact
+            alike[folded(name)].add(node)
+        return {name: nodes.pop() for name, nodes in alike.items() if len(nodes) == 1} | exact
 
 
 def nodes_of(links: Iterable[Link | LinkKey]) -> dict[str, Node]:
     """The nodes that links name, in order of first mention."""
     names = dict.fromkeys(name for link in links for name in (link.src, link.dst))
     return {name: Node(name) for name in names}
-
-
-def _folded(name: str) -> str:
-    return normalize("NFKC", name).casefold()

@@ -10,6 +10,7 @@ from router.errors import unknown
 from router.network.addresses import AddressPlan, read_address, read_prefixes
 from router.network.document import Value, one_or_more
 from router.network.model import Link, Network, Node, nodes_of
+from router.network.spelling import first_spellings
 from router.protocol.names import LinkKey
 
 MAX_LINKS = 500_000
@@ -27,8 +28,11 @@ def read_links(
         mesh = _mesh(wildcard, node_entries, directed)
         links = {link.key: link for link in mesh.links}
     places: dict[LinkKey, Value] = {}
-    for entry in (each for each in entries if not each.is_word("all")):
-        link = _link(entry, mesh)
+    typed = [(entry, _link(entry, mesh)) for entry in entries if not entry.is_word("all")]
+    names = first_spellings([link.key[:2] for _, link in typed], declared=node_entries)
+    for entry, link in typed:
+        if (names[link.src], names[link.dst]) != (link.src, link.dst):
+            link = replace(link, src=names[link.src], dst=names[link.dst])
         key, opposite = link.key, link.key.reversed()
         if link.src == link.dst:
             continue

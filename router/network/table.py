@@ -13,13 +13,15 @@ from router.network.files import read_lines
 
 SEPARATORS = ",;\t|"
 MAX_LINES_ABOVE_HEADER = 100
+MAX_HEADINGS_SHOWN = 30
 LOOK_AHEAD_ROWS = 50_000
 
 LINK_COLUMNS = {
-    "src": ("src", "source", "from"),
-    "dst": ("dst", "destination", "dest", "target", "to"),
+    "src": ("src", "source", "from", "node1", "nodea", "sitea", "aend"),
+    "dst": ("dst", "destination", "dest", "target", "to", "node2", "nodeb", "siteb", "zend"),
     "link": ("link", "linkid"),
 }
+TIME_HEADINGS = ("time", "timestamp", "datetime", "times", "timeutc", "ts", "epoch", "date")
 
 
 class Row(NamedTuple):
@@ -39,11 +41,17 @@ Columns = Mapping[str, tuple[str, ...]]
 
 
 class Table:
-    def __init__(self, path: Path, columns: Columns, required: Collection[str]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        columns: Columns,
+        required: Collection[str],
+        lines: Iterator[str] | None = None,
+    ) -> None:
         self.path = path
-        lines = read_lines(path)
+        lines = lines or read_lines(path)
         header = self._find_header(lines, columns, required)
-        self.separator = header.separator
+        self.separator, self.columns = header.separator, header.positions.keys()
         self._rows = self._read(lines, header, required)
         self._ahead: deque[Row] = deque()
 
@@ -64,28 +72,30 @@ class Table:
     def _find_header(
         self, lines: Iterator[str], columns: Columns, required: Collection[str]
     ) -> Header:
-        nearest, nearest_line = list(required), None
+        nearest = Header(0, "", [], {})
         for number, line in enumerate(islice(lines, MAX_LINES_ABOVE_HEADER), 1):
             for separator in SEPARATORS:
                 start = line[: csv.field_size_limit()]
                 headings = next(csv.reader([start], delimiter=separator, skipinitialspace=True), [])
-                bare = [re.sub(r"[\W_]", "", heading.casefold()) for heading in headings]
-                found = {
-                    column: present[0]
+                bare = _bare(headings)
+                positions = {
+                    column: bare.index(present[0])
                     for column, spellings in columns.items()
                     if (present := [spelling for spelling in spellings if spelling in bare])
                 }
-                missing = [column for column in required if column not in found]
-                if not missing:
-                    for column, spelling in found.items():
-                        if bare.count(spelling) > 1:
+                header = Header(number, separator, headings, positions)
+                if positions.keys() >= set(required):
+                    for column, position in positions.items():
+                        if bare.count(bare[position]) > 1:
                             raise self.error(number, f"two columns are headed {column}")
-                    positions = {column: bare.index(found[column]) for column in found}
-                    return Header(number, separator, headings, positions)
-                if len(missing) < len(nearest):
-                    nearest, nearest_line = missing, number
-        problem = f"no column {', '.join(nearest)}" if nearest_line else "no header"
-        raise self.error(nearest_line, f"{problem}; the columns needed are {','.join(required)}")
+                    return header
+                nearest = max(nearest, header, key=lambda h: (len(h.positions), len(h.headings)))
+        needed = f"the columns needed are {','.join(required)}"
+        if len(nearest.headings) < 2:
+            raise self.error(None, f"no header; {needed}")
+        missing = ", ".join(column for column in required if column not in nearest.positions)
+        seen = ", ".join(repr(heading[:40]) for heading in nearest.headings[:MAX_HEADINGS_SHOWN])
+        raise self.error(nearest.line, f"no column {missing} among {seen}; {needed}")
 
     def _read(
         self, lines: Iterator[str], header: Header, required: Collection[str]
@@ -97,7 +107,7 @@ class Table:
         try:
             for cells in reader:
                 filled = sum(1 for cell in cells if cell.strip())
-                is_comment = filled and cells[0].startswith("#") and filled < len(required)
+                is_comment = filled and re.match("#" if filled < len(required) else "#+ ", cells[0])
                 if filled and not is_comment and cells != header.headings:
                     if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
                         raise self.error(line, f"{len(cells)} cells, but the header has {width}")
@@ -109,6 +119,27 @@ class Table:
                 line = header.line + reader.line_num + 1
         except csv.Error as error:
             raise self.error(line, f"not valid CSV: {error}") from None
+
+
+def _bare(headings: list[str]) -> list[str]:
+    """In lower case with no punctuation. `src_region` and `dst_region` become `src` and `dst`."""
+    bare = [re.sub(r"[\W_]", "", heading.casefold()) for heading in headings]
+    sources, targets = (_by_noun(bare, LINK_COLUMNS[end]) for end in ("src", "dst"))
+    if "" not in sources and len(nouns := sources.keys() & targets.keys()) == 1:
+        bare[sources[noun := nouns.pop()]] = "src"
+        bare[targets[noun]] = "dst"
+    return bare
+
+
+def _by_noun(bare: list[str], words: Collection[str]) -> dict[str, int]:
+    """The headings that start or end with one of these words, by what is left of them."""
+    return {
+        noun: position
+        for position, heading in enumerate(bare)
+        for word in words
+        for noun in (heading.removeprefix(word), heading.removesuffix(word))
+        if noun != heading
+    }
 
 
 def _tidied(cell: str) -> str:

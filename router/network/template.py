@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections import Counter
 
-from router.network.model import Network
+from router.network.model import Network, nodes_of
+from router.network.spelling import folded
 
 ALL_PAIRS_UP_TO_NODES = 30
 
@@ -23,6 +25,8 @@ def network_file(network: Network, origin: str) -> str:
     for link in network.links:
         id_ = f", id: {_text(link.id)}" if link.id else ""
         lines.append(f"  - {{src: {_text(link.src)}, dst: {_text(link.dst)}{id_}}}")
+    linked = nodes_of(network.links)
+    lines += [f"  # {_text(name)} has no link." for name in network.nodes if name not in linked]
 
     src = network.links[0].src
     farthest = list(network.hops_from(src))[-1]
@@ -37,11 +41,11 @@ def network_file(network: Network, origin: str) -> str:
     else:
         lines += ["# `flows: all` would be every connected pair.", "flows:", f"  {example}"]
 
-    linked = {end for link in network.links for end in (link.src, link.dst)}
+    spellings = Counter(map(folded, linked))  # Nodes that are spelt alike must each be declared.
     aliases = {
         name: list(map(_text, node.aliases))
         for name, node in network.nodes.items()
-        if node.aliases and name in linked
+        if name in linked and (node.aliases or spellings[folded(name)] > 1)
     }
     lines += ["", "# What your probes call each node, if not its name."]
     if aliases:

@@ -10,6 +10,8 @@ MAX_BATCH = 50_000
 MAX_DELAY_MS = 1e12
 MAX_SENT = 10**9
 MAX_PROBE_CHARACTERS = 255
+LEAST_ROUND_SECONDS = 0.03
+"""An urgent measurement ends a round early, but not within this."""
 
 
 class Measurement(Struct, omit_defaults=True, gc=False):
@@ -26,6 +28,9 @@ class Measurement(Struct, omit_defaults=True, gc=False):
     """The spread of their delays."""
     probe: str | None = None
     """Tells apart several probes of one link."""
+    src_aliases: tuple[str, ...] = ()
+    """Other names for `src`, of which the first that the network knows is used in its place."""
+    dst_aliases: tuple[str, ...] = ()
 
 
 class Rejection(StrEnum):
@@ -48,6 +53,13 @@ class RejectedError(ValueError):
     def __init__(self, reason: Rejection, detail: str) -> None:
         super().__init__(detail)
         self.reason = reason
+
+
+def check(measurement: Measurement) -> Measurement:
+    """As `check_figures`, for what is passed on before any router has seen it."""
+    m = measurement
+    check_figures(m.delay_ms, m.loss, m.time, m.sent, m.jitter_ms, m.probe)
+    return measurement
 
 
 def check_figures(

@@ -21,7 +21,7 @@ _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
 _TWO_UNLIKE_DAYS = datetime(2000, 1, 1), datetime(2004, 3, 3)
 SPREADSHEET_DAYS = range(36_526, 73_051)
 """The years 2000 to 2099."""
-NUMBER_COLUMNS = ("delay_ms", "loss", "time", "jitter_ms")
+NUMBER_COLUMNS = ("delay_ms", "loss", "time", "jitter_ms", "heard_at")
 
 
 class Convention:
@@ -62,7 +62,7 @@ class Cells:
         self._separator = table.separator
         self._has_seen_a_fraction = False
         self._decimals = Convention(table, NUMBER_COLUMNS, _decimal_mark)
-        self._dates = Convention(table, ("time", "date"), _date_order)
+        self._dates = Convention(table, ("time", "date", "heard_at"), _date_order)
 
     def number(self, cell: str, line: int) -> float:
         if cell.isdecimal():

@@ -120,6 +120,24 @@ def test_publish_sends_a_trace(daemon, broker, client, trace):
     assert daemon.metric("router_measurements_total") == 60
 
 
+@pytest.mark.parametrize("is_piped", [False, True])
+def test_published_atlas_results_are_matched_by_any_of_their_names(
+    daemon, broker, client, tmp_path, is_piped
+):
+    results = [
+        {"prb_id": 1, "from": "a", "dst_addr": "192.0.2.1", "dst_name": "b", "avg": 4},
+        {"prb_id": 2, "src_addr": "b", "dst_addr": "z", "avg": float("nan")},
+        {"prb_id": 2, "src_addr": "b", "dst_addr": "z", "avg": 6},
+    ]
+    text = "".join(json.dumps(["atlas_result", r | {"timestamp": 1}]) + "\n" for r in results)
+    (file := tmp_path / "results.ndjson").write_text(text)
+    arguments = ("-", "--format", "ripe-atlas") if is_piped else (file,)
+    result = command("publish", *arguments, "--broker", broker.url, input=text)
+    assert (result.returncode, "line 2: delay_ms is nan" in result.stderr) == (0, True)
+    eventually(lambda: client.route()["path"] == ["a", "b", "z"])
+    assert (client.route()["delay_ms"], daemon.metric("router_measurements_total")) == (5, 2)
+
+
 def test_publish_sends_nothing_of_a_bad_trace(broker, trace, keep):
     listener = keep(Client(broker.port, "router/#"))
     trace.write_text(TRACE + "31,a,z,x,fast\n")

@@ -128,6 +128,16 @@ def test_compose_is_valid_and_keeps_to_loopback(tmp_path):
         port.startswith("127.0.0.1:") for each in services.values() for port in each["ports"]
     )
     assert build_parser().parse_args(services["router"]["command"]).username == "router"
+    # A mounted file would stay the old one after an editor replaced it.
+    assert "${NETWORK_DIR:-../topologies}:/etc/router:ro" in services["router"]["volumes"]
+    assert "/etc/router/first.yaml" in run(*line, env={"PATH": os.defpath}).stdout
+
+
+def test_the_manifest_runs_the_image_that_the_dockerfile_says_to_build():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    image = f"{project['name']}:{project['version']}"
+    assert f" -t {image} ." in (DEPLOY / "Dockerfile").read_text()
+    assert f"image: {image}\n" in (DEPLOY / "kubernetes/router.yaml").read_text()
 
 
 @pytest.mark.needs("systemd-analyze")

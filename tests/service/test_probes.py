@@ -2,8 +2,10 @@ import json
 
 import pytest
 
+from router.errors import InputError
 from router.protocol.measurements import Measurement, RejectedError
 from router.service.probes import atlas, fping, telegraf
+from router.service.probes.entries import use_known_names
 from tests.networks import Driven
 
 TAGS = {"host": "a", "url": "z"}
@@ -61,22 +63,45 @@ RESULT = {
         ({"avg": -1, "sent": 0, "rcvd": 0}, None, None),
     ],
 )
-def test_atlas_results_alone_in_an_array_or_by_the_line(figures, delay_ms, loss):
-    one, expected = (
-        json.dumps(RESULT | figures),
-        Measurement(
-            "192.0.2.1",
-            "z",
-            delay_ms,
-            loss,
-            time=5,
-            sent=figures["sent"] or None,
-            probe="7 192.0.2.2",
-        ),
-    )
-    for payload, count in ((one, 1), (f"[{one},{one}]", 2), (f"{one}\n{one}\n", 2)):
-        decoded = atlas.decode(payload.encode(), {"192.0.2.1", "z"}.__contains__)
-        assert decoded == [expected] * count
+def test_atlas_figures(figures, delay_ms, loss):
+    [found] = atlas.decode(json.dumps(RESULT | figures).encode())
+    assert (found.delay_ms, found.loss, found.sent) == (delay_ms, loss, figures["sent"] or None)
+    use_known_names([found], {"192.0.2.1", "z"}.__contains__)
+    assert (found.src, found.dst, found.probe, found.time) == ("192.0.2.1", "z", "7 192.0.2.2", 5)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"fw": 1, "addr": "b", "name": "z", "avg": 30, "sent": 3, "rcvd": 2},
+        {"fw": 4400, "addr": "b", "name": "z", "avg": "30", "sent": "3", "rcvd": "2", "min": None},
+        {"fw": 4460, "type": "ping", "addr": "b", "dst_addr": "b", "dst_name": "z"}
+        | {"result": [{"rtt": 20}, {"rtt": 90, "dup": 1}, {"error": "sendto"}, {"rtt": 40}]},
+    ],
+)
+def test_atlas_pings_from_each_firmware(fields):
+    found = atlas.from_result({"prb_id": 7, **fields})
+    assert (found.dst, found.dst_aliases, found.delay_ms, found.sent) == ("b", ("z",), 15, 3)
+    assert found.loss == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"fw": 1, "result": "traceroute to 192.0.2.2"},
+        {"fw": 4400, "name": "z", "result": {"rt": 3.1}},
+        {"fw": 5020, "type": "ntp", "result": [{"rtt": 0.03}]},
+        {"type": "connection", "event": "disconnect"},
+    ],
+)
+def test_other_kinds_of_atlas_result_are_passed_over(fields):
+    assert atlas.decode(json.dumps(RESULT | fields).encode()) == []
+
+
+def test_fping_without_times_is_asked_for_them():
+    assert fping.from_line("z is alive (8.0 ms)", "a").delay_ms == 4
+    with pytest.raises(InputError, match="with -e"):
+        fping.from_line("z is alive", "a")
 
 
 @pytest.mark.parametrize(
@@ -122,4 +147,4 @@ def test_telegraf_counts_packets_and_partial_loss_is_no_outage():
 
 def test_atlas_gives_a_spread_from_its_least_and_greatest_round_trips():
     figures = {"avg": 30, "min": 26, "max": 34, "sent": 4, "rcvd": 4}
-    assert atlas.from_result(RESULT | figures, bool).jitter_ms == 2
+    assert atlas.from_result(RESULT | figures).jitter_ms == 2

@@ -7,7 +7,10 @@ import pytest
 
 from router.errors import InputError
 from router.protocol.measurements import Measurement
-from router.sim.trace import Recording, writing_trace
+from router.service.probes import atlas
+from router.sim.inferred import network_seen_in
+from router.sim.recording import Recording
+from router.sim.trace import writing_trace
 
 HEADER = "time,src,dst,delay_ms\n"
 FIRST, SECOND = 1_798_718_400, 1_798_718_401  # Noon on 2026-12-31.
@@ -99,23 +102,88 @@ def test_what_is_ambiguous_or_wrong_is_refused_by_line(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize("joined", ["{}\n{}\n", "[\n{},\n{}]"])
-def test_atlas_files(read, joined):
-    results = (
-        json.dumps({"prb_id": 7, "dst_addr": "b", "avg": avg, "timestamp": time})
-        for avg, time in ((-1, 240), (30, 0))
-    )
-    assert read(joined.format(*results), "results.json") == [
-        Measurement("7", "b", 15, time=0, probe="7 b"),
-        Measurement("7", "b", None, time=240, probe="7 b"),
+RESULTS = [
+    {"prb_id": 7, "dst_addr": "b", "avg": avg, "result": [{"x": "*"}], "timestamp": time}
+    for avg, time in ((-1, 240), (30, 0))
+]
+LINES = [json.dumps(result) + "\n" for result in RESULTS]
+PINGS = [
+    Measurement("7", "b", 15, time=0, probe="7 b"),
+    Measurement("7", "b", None, time=240, probe="7 b"),
+]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "".join(LINES),
+        json.dumps(RESULTS),
+        "\ufeff" + json.dumps(RESULTS, indent=2).replace("\n", "\r\n"),
+        "[\n" + ",".join(LINES).replace("\n,", ",\n") + "]",
+        "\n".join(json.dumps(result, indent=2) for result in RESULTS),
+        "\n".join(json.dumps([result]) for result in RESULTS),
+        json.dumps({"7": RESULTS}),
+        '["atlas_subscribed",{"msm":1}]\n'
+        + "\n".join(json.dumps(["atlas_result", result]) for result in RESULTS),
+    ],
+    ids=range(8),
+)
+def test_atlas_results_in_every_layout_as_a_file_and_live(read, content):
+    assert read(content, "results.json") == PINGS
+    assert read(gzip.compress(content.encode()), "results.json.gz") == PINGS
+    assert atlas.decode(content.encode()) == PINGS[::-1]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        '{"prb_id": 7, "dst_ad',
+        '{"prb_id": 7, "avg": 3, "timestamp": 1}',
+        '{"prb_id": 7, "dst_addr": "b", "avg": 3}',
+        '{"prb_id": 7, "dst_addr": "b", "avg": NaN, "timestamp": 1}',
+        '{"prb_id": 7, "dst_addr": "b", "avg": "fast", "timestamp": 1}',
+        '["atlas_error", {"detail": "too slow"}]',
+        '{"a":' * 5000,
+        "null",
+    ],
+    ids=range(8),
+)
+def test_an_odd_atlas_result_is_reported_and_spoils_no_other(tmp_path, odd):
+    (tmp_path / "results.txt").write_text(f"{LINES[0]}{odd}\n{LINES[1]}")
+    recording = Recording(tmp_path / "results.txt")
+    assert list(recording) == PINGS
+    assert "skipped 1 of 3 results; the first, on line 2: " in recording.warning
+
+
+def test_an_atlas_download_that_was_cut_off_keeps_its_whole_results(read):
+    assert read(json.dumps(RESULTS * 2)[:-40], "results.json") == [*PINGS, PINGS[1]]
+    with pytest.raises(InputError, match="no ping results; line 1: not valid JSON"):
+        read("<html>", "results.json")
+
+
+def test_a_probe_that_is_also_pinged_is_one_node(read):
+    results = [
+        {"prb_id": k, "from": f"192.0.2.{k}", "src_addr": "10.0.0.2", "dst_addr": f"192.0.2.{to}"}
+        | {"dst_name": f"anchor-{to}", "avg": 3, "timestamp": 1}
+        for k, to in ((1, 2), (2, 1), (2, 3))
     ]
+    network = network_seen_in(read(json.dumps(results), "results.json"))
+    assert [link.key[:2] for link in network.links] == [("1", "2"), ("2", "192.0.2.3")]
+    assert set(network.nodes["1"].aliases) == {"192.0.2.1", "anchor-1"}
+
+
+def test_a_trace_in_mixed_case_shows_each_link_once(read):
+    rows = read("time,src,dst,link,delay_ms\n1,a,b,x,1\n1,B,A,X,1\n")
+    assert [link.key for link in network_seen_in(rows).links] == [("a", "b", "x")]
 
 
 def test_a_written_trace_holds_no_formula_and_reads_back_the_same(tmp_path):
     rows = [Measurement("=1+1", "'@x", 2.5, 0.5, "-a,b", 7.0, 4, 1.5, "=probe")]
+    rows.append(Measurement("007", "6012", 1, link="1/2", time=8))
     with writing_trace(tmp_path / "out.csv") as write:
         write(rows)
     assert "7.0,'=1+1,''@x,\"'-a,b\"" in (tmp_path / "out.csv").read_text()
+    assert "8,'007,6012,'1/2" in (tmp_path / "out.csv").read_text()
     assert list(Recording(tmp_path / "out.csv")) == rows
 
 

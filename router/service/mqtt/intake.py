@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
-from functools import lru_cache, partial
+from functools import lru_cache
 
 from router.engine.router import Router
 from router.protocol.measurements import Measurement, RejectedError, Rejection
-from router.protocol.topics import Topics, matches
+from router.protocol.topics import Topics
 from router.service.logs import ThrottledLog
-from router.service.probes import DECODERS, Decoder, atlas
+from router.service.probes import Decoder, decoder_for, input_filters
+from router.service.probes.entries import use_known_names
 
 UNKNOWN_HOSTS_KEPT = 100
 
@@ -29,9 +30,7 @@ class Intake:
         self.unknown.clear()
 
     def topic_filters(self) -> set[str]:
-        native = self._topics.every("measurements")
-        inputs = (each.topic for each in self._router.network.inputs)
-        return {native, *(topic for topic in inputs if not matches(native, topic))}
+        return input_filters(self._topics, self._router.network.inputs)
 
     def take(self, topic: str, payload: bytes, received: float) -> None:
         if (decode := self._decoder_for(topic)) is None:
@@ -45,6 +44,7 @@ class Intake:
         if len(batch) < len(entries):
             for unreadable in (each for each in entries if isinstance(each, RejectedError)):
                 self.reject(unreadable.reason, topic, unreadable)
+        use_known_names(batch, self._router.network.node)
         refused = self._router.observe_all(batch, received)
         self.accepted += len(batch) - len(refused)
         for each, refusal in refused:
@@ -65,13 +65,4 @@ class Intake:
                 del self.unknown[next(iter(self.unknown))]
 
     def _find_decoder(self, topic: str) -> Decoder | None:
-        network = self._router.network
-        for each in network.inputs:
-            if matches(each.topic, topic):
-                is_atlas = each.format == "ripe-atlas"
-                return (
-                    partial(atlas.decode, is_known=network.node)
-                    if is_atlas
-                    else DECODERS[each.format]
-                )
-        return DECODERS["json"] if matches(self._topics.every("measurements"), topic) else None
+        return decoder_for(topic, self._topics, self._router.network.inputs)

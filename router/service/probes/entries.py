@@ -1,7 +1,7 @@
 """What the decoders share: limits, batches in which a bad entry spoils no other, pings, times."""
 
 import json
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from math import sqrt
 from typing import Any, TypeVar
 
@@ -38,6 +38,14 @@ def each(batch: Sequence[Raw], convert: Callable[[Raw], Measurement | None]) -> 
         except (ValueError, OverflowError) as error:
             entries.append(RejectedError(Rejection.MALFORMED, str(error)[:200]))
     return entries
+
+
+def use_known_names(batch: Iterable[Measurement], is_known: Callable[[str], object]) -> None:
+    """Name each end that has aliases by the first of its names that `is_known`."""
+    for m in batch:
+        if m.src_aliases or m.dst_aliases:
+            m.src = next(filter(is_known, (m.src, *m.src_aliases)), m.src)
+            m.dst = next(filter(is_known, (m.dst, *m.dst_aliases)), m.dst)
 
 
 def ping(

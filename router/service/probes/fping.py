@@ -3,6 +3,7 @@
 import re
 from statistics import fmean
 
+from router.errors import InputError
 from router.protocol.measurements import Measurement
 from router.service.probes.entries import ping, spread_from_range
 
@@ -15,10 +16,13 @@ _SUMMARY = re.compile(
 _LIST = re.compile(rf"{_TARGET}:(?P<replies>(?: +(?:-|{_NUMBER}))++) *$")
 _REPLY = re.compile(rf"{_TARGET}: \[\d+\], (?:\d+ bytes, (?P<ms>{_NUMBER}) ms|timed out)")
 _VERDICT = re.compile(rf"{_TARGET}is (?:alive \((?P<ms>{_NUMBER}) ms\)|unreachable)")
+_UNTIMED = re.compile(rf"{_TARGET}is alive(?! \({_NUMBER} ms)")
 
 
 def from_line(line: str, src: str) -> Measurement | None:
     """None for a line with no result, such as a time or a notice of an ICMP error."""
+    if _UNTIMED.match(line):  # Its failures alone would be read, and no link would come back.
+        raise InputError("fping says `is alive` with no time; run it with -e, or with -l -Q 1")
     if found := _SUMMARY.match(line):
         sent, got = int(found["sent"]), int(found["got"])
         if not (found["ms"] and got):

@@ -1,0 +1,115 @@
+"""A trace or a file of RIPE Atlas results, in time order and cut into rounds."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from math import floor, inf
+from pathlib import Path
+from typing import NamedTuple
+
+from router.errors import InputError
+from router.network.files import MAX_FILE_BYTES, STANDARD_INPUT, read_lines
+from router.protocol.measurements import LEAST_ROUND_SECONDS, Measurement, RejectedError, check
+from router.service.probes import atlas
+from router.sim.trace import Heard, read_trace
+
+ATLAS_SUFFIXES = (".json", ".ndjson", ".jsonl")
+MAX_ROWS_TO_SORT = 20_000_000
+
+
+class Round(NamedTuple):
+    time: float
+    measurements: list[Measurement]
+
+
+class Recording:
+    """A file that has been checked from end to end, and can be played any number of times."""
+
+    def __init__(self, path: Path, is_atlas: bool = False) -> None:
+        if not path.is_file() and (path.exists() or path == STANDARD_INPUT):
+            raise InputError.at(path, None, "a recording is read twice, so it must be a plain file")
+        self._path, self._is_atlas = path, is_atlas or looks_like_atlas(path)
+        self.rows, self._in_order, self.start, self.end = 0, True, inf, -inf
+        self._odd_results, self._first_odd = 0, ""
+        for entry in self._entries():
+            if isinstance(entry, str):
+                self._odd_results, self._first_odd = self._odd_results + 1, self._first_odd or entry
+                continue
+            self.rows, time = self.rows + 1, time_of(entry)
+            self._in_order &= time >= self.end
+            self.start, self.end = min(self.start, time), max(self.end, time)
+        if not self.rows:
+            cause = "it holds no " + ("ping results" if self._is_atlas else "measurements")
+            raise InputError.at(path, None, "; ".join(filter(None, [cause, self._first_odd])))
+        if not self._in_order and self.rows > MAX_ROWS_TO_SORT:
+            cause = f"out of order and over {MAX_ROWS_TO_SORT:,} rows long; sort it by time"
+            raise InputError.at(path, None, cause)
+
+    @property
+    def warning(self) -> str | None:
+        """About the results that could not be read."""
+        count = f"{self._odd_results:,} of {self.rows + self._odd_results:,}"
+        message = f"{self._path}: skipped {count} results; the first, on {self._first_odd}"
+        return message if self._odd_results else None
+
+    def __iter__(self) -> Iterator[Measurement]:
+        rows = (entry for entry in self._entries() if not isinstance(entry, str))
+        return rows if self._in_order else iter(sorted(rows, key=time_of))
+
+    def rounds(self, interval: float) -> Iterator[Round]:
+        """Those that hold a measurement."""
+        for is_live, rows in groupby(self, lambda row: isinstance(row, Heard)):
+            yield from (_as_lived if is_live else self._from_the_start)(rows, interval)
+
+    def _from_the_start(self, rows: Iterator[Measurement], interval: float) -> Iterator[Round]:
+        def round_number(row: Measurement) -> int:
+            return floor((time_of(row) - self.start) / interval + 1e-3)
+
+        for _, group in groupby(rows, round_number):
+            measurements = list(group)
+            yield Round(time_of(measurements[-1]), measurements)
+
+    def _entries(self) -> Iterator[Measurement | str]:
+        return _read_atlas(self._path) if self._is_atlas else read_trace(self._path)
+
+
+def looks_like_atlas(path: Path) -> bool:
+    """By its name, or else by how it starts: Atlas calls one result to a line `txt`."""
+    if path.name.lower().removesuffix(".gz").endswith(ATLAS_SUFFIXES):
+        return True
+    lines = read_lines(path, MAX_FILE_BYTES) if path.is_file() else ()
+    start = next(filter(str.strip, lines), "")
+    return start.lstrip().startswith(('{"', "[{", '["atlas_'))
+
+
+def time_of(row: Measurement) -> float:
+    return row.received if isinstance(row, Heard) else row.time or 0.0
+
+
+def _as_lived(rows: Iterator[Measurement], interval: float) -> Iterator[Round]:
+    """As a daemon closes them: on multiples of the interval, or early for an urgent message."""
+    opened, end, batch = -inf, inf, list[Measurement]()
+    for row in rows:
+        if (received := time_of(row)) > end:
+            yield Round(end, batch)
+            opened, batch = end, []
+        if not batch:
+            number = floor(received / interval)
+            opened, end = max(opened, number * interval), (number + 1) * interval
+        if isinstance(row, Heard) and row.is_urgent:
+            end = min(end, max(received, opened + LEAST_ROUND_SECONDS))
+        batch.append(row)
+    yield Round(end, batch)
+
+
+def _read_atlas(path: Path) -> Iterator[Measurement | str]:
+    """Each result, or why it cannot be read."""
+    try:
+        for line, entry in atlas.entries(read_lines(path, MAX_FILE_BYTES)):
+            try:
+                if isinstance(entry, RejectedError):
+                    raise entry
+                yield f"line {line}: it has no timestamp" if entry.time is None else check(entry)
+            except RejectedError as error:
+                yield f"line {line}: {error}"
+    except RejectedError as error:
+        raise InputError.at(path, None, str(error)) from None
