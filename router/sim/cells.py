@@ -60,7 +60,7 @@ class Cells:
 
     def __init__(self, table: Table) -> None:
         self._separator = table.separator
-        self._has_seen_a_fraction = False
+        self._has_seen_a_long_fraction = False
         self._decimals = Convention(table, NUMBER_COLUMNS, _decimal_mark)
         self._dates = Convention(table, ("time", "date", "heard_at"), _date_order)
 
@@ -96,10 +96,10 @@ class Cells:
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     def _seconds(self, stamp: float) -> float:
-        if not self._has_seen_a_fraction and stamp % 1:
-            self._has_seen_a_fraction = True
+        if not self._has_seen_a_long_fraction and round(stamp, 5) != stamp:
+            self._has_seen_a_long_fraction = True
             is_whole_seconds = abs(stamp * 86_400 - round(stamp * 86_400)) < 1e-3
-            if int(stamp) in SPREADSHEET_DAYS and is_whole_seconds and round(stamp, 5) != stamp:
+            if int(stamp) in SPREADSHEET_DAYS and is_whole_seconds:
                 raise ValueError("it looks like a spreadsheet's count of days; format it as a date")
         return epoch_seconds(stamp)
 

@@ -88,7 +88,7 @@ def test_other_rows_settle_whether_the_day_is_first(read):
         (HEADER + "10:00:00,a,b,1", "line 2: .*no full date"),
         (HEADER + "2026-12-31 10:00 XYZ,a,b,1", "line 2: .*not a time"),
         (HEADER + "1.79872E+09,a,b,1", "line 2: .*rounded"),
-        (HEADER + "46386,a,b,1\n46386.0000115741,a,b,1", "line 3: .*count of days"),
+        (HEADER + "46386.5,a,b,1\n46386.5000115741,a,b,1", "line 3: .*count of days"),
         (HEADER + "1,a,b,-1", "line 2: .*negative"),
         (HEADER + "1,a,b,fast", "line 2: delay_ms is 'fast'"),
         (HEADER + '1,"a,b,1\n2,a",b,1', "line 2: a quote is not closed"),

@@ -28,26 +28,27 @@ def read(path: Path) -> Listing:
 
     is_netjson = data.get("type") == "NetworkGraph"
     is_one_way = msgspec.convert(data.get("directed") or False, bool, strict=False)
-    ends = [link[end] for link in links for end in ("source", "target")]
+    ends = [_id(link[end]) for link in links for end in ("source", "target")]
     if not is_netjson and _are_positions(ends, ids, data):
-        ends = [ids[end] for end in ends]
+        ends = [ids[int(end)] for end in ends]
     for link, src, dst in zip(links, ends[::2], ends[1::2], strict=True):
         named_key = link["key"] if isinstance(link.get("key"), str) else None
         link_id = text_of(link.get("id", named_key))
-        listing.edges.append(Edge(_id(src), _id(dst), link_id, None if is_netjson else is_one_way))
+        listing.edges.append(Edge(src, dst, link_id, None if is_netjson else is_one_way))
     return listing
 
 
 def _id(value: object) -> str:
     """D3 replaces a link's end by the node itself, and NetworkX writes a tuple as a list."""
     value = value["id"] if isinstance(value, dict) else value
+    value = int(value) if isinstance(value, float) and value.is_integer() else value
     return str(tuple(value) if isinstance(value, list) else value)
 
 
-def _are_positions(ends: list[object], ids: list[str], data: dict[str, Any]) -> bool:
+def _are_positions(ends: list[str], ids: list[str], data: dict[str, Any]) -> bool:
     """NetworkX 1 and D3 3 count along the list of nodes. The former wrote `graph` as a list."""
-    could_be = all(type(end) is int and 0 <= end < len(ids) for end in ends)
-    return could_be and (isinstance(data.get("graph"), list) or not {*map(str, ends)} <= {*ids})
+    could_be = {*ends} <= {*map(str, range(len(ids)))}
+    return could_be and (isinstance(data.get("graph"), list) or not {*ends} <= {*ids})
 
 
 def _refusing_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

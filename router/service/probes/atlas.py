@@ -13,7 +13,14 @@ import msgspec
 
 from router.protocol.measurements import MAX_BATCH, Measurement, RejectedError, Rejection
 from router.service.probes import json_stream
-from router.service.probes.entries import Entry, check_length, each, ping, spread_from_range
+from router.service.probes.entries import (
+    Entry,
+    check_length,
+    each,
+    epoch_seconds,
+    ping,
+    spread_from_range,
+)
 
 
 class Ping(msgspec.Struct, rename={"public_address": "from"}):
@@ -79,7 +86,7 @@ def from_result(raw: object) -> Measurement | None:
         sent=result.sent,
         spread_ms=spread_from_range(result.min or -1, result.max or -1, result.rcvd or 0),
         probe=f"{src} {dst}",
-        time=result.timestamp,
+        time=result.timestamp and epoch_seconds(result.timestamp),
     )
     measurement.src_aliases, measurement.dst_aliases = tuple(src_aliases), tuple(dst_aliases)
     return measurement
