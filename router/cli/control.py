@@ -18,7 +18,7 @@ ACK_SECONDS = 5.0
 
 
 def send(options: Namespace) -> None:
-    command = _command(options)
+    command = command_from(options)
     try:
         acks = asyncio.run(_exchange(broker_from(options), Topics(options.prefix), command))
     except BrokerError as error:
@@ -36,7 +36,7 @@ def send(options: Namespace) -> None:
         print(f"no answer from {missing} of the shards; each will follow when it is back")
 
 
-def _command(options: Namespace) -> Command:
+def command_from(options: Namespace) -> Command:
     command = Command(
         options.command, expires_in=getattr(options, "expires_in", None), id=secrets.token_hex(8)
     )

@@ -160,7 +160,16 @@ def _add_order(parser: ArgumentParser, action: str) -> None:
     else:
         parser.add_argument("flow", metavar="FLOW")
     if action == "drain":
-        parser.add_argument("--dry-run", action="store_true", help="only say what it would do")
+        trial = parser.add_argument_group("dry run")
+        trial.add_argument(
+            "--dry-run",
+            action="store_const",
+            dest="handler",
+            const=("whatif", "dry_run"),
+            help="only say what it would do, by asking the daemon at --listen",
+        )
+        trial.add_argument("--limit", type=_natural, default=20, metavar="N", help="flows to list")
+        trial.add_argument("--json", action="store_true", help="print JSON")
         _add_listen(parser, "where the daemon listens")
     if action == "pin":
         parser.add_argument("path", nargs="*", metavar="NODE", help="default: the present path")

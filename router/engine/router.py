@@ -246,6 +246,7 @@ class Router:
             prices=self._prices,
             published=self._table.published(),
             played=self._chooser.in_play(self._prices.access),
+            calm_rows=self._chooser.calm_rows(),
             moves=self._table.log.past(),
             learners=self._chooser.learner_names,
             guarded=self._chooser.guarded(),

@@ -34,6 +34,8 @@ class Snapshot:
     prices: Prices
     published: Published
     played: Played
+    calm_rows: Ints
+    """What each flow would fall back on, were its pin or its learner's paths to die."""
     moves: PastMoves
     learners: tuple[str, ...]
     guarded: frozenset[int]

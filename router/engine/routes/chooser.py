@@ -72,6 +72,9 @@ class Chooser:
         weights = {flow: learner.weights for flow, learner in learners.items()}
         return Played(rows, weights, self._pinned, access)
 
+    def calm_rows(self) -> Ints:
+        return self._calm.rows()
+
     def weights_of(self, flow: int) -> dict[int, Weights]:
         """The flow with its exact weights, if it is following a learner."""
         learner = self._learners.by_flow.get(flow)

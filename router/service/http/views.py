@@ -14,6 +14,7 @@ from router.engine.routes.changes import OK
 from router.errors import InputError, unknown
 from router.protocol.names import NamedPath
 from router.protocol.routes import RouteChange
+from router.service.http.whatif import answer
 from router.service.status import Status
 
 DEFAULT_LIMIT = 100
@@ -95,6 +96,10 @@ def flow(daemon: Status, query: Query) -> object:
     return {"explanation": explain(engine, name), "history": history}
 
 
+def whatif(daemon: Status, query: Query) -> object:
+    return answer(daemon, query, _limit(query))
+
+
 def _reroute(move: RouteChange) -> dict[str, object]:
     paths = {"before": move.before or NO_PATH, "after": move.after or NO_PATH}
     return msgspec.structs.asdict(move) | paths | {"cause": move.cause, "as_of": move.time}
@@ -108,5 +113,5 @@ def _limit(query: Query) -> int:
 
 
 VIEWS: dict[str, Callable[[Status, Query], object]] = {
-    f"/api/{view.__name__}": view for view in (status, flows, links, graph, flow)
+    f"/api/{view.__name__}": view for view in (status, flows, links, graph, flow, whatif)
 }

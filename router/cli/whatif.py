@@ -1,0 +1,121 @@
+"""`router whatif` and `router drain --dry-run`."""
+
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+
+import msgspec
+
+from router.cli.ask import _get as get
+from router.cli.control import command_from
+from router.cli.display import figure, print_table
+from router.errors import InputError
+from router.protocol.names import NamedPath, path_text
+from router.protocol.whatif import Effect, Outlook, Ranking, Target, WeakPoint
+
+WOULD = {
+    Effect.NO_ROUTE: "be left with no route",
+    Effect.UNCONFIRMED: "move onto a silent link",
+    Effect.LAST_RESORT: "land on a last resort",
+    Effect.SLOWER: "move and slow down",
+    Effect.MOVED: "move and be no slower",
+}
+
+
+def whatif(options: Namespace) -> None:
+    match options.nodes, options.link:
+        case [src, dst], [[link]]:  # As `drain` reads it.
+            targets = [Target(src=src, dst=dst, link=link)]
+        case [], links:
+            targets = list(map(_link, links))
+        case [node], links:
+            targets = [Target(node), *map(_link, links)]
+        case [src, dst], links:
+            targets = list(map(_link, [[src, dst], *links]))
+        case _:
+            raise InputError(
+                "whatif takes a node or a link's two ends; add more by --node or --link"
+            )
+    _ask(options, "fail", [*targets, *map(Target, options.node)])
+
+
+def dry_run(options: Namespace) -> None:
+    drain = command_from(options)
+    _ask(options, "drain", [Target(drain.node, drain.src, drain.dst, drain.link)])
+
+
+def _link(words: Sequence[str]) -> Target:
+    if len(words) > 3:
+        raise InputError("--link takes a link's id, or its two ends and perhaps its id")
+    return Target(None, *words) if words[1:] else Target(link=words[0])
+
+
+def _ask(options: Namespace, action: str, targets: list[Target]) -> None:
+    listed = msgspec.json.encode(targets).decode()
+    reply = get(options, "whatif", action=action, targets=listed, limit=options.limit)
+    if options.json:
+        print(json.dumps(reply))
+        return
+    if targets:
+        what = " and ".join(map(str, targets))
+        premise = f"If {what} failed" if action == "fail" else f"With {what} drained"
+        _print_outlook(premise, msgspec.convert(reply, Outlook))
+    else:
+        _print_ranking(msgspec.convert(reply, Ranking))
+    if not reply["shard"].endswith("/1"):
+        print(f"\nThese are the flows of shard {reply['shard']}. Ask the others too, by --listen.")
+
+
+def _print_outlook(premise: str, outlook: Outlook) -> None:
+    if not outlook.total:
+        print(f"{premise}, no route would change.")
+        return
+    print(f"{premise}:")
+    for effect, count in outlook.effects.items():
+        if count:
+            print(f"  {count:,} flow{'s' * (count > 1)} would {WOULD[effect]}")
+    rows = (
+        [
+            each.flow + f" ({each.share:.0%} of it)" * (each.share < 1),
+            each.effect.replace("_", " ") + ", as it ends there" * each.ends_there,
+            *map(figure, (each.delay_before_ms, each.delay_after_ms)),
+            *map(_path, (each.before, each.after)),
+        ]
+        for each in outlook.flows
+    )
+    print()
+    print_table(("flow", "effect", "now ms", "then ms", "path now", "path then"), rows, range(2, 4))
+    if outlook.total > len(outlook.flows):
+        print(f"\nThese are the worst {len(outlook.flows):,} of {outlook.total:,}; see --limit.")
+
+
+def _print_ranking(ranking: Ranking) -> None:
+    if not ranking.total:
+        print("No flow has a route yet.")
+        return
+    count = f"{ranking.single_points:,}" if ranking.single_points else "None"
+    print(f"{count} of the {ranking.total:,} links and relays in use would strand a flow.\n")
+    effects = list(Effect)
+    if not any(point.effects[Effect.UNCONFIRMED] for point in ranking.failures):
+        effects.remove(Effect.UNCONFIRMED)
+    rows = (
+        [
+            _name(point),
+            *(f"{point.effects[effect]:,}" for effect in effects),
+            figure(point.added_ms),
+            point.worst_flow,
+        ]
+        for point in ranking.failures
+    )
+    headings = "failure", *(e.replace("_", " ") for e in effects), "added ms", "worst flow"
+    print_table(headings, rows, range(1, len(effects) + 2))
+    print("\nThe figures count flows, other than those that start or end at a failed node.")
+
+
+def _name(point: WeakPoint) -> str:
+    link = point.link
+    return str(Target(None, link.src, link.dst, link.id) if link else Target(point.node))
+
+
+def _path(way: NamedPath | None) -> str:
+    return path_text(way.path, way.links) if way else "-"

@@ -1,0 +1,25 @@
+"""`/api/whatif`."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from router.engine.whatif import if_drained, if_failed, weak_points
+from router.errors import InputError
+from router.protocol.whatif import Target
+from router.service.status import Status
+
+
+def answer(daemon: Status, query: Mapping[str, str], limit: int) -> object:
+    """For the target that the query names and those in `targets`; with none, the ranking."""
+    try:
+        targets = msgspec.json.decode(query.get("targets", "[]"), type=list[Target])
+    except msgspec.DecodeError as error:
+        raise InputError(f"targets must be a JSON list of nodes and links: {error}") from None
+    if named := {name: query[name] for name in Target.__struct_fields__ if name in query}:
+        targets.append(Target(**named))
+    if (action := query.get("action", "fail")) not in ("fail", "drain"):
+        raise InputError("action must be fail or drain")
+    foresee = if_drained if action == "drain" else if_failed
+    found = foresee(daemon.engine, targets, limit) if targets else weak_points(daemon.engine, limit)
+    return {"shard": str(daemon.shard), **msgspec.structs.asdict(found)}
