@@ -39,7 +39,11 @@ def main() -> None:
     header("Question", "CPU time", "Over SciPy's all-pairs Dijkstra for each failure")
     for question, failures, call in (
         ("The worst node fails", 1, lambda: if_failed(snapshot, [busiest], ROWS)),
-        (f"The worst {ROWS} of {ranking.total:,}", ranking.total, lambda: weak_points(snapshot, ROWS)),
+        (
+            f"The worst {ROWS} of {ranking.total:,}",
+            ranking.total,
+            lambda: weak_points(snapshot, ROWS),
+        ),
         ("All of them, ranked", ranking.total, lambda: weak_points(snapshot, ranking.total)),
     ):
         ours, peer = cpu_seconds(call), failures * cpu_seconds(lambda: dijkstra(matrix))
