@@ -4,8 +4,9 @@ from contextlib import ExitStack
 import pytest
 
 from lab.namespaces import can_make_namespaces
-from tests.rig import Broker, Client, Daemon, eventually, program
+from tests.rig import IS_RABBITMQ, Client, Daemon, eventually, program, some_broker
 
+HEARD = "routes/#", "status/#", "acks", "orders/+"
 NETWORK = """
 interval: 0.05
 links:
@@ -20,6 +21,7 @@ flows:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*programs): skipped without them, except in CI")
+    config.addinivalue_line("markers", "only_mosquitto(why): skipped under another broker")
     config.addinivalue_line("markers", "namespaces: skipped without the privilege, except in CI")
 
 
@@ -27,6 +29,8 @@ def pytest_runtest_setup(item):
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     if item.get_closest_marker("namespaces") and not can_make_namespaces():
         give_up("making network namespaces takes root, iproute2 and /dev/net/tun")
+    if IS_RABBITMQ and (mark := item.get_closest_marker("only_mosquitto")):
+        pytest.skip(mark.args[0])
     for mark in item.iter_markers("needs"):
         if missing := [name for name in mark.args if not program(name)]:
             give_up(f"not installed: {missing}")
@@ -41,7 +45,7 @@ def keep():
 
 @pytest.fixture
 def broker(tmp_path, keep):
-    return keep(Broker(tmp_path)).start()
+    return keep(some_broker(tmp_path)).start()
 
 
 @pytest.fixture
@@ -53,7 +57,7 @@ def network_file(tmp_path):
 
 @pytest.fixture
 def client(broker, keep):
-    return keep(Client(broker.port, "router/routes/#", "router/status/#", "router/acks"))
+    return keep(Client(broker.port, *(f"router/{each}" for each in HEARD)))
 
 
 @pytest.fixture

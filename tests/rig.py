@@ -19,6 +19,16 @@ from router.sim.embedded import free_port
 
 ROOT = Path(__file__).parent.parent
 ROUTER = [sys.executable, "-m", "router"]
+OTHER_BROKER = os.environ.get("ROUTER_TEST_BROKER", "")
+"""The path of a `mosquitto` or a `rabbitmq-server` to test with, at its default limits."""
+IS_RABBITMQ = "rabbitmq" in Path(OTHER_BROKER).name
+SKEWED = """
+import sys, time
+true_time, lead = time.time, float(sys.argv.pop(1))
+time.time = lambda: true_time() + lead
+from router.cli import main
+sys.exit(main())
+"""
 EMBEDDED = """
 import asyncio, sys
 from router.sim.embedded import embedded_broker
@@ -101,11 +111,12 @@ class Broker(Process):
         self.url = f"mqtt://127.0.0.1:{self.port}"
         config = folder / f"mosquitto-{self.port}.conf"
         listener = "" if "listener" in settings else f"listener {self.port} 127.0.0.1"
-        tuning = "" if listener == "" else "set_tcp_nodelay true\nmax_queued_messages 50000"
+        is_tuned = listener and not OTHER_BROKER
+        tuning = "set_tcp_nodelay true\nmax_queued_messages 50000" if is_tuned else ""
         config.write_text(f"user {getpass.getuser()}\n{tuning}\n{listener}\n{settings}\n")
         line = [sys.executable, "-c", EMBEDDED, self.port]
-        if program("mosquitto"):
-            line = [program("mosquitto"), "-c", config]
+        if mosquitto := (not IS_RABBITMQ and OTHER_BROKER) or program("mosquitto"):
+            line = [mosquitto, "-c", config]
         super().__init__(line, config.with_suffix(".log"))
 
     def start(self):
@@ -114,13 +125,63 @@ class Broker(Process):
         return self
 
 
+class RabbitMQ(Process):
+    """A node with the MQTT plugin alone, which forgets everything when it stops."""
+
+    def __init__(self, folder):
+        self.port, self.folder = free_port(), folder / "rabbitmq"
+        self.url = f"mqtt://127.0.0.1:{self.port}"
+        super().__init__([OTHER_BROKER], folder / "rabbitmq.log", start_new_session=True)
+
+    def start(self):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        settings = f"listeners.tcp = none\nmqtt.listeners.tcp.1 = 127.0.0.1:{self.port}\n"
+        (self.folder / "rabbitmq.conf").write_text(settings)
+        (self.folder / "plugins").write_text("[rabbitmq_mqtt].")
+        programs, names_port = Path(OTHER_BROKER).parent, str(free_port())
+        self.options["env"] = {
+            "PATH": f"{programs}:{os.environ['PATH']}",
+            "HOME": str(self.folder),
+            "LANG": "C.UTF-8",
+            "ERL_EPMD_ADDRESS": "127.0.0.1",
+            "ERL_EPMD_PORT": names_port,
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_DIST_PORT": str(free_port()),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
+            "RABBITMQ_LOG_BASE": str(self.folder),
+        }
+        # Erlang would otherwise start a name server that outlives it.
+        line = [programs / "epmd"]
+        self.names = Process(line, self.log_file, env=self.options["env"]).start()
+        super().start()
+        eventually(lambda: is_listening(self.port), 120)
+        return self
+
+    def stop(self, how=signal.SIGKILL):
+        if self.process and self.process.poll() is None:
+            os.killpg(self.process.pid, how)
+            self.names.stop()
+            eventually(lambda: not is_listening(self.port))
+        return super().stop(how)
+
+
+def some_broker(folder):
+    return RabbitMQ(folder) if IS_RABBITMQ else Broker(folder)
+
+
 class Daemon(Process):
-    def __init__(self, network, url, *arguments, name="state", **options):
+    def __init__(self, network, url, *arguments, name="state", clock_lead_seconds=0, **options):
         self.network, self.port, self.state_dir = network, free_port(), network.parent / name
         self.listen = f"127.0.0.1:{self.port}"
         line = ["run", network, "--broker", url, "--listen", self.listen]
         line += ["--state-dir", self.state_dir, *arguments]
-        super().__init__([*ROUTER, *line], network.parent / f"{name}.log", **options)
+        skewed = [sys.executable, "-c", SKEWED, clock_lead_seconds]
+        line = [*(skewed if clock_lead_seconds else ROUTER), *line]
+        super().__init__(line, network.parent / f"{name}.log", **options)
 
     def ready(self):
         def is_ready():
@@ -129,6 +190,17 @@ class Daemon(Process):
 
         eventually(is_ready, 180)
         return self
+
+    @property
+    def role(self):
+        status, body = fetch(self.port, "/api/status")
+        return json.loads(body)["role"] if status == 200 else None
+
+    def reload(self, text):
+        reloads = self.metric("router_reloads_total")
+        self.network.write_text(text)
+        self.process.send_signal(signal.SIGHUP)
+        eventually(lambda: self.metric("router_reloads_total") > reloads)
 
     def samples(self):
         families = text_string_to_metric_families(fetch(self.port, "/metrics")[1])
@@ -164,7 +236,10 @@ class Client:
         eventually(lambda: subscribed)
 
     def _receive(self, _client, _data, message):
-        payload = json.loads(message.payload or "null")
+        try:
+            payload = json.loads(message.payload or "null")
+        except (ValueError, RecursionError):
+            payload = {"state": "unreadable", "path": [], "links": []}
         self.latest[message.topic] = payload
         self.messages.append((message.topic, payload))
 
@@ -172,11 +247,21 @@ class Client:
         encoded = payload if isinstance(payload, bytes | str) else json.dumps(payload)
         self.paho.publish(topic, encoded, qos=1, retain=retain).wait_for_publish(20)
 
+    def ask(self, **command):
+        """Send a command, and return its acknowledgement."""
+        command["id"] = name = str(len(self.messages)) + os.urandom(4).hex()
+        self.send(command, "router/control")
+        answers = eventually(lambda: [ack for ack in self.on("router/acks") if ack["id"] == name])
+        return answers[0]
+
+    def on(self, topic):
+        return [payload for each, payload in self.messages if each == topic]
+
     def route(self, flow="f"):
         return self.latest.get(f"router/routes/{flow}") or {"state": None, "path": [], "links": []}
 
     def history(self, flow="f"):
-        return [payload for topic, payload in self.messages if topic == f"router/routes/{flow}"]
+        return self.on(f"router/routes/{flow}")
 
     def __enter__(self):
         return self

@@ -15,6 +15,7 @@ from router.agent.memory import Memory
 from router.agent.site import Site
 from router.cli import CommandError
 from router.cli.connect import broker_from, state_home
+from router.cli.stopping import stop_on_signal
 from router.errors import InputError
 from router.network.loader import load_network, locate
 from router.protocol.agents import PublishedNetwork
@@ -77,8 +78,7 @@ def _take_up_file(options: Namespace, saved: Memory) -> Site | None:
 async def _run(node_agent: Agent) -> None:
     await node_agent.install()
     running, loop = asyncio.create_task(node_agent.run()), asyncio.get_running_loop()
-    for each in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(each, running.cancel)
+    stop_on_signal(running.cancel)
     loop.add_signal_handler(signal.SIGHUP, node_agent.installer.needs_repair.set)
     with suppress(asyncio.CancelledError):
         await running

@@ -12,7 +12,8 @@ from router.cli.connect import broker_from
 from router.errors import InputError
 from router.protocol.control import Ack, Command
 from router.protocol.topics import Topics
-from router.service.mqtt.broker import Broker, BrokerError
+from router.service.mqtt.broker import Broker
+from router.service.mqtt.connection import BrokerError
 
 ACK_SECONDS = 5.0
 
@@ -62,7 +63,7 @@ async def _exchange(broker: Broker, topics: Topics, command: Command) -> list[Ac
 
     def on_message(topic: str, payload: bytes, retained: bool) -> None:
         with suppress(ValueError, RecursionError):
-            if (ack := msgspec.json.decode(payload, type=Ack)).id == command.id:
+            if (ack := msgspec.json.decode(payload, type=Ack)).id == command.id and ack.shards:
                 acks.append(ack)
                 if not _missing(command, acks):
                     all_answered.set()
@@ -77,5 +78,4 @@ async def _exchange(broker: Broker, topics: Topics, command: Command) -> list[Ac
 
 def _missing(command: Command, acks: list[Ack]) -> int:
     """Every shard answers a drain, and only the flow's own answers a pin."""
-    shards = int(acks[0].shard.partition("/")[2])
-    return 0 if command.flow else max(0, shards - len({ack.shard for ack in acks}))
+    return 0 if command.flow else max(0, acks[0].shards - len({ack.shard for ack in acks}))

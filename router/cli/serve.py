@@ -7,21 +7,26 @@ import signal
 import sys
 from argparse import Namespace
 from hashlib import sha256
-from pathlib import Path
 from time import strftime
 
 from router.cli.connect import broker_from, state_home
 from router.cli.display import console, figure
+from router.cli.parser import DAEMON_LISTEN
+from router.cli.stopping import stop_on_signal
 from router.network.loader import locate
 from router.protocol.names import path_text
 from router.protocol.routes import Reason, Route
 from router.protocol.topics import Topics
 from router.service.daemon import Daemon
 from router.service.http.server import serving
+from router.service.mqtt.broker import Broker
 from router.service.state.durable import RoutingOptions
+from router.service.state.store import FolderInUseError
 from router.sim.demo import run_demo
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+TWIN_PORT = 9479
+"""For a second daemon that is started like the first on one machine. An agent has 9478."""
 COLOURS = {Reason.LINK_DOWN: "red", Reason.FASTER: "green", Reason.REBALANCED: "cyan"}
 
 log = logging.getLogger("router")
@@ -33,15 +38,19 @@ def run(options: Namespace) -> None:
     if broker.password and not broker.tls and broker.host not in LOOPBACK_HOSTS:
         log.warning("the password will cross the network in clear; mqtts:// would hide it")
     routing = RoutingOptions(locate(options.network), options.learner, options.seed, options.shard)
-    daemon = Daemon(
-        routing, broker, topics, options.state_dir or _default_state_dir(routing, topics)
-    )
+    if options.state_dir:
+        daemon, twins = Daemon(routing, broker, topics, options.state_dir), 0
+    else:
+        daemon, twins = _with_default_state(routing, broker, topics)
+    host, port = options.listen
+    if twins and f"{host}:{port}" == DAEMON_LISTEN:
+        port = TWIN_PORT + twins - 1
 
     async def main() -> None:
         _handle_signals(daemon)
         await daemon.run()
 
-    with serving(daemon.status, daemon.instruments.registry, *options.listen) as url:
+    with serving(daemon.status, daemon.instruments.registry, host, port) as url:
         log.info("status page on %s; state in %s", url, daemon.store.folder)
         asyncio.run(main())
 
@@ -84,15 +93,19 @@ def _prepare_process(level: int) -> None:
 
 
 def _handle_signals(daemon: Daemon) -> None:
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, daemon.stopping.set)
-    loop.add_signal_handler(signal.SIGINT, daemon.stopping.set)
-    loop.add_signal_handler(signal.SIGHUP, daemon.reload_wanted.set)
+    stop_on_signal(daemon.stopping.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, daemon.reload_wanted.set)
 
 
-def _default_state_dir(routing: RoutingOptions, topics: Topics) -> Path:
-    identity = sha256(f"{routing.network_file.absolute()}\n{topics.prefix}".encode()).hexdigest()[
-        :8
-    ]
-    name = f"{routing.network_file.stem}-{identity}-{routing.shard.instance}"
-    return state_home() / name
+def _with_default_state(
+    routing: RoutingOptions, broker: Broker, topics: Topics
+) -> tuple[Daemon, int]:
+    """With how many daemons like it are running here already. Each has a folder of its own."""
+    identity = sha256(f"{routing.network_file.absolute()}\n{topics.prefix}".encode()).hexdigest()
+    name, twins = f"{routing.network_file.stem}-{identity[:8]}-{routing.shard.instance}", 0
+    while True:
+        folder = state_home() / (f"{name}.{twins + 1}" if twins else name)
+        try:
+            return Daemon(routing, broker, topics, folder), twins
+        except FolderInUseError:
+            twins += 1

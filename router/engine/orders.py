@@ -6,6 +6,7 @@ about links overlap, the latest has the last word.
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import pairwise
 from math import inf
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from router.errors import InputError, unknown
 from router.network.arcs import Arcs, Path
 from router.protocol.control import Command, Order
 from router.protocol.names import NamedPath
+from router.protocol.times import CENTURY_SECONDS
 
 Target = tuple[str | None, ...]
 
@@ -74,7 +76,7 @@ class OrderBook:
                 flow = arcs.flow_index[command.flow]
                 if path := arcs.path_for(flow, NamedPath(command.path, command.links)):
                     pins[flow] = path
-            last_word.update(dict.fromkeys(self._covered(command), order))
+            last_word.update(dict.fromkeys(self.covered(command), order))
         drained = {arc: each for arc, each in last_word.items() if each.command.action == "drain"}
         standing = {_target(order.command) for order in drained.values()}
         ends = [order.until for order in orders if order.until]
@@ -97,19 +99,23 @@ class OrderBook:
             until=min((end for end in ends if end > now), default=inf),
         )
 
-    def save(self) -> SavedPart:
-        return {"orders": self.orders}
-
-    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
-        self.merge(msgspec.convert(saved.get("orders", []), list[Order]))
-
-    def _covered(self, command: Command) -> list[int]:
+    def covered(self, command: Command) -> list[int]:
         """The arcs that a command about links means, in the network as it is now."""
         arcs, src, dst = self._arcs, command.src, command.dst
         if not (src and dst):
             return arcs.with_ids([command.link] if command.link else [])
         back = [] if arcs.network.directed else arcs.matching(dst, src, command.link)
         return arcs.matching(src, dst, command.link) + back
+
+    def save(self) -> SavedPart:
+        return {"orders": self.orders}
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        """The first release stored whatever it was sent, so what no router could write is left."""
+        for order in msgspec.convert(saved.get("orders", []), list[Order]):
+            with suppress(InputError):
+                order.check(now=CENTURY_SECONDS)
+                self.merge([order])
 
     def _drain(self, command: Command) -> Command:
         if command.node:
@@ -118,7 +124,7 @@ class OrderBook:
         if command.src or command.dst:
             src, dst = self._node(command.src or ""), self._node(command.dst or "")
             spelt = Command(command.action, src=src, dst=dst, link=command.link)
-        if not self._covered(spelt):
+        if not self.covered(spelt):
             raise InputError("the network has no such link")
         return spelt
 

@@ -329,9 +329,11 @@ class Router:
         self._prices = self._prices._replace(estimates=self._estimator.current())
         return self._refit(now)
 
-    def reissue_all(self) -> Iterator[Route]:
-        """Give every route a new revision, so that it wins over what others have published."""
-        return self._table.reissue(self._finder.everyone, self.least_revision).routes(self._arcs)
+    def reissue(self, revisions: Mapping[str, int]) -> Iterator[Route]:
+        """Give these flows' routes higher revisions than these, which others have published."""
+        flows = np.array([self._arcs.flow_index[name] for name in revisions], np.int64)
+        least = np.maximum(np.array(list(revisions.values()), np.int64) + 1, self.least_revision)
+        return self._table.reissue(flows, least).routes(self._arcs)
 
     def reissue_unpublished(self) -> Iterator[Route]:
         """Give a first revision to the flows that are still waiting for a route."""

@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 from msgspec import Struct, json
 
+from router.errors import InputError
 from router.protocol.names import NamedLink, WeightedPath
+from router.protocol.times import check_time
 
-MAX_NETWORK_BYTES = MAX_REPORT_BYTES = 4 * 2**20
+MAX_NETWORK_BYTES = 4 * 2**20
 """Within what the shipped broker takes."""
 
 Source = Literal["route", "backup", "fallback", "kept", "none"]
@@ -48,3 +50,10 @@ class AgentReport(Struct, frozen=True):
     """The version that is in its kernel."""
     flows: dict[str, Installed] = {}
     problems: list[str] = []
+
+    def check(self, now: float) -> None:
+        for installed in self.flows.values():
+            check_time("revision", installed.revision, now, per_second=1000)
+            for part in installed.paths:
+                if len(part.links) != len(part.path) - 1 or not 0 <= part.weight <= 1:
+                    raise InputError("a path needs a link for each hop, and a weight of up to 1")

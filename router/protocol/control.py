@@ -1,14 +1,18 @@
 """Operators' commands, and what a daemon says about itself."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
 
 from router.errors import InputError
 from router.protocol.names import LinkKey
+from router.protocol.times import check_time
 
 MAX_COMMAND_BYTES = 64 * 2**10
 LONGEST_EXPIRY_SECONDS = 10 * 365 * 86_400
+
+Stance = Literal["holding", "claiming", "standing_by"]
 
 
 class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -30,18 +34,27 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         """Raises `InputError` if the command would make no sense in any network."""
         if self.expires_in is not None and not 0 < self.expires_in <= LONGEST_EXPIRY_SECONDS:
             raise InputError("expires_in must be a number of seconds, above 0 and up to ten years")
+        if self.expires_in and self.action.startswith("un"):
+            raise InputError(f"{self.action} is for good, and takes no expires_in")
         names_link = bool(self.src or self.dst or self.link)
         if self.action.endswith("drain") and (self.flow or bool(self.node) == names_link):
             raise InputError(f"{self.action} takes a node, or a link by src and dst or by its id")
+        if self.action.endswith("pin") and (self.node or names_link or not self.flow):
+            raise InputError(f"{self.action} takes a flow")
+        if self.action != "pin" and (self.path or self.links):
+            raise InputError(f"{self.action} takes no path")
         if self.path and self.links and len(self.links) != len(self.path) - 1:
             raise InputError("links needs one id, or null, for each hop")
 
-    def __str__(self) -> str:
+    @property
+    def target(self) -> str:
         link = LinkKey(self.src or "", self.dst or "", self.link)
-        target = self.node or self.flow or (str(link) if self.src else f"[{self.link}]")
+        return self.node or self.flow or (str(link) if self.src else f"[{self.link}]")
+
+    def __str__(self) -> str:
         way = f" to {' → '.join(self.path)}" if self.path else ""
         expiry = f" for {self.expires_in:g} s" if self.expires_in else ""
-        return f"{self.action} {target}{way}{expiry}"
+        return f"{self.action} {self.target}{way}{expiry}"
 
 
 class Order(Struct, frozen=True):
@@ -51,6 +64,20 @@ class Order(Struct, frozen=True):
     issued: float
     until: float | None = None
 
+    def check(self, now: float) -> None:
+        """Raises `InputError` unless a router could have written it."""
+        command = self.command
+        command.check()
+        if bool(command.src) != bool(command.dst):
+            raise InputError("a link needs both src and dst")
+        if command.action == "pin" and not (command.path and command.links):
+            raise InputError("a pin needs its path and its links")
+        check_time("issued", self.issued, now)
+        check_time("until", self.until or 0, now)
+
+    def ending_earlier(self, seconds: float) -> "Order":
+        return Order(self.command, self.issued, self.until and self.until - seconds)
+
 
 class Ack(Struct):
     id: str | None
@@ -58,6 +85,15 @@ class Ack(Struct):
     shard: str
     ok: bool
     message: str
+    stranded: list[str] = []
+    """The flows that lost their route by it."""
+
+    @property
+    def shards(self) -> int:
+        """How many there are. Raises `InputError` if `shard` does not say."""
+        if not (written := re.fullmatch(r"[0-9]{1,9}/([1-9][0-9]{0,8})", self.shard)):
+            raise InputError("shard must be as in 0/2")
+        return int(written[1])
 
 
 class Presence(Struct):
@@ -67,3 +103,24 @@ class Presence(Struct):
     blind: bool = False
     """True while routes are held because the probes are not getting through."""
     flows: int = 0
+    daemon: str = ""
+    """Tells one process from another. It is new at each start."""
+
+
+class Sign(Struct, frozen=True):
+    """What each daemon of an instance says every second, on the lease topic."""
+
+    daemon: str
+    stance: Stance
+    time: float
+    """By its own clock."""
+    revision: int
+    """The least that it would give a route now."""
+    network: str
+    """A hash of its links and flows."""
+
+    def check(self, now: float) -> None:
+        if not 0 < len(self.daemon) <= 64:
+            raise InputError("daemon must be 1 to 64 characters")
+        check_time("time", self.time, now)
+        check_time("revision", self.revision, now, per_second=1000)

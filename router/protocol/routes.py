@@ -5,8 +5,13 @@ from typing import Self
 
 from msgspec import Struct
 
+from router.errors import InputError
 from router.protocol.control import Order
 from router.protocol.names import NamedLink, NamedPath, WeightedPath
+from router.protocol.times import check_time
+
+WEIGHT_TOLERANCE = 1e-3
+MAX_ROUTE_DELAY_MS = 1e18
 
 
 class Reason(StrEnum):
@@ -65,6 +70,24 @@ class Route(Struct, frozen=True, gc=False):
     """The path has a link that fell silent, and is kept for want of another."""
     last_resort: bool = False
     """The path has a link that is marked `last_resort`."""
+
+    def check(self, now: float) -> None:
+        """Raises `InputError` unless a router could have written it, for some network."""
+        check_time("revision", self.revision, now, per_second=1000)
+        if self.state != RouteState.OK:
+            if self.path or self.links or self.paths or self.backup:
+                raise InputError(f"a route in the state {self.state} has no path")
+            return
+        ways: list[Route | NamedPath] = [self, *self.paths, *filter(None, [self.backup])]
+        if not all(len(way.path) - 1 == len(way.links) > 0 for way in ways):
+            raise InputError("a path needs a hop, and links needs one id, or null, for each")
+        weights = [part.weight for part in self.paths]
+        if min(weights, default=0) <= 0 or abs(sum(weights) - 1) > WEIGHT_TOLERANCE:
+            raise InputError("the weights must be above 0, and sum to 1")
+        if not any(part.path == self.path and part.links == self.links for part in self.paths):
+            raise InputError("path must be one of paths")
+        if not 0 <= (self.delay_ms or 0) <= MAX_ROUTE_DELAY_MS:
+            raise InputError(f"delay_ms is {self.delay_ms}")
 
 
 class Figures(Struct, frozen=True, omit_defaults=True, gc=False):

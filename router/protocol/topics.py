@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from router.errors import InputError
 
@@ -35,6 +35,22 @@ class Topics:
     def restraints(self) -> str:
         return f"{self.prefix}/restraints"
 
+    def lease(self, instance: str) -> str:
+        """Under `orders`, which an ACL already keeps for what passes between instances."""
+        return f"{self.of('orders', instance)}/lease"
+
+    def marker(self, daemon: str) -> str:
+        return f"{self.of('orders', daemon)}/marker"
+
+    def parse(self, topic: str) -> tuple[str, str]:
+        """The kind and the name that `of` takes. Both are empty for another program's topic.
+
+        A dot and a slash count as the same, since RabbitMQ delivers the one as the other.
+        """
+        prefix, topic = f"{self.prefix}.".replace("/", "."), topic.replace("/", ".")
+        kind, _, name = topic[len(prefix) :].partition(".")
+        return (kind, unquote(name)) if topic.startswith(prefix) else ("", "")
+
     def is_urgent(self, topic: str) -> bool:
         return topic.endswith(URGENT) and topic != self.of("measurements", URGENT[1:])
 
@@ -56,7 +72,12 @@ def _escaped(name: str) -> str:
 
 
 def matches(topic_filter: str, topic: str) -> bool:
-    wanted, levels = topic_filter.split("/"), topic.split("/")
+    """Also if the broker has turned the dots into slashes."""
+    spellings = topic_filter, topic_filter.replace(".", "/")
+    return any(_matches(each.split("/"), topic.split("/")) for each in spellings)
+
+
+def _matches(wanted: list[str], levels: list[str]) -> bool:
     if wanted[-1] == "#":
         wanted, levels = wanted[:-1], levels[: len(wanted) - 1]
     return len(wanted) == len(levels) and all(

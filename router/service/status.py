@@ -14,6 +14,7 @@ from router.network import Network
 from router.protocol.measurements import Rejection
 from router.protocol.names import Shard
 from router.service.agents import AgentStatus, Reported, judge_agents
+from router.service.history.recorder import History
 
 CHART_POINTS = 240
 CHART_VALUES = 2_400_000
@@ -60,6 +61,7 @@ class Status:
     rejected: Mapping[Rejection, int]
     unknown: Mapping[str, int]
     storage: Storage
+    history: History
     network_version: str
     agent_reports: Mapping[str, Reported]
 

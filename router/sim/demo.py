@@ -49,7 +49,7 @@ async def _probe(daemon: Daemon, seconds: float | None, on_route: Callable[[Rout
             world.follow([route])
             on_route(route)
 
-    while not session.is_connected:
+    while not session.is_publishing:
         await asyncio.sleep(0.05)
     if seconds is not None:
         asyncio.get_running_loop().call_later(seconds, daemon.stopping.set)

@@ -74,7 +74,8 @@ def test_corrupt_state_is_set_aside_and_revisions_still_rise(daemon, client, mea
     for file in daemon.state_dir.iterdir():
         file.write_bytes(b"garbage" * 1000)
     daemon.start().ready()
-    assert len(list(daemon.state_dir.glob("*.corrupt-*"))) == 2
+    set_aside = {file.name.partition(".")[0] for file in daemon.state_dir.glob("*.corrupt-*")}
+    assert set_aside == {"history", "journal", "learned"}
     assert "is corrupt" in daemon.log
     assert measure(30, 30, 90, 40, until=["y"])["revision"] > before["revision"]
 

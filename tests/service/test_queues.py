@@ -3,8 +3,7 @@ import asyncio
 import pytest
 
 from router.service.mqtt import queues
-from router.service.mqtt.broker import PUBLISHES_IN_FLIGHT
-from router.service.mqtt.queues import Inbox, Outbox, Outgoing
+from router.service.mqtt.queues import PUBLISHES_IN_FLIGHT, Inbox, Outbox, Outgoing
 
 
 class SlowBroker:

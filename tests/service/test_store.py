@@ -11,6 +11,7 @@ import pytest
 
 from router.engine.explain import link_reports
 from router.errors import InputError
+from router.service.door import Door
 from router.service.state import format1
 from router.service.state.durable import DurableRouter, RoutingOptions
 from router.service.state.store import FORMAT_VERSION, JOURNAL, LEARNED, Store
@@ -30,10 +31,11 @@ def folder(tmp_path):
 def resumed(folder, now=2000.0, *, save=False):
     store = Store(folder)
     try:
-        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store)
+        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Door())
         durable.resume(now)
         if save:
             store.write_learned(durable.router.save())
+        durable.history.close()
     finally:
         store.close()
     return durable.router, store
@@ -121,7 +123,7 @@ def test_a_migrated_router_has_the_figures_of_its_release_and_routes_as_that_did
 
 def test_the_last_move_outlasts_a_kill_before_any_save(folder):
     store = Store(folder)
-    durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store)
+    durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Door())
     durable.resume(2000.0)
     durable.router.observe("a", "z", None, link="x")
     durable.react(2001.0)

@@ -142,7 +142,7 @@ class RouteTable:
         published = Published(flows, entries, rows, self._backup_rows.take(flows, axis=0), weights)
         return RouteChanges.of(self._arcs, published, decisions, is_move)
 
-    def reissue(self, flows: Ints, least_revision: int) -> Published:
+    def reissue(self, flows: Ints, least_revision: int | Ints) -> Published:
         """Give these routes new revisions, as they are."""
         revisions = self._entries["revision"]
         revisions[flows] = np.maximum(revisions[flows] + 1, least_revision)

@@ -74,10 +74,12 @@ class History:
         if size := len(changes):
             self._put(Queued(changes.moves, size))
 
+    def note_moves(self, moves: list[RouteChange]) -> None:
+        self._put(Queued(sorted(moves, key=lambda move: move.time), len(moves)))
+
     def recover(self, moves: Iterable[RouteChange]) -> None:
         """Add those of the journal's moves that a crash kept from being written."""
-        missed = [move for move in moves if move.time > self._last_move_time]
-        self._put(Queued(sorted(missed, key=lambda move: move.time), len(missed)))
+        self.note_moves([move for move in moves if move.time > self._last_move_time])
 
     def note_links(self, snapshot: Snapshot) -> None:
         before = self.health or LinkHealth.of(snapshot.arcs, self._stored_troubles)

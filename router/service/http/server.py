@@ -37,7 +37,9 @@ def _reply(status: Status, registry: CollectorRegistry, path: str, query: str) -
     if path == "/healthz":
         return verdict(status.is_alive, "rounds have stopped")
     if path == "/readyz":
-        return verdict(status.is_connected, "starting, or not connected to the broker")
+        return verdict(
+            status.is_ready, "starting, not connected to the broker, or closing no rounds"
+        )
     if path in PAGE_FILES:
         name, content_type = PAGE_FILES[path]
         page = resources.files("router.service.http.page")

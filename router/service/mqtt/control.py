@@ -1,63 +1,108 @@
 """Messages from operators, agents and other instances. They wait here until the router is free."""
 
+import asyncio
 import logging
-from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from time import perf_counter, time
+from time import time
 
 import msgspec
 
-from router.protocol.agents import MAX_REPORT_BYTES, AgentReport, PublishedNetwork
-from router.protocol.control import MAX_COMMAND_BYTES, Command, Order, Presence
+from router.protocol.agents import PublishedNetwork
+from router.protocol.control import MAX_COMMAND_BYTES, Command
 from router.service.agents import Reported, restraints_of
+from router.service.answers import outcome, refuse_if_idle
+from router.service.door import Door
 from router.service.instruments import Instruments
 from router.service.logs import ThrottledLog
 from router.service.mqtt.session import Session
-from router.service.state.durable import DurableRouter
+from router.service.state.durable import DurableRouter, Payloads
+from router.service.turns import Turns
 
 MAX_WAITING = 1000
+CLOCKS_DIFFER_SECONDS = 2.0
+UNDECIDED_PAUSE_SECONDS = 0.02
 
 log = logging.getLogger("router.control")
 
 
 class ControlHandler:
-    def __init__(self, durable: DurableRouter, session: Session, instruments: Instruments) -> None:
-        self._durable, self._session, self._instruments = durable, session, instruments
-        topics = session.topics
-        self._control, self._orders = topics.control, topics.of("orders", "")
-        self._agents = topics.of("agents", "")
-        self.topic_prefixes = self._control, self._orders, self._agents, topics.of("status", "")
+    def __init__(
+        self,
+        durable: DurableRouter,
+        session: Session,
+        turns: Turns,
+        door: Door,
+        instruments: Instruments,
+    ) -> None:
+        self._durable, self._session, self._turns = durable, session, turns
+        self._door, self._instruments = door, instruments
         self.agent_reports: dict[str, Reported] = {}
         self.network_version = ""
-        self.waiting: deque[Callable[[], None]] = deque()
+        self.holder_clock_lead_seconds = 0.0
+        """How far the clock of the daemon that this one stands by for is ahead of its own."""
+        self._commands: asyncio.Queue[bytes] = asyncio.Queue(MAX_WAITING)
+        self._orders: dict[str, bytes] = {}
+        """The latest message of each instance, which holds all that it knows."""
+        self._has_orders = asyncio.Event()
         self._log = ThrottledLog(log)
 
-    def receive(self, topic: str, payload: bytes, retained: bool) -> None:
-        if not payload:  # Somebody cleared a retained message.
-            return
-        if topic.startswith(self._agents):
-            self._note_agent(topic, payload)
-        elif topic.startswith(self._orders):
-            self.waiting.append(partial(self._adopt_orders, payload))
-        elif topic != self._control:
-            self.waiting.append(partial(self._note_presence, payload, retained))
-        elif retained:
-            self._ignore("it is a retained one, and may be of any age")
-        elif len(payload) > MAX_COMMAND_BYTES:
-            self._ignore(f"it is over {MAX_COMMAND_BYTES:,} bytes")
-        elif len(self.waiting) >= MAX_WAITING:
-            self._ignore(f"{MAX_WAITING:,} are waiting already")
+    def receive(self, kind: str, name: str, payload: bytes, retained: bool) -> bool:
+        """False if the topic is not one of these."""
+        if (kind, name) == ("control", ""):
+            self._queue_command(payload, retained)
+        elif kind == "agents":
+            report = self._door.report(name, payload)
+            if report and (node := self._durable.whole_network.node(report.node)):
+                self.agent_reports[node] = Reported(report, time())
+        elif kind == "orders":
+            if payload and (name in self._orders or len(self._orders) < MAX_WAITING):
+                self._orders[name] = payload
+                self._has_orders.set()
         else:
-            self.waiting.append(partial(self._obey, payload))
+            return False
+        return True
 
-    def serve(self, until: float) -> None:
-        while self.waiting and perf_counter() < until:
-            self.waiting.popleft()()
+    async def obey_commands(self) -> None:
+        while True:
+            payload = await self._commands.get()
+            if self._session.role == "active":
+                await self._obey(payload)
+            else:  # The one that is active answers. If there is none, the silence is the truth.
+                self._instruments.commands.labels("ignored").inc()
+            self._commands.task_done()
+
+    async def follow_orders(self) -> None:
+        while await self._has_orders.wait():
+            if self._session.role == "starting":  # It is not yet known whose clock they are by.
+                await asyncio.sleep(UNDECIDED_PAUSE_SECONDS)
+            else:  # Commands first, or one may be refused as done, because another shard did it.
+                await self._commands.join()
+                await self.take_up_orders()
+
+    async def take_up_orders(self) -> None:
+        def adopt(messages: dict[str, bytes]) -> Payloads | None:
+            lead, orders = self.holder_clock_lead_seconds, []
+            for instance, payload in messages.items():
+                is_shifted = (
+                    instance == self._session.instance and abs(lead) > CLOCKS_DIFFER_SECONDS
+                )
+                orders += [
+                    each.ending_earlier(lead) if is_shifted else each
+                    for each in self._door.orders(instance, payload)
+                ]
+            return self._durable.adopt_orders(orders, time())
+
+        messages, self._orders = self._orders, {}
+        self._has_orders.clear()
+        payloads = await self._turns.run(partial(adopt, messages)) if messages else None
+        if payloads is not None:
+            log.info("took up drains or pins that another daemon was given")
+            self.share_orders()
+            self._session.send_routes(payloads, ahead=True)
 
     def share_orders(self) -> None:
-        """Retained orders are how a shard that was down learns what it missed."""
+        """Retained orders are how a standby, or a shard that was down, learns of them."""
         self._session.send_orders(self._durable.router.orders)
         if self._durable.whole_network.agent_nodes:
             restraints = restraints_of(self._durable.shown.engine)
@@ -78,56 +123,58 @@ class ControlHandler:
         has_agents = self._durable.whole_network.agent_nodes
         return {self._session.topics.every("agents")} if has_agents else set()
 
-    def clear_removed_routes(self) -> None:
-        for flow in self._durable.removed:
-            forget = partial(self._durable.forget_route, flow)
-            self._session.send_routes({flow: b""}, partial(self.waiting.append, forget))
+    def agent_topics(self) -> list[str]:
+        nodes = self._durable.whole_network.agent_nodes
+        return [self._session.topics.of("agents", node) for node in nodes]
 
-    def _obey(self, payload: bytes) -> None:
-        command = None
+    def _queue_command(self, payload: bytes, retained: bool) -> None:
+        if not payload:  # Somebody cleared a retained message.
+            return
+        if retained:
+            self._ignore("it is a retained one, and may be of any age")
+        elif len(payload) > MAX_COMMAND_BYTES:
+            self._ignore(f"it is over {MAX_COMMAND_BYTES:,} bytes")
+        elif self._commands.full():
+            self._ignore(f"{MAX_WAITING:,} are waiting already")
+        else:
+            self._commands.put_nowait(payload)
+
+    async def _obey(self, payload: bytes) -> None:
+        def obey(command: Command) -> tuple[Payloads, tuple[str, list[str]]]:
+            command.check()
+            self._durable.show(now := time())
+            refuse_if_idle(command, before := self._durable.shown.engine)
+            payloads = self._durable.obey(command, now)
+            return payloads, outcome(command, before, self._durable.shown.engine)
+
         try:
             command = msgspec.json.decode(payload, type=Command)
             if command.flow and not self._session.shard.owns(command.flow):
                 return
-            self._session.send_routes(self._durable.obey(command, time()))
+            payloads, (sentence, stranded) = await self._turns.run(partial(obey, command))
         except (ValueError, RecursionError) as error:
             self._instruments.commands.labels("refused").inc()
             self._log.warn("refused", "refused a command: %.300r", str(error))
-            self._session.send_ack(command.id if command else None, False, str(error))
+            self._durable.history.note("command", time(), f"refused a command: {error}", ok=False)
+            self._session.send_ack(_id_of(payload), False, str(error))
         else:
             self._instruments.commands.labels("obeyed").inc()
-            log.info("obeyed %r", str(command))
-            self.share_orders()
-            self._session.send_ack(command.id, True, str(command))
-
-    def _note_agent(self, topic: str, payload: bytes) -> None:
-        with suppress(ValueError, RecursionError):
-            report = msgspec.json.decode(payload[:MAX_REPORT_BYTES], type=AgentReport)
-            is_its_own = topic == self._session.topics.of("agents", report.node)
-            network = self._durable.whole_network
-            if is_its_own and (node := network.node(report.node)):
-                self.agent_reports[node] = Reported(report, time())
+            log.info("obeyed %r", sentence)
+            self.share_orders()  # First, so that no standby has the routes without their cause.
+            self._session.send_routes(payloads, ahead=True)
+            self._session.send_ack(command.id, True, sentence, stranded)
 
     def _ignore(self, why: str) -> None:
         self._instruments.commands.labels("ignored").inc()
         self._log.warn("ignored", "ignored a command: %s", why)
 
-    def _adopt_orders(self, payload: bytes) -> None:
-        with suppress(ValueError, RecursionError):
-            orders = msgspec.json.decode(payload, type=list[Order])
-            if (payloads := self._durable.adopt_orders(orders, time())) is not None:
-                log.info("took up drains or pins that another instance was given")
-                self._session.send_routes(payloads)
-                self.share_orders()
 
-    def _note_presence(self, payload: bytes, retained: bool) -> None:
-        session = self._session
-        with suppress(ValueError, RecursionError):
-            other = msgspec.json.decode(payload, type=Presence)
-            if other.state == "online" or retained:
-                return
-            if other.instance == session.instance:
-                session.send_presence()  # It is the late will of an earlier connection.
-            if other.shard.partition("/")[2] != str(session.shard.total):
-                # Under the old number of shards, it may have had the last word on our flows.
-                session.send_routes(self._durable.all_routes(time(), renew=True))
+class _Identified(msgspec.Struct):
+    id: str | None = None
+
+
+def _id_of(payload: bytes) -> str | None:
+    """Even of a command that is malformed in some other way."""
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(payload, type=_Identified).id
+    return None

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
 
 from router.engine.router import Router
@@ -15,7 +16,7 @@ UNKNOWN_HOSTS_KEPT = 100
 
 
 class Intake:
-    def __init__(self, topics: Topics, router: Router) -> None:
+    def __init__(self, topics: Topics, router: Callable[[], Router]) -> None:
         self.accepted = 0
         self.rejected: Counter[Rejection] = Counter(dict.fromkeys(Rejection, 0))
         self.unknown: dict[str, int] = {}
@@ -30,7 +31,7 @@ class Intake:
         self.unknown.clear()
 
     def topic_filters(self) -> set[str]:
-        return input_filters(self._topics, self._router.network.inputs)
+        return input_filters(self._topics, self._router().network.inputs)
 
     def take(self, topic: str, payload: bytes, received: float) -> None:
         if (decode := self._decoder_for(topic)) is None:
@@ -44,8 +45,8 @@ class Intake:
         if len(batch) < len(entries):
             for unreadable in (each for each in entries if isinstance(each, RejectedError)):
                 self.reject(unreadable.reason, topic, unreadable)
-        use_known_names(batch, self._router.network.node)
-        refused = self._router.observe_all(batch, received)
+        use_known_names(batch, self._router().network.node)
+        refused = self._router().observe_all(batch, received)
         self.accepted += len(batch) - len(refused)
         for each, refusal in refused:
             self.reject(refusal.reason, topic, refusal)
@@ -57,7 +58,7 @@ class Intake:
         self._log.warn(reason, "rejected input (%s) on %.100r: %.300r", reason, topic, str(detail))
 
     def _note_unknown(self, src: str, dst: str, error: RejectedError) -> None:
-        network = self._router.network
+        network = self._router().network
         hosts = [f"unknown host {name[:80]!r}" for name in (src, dst) if not network.node(name)]
         for problem in hosts or [str(error)]:
             self.unknown[problem] = self.unknown.pop(problem, 0) + 1
@@ -65,4 +66,4 @@ class Intake:
                 del self.unknown[next(iter(self.unknown))]
 
     def _find_decoder(self, topic: str) -> Decoder | None:
-        return decoder_for(topic, self._topics, self._router.network.inputs)
+        return decoder_for(topic, self._topics, self._router().network.inputs)

@@ -1,12 +1,13 @@
 """The two queues between the broker and the engine. In both, the newest wins."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, Protocol
 
-from router.service.mqtt.broker import PUBLISHES_IN_FLIGHT, Connection
+from router.service.tasks import together
 
+PUBLISHES_IN_FLIGHT = 20
 MAX_QUEUED_MESSAGES = 100_000
 MAX_QUEUED_BYTES = 48 * 2**20
 
@@ -44,37 +45,60 @@ class Outgoing(NamedTuple):
     on_sent: Callable[[], None] | None = None
 
 
+class Publisher(Protocol):
+    async def publish(self, topic: str, payload: bytes, *, retain: bool) -> None: ...
+
+
+Maker = Callable[[Any], Outgoing | None]
+"""Makes the message for a key when its turn comes, if there is still one to send."""
+
+
 class Outbox:
     """Messages waiting for the broker: at most one for each key, which is usually the topic."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Hashable, Outgoing] = {}
-        self._order: asyncio.Queue[Hashable] = asyncio.Queue()
+        self._waiting: OrderedDict[Hashable, Maker] = OrderedDict()
+        self._ahead: OrderedDict[Hashable, Maker] = OrderedDict()
+        self._in_flight = 0
+        self._has_work, self._is_empty = asyncio.Event(), asyncio.Event()
+        self._is_empty.set()
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + len(self._ahead)
 
-    def put(self, message: Outgoing, key: Hashable = None) -> None:
-        key = message.topic if key is None else key
-        if key not in self._waiting:
-            self._order.put_nowait(key)
-        self._waiting[key] = message
+    def put(self, message: Outgoing, key: Hashable = None, *, ahead: bool = False) -> None:
+        self.put_all([(message.topic, key)], lambda _: message, ahead=ahead)
 
-    async def send_for_ever(self, connection: Connection) -> None:
+    def put_all(self, keys: Iterable[Hashable], make: Maker, *, ahead: bool = False) -> None:
+        """It costs next to nothing for each key. What goes `ahead` passes all that does not.
+
+        A key that is sent both ways must have a `make` that gives its latest message.
+        """
+        (self._ahead if ahead else self._waiting).update(dict.fromkeys(keys, make))
+        if self:
+            self._has_work.set()
+            self._is_empty.clear()
+
+    async def send_for_ever(self, publisher: Publisher) -> None:
         """What is in flight when the connection drops is lost, and must be queued again."""
-        async with asyncio.TaskGroup() as senders:
-            for _ in range(PUBLISHES_IN_FLIGHT):
-                senders.create_task(self._send(connection))
+        await together(*(self._send(publisher) for _ in range(PUBLISHES_IN_FLIGHT)))
 
     async def emptied(self) -> None:
-        await self._order.join()
+        await self._is_empty.wait()
 
-    async def _send(self, connection: Connection) -> None:
+    async def _send(self, publisher: Publisher) -> None:
         while True:
-            message = self._waiting.pop(await self._order.get())
-            try:
-                await connection.publish(message.topic, message.payload, retain=message.retain)
-            finally:
-                self._order.task_done()
-            if message.on_sent:
-                message.on_sent()
+            if not self:
+                self._has_work.clear()
+                if not self._in_flight:
+                    self._is_empty.set()
+                await self._has_work.wait()
+                continue
+            key, make = (self._ahead or self._waiting).popitem(last=False)
+            self._waiting.pop(key, None)
+            if message := make(key):
+                self._in_flight += 1
+                await publisher.publish(message.topic, message.payload, retain=message.retain)
+                self._in_flight -= 1
+                if message.on_sent:
+                    message.on_sent()

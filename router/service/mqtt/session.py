@@ -1,135 +1,162 @@
-"""Staying connected to the broker, and what is said to it."""
+"""Dealing with the broker: the daemon catches up, listens, and once it has the seat, speaks."""
 
 import asyncio
 import logging
-import random
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import cycle
+from typing import Protocol
 
 import msgspec
 
 from router.protocol.control import Ack, Order, Presence
 from router.protocol.names import Shard
-from router.protocol.routes import Route
 from router.protocol.topics import Topics
-from router.service.mqtt.broker import Broker, BrokerError, Connection, OnMessage
+from router.service.door import Door
+from router.service.mqtt.broker import Broker
+from router.service.mqtt.connection import Connection, keep_trying
+from router.service.mqtt.listener import Listener, Subscriber
+from router.service.mqtt.mirror import Mirror
+from router.service.mqtt.problems import Problem, Problems
 from router.service.mqtt.queues import Outbox, Outgoing
+from router.service.mqtt.seat import Candidate, Seat
+from router.service.status import Role
+from router.service.tasks import together
 
-FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
+LONGEST_RETRY_SECONDS = 5.0
 FLUSH_SECONDS = 2.0
+ECHO_SECONDS = 5.0
 ACKS_KEPT = 1000
 
 log = logging.getLogger("router.mqtt")
 
 
+class Host(Candidate, Subscriber, Protocol):
+    async def take_over(self, *, was_standby: bool) -> None:
+        """Take up what the broker holds, call `Session.begin_publishing`, and say all there is."""
+
+
 class Session:
+    """Whatever it is given to send while it does not have the seat, it drops."""
+
     def __init__(
-        self,
-        broker: Broker,
-        topics: Topics,
-        shard: Shard,
-        on_message: OnMessage,
-        on_connect: Callable[[list[Route]], Awaitable[None]],
+        self, broker: Broker, topics: Topics, shard: Shard, host: Host, door: Door
     ) -> None:
-        """`on_connect` must queue all there is to say. The first time, it gets retained routes."""
         self.broker, self.topics, self.shard = broker, topics, shard
         self.instance = shard.instance
-        self.outbox = Outbox()
-        self.is_connected = False
+        self.outbox, self.mirror, self.problems = Outbox(), Mirror(), Problems(topics.prefix)
+        self.seat = seat = Seat(broker, topics, shard, host, door, self.problems)
+        self.listener = Listener(topics, shard, seat.daemon, host, self.mirror, self.problems)
+        self.presence = Presence("online", self.instance, str(shard), True, daemon=seat.daemon)
+        self.is_connected = self.is_publishing = False
         self.connections = 0
-        self.filters_changed = asyncio.Event()
-        self.presence = Presence("online", self.instance, str(shard), blind=True)
-        self._on_message, self._on_connect = on_message, on_connect
-        self._route_prefix = topics.of("routes", "")
-        self._retained_routes: list[Route] = []
+        self._host = host
         self._ack_keys = cycle(range(ACKS_KEPT))
 
-    async def stay_connected(self, measurement_filters: Callable[[], set[str]]) -> None:
-        offline = msgspec.json.encode(Presence("offline", self.instance, str(self.shard)))
-        will = self.topics.of("status", self.instance), offline
-        pause, last_failure = FIRST_RETRY_SECONDS, ""
-        while True:
-            try:
-                async with self.broker.connect(self._receive, will) as connection:
-                    subscribed = measurement_filters()
-                    await self._start(connection, subscribed)
-                    pause, last_failure = FIRST_RETRY_SECONDS, ""
-                    async with asyncio.TaskGroup() as tasks:
-                        tasks.create_task(self.outbox.send_for_ever(connection))
-                        await self._follow_filters(connection, subscribed, measurement_filters)
-            except BrokerError as error:
-                if str(error) != last_failure:
-                    log.warning("no connection to %s; trying again until there is", error)
-                last_failure = str(error)
-            finally:
-                self.is_connected = False
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+    @property
+    def role(self) -> Role:
+        if self.is_publishing and self.seat.is_held:
+            return "active"
+        return "standby" if self.seat.is_standby and self.is_connected else "starting"
+
+    async def stay_connected(self) -> None:
+        await keep_trying(self._converse, LONGEST_RETRY_SECONDS, "trying again until there is")
 
     async def flush(self) -> None:
-        if self.is_connected:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.outbox.emptied(), FLUSH_SECONDS)
+        if self.is_publishing:
+            await together(self.outbox.emptied(), asyncio.sleep(FLUSH_SECONDS))
+
+    def begin_publishing(self) -> None:
+        self.is_publishing, self.seat.is_standby = True, False
+        self.problems.note(Problem.OTHER_NETWORK, False)
 
     def send_routes(
-        self, payloads: Mapping[str, bytes], on_last_sent: Callable[[], None] | None = None
+        self,
+        payloads: Mapping[str, bytes],
+        on_last_sent: Callable[[], None] | None = None,
+        *,
+        ahead: bool = False,
     ) -> None:
-        """An empty payload clears the flow's retained route."""
-        last = next(reversed(list(payloads)), None)
-        for flow, payload in payloads.items():
-            on_sent = on_last_sent if flow is last else None
-            self.outbox.put(Outgoing(self.topics.of("routes", flow), payload, True, on_sent))
+        """These are the table's from now on. An empty payload clears the flow's retained route."""
+        self.mirror.table.update(payloads)
+        if self.is_publishing:
+            self.resend_routes(payloads, on_last_sent, ahead=ahead)
+        else:
+            self.mirror.suspect(payloads)
+
+    def resend_routes(
+        self,
+        flows: Collection[str],
+        on_last_sent: Callable[[], None] | None = None,
+        *,
+        ahead: bool = False,
+    ) -> None:
+        last = list(flows)[-1:]
+
+        def make(flow: str) -> Outgoing | None:
+            if flow not in self.mirror.table:
+                return None
+            on_sent = on_last_sent if flow in last else None
+            return Outgoing(
+                self.topics.of("routes", flow), self.mirror.sending(flow), True, on_sent
+            )
+
+        if self.is_publishing:
+            self.outbox.put_all(flows, make, ahead=ahead)
 
     def send_presence(self) -> None:
-        self.send_retained(self.topics.of("status", self.instance), self.presence)
+        """After the routes that are waiting, so that `online` means that they are current."""
+        if self.is_publishing:
+            topic = self.topics.of("status", self.instance)
+            self.outbox.put(Outgoing(topic, msgspec.json.encode(self.presence)))
 
     def send_orders(self, orders: Iterable[Order]) -> None:
         if listed := list(orders):
             self.send_retained(self.topics.of("orders", self.instance), listed)
 
     def send_retained(self, topic: str, message: object) -> None:
-        self.outbox.put(Outgoing(topic, msgspec.json.encode(message)))
+        if self.is_publishing:
+            self.outbox.put(Outgoing(topic, msgspec.json.encode(message)), ahead=True)
 
-    def send_ack(self, command_id: str | None, ok: bool, message: str) -> None:
-        ack = msgspec.json.encode(Ack(command_id, self.instance, str(self.shard), ok, message))
-        self.outbox.put(Outgoing(self.topics.acks, ack, retain=False), next(self._ack_keys))
-
-    async def _start(self, connection: Connection, measurement_filters: set[str]) -> None:
-        topics = self.topics
-        await _subscribe(
-            connection, [topics.control, topics.every("orders"), topics.every("status")], 1
-        )
-        if not self.connections:
-            await connection.subscribe([topics.every("routes")], qos=0)
-        # The broker answers in order, so by this answer the retained messages have come.
-        await connection.unsubscribe([topics.every("routes")])
-        await _subscribe(connection, measurement_filters, qos=0)
-        retained, self._retained_routes = self._retained_routes, []
-        await self._on_connect(retained)
-        self.is_connected = True
-        self.connections += 1
-        log.info("connected to %s as %s; ready", self.broker, self.instance)
-
-    async def _follow_filters(
-        self, connection: Connection, subscribed: set[str], wanted: Callable[[], set[str]]
+    def send_ack(
+        self, command_id: str | None, ok: bool, message: str, stranded: Iterable[str] = ()
     ) -> None:
-        while await self.filters_changed.wait():
-            self.filters_changed.clear()
-            before, subscribed = subscribed, wanted()
-            if subscribed - before:
-                await _subscribe(connection, subscribed - before, qos=0)
-            if before - subscribed:
-                await connection.unsubscribe(before - subscribed)
+        ack = Ack(command_id, self.instance, str(self.shard), ok, message, list(stranded))
+        if self.is_publishing:
+            outgoing = Outgoing(self.topics.acks, msgspec.json.encode(ack), retain=False)
+            self.outbox.put(outgoing, next(self._ack_keys), ahead=True)
 
-    def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
-        if not topic.startswith(self._route_prefix):
-            self._on_message(topic, payload, retained)
-        elif retained and not self.connections:
-            with suppress(ValueError, RecursionError):
-                self._retained_routes.append(msgspec.json.decode(payload, type=Route))
+    async def _converse(self) -> None:
+        """Either connection's end is the end of both."""
+        try:
+            async with self.broker.connect(self.listener.receive) as connection:
+                self.problems.forget()
+                await self.listener.catch_up(connection)
+                self.is_connected = True
+                self.connections += 1
+                log.info("connected to %s as %s", self.broker, self.instance)
+                await together(
+                    self.listener.keep_up(connection, lambda: self.seat.is_following),
+                    self._serve(connection),
+                )
+        finally:
+            self.is_connected = False
 
+    async def _serve(self, listening: Connection) -> None:
+        async def publish() -> None:
+            await self.listener.drain(listening)
+            await self._host.take_over(was_standby=self.seat.is_standby)
+            await together(self.outbox.send_for_ever(self.seat), self._expect_echoes())
 
-async def _subscribe(connection: Connection, filters: Iterable[str], qos: int) -> None:
-    for refused in await connection.subscribe(filters, qos):
-        log.error("the broker refused the subscription to %s; check its ACL", refused)
+        await self.seat.win()
+        try:
+            await self.seat.hold(publish, self.send_presence)
+        finally:
+            self.is_publishing, self.outbox = False, Outbox()
+
+    async def _expect_echoes(self) -> None:
+        """A publish that an ACL refuses looks like a success, but it never comes back."""
+        heard_before = self.mirror.heard
+        while True:
+            was_awaited = self.mirror.awaits_echoes
+            await asyncio.sleep(ECHO_SECONDS)
+            self.problems.note(Problem.NO_ROUTES, was_awaited and self.mirror.heard == heard_before)

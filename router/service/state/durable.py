@@ -5,8 +5,10 @@ returns them for publishing, so a route that anyone has seen survives a crash.
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
+from itertools import product
 from pathlib import Path
 from time import perf_counter, time
 from typing import NamedTuple
@@ -14,17 +16,25 @@ from typing import NamedTuple
 import msgspec
 
 from router.engine.links.estimates import Outage
-from router.engine.router import Router
+from router.engine.router import Journal, Router
 from router.engine.routes.changes import RouteChanges
+from router.engine.saved import Saved
 from router.engine.snapshot import Snapshot
 from router.engine.stopwatch import Stopwatch
+from router.errors import InputError
 from router.network import Network
 from router.network.loader import load_network
 from router.protocol.control import Command, Order
 from router.protocol.names import Shard
-from router.protocol.routes import Route
-from router.service.state.store import Store
+from router.protocol.routes import Route, RouteChange
+from router.protocol.times import check_time
+from router.service.door import Door
+from router.service.history.recorder import History
+from router.service.state.opinions import Opinions
+from router.service.state.store import LEARNED, Store
 from router.service.status import ChartPoint, Charts
+
+REMOVED_FLOWS_KEPT = 100_000
 
 Payloads = dict[str, bytes]
 """Route messages by flow."""
@@ -50,47 +60,59 @@ class Shown(NamedTuple):
 
 
 class DurableRouter:
-    def __init__(self, options: RoutingOptions, store: Store) -> None:
-        self._options, self._store = options, store
+    def __init__(self, options: RoutingOptions, store: Store, door: Door) -> None:
+        self._options, self._store, self._door = options, store, door
+        self.is_following = False
+        """Another daemon's routes are in force, and not these."""
+        self._opinions = Opinions()
         self.stopwatch = Stopwatch(perf_counter)
         self.whole_network = load_network(options.network_file)
-        network = self.whole_network.shard(options.shard)
-        self.router = Router(network, options.learner, options.seed, self.stopwatch)
-        self.removed: set[str] = set()
-        """Flows that left the network file, until their retained routes are cleared."""
+        self.router = self._new_router()
+        self.removed: dict[str, float] = {}
+        """When each flow left the network file, oldest first. Its route is kept cleared."""
         self._outages: list[Outage] | None = None
-        self._stored_revisions: dict[str, int] = {}
+        self._revision_lead = 0
         self._stored = store.read_learned(), store.read_journal()
-        self._show_afresh(time())
+        self._show_afresh(self.router.snapshot(time()))
+        self.history = History(store.folder)
 
-    def resume(self, now: float) -> None:
-        """Take up the stored state. This runs kernels, so they should be compiled."""
-        saved, journal = self._stored
+    def resume(self, now: float) -> tuple[Payloads, dict[str, int]]:
+        """Take up the stored state. This runs kernels, so they should be compiled.
+
+        Returns every route, and the revisions that had been stored.
+        """
+        saved, (journal, self.removed) = self._stored
         del self._stored
-        changes = self._clocked(now).restore(saved, now, journal)
-        known = {route.flow: route.revision for route in journal.routes}
-        self._stored_revisions = (saved.revisions() if saved else {}) | known
-        self._disown(set(self._stored_revisions))
+        stored = self._door.stored
+        journal = journal._replace(routes=stored(journal.routes), orders=stored(journal.orders))
+        changes, revisions = self._restore(saved, journal, now)
+        self._disown(revisions, now)
+        self.history.recover(journal.moves)
+        self.history.note("start", now, "started")
         self._commit(changes, orders=True)
+        self.router.reissue_unpublished()
         self.show(now)
-        if saved or journal.routes:
+        if revisions:
             log.info("resumed from %s", self._store.folder)
+        routes = self._commit_routes(self.router.published())
+        return routes | dict.fromkeys(self.removed, b""), revisions
 
     def reload(self, now: float) -> Payloads:
         """Raises `InputError` for a bad file, and then changes nothing."""
         network, before = load_network(self._options.network_file), set(self.router.routes)
         changes = self._clocked(now).apply(network.shard(self._options.shard), now)
         self.whole_network = network
-        self._disown(self.removed | before)
+        cleared = dict.fromkeys(self._disown(before, now), b"")
         payloads = self._commit(changes) | self._commit_routes(self.router.reissue_unpublished())
-        self._show_afresh(now)
-        return payloads
+        self.history.note("reload", now, "reloaded the network file")
+        self._show_afresh(self._snapshot(now))
+        return payloads | cleared
 
     def close_round(self, now: float) -> Payloads:
         changes = self._clocked(now).step(now)
         with self.stopwatch.phase("saving"):
             payloads = self._commit(changes)
-        snapshot = self.router.snapshot(now)
+        snapshot = self._snapshot(now)
         self.shown = Shown(snapshot, self.whole_network, self._charts.add(snapshot))
         return payloads
 
@@ -99,66 +121,130 @@ class DurableRouter:
 
     def obey(self, command: Command, now: float) -> Payloads:
         payloads = self._commit(self._clocked(now).command(command, now), orders=True)
+        self.history.note("command", now, str(command))
         self.show(now)
         return payloads
 
     def adopt_orders(self, orders: Iterable[Order], now: float) -> Payloads | None:
         """None if there was nothing new."""
+        known = self.router.orders
         changes = self._clocked(now).adopt_orders(orders, now)
         if changes is None:
             return None
+        issued = {order.issued for order in known}
+        for order in (each for each in self.router.orders if each.issued not in issued):
+            self.history.note("command", now, f"{order.command}, as another daemon was told")
         self.show(now)
         return self._commit(changes, orders=True)
 
-    def all_routes(
-        self, now: float, retained: Sequence[Route] = (), *, renew: bool = False
-    ) -> Payloads:
-        """Every route, after taking over those retained ones that are newer than the stored."""
-        router = self._clocked(now)
-        stored, existing = self._stored_revisions, {flow.name for flow in self.whole_network.flows}
-        if strays := {route.flow for route in retained} - existing - self.removed:
-            message = "%d retained routes, such as %r, are for no flow here, and are left alone"
-            log.warning(message, len(strays), min(strays))
-        newer = (route for route in retained if route.revision > stored.get(route.flow, 0))
-        self._commit(router.adopt_routes(newer, now))
-        (router.reissue_all if renew else router.reissue_unpublished)()
-        self.show(now)
-        return self._commit_routes(router.published())
+    def adopt_routes(self, pairs: Sequence[tuple[Route, Route]], now: float) -> Payloads:
+        """Take the second of each pair, another daemon's route, in place of the first.
 
-    def forget_route(self, flow: str) -> None:
-        if flow in self.removed:
-            self.removed.discard(flow)
-            self._store.forget_flows([flow])
+        Returns those that cannot stand, as they had to be changed.
+        """
+        if not pairs:
+            return {}
+        changes = self._clocked(now).adopt_routes([theirs for _, theirs in pairs], now)
+        self._commit_routes(theirs for _, theirs in pairs)
+        self._commit_moves(filter(None, (self._opinions.settle(*pair, now) for pair in pairs)))
+        self.show(now)
+        return self._commit(changes)
+
+    def stop_following(self, now: float) -> None:
+        if self.is_following:
+            self.is_following = False
+            self.history.note("takeover", now, "took over from the active daemon")
+            self._commit_moves(self._opinions.enforce(now))
+
+    def reissue(self, revisions: Mapping[str, int], now: float) -> Payloads:
+        """These flows' routes, with higher revisions than these."""
+        payloads = self._commit_routes(self._clocked(now).reissue(revisions))
+        self.show(now)
+        return payloads
+
+    def least_revision(self, now: float) -> int:
+        """Revisions follow the clock, so they rise even if state is lost or shards change."""
+        return int(now * 1000) + self._revision_lead
+
+    def keep_revisions_above(self, revision: int, now: float) -> None:
+        """For when another daemon's clock is ahead of this one's. Any thread may call it."""
+        self._revision_lead += max(0, revision - self.least_revision(now))
 
     def show(self, now: float) -> None:
         """Bring `shown` up to date. All but `react` do this themselves."""
-        self.shown = self.shown._replace(engine=self.router.snapshot(now))
+        self.shown = self.shown._replace(engine=self._snapshot(now))
 
-    def _show_afresh(self, now: float) -> None:
+    def _snapshot(self, now: float) -> Snapshot:
+        self.history.note_links(snapshot := self.router.snapshot(now))
+        return snapshot
+
+    def _show_afresh(self, snapshot: Snapshot) -> None:
         self._charts = Charts(len(self.router.routes))
-        self.shown = Shown(self.router.snapshot(now), self.whole_network, ())
+        self.shown = Shown(snapshot, self.whole_network, ())
+        arcs = snapshot.arcs
+        names = sorted(map(_encode, arcs.keys)), sorted(arcs.flow_names)
+        self.fingerprint = sha256(_encode(names)).hexdigest()[:12]
+
+    def _new_router(self) -> Router:
+        options = self._options
+        network = self.whole_network.shard(options.shard)
+        return Router(network, options.learner, options.seed, self.stopwatch)
+
+    def _restore(
+        self, saved: Saved | None, journal: Journal, now: float
+    ) -> tuple[RouteChanges, dict[str, int]]:
+        """From as much as the engine will take. The door has passed the routes and the orders."""
+        checked = Journal(journal.routes, orders=journal.orders)
+        failure = None
+        for learned, journalled in product([saved, None], [journal, checked]):
+            try:
+                revisions = learned.revisions() if learned else {}
+                check_time("revision", max(revisions.values(), default=0), now, per_second=1000)
+                changes = self._clocked(now).restore(learned, now, journalled)
+            except Exception as error:  # Damaged figures can surface as any error.
+                self.router, failure = self._new_router(), error
+                continue
+            if failure:
+                self._door.refuse("state", str(self._store.folder), failure)
+                if learned is not saved:
+                    self._store.set_aside(LEARNED, failure)
+            return changes, revisions | {route.flow: route.revision for route in journal.routes}
+        raise InputError(f"{self._store.folder}: cannot resume from it ({failure}); move it away")
 
     def _clocked(self, now: float) -> Router:
-        """Revisions follow the clock, so they rise even if state is lost or shards change."""
-        self.router.least_revision = int(now * 1000)
+        self.router.least_revision = self.least_revision(now)
         return self.router
 
-    def _disown(self, once_ours: set[str]) -> None:
-        """A flow that another shard has taken is that shard's to publish, and is not cleared."""
-        existing = {flow.name for flow in self.whole_network.flows}
-        self.removed = once_ours - existing
-        self._store.forget_flows(once_ours & existing - set(self.router.routes))
+    def _disown(self, once_ours: Iterable[str], now: float) -> set[str]:
+        """Returns those that are newly removed. One that another shard has taken is not."""
+        existing, before = {flow.name for flow in self.whole_network.flows}, self.removed
+        gone = (left := set(once_ours).difference(self.router.routes)) - existing - before.keys()
+        removed = [(flow, at) for flow, at in before.items() if flow not in existing]
+        self.removed = dict([*removed[-REMOVED_FLOWS_KEPT:], *((flow, now) for flow in gone)])
+        self._store.forget_flows(
+            left, dict.fromkeys(gone, now) | dict.fromkeys(before.keys() - self.removed.keys())
+        )
+        return gone
 
     def _commit(self, changes: RouteChanges, *, orders: bool = False) -> Payloads:
         payloads, outages = {route.flow: _encode(route) for route in changes}, self.router.outages()
         self._store.journal(
             payloads,
-            {move.flow: _encode(move) for move in changes.moves},
+            None if self.is_following else {move.flow: _encode(move) for move in changes.moves},
             self.router.orders if orders else None,
             outages if outages != self._outages else None,
         )
         self._outages = outages
+        if self.is_following:
+            self._opinions.add(changes.moves)
+        else:
+            self.history.note_routes(changes)
         return payloads
+
+    def _commit_moves(self, moves: Iterable[RouteChange]) -> None:
+        listed = list(moves)
+        self._store.journal({}, {move.flow: _encode(move) for move in listed})
+        self.history.note_moves(listed)
 
     def _commit_routes(self, routes: Iterable[Route]) -> Payloads:
         payloads = {route.flow: _encode(route) for route in routes}

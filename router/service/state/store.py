@@ -1,8 +1,9 @@
 """The state folder.
 
-`journal.db` (SQLite) holds the routes, each flow's last move, the orders and the links that are
-out, and is written before anything is published. `learned.zip` holds everything, and is replaced
-whole every few seconds. A failure to write is counted and logged, and routing goes on.
+`journal.db` (SQLite) holds the routes, each flow's last move, the orders, the links that are out
+and the flows that were removed, and is written before anything is published. `learned.zip` holds
+all that the engine knows, and is replaced whole every few seconds. A failure to write is counted
+and logged, and routing goes on.
 
 Each file has its own format version, and goes from an older one to today's in one atomic write. So
 a migration that is cut short leaves two files that both open.
@@ -45,6 +46,10 @@ _TABLE = (
 log = logging.getLogger("router.state")
 
 
+class FolderInUseError(InputError):
+    pass
+
+
 class Store:
     def __init__(self, folder: Path) -> None:
         """Takes the folder's lock, which the system releases however the process ends."""
@@ -60,7 +65,7 @@ class Store:
         try:
             self._take_lock()
         except BlockingIOError:
-            raise InputError(f"{folder}: another router is using this state folder") from None
+            raise FolderInUseError(f"{folder}: another router is using this state folder") from None
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 cause = f"cannot keep state here ({error.strerror}); choose a --state-dir"
@@ -79,7 +84,8 @@ class Store:
         counts = self.write_failures, self.files_set_aside
         return Storage(not self.failing, *counts, self.learned_saved_at)
 
-    def read_journal(self) -> Journal:
+    def read_journal(self) -> tuple[Journal, dict[str, float]]:
+        """With when each flow that is gone was removed, oldest first."""
         if (self.folder / JOURNAL).exists():
             with self._setting_aside(JOURNAL):
                 values: dict[str, list[bytes]] = defaultdict(list)
@@ -87,7 +93,8 @@ class Store:
                     values[kind].append(value)
                 decode = msgspec.json.decode
                 outages = [decode(value, type=list[Outage]) for value in values["outages"]]
-                return Journal(
+                removed = (decode(value, type=tuple[float, str]) for value in values["removed"])
+                journal = Journal(
                     [decode(value, type=Route) for value in values["route"]],
                     [decode(value, type=RouteChange) for value in values["move"]],
                     [
@@ -97,7 +104,8 @@ class Store:
                     ],
                     outages[0] if outages else None,
                 )
-        return Journal()
+                return journal, {flow: at for at, flow in sorted(removed)}
+        return Journal(), {}
 
     def read_learned(self) -> Saved | None:
         if (self.folder / LEARNED).exists():
@@ -127,9 +135,28 @@ class Store:
                 unwritten[kind, ""] = msgspec.json.encode(facts)
         self._write_journal()
 
-    def forget_flows(self, flows: Iterable[str]) -> None:
+    def forget_flows(self, flows: Iterable[str], removed_at: Mapping[str, float | None]) -> None:
+        """Drop these flows' routes. Note when others were removed or, with None, forget it."""
         self._unwritten.update(((kind, flow), None) for flow in flows for kind in ("route", "move"))
+        for flow, at in removed_at.items():
+            self._unwritten["removed", flow] = (
+                None if at is None else msgspec.json.encode((at, flow))
+            )
         self._write_journal()
+
+    def set_aside(self, name: str, damage: Exception) -> None:
+        path = self.folder / name
+        aside = path.with_name(f"{name}.corrupt-{int(time.time())}")
+        try:
+            for suffix in ("", "-wal"):
+                with suppress(FileNotFoundError):
+                    Path(f"{path}{suffix}").replace(f"{aside}{suffix}")
+        except OSError as error:
+            message = "%s is corrupt (%s), and cannot be set aside (%s); starting without it"
+            log.error(message, path, damage, error.strerror)
+        else:
+            self.files_set_aside += 1
+            log.error("%s is corrupt (%s); set aside as %s", path, damage, aside.name)
 
     def write_learned(self, learned: Saved) -> int:
         """Returns the size in bytes."""
@@ -219,12 +246,7 @@ class Store:
             if self._database and name == JOURNAL:
                 self._database.close()
                 self._database = None
-            aside = path.with_name(f"{name}.corrupt-{int(time.time())}")
-            for suffix in ("", "-wal"):
-                with suppress(FileNotFoundError):
-                    Path(f"{path}{suffix}").replace(f"{aside}{suffix}")
-            self.files_set_aside += 1
-            log.error("%s is corrupt (%s); set aside as %s", path, error, aside.name)
+            self.set_aside(name, error)
 
 
 def _upgrade_journal(database: sqlite3.Connection) -> None:

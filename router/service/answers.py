@@ -1,0 +1,66 @@
+"""What an operator is told. "ok" means that it took effect, so what cannot is refused."""
+
+from router.engine.links.states import LinkState
+from router.engine.orders import OrderBook
+from router.engine.routes.changes import OK
+from router.engine.snapshot import Snapshot
+from router.errors import InputError
+from router.protocol.control import Command
+from router.protocol.names import NamedPath
+
+NAMED_IN_A_SENTENCE = 10
+UNUSABLE = {each.code: each.name.lower() for each in (LinkState.DOWN, LinkState.DRAINED)}
+
+
+def refuse_if_idle(command: Command, snapshot: Snapshot) -> None:
+    """Raises `InputError` if obeying would change nothing that the operator means to change."""
+    arcs, restrictions = snapshot.arcs, snapshot.prices.restrictions
+    if command.action == "drain" or (command.action == "pin" and not command.path):
+        return
+    book = OrderBook(arcs)
+    spelt = book.spell_out(command, snapshot.time).command
+    if spelt.action == "pin":
+        way = NamedPath(spelt.path or [], spelt.links or [])
+        obstacles = [
+            *(
+                f"{n} is drained"
+                for n in way.path[1:-1]
+                if arcs.node_index[n] in restrictions.nodes
+            ),
+            *(
+                f"{hop} is {UNUSABLE[state]}"
+                for hop in way.hops()
+                if (state := int(snapshot.prices.states[arcs.index[hop]])) in UNUSABLE
+            ),
+        ]
+        if obstacles:
+            raise InputError(f"cannot pin {spelt.flow!r} there now: {obstacles[0]}")
+    elif spelt.flow:
+        if not any(order.command.flow == spelt.flow for order in restrictions.in_force):
+            raise InputError(f"{spelt.flow!r} is not pinned")
+    elif not (
+        arcs.node_index[spelt.node] in restrictions.nodes
+        if spelt.node
+        else restrictions.arcs.keys() & book.covered(spelt)
+    ):
+        drains = [str(o.command) for o in restrictions.in_force if o.command.action == "drain"]
+        others = f"in force: {_some(drains)}" if drains else "nothing is"
+        raise InputError(f"{spelt.target} is not drained; {others}")
+
+
+def outcome(command: Command, before: Snapshot, after: Snapshot) -> tuple[str, list[str]]:
+    """The command as a sentence, with anything that falls short, and the flows that it stranded."""
+    was_routed, is_routed = (each.published.entries["state"] == OK for each in (before, after))
+    names = after.arcs.flow_names
+    stranded = [names[flow] for flow in (was_routed > is_routed).nonzero()[0].tolist()]
+    if stranded:
+        return f"{command}; this leaves no route for {_some(stranded)}", stranded
+    is_waiting = command.action == "pin" and (
+        after.arcs.flow_index[command.flow or ""] not in after.played.pinned
+    )
+    return f"{command}{'; it takes hold once that path is live' * is_waiting}", []
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - NAMED_IN_A_SENTENCE
+    return ", ".join(names[:NAMED_IN_A_SENTENCE]) + (f" and {more:,} more" if more > 0 else "")

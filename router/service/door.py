@@ -1,0 +1,103 @@
+"""Everything that comes in, other than measurements, is decoded and checked here.
+
+That is what the broker brings and what the state folder held. Whatever is refused is counted and
+logged, and changes nothing.
+"""
+
+import logging
+from collections.abc import Iterable
+from time import time
+from typing import Literal, Protocol, TypeVar, get_args
+
+import msgspec
+
+from router.errors import InputError
+from router.protocol.agents import AgentReport, PublishedNetwork, Restraint
+from router.protocol.control import Order, Presence, Sign
+from router.protocol.measurements import MAX_MESSAGE_BYTES
+from router.protocol.routes import Route
+from router.service.logs import ThrottledLog
+
+Kind = Literal["route", "order", "status", "agent", "network", "state"]
+
+
+class Checkable(Protocol):
+    def check(self, now: float) -> None: ...
+
+
+Message = TypeVar("Message")
+Checked = TypeVar("Checked", bound=Checkable)
+
+
+class Door:
+    """Any thread may use it. An empty payload is a cleared message: there is none, and no fault."""
+
+    def __init__(self) -> None:
+        self.refused: dict[str, int] = dict.fromkeys(get_args(Kind), 0)
+        self._log = ThrottledLog(logging.getLogger("router.door"))
+
+    def route(self, flow: str, payload: bytes) -> Route | None:
+        route = self._one("route", flow, payload, Route)
+        return self._if_named("route", flow, route and route.flow, route)
+
+    def report(self, node: str, payload: bytes) -> AgentReport | None:
+        report = self._one("agent", node, payload, AgentReport)
+        return self._if_named("agent", node, report and report.node, report)
+
+    def orders(self, instance: str, payload: bytes) -> list[Order]:
+        """One that is bad costs no other."""
+        entries = self._decoded("order", instance, payload, list[msgspec.Raw]) or []
+        orders = (self._one("order", instance, bytes(each), Order) for each in entries)
+        return [order for order in orders if order]
+
+    def presence(self, instance: str, payload: bytes) -> Presence | None:
+        presence = self._decoded("status", instance, payload, Presence)
+        return self._if_named("status", instance, presence and presence.instance, presence)
+
+    def sign(self, instance: str, payload: bytes) -> Sign | None:
+        return self._one("status", instance, payload, Sign)
+
+    def network(self, payload: bytes) -> PublishedNetwork | None:
+        """Its description is checked as a file is, when it is built."""
+        return self._decoded("network", "the daemon", payload, PublishedNetwork)
+
+    def restraints(self, payload: bytes) -> list[Restraint] | None:
+        return self._decoded("order", "the daemon", payload, list[Restraint])
+
+    def stored(self, entries: Iterable[Checked]) -> list[Checked]:
+        return [each for each in entries if self._passes("state", "the journal", each)]
+
+    def refuse(self, kind: Kind, about: str, cause: object) -> None:
+        self.refused[kind] += 1
+        self._log.warn(kind, "refused input (%s) of %.100r: %.300r", kind, about, str(cause))
+
+    def _one(self, kind: Kind, about: str, payload: bytes, form: type[Checked]) -> Checked | None:
+        message = self._decoded(kind, about, payload, form)
+        return message if message and self._passes(kind, about, message) else None
+
+    def _decoded(
+        self, kind: Kind, about: str, payload: bytes, form: type[Message]
+    ) -> Message | None:
+        try:
+            if len(payload) > MAX_MESSAGE_BYTES:
+                raise InputError(f"it is over {MAX_MESSAGE_BYTES:,} bytes")
+            return msgspec.json.decode(payload, type=form) if payload else None
+        except (ValueError, RecursionError) as error:
+            self.refuse(kind, about, error)
+            return None
+
+    def _passes(self, kind: Kind, about: str, message: Checkable) -> bool:
+        try:
+            message.check(time())
+        except InputError as error:
+            self.refuse(kind, about, error)
+            return False
+        return True
+
+    def _if_named(
+        self, kind: Kind, name: str, claimed: object, message: Message | None
+    ) -> Message | None:
+        if message is None or claimed == name:
+            return message
+        self.refuse(kind, name, f"it is on the topic of another than {claimed!r}")
+        return None

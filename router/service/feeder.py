@@ -1,0 +1,116 @@
+"""Getting measurements from the socket to the router, and acting on failures between rounds.
+
+The event loop reads the socket into the inbox. Whenever the router is free, the loop feeds it from
+there, so a link that goes down is left at once.
+"""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter, time
+
+from router.protocol.measurements import MAX_MESSAGE_BYTES, Rejection
+from router.protocol.topics import Topics
+from router.service.mqtt.intake import Intake
+from router.service.mqtt.queues import Inbox
+from router.service.state.durable import DurableRouter, Payloads
+from router.service.turns import Turns
+
+SLICE_SECONDS = 0.02
+"""The longest that reading the socket and feeding the router keep each other waiting."""
+LONGEST_SLICE_SECONDS = 0.25
+SHOW_AFTER_SECONDS = 0.003
+SMALL_FLOWS_TIMES_LINKS = 1_000_000
+"""Up to this, a failure is dealt with on the event loop, which saves two changes of thread."""
+
+Publish = Callable[[Payloads, float | None, bool], None]
+"""Takes routes, when the measurement that caused them came, and whether they should go ahead."""
+
+
+class Feeder:
+    def __init__(self, durable: DurableRouter, topics: Topics, publish: Publish) -> None:
+        self.inbox, self.intake = Inbox(), Intake(topics, lambda: durable.router)
+        # Whatever has come is dealt with before each job, so that a queue of them cannot starve it.
+        self.turns = Turns(
+            lambda: self._take_in(durable.whole_network.interval / 4), self._feed_soon
+        )
+        self._durable, self._publish = durable, publish
+        self._oldest_unrouted: float | None = None
+        self._failed_at: float | None = None
+        self._has_failures = asyncio.Event()
+        self._feed_is_due = self._show_is_due = self._is_arriving = False
+
+    def receive(self, topic: str, payload: bytes, retained: bool) -> bool:
+        """False if it, or an older one, had to be dropped."""
+        self._is_arriving = True
+        self._feed_soon()
+        if retained:
+            self.intake.reject(Rejection.RETAINED, topic, "a retained one may be of any age")
+        elif len(payload) > MAX_MESSAGE_BYTES:
+            self.intake.reject(Rejection.TOO_LARGE, topic, f"over {MAX_MESSAGE_BYTES:,} bytes")
+        elif dropped := self.inbox.put(topic, payload, time()):
+            self.intake.reject(Rejection.OVERFLOW, topic, "the oldest were dropped", dropped)
+        else:
+            return True
+        return False
+
+    def take_oldest_unrouted(self) -> float | None:
+        """When the first measurement since the last call came."""
+        oldest, self._oldest_unrouted = self._oldest_unrouted, None
+        return oldest
+
+    async def react_to_failures(self) -> None:
+        """Of a network that is too large for the event loop to do it."""
+        while await self._has_failures.wait():
+            async with self.turns.turn():
+                self._has_failures.clear()
+                payloads = await self.turns.in_thread(lambda: self._durable.react(time()))
+            self._publish(payloads, self._failed_at, True)
+            await self.turns.run(lambda: self._durable.show(time()))
+
+    def _feed_soon(self) -> None:
+        if not self._feed_is_due:
+            self._feed_is_due = True
+            asyncio.get_running_loop().call_soon(self._feed, perf_counter() + SLICE_SECONDS)
+
+    def _feed(self, at_the_latest: float) -> None:
+        # Reading comes first while messages keep coming. A flood then overflows the inbox, which
+        # drops the oldest, and not the broker's queue, which drops the newest.
+        if self._is_arriving and perf_counter() < at_the_latest:
+            self._is_arriving = False
+            asyncio.get_running_loop().call_soon(self._feed, at_the_latest)
+            return
+        self._feed_is_due = False
+        if not self.turns.is_away:
+            self._take_in(SLICE_SECONDS)
+            if self.inbox:
+                self._feed_soon()
+
+    def _take_in(self, seconds: float) -> None:
+        until, received = perf_counter() + min(seconds, LONGEST_SLICE_SECONDS), None
+        while self.inbox and perf_counter() < until:
+            topic, payload, received = self.inbox.take()
+            self._oldest_unrouted = self._oldest_unrouted or received
+            self.intake.take(topic, payload, received)
+        router = self._durable.router
+        if not router.has_failures or self._has_failures.is_set():
+            return
+        if len(router.network.flows) * len(router.network.links) > SMALL_FLOWS_TIMES_LINKS:
+            self._failed_at = received
+            self._has_failures.set()
+        else:
+            self._publish(self._durable.react(time()), received, True)
+            self._show_soon()
+
+    def _show_soon(self) -> None:
+        """After the routes have gone out, and once for a burst of failures."""
+
+        def show() -> None:
+            self._show_is_due = False
+            if self.turns.is_away:
+                self._show_soon()
+            else:
+                self._durable.show(time())
+
+        if not self._show_is_due:
+            self._show_is_due = True
+            asyncio.get_running_loop().call_later(SHOW_AFTER_SECONDS, show)

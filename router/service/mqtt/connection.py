@@ -1,0 +1,200 @@
+"""One connection to the broker, in which every exchange has a deadline.
+
+This is the only file that knows aiomqtt. Its own timeouts are all off: on Python 3.11 they can
+swallow a cancellation.
+"""
+
+import asyncio
+import logging
+import random
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any, TypeVar
+
+import aiomqtt
+
+from router.service.mqtt.tls import with_cure
+
+KEEPALIVE_SECONDS = 15
+CONNECT_SECONDS, ANSWER_SECONDS, GOODBYE_SECONDS = 10.0, 20.0, 2.0
+ASK_AGAIN_SECONDS = 1.0
+FIRST_RETRY_SECONDS = 0.1
+FILTERS_PER_REQUEST = 250
+"""Their retained messages fit in Mosquitto's default queue of 1,000, past which it drops."""
+
+OnMessage = Callable[[str, bytes, bool], None]
+"""Takes the topic, the payload, and whether the broker had retained the message."""
+Will = tuple[str, bytes]
+Answer = TypeVar("Answer")
+
+log = logging.getLogger("router.mqtt")
+# Failures reach us as exceptions. The library's own log would repeat them, once per message.
+_LIBRARY_LOG = logging.Logger("aiomqtt", logging.CRITICAL)
+
+
+class BrokerError(Exception):
+    """The broker could not be reached, refused us, went away, or left us waiting."""
+
+
+class Connection:
+    def __init__(
+        self, name: str, on_message: OnMessage | None, will: Will | None, **settings: Any
+    ) -> None:
+        """`name` is for errors, and the settings are aiomqtt's."""
+        self._name, self._will, self._retained_at = name, will, -inf
+        connection = self
+
+        class Handover(asyncio.Queue[aiomqtt.Message]):
+            """Skips aiomqtt's queue, which is unbounded and costs more than a measurement does."""
+
+            def put_nowait(self, message: aiomqtt.Message) -> None:
+                if message.retain:
+                    connection._retained_at = monotonic()
+                if on_message:
+                    on_message(message.topic.value, message.payload, message.retain)
+
+        self._client = aiomqtt.Client(
+            **settings,
+            will=will and aiomqtt.Will(*will, qos=1, retain=True),
+            keepalive=KEEPALIVE_SECONDS,
+            timeout=inf,
+            queue_type=Handover,
+            logger=_LIBRARY_LOG,
+            max_inflight_messages=0,  # Callers keep their own limit, which a heartbeat may pass.
+            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
+        )
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator["Connection"]:
+        """Raises `BrokerError`, and interrupts the block if the connection is lost."""
+        await self._open()
+        cutoff = asyncio.timeout(None)
+        watcher = asyncio.create_task(self._cut_off_when_lost(cutoff))
+        try:
+            async with cutoff:
+                yield self
+        except TimeoutError:
+            if not cutoff.expired():
+                raise
+            raise self.error("the connection was lost") from None
+        finally:
+            watcher.cancel()
+            await self._close()
+
+    def error(self, cause: str) -> BrokerError:
+        return BrokerError(f"{self._name}: {cause}")
+
+    async def subscribe(self, topic_filters: Iterable[str], qos: int) -> list[str]:
+        """Returns the filters that the broker refused."""
+        refused = []
+        for batch in batches(topic_filters):
+            wanted = [(each, qos) for each in batch]
+            codes = await self._insist(partial(self._client.subscribe, wanted))
+            refused += [
+                each for each, code in zip(batch, codes, strict=False) if code not in (0, 1)
+            ]
+        return refused
+
+    async def unsubscribe(self, topic_filters: Iterable[str]) -> None:
+        for batch in batches(topic_filters):
+            await self._insist(partial(self._client.unsubscribe, batch))
+
+    async def publish(
+        self, topic: str, payload: bytes, *, retain: bool = False, seconds: float = ANSWER_SECONDS
+    ) -> None:
+        """Returns once the broker has it."""
+        await self._within(seconds, self._client.publish(topic, payload, qos=1, retain=retain))
+
+    async def _within(self, seconds: float, exchange: Awaitable[Answer]) -> Answer:
+        try:
+            async with asyncio.timeout(seconds):
+                return await exchange
+        except TimeoutError:
+            raise self.error(f"no answer in {seconds:g} s") from None
+        except aiomqtt.MqttError as error:
+            raise self.error(with_cure(str(error))) from None
+
+    async def _insist(self, ask: Callable[[], Coroutine[Any, Any, Answer]]) -> Answer:
+        """Ask until there is an answer: when Mosquitto's queue for us is full, it drops those too.
+
+        The deadline runs from the last retained message, since an answer waits behind them.
+        """
+        asked_at, pause, tries = monotonic(), ASK_AGAIN_SECONDS, []
+        try:
+            while (left := max(asked_at, self._retained_at) + ANSWER_SECONDS - monotonic()) > 0:
+                tries.append(asyncio.create_task(ask()))
+                answered, _ = await asyncio.wait(
+                    tries, timeout=min(pause, left), return_when=asyncio.FIRST_COMPLETED
+                )
+                if answered:
+                    return await self._within(0, answered.pop())
+                pause *= 1.5
+        finally:
+            for each in tries:
+                each.cancel()
+        raise self.error(f"no answer in {ANSWER_SECONDS:g} s")
+
+    async def _open(self) -> None:
+        opening = asyncio.create_task(self._client.__aenter__())
+        try:
+            await self._within(CONNECT_SECONDS, asyncio.shield(opening))
+        except BaseException:
+            # A thread may still be making the socket, so it is cut whenever that is done too.
+            opening.add_done_callback(lambda task: task.cancelled() or task.exception())
+            opening.add_done_callback(lambda _: self._cut())
+            if self._cut():
+                opening.cancel()
+            raise
+
+    async def _close(self) -> None:
+        async def say_goodbye() -> None:
+            if self._will:  # A clean disconnection discards the will, so say it first.
+                await self.publish(*self._will, retain=True)
+            await self._client.__aexit__(None, None, None)
+
+        try:
+            with suppress(BrokerError):
+                await self._within(GOODBYE_SECONDS, say_goodbye())
+        finally:
+            self._cut()
+
+    def _cut(self) -> bool:
+        """aiomqtt leaves the socket open if the broker does not answer. False if there is none."""
+        wire = self._client._client.socket()
+        if isinstance(wire, socket.socket):
+            with suppress(OSError):
+                socket.socket.shutdown(wire, socket.SHUT_RDWR)
+        return wire is not None
+
+    async def _cut_off_when_lost(self, cutoff: asyncio.Timeout) -> None:
+        with suppress(aiomqtt.MqttError):
+            await anext(self._client.messages)  # Nothing is ever queued, so this only raises.
+        cutoff.reschedule(0)
+
+
+def batches(topic_filters: Iterable[str]) -> list[list[str]]:
+    listed, size = list(topic_filters), FILTERS_PER_REQUEST
+    return [listed[start : start + size] for start in range(0, len(listed), size)]
+
+
+async def keep_trying(
+    converse: Callable[[], Awaitable[None]], longest_pause_seconds: float, meanwhile: str
+) -> None:
+    """Begin again whenever the broker fails us, after a pause that grows while it goes on."""
+    pause, last_failure = FIRST_RETRY_SECONDS, ""
+    while True:
+        began_at = monotonic()
+        try:
+            await converse()
+        except BrokerError as error:
+            if monotonic() - began_at > longest_pause_seconds:  # It is a new trouble.
+                pause, last_failure = FIRST_RETRY_SECONDS, ""
+            if str(error) != last_failure:
+                log.warning("no connection to %s; %s", error, meanwhile)
+            last_failure = str(error)
+        await asyncio.sleep(pause * random.uniform(0.5, 1))
+        pause = min(2 * pause, longest_pause_seconds)

@@ -1,0 +1,151 @@
+"""The connection that the daemon listens on, and how it finds out what the broker retains.
+
+A wildcard cannot be relied on for that. RabbitMQ sends it nothing retained, and Mosquitto drops all
+that overflows its queue. So whatever has not come is asked for by name, a few at a time.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable
+from time import monotonic
+from typing import Protocol
+
+from router.protocol.names import Shard
+from router.protocol.topics import Topics
+from router.service.mqtt.connection import FILTERS_PER_REQUEST, Connection, batches
+from router.service.mqtt.mirror import NOTHING, Mirror
+from router.service.mqtt.problems import Problem, Problems
+from router.service.tasks import together, until_set
+
+MARKER_SECONDS = 3.0
+DRAIN_SECONDS = 0.5
+LEAST_AUDIT_PERIOD_SECONDS, AUDITED_PER_SECOND = 30.0, 200
+"""Every route is read back this often, in case a change was dropped on its way here."""
+BURST_SECONDS = 3.0
+"""A standby that hears more than a queueful in this time audits when it is over."""
+
+log = logging.getLogger("router.mqtt")
+
+
+class Subscriber(Protocol):
+    def topic_filters(self) -> set[str]:
+        """For measurements and agents' reports. They may change with a reload."""
+
+    def retained_topics(self) -> list[str]: ...
+    def receive(self, kind: str, name: str, topic: str, payload: bytes, retained: bool) -> None:
+        """The kind and the name are as `Topics.parse` gives them."""
+
+
+class Listener:
+    def __init__(
+        self,
+        topics: Topics,
+        shard: Shard,
+        daemon: str,
+        subscriber: Subscriber,
+        mirror: Mirror,
+        problems: Problems,
+    ) -> None:
+        self.reloaded = asyncio.Event()
+        self._topics, self._shard, self._marker = topics, shard, topics.marker(daemon)
+        self._subscriber, self._mirror, self._problems = subscriber, mirror, problems
+        self._subscribed: set[str] = set()
+        self._unanswered: set[str] = set()
+        self._marker_came = asyncio.Event()
+        self._strays, self._a_stray = 0, ""
+
+    def receive(self, topic: str, payload: bytes, retained: bool) -> None:
+        kind, name = self._topics.parse(topic)
+        if kind == "routes":
+            self._hear_route(name, payload, retained)
+        elif kind == "orders" and "." in name:  # It is a lease or a marker.
+            if retained and (kind, name) == self._topics.parse(self._marker):
+                self._marker_came.set()
+        elif kind != "status":  # That is the seat's, and comes here only to an input of `#`.
+            self._subscriber.receive(kind, name, topic, payload, retained)
+
+    async def catch_up(self, connection: Connection) -> None:
+        """Returns once all that the broker retains for this daemon has come."""
+        topics, mirror = self._topics, self._mirror
+        mirror.begin()
+        self._strays, self._subscribed = 0, set()
+        await self._subscribe(connection, [topics.control, topics.every("orders")], qos=1)
+        await self._subscribe(connection, [topics.every("routes")], qos=0)
+        await self._round_trip(connection)
+        await connection.publish(self._marker, b"{}", retain=True)
+        unheard = [topics.of("routes", flow) for flow in mirror.table if flow not in mirror.held]
+        await self._fetch(connection, [*unheard, *self._order_topics()])
+        await self._fetch(connection, self._subscriber.retained_topics())
+        await self._await_marker(connection)
+        await self._follow_filters(connection)
+        if self._strays:
+            message = "%d retained routes, such as %r, are for no flow here, and are left alone"
+            log.warning(message, self._strays, self._a_stray)
+
+    async def keep_up(self, connection: Connection, is_following: Callable[[], bool]) -> None:
+        audited_at, heard, was_burst = monotonic(), self._mirror.heard, False
+        while True:
+            is_reloaded = await until_set(self.reloaded, BURST_SECONDS)
+            self.reloaded.clear()
+            if is_reloaded:
+                await self._follow_filters(connection)
+                await self._fetch(connection, self._subscriber.retained_topics())
+            is_burst = self._mirror.heard - heard > 2 * FILTERS_PER_REQUEST
+            period = max(LEAST_AUDIT_PERIOD_SECONDS, len(self._mirror.table) / AUDITED_PER_SECOND)
+            may_have_missed = is_following() and (is_reloaded or was_burst > is_burst)
+            heard, was_burst = self._mirror.heard, is_burst
+            if may_have_missed or monotonic() > audited_at + period:
+                await self._audit(connection)
+                audited_at = monotonic()
+
+    async def drain(self, connection: Connection) -> None:
+        """Give what is already on its way a moment to come."""
+        await together(self._round_trip(connection), asyncio.sleep(DRAIN_SECONDS))
+
+    def _hear_route(self, flow: str, payload: bytes, retained: bool) -> None:
+        if flow in self._mirror.table:
+            self._unanswered.discard(flow)
+            self._mirror.hear(flow, payload, retained)
+        elif retained and payload != NOTHING and self._shard.owns(flow):
+            self._strays, self._a_stray = self._strays + 1, flow
+
+    async def _audit(self, connection: Connection) -> None:
+        self._unanswered = set(self._mirror.table)
+        for flows in batches(self._mirror.table):
+            await self._fetch(connection, [self._topics.of("routes", flow) for flow in flows])
+        if self._unanswered:
+            await connection.publish(self._marker, b"{}", retain=True)
+            if await self._await_marker(connection):
+                self._mirror.hear_nothing(self._unanswered)
+
+    async def _fetch(self, connection: Connection, topics: Iterable[str]) -> None:
+        for batch in batches(topics):
+            await connection.subscribe(batch, qos=0)
+            await connection.unsubscribe(batch)
+
+    async def _await_marker(self, connection: Connection) -> bool:
+        """A broker may send retained messages long after its answer. This one is asked for last."""
+        self._marker_came.clear()
+        await connection.subscribe([self._marker], qos=0)
+        has_come = await until_set(self._marker_came, MARKER_SECONDS)
+        self._problems.note(Problem.NOT_RETAINED, not has_come)
+        await connection.unsubscribe([self._marker])
+        await connection.publish(self._marker, NOTHING, retain=True)
+        return has_come
+
+    async def _round_trip(self, connection: Connection) -> None:
+        await connection.unsubscribe([self._topics.acks])
+
+    async def _follow_filters(self, connection: Connection) -> None:
+        before, self._subscribed = self._subscribed, self._subscriber.topic_filters()
+        await self._subscribe(connection, self._subscribed - before, qos=0)
+        await connection.unsubscribe(before - self._subscribed)
+
+    async def _subscribe(self, connection: Connection, filters: Iterable[str], qos: int) -> None:
+        self._problems.note_refused(await connection.subscribe(filters, qos))
+
+    def _order_topics(self) -> list[str]:
+        """Each instance passes on all that it knows, so these do after a change of shards too."""
+        total = max(2, self._shard.total)
+        instances = [Shard(), *(Shard(number, total) for number in range(total))]
+        return [self._topics.of("orders", each.instance) for each in instances]

@@ -1,0 +1,74 @@
+"""Each flow's route message as this daemon has it, and as the broker was last heard to."""
+
+import asyncio
+from collections.abc import Iterable
+
+NOTHING = b""
+"""What the broker holds for a flow whose route was cleared, or never published."""
+ECHOES_AWAITED = 8
+
+
+class Mirror:
+    """It compares bytes, and decodes nothing. Only the event loop may use it."""
+
+    def __init__(self) -> None:
+        self.table: dict[str, bytes] = {}
+        """With `NOTHING` for the flows that were removed."""
+        self.held: dict[str, bytes] = {}
+        self.differs = asyncio.Event()
+        self.heard = 0
+        """How many routes have come as they were published, and not as retained ones."""
+        self._suspects: set[str] = set()
+        self._unechoed: dict[str, list[bytes]] = {}
+
+    @property
+    def awaits_echoes(self) -> bool:
+        return bool(self._unechoed)
+
+    def keep_only(self, flows: Iterable[str]) -> None:
+        for flow in self.table.keys() - flows:
+            for by_flow in (self.table, self.held, self._unechoed):
+                by_flow.pop(flow, None)
+
+    def begin(self) -> None:
+        """For a new connection, on which nothing has been heard."""
+        self.held, self._unechoed, self._suspects = {}, {}, set(self.table)
+
+    def suspect(self, flows: Iterable[str]) -> None:
+        self._suspects.update(flows)
+        if self._suspects:
+            self.differs.set()
+
+    def sending(self, flow: str) -> bytes:
+        """The message to publish now. It will come back, and is then no news."""
+        sent = self._unechoed.setdefault(flow, [])
+        sent.append(payload := self.table[flow])
+        del sent[:-ECHOES_AWAITED]
+        return payload
+
+    def hear(self, flow: str, payload: bytes, retained: bool) -> None:
+        self.heard += not retained
+        sent = self._unechoed.get(flow, [])
+        if payload in sent:
+            self.held[flow] = sent[at := sent.index(payload)]
+            del sent[: at + 1]
+            if not sent:
+                del self._unechoed[flow]
+        elif payload == self.table[flow]:
+            self.held[flow] = self.table[flow]
+        elif not (retained and payload == self.held.get(flow)):
+            self.held[flow] = payload
+            self.suspect([flow])
+
+    def hear_nothing(self, flows: Iterable[str]) -> None:
+        """The broker was asked for these, and had none."""
+        for flow in flows:
+            if flow in self.table and flow not in self._unechoed:
+                self.hear(flow, NOTHING, retained=True)
+
+    def take_differences(self) -> dict[str, bytes]:
+        """What the broker holds for each suspect flow, where that is not what the table has."""
+        suspects, self._suspects = self._suspects & self.table.keys(), set()
+        self.differs.clear()
+        held = {flow: self.held.get(flow, NOTHING) for flow in suspects}
+        return {flow: payload for flow, payload in held.items() if payload != self.table[flow]}

@@ -1,0 +1,61 @@
+"""Running things side by side, in such a way that they can always be stopped."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+async def together(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Run until the first of them ends, and end as it did.
+
+    A `TaskGroup` forgets that it was cancelled if one of its tasks fails at the same moment.
+    """
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in ended:
+        task.result()
+
+
+async def until_set(event: asyncio.Event, seconds: float) -> bool:
+    """False if the time ran out first."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+async def in_thread_to_the_end(job: Callable[[], Result]) -> Result:
+    """A thread cannot be cancelled, so a caller that is must still wait for it."""
+    running = asyncio.get_running_loop().run_in_executor(None, job)
+    try:
+        return await asyncio.shield(running)
+    finally:
+        while not running.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([running])
+
+
+async def in_abandonable_thread(job: Callable[[], None]) -> None:
+    """Unlike `asyncio.to_thread`, this does not keep the process from exiting."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        outcome.set_running_or_notify_cancel()
+        try:
+            job()
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    await asyncio.wrap_future(outcome)

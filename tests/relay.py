@@ -1,0 +1,80 @@
+"""A TCP relay in front of a broker, which can be cut, slowed, or made to hold retained messages."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+
+PUBLISH, RETAINED = 3, 1
+
+
+class Relay:
+    def __init__(self, port, bytes_per_second=None, retained_delay_seconds=0):
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self.url = f"mqtt://127.0.0.1:{self._server.getsockname()[1]}"
+        self._port, self._rate, self._delay = port, bytes_per_second, retained_delay_seconds
+        self._is_open, self._sockets = threading.Event(), [self._server]
+        self.mend()
+        _in_thread(self._accept)
+
+    def cut(self):
+        """Nothing passes, and nobody is told. What was sent meanwhile arrives after `mend`."""
+        self._is_open.clear()
+
+    def mend(self):
+        self._is_open.set()
+
+    def _accept(self):
+        while True:
+            near, _ = self._server.accept()
+            far = socket.socket()
+            # Or the kernel would buffer megabytes, and the broker's own queue would never fill.
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32_768)
+            far.connect(("127.0.0.1", self._port))
+            for each in (near, far):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._sockets += near, far
+            _in_thread(self._pass, near, far, 0), _in_thread(self._pass, far, near, self._delay)
+
+    def _pass(self, source, sink, retained_delay_seconds):
+        lock, reader = threading.Lock(), source.makefile("rb")
+
+        def send(data):
+            self._is_open.wait()
+            with lock, suppress(OSError):
+                sink.sendall(data)
+
+        with suppress(OSError):
+            while data := _packet(reader) if retained_delay_seconds else reader.read1(16_384):
+                if retained_delay_seconds and data[0] >> 4 == PUBLISH and data[0] & RETAINED:
+                    threading.Timer(retained_delay_seconds, send, [data]).start()
+                    time.sleep(0.002)  # So that they keep their order among themselves.
+                else:
+                    send(data)
+                    time.sleep(len(data) / self._rate if self._rate else 0)
+        self._is_open.wait()
+        sink.shutdown(socket.SHUT_RDWR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.mend()
+        for each in self._sockets:
+            with each, suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+
+def _packet(reader):
+    head = reader.read(2)
+    while head and head[-1] & 128 and (more := reader.read(1)):
+        head += more
+    return head + reader.read(sum((byte & 127) << 7 * k for k, byte in enumerate(head[1:])))
+
+
+def _in_thread(job, *arguments):
+    def run():
+        with suppress(OSError):
+            job(*arguments)
+
+    threading.Thread(target=run, daemon=True).start()

@@ -1,0 +1,166 @@
+"""Two daemons with one prefix and shard. `make soak` times their takeovers."""
+
+import os
+import signal
+import threading
+from contextlib import contextmanager
+from itertools import pairwise
+
+import pytest
+
+from router.protocol.control import Presence, Sign
+from router.service.mqtt.election import LEASE_SECONDS, VACANT_AFTER_SECONDS, Election
+from tests.relay import Relay
+from tests.rig import Daemon, eventually
+
+pytestmark = pytest.mark.needs("mosquitto")
+STATUS = "router/status/main"
+
+
+@pytest.fixture
+def second(network_file, broker, keep):
+    def second(**options):
+        return keep(Daemon(network_file, broker.url, name="second", **options)).start().ready()
+
+    return second
+
+
+@contextmanager
+def probing(measure, *delays):
+    is_over = threading.Event()
+
+    def probe():
+        while not is_over.wait(0.03):
+            measure(*delays)
+
+    (thread := threading.Thread(target=probe)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def assert_revisions_rise(client):
+    for before, after in pairwise(client.history()):
+        assert after == before or after["revision"] > before["revision"]
+
+
+def test_the_second_is_silent_follows_and_takes_over_without_a_move(
+    daemon, second, client, measure
+):
+    measure(30, 30, 20, 20.001, until=["x"])
+    with probing(measure, 30, 30, 20.001, 20):  # A newcomer would choose y.
+        standby = second()
+        assert "standby: another daemon publishes" in standby.log
+        assert client.ask(action="drain", node="b")["ok"]
+        eventually(lambda: "took up drains" in standby.log)
+        standby.rounds_pass(5)
+        published = client.history()
+        assert (published[-1]["links"], len(client.on("router/acks"))) == (["x"], 1)
+        assert {each["state"] for each in client.on(STATUS)} == {"online"}
+        daemon.stop()
+        eventually(lambda: "took over" in standby.log)
+        standby.rounds_pass(5)
+        assert client.history() == published
+    assert client.latest[STATUS]["state"] == "online"
+    assert measure(1, 1, None, 20, until=["y"])["reason"] == "link_down"  # And b is still drained.
+    assert_revisions_rise(client)
+
+
+@pytest.mark.parametrize("lead_seconds", [-86_400, 86_400])
+def test_revisions_rise_and_a_drain_lasts_its_time_though_the_clocks_differ(
+    daemon, second, client, measure, lead_seconds
+):
+    measure(5, 5, 20, 40, until=[None, None])
+    assert client.ask(action="drain", node="b", expires_in=3600)["ok"]
+    with probing(measure, 5, 5, 20, 40):
+        standby = second(clock_lead_seconds=lead_seconds)
+        standby.rounds_pass(5)
+        assert daemon.stop(signal.SIGTERM) == 0
+        eventually(lambda: "took over" in standby.log)
+    assert measure(5, 5, None, 40, until=["y"])["reason"] == "link_down"
+    [order] = client.latest["router/orders/main"]
+    assert order["until"] - order["issued"] == pytest.approx(3600 + lead_seconds, abs=5)
+    assert_revisions_rise(client)
+
+
+def test_a_standby_that_dies_is_no_news_to_subscribers(daemon, second, client, measure):
+    route = measure(30, 30, 20, 40, until=["x"])
+    second().stop()
+    daemon.rounds_pass(10)
+    assert {each["state"] for each in client.on(STATUS)} == {"online"}
+    assert client.route() == route
+
+
+@pytest.mark.parametrize("trouble", ["freeze", "partition"])
+def test_one_that_comes_back_gets_no_word_in_and_stands_by(
+    network_file, broker, second, client, measure, keep, trouble
+):
+    relay = keep(Relay(broker.port))
+    first = keep(Daemon(network_file, relay.url)).start().ready()
+    measure(30, 30, 20, 40, until=["x"])
+    standby = second()
+    with probing(measure, 30, 30, 20, 40):
+        standby.rounds_pass(3)
+        relay.cut() if trouble == "partition" else first.process.send_signal(signal.SIGSTOP)
+    measure(30, 30, None, 40)  # The first will read this much later, and want to move to y.
+    client.send({"action": "pin", "flow": "f", "path": ["a", "b", "z"]}, "router/control")
+    with probing(measure, 30, 30, None, 40):
+        eventually(lambda: client.route()["links"] == ["y"])
+    measure(30, 30, None, None, until=[None, None])
+    with probing(measure, 30, 30, None, None):
+        standby.rounds_pass(3)
+        published = client.history()
+        relay.mend(), first.process.send_signal(signal.SIGCONT)
+        eventually(lambda: "standby: another daemon publishes" in first.log)
+        first.ready().rounds_pass(5)
+        assert (client.history(), client.on("router/acks")) == (published, [])
+        assert client.latest[STATUS]["state"] == "online"
+        standby.stop()
+        eventually(lambda: "took over" in first.log)
+        first.rounds_pass(5)
+    assert client.route()["links"] == [None, None]
+    assert_revisions_rise(client)
+
+
+def test_a_daemon_that_freezes_alone_carries_on(daemon, client, measure):
+    measure(30, 30, 20, 40, until=["x"])
+    daemon.process.send_signal(signal.SIGSTOP)
+    threading.Event().wait(LEASE_SECONDS + 0.5)
+    daemon.process.send_signal(signal.SIGCONT)
+    measure(30, 30, None, 40, until=["y"])
+    assert {each["state"] for each in client.on(STATUS)} == {"online"}
+
+
+def test_twins_need_no_option_and_one_of_three_that_start_together_publishes(
+    tmp_path, network_file, broker, client, keep
+):
+    environment = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
+    twins = [Daemon(network_file, broker.url, name=str(k), env=environment) for k in range(3)]
+    for twin in twins:
+        del twin.line[-2:]
+        keep(twin).start()
+    for twin in twins:
+        twin.ready()
+    eventually(lambda: sorted(twin.role for twin in twins) == ["active", "standby", "standby"])
+    assert len(list(tmp_path.glob("hindsight-router/*/journal.db"))) == 3
+    twins.sort(key=lambda twin: twin.role)
+    twins.pop(0).stop()
+    eventually(lambda: sorted(twin.role for twin in twins) == ["active", "standby"])
+    assert sum(twin.metric("router_takeovers_total") for twin in twins) == 1
+
+
+def test_the_seat_is_vacant_after_the_holders_own_will_or_a_silence_but_not_during_a_claim():
+    def sign(daemon, stance):
+        return Sign(daemon, stance, 0, 0, "")
+
+    election = Election("me")
+    election.hear(sign("a", "holding"), 10)
+    assert election.vacant_at() == 10 + VACANT_AFTER_SECONDS > 10 + LEASE_SECONDS
+    election.hear_presence(Presence("offline", "main", "0/1", daemon="earlier"), 11)
+    assert election.has_holder(11)
+    election.hear_presence(Presence("offline", "main", "0/1", daemon="a"), 11)
+    assert election.vacant_at() < 11
+    election.hear(sign("b", "claiming"), 12)
+    assert (election.vacant_at() > 12, election.standbys(12), election.standbys(20)) == (True, 1, 0)
