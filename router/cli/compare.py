@@ -17,24 +17,29 @@ from router.network import Network
 from router.network.files import file_errors
 from router.network.loader import load_network
 from router.service.probes.entries import use_known_names
+from router.sim.gains import Gain, Gains
 from router.sim.recording import Recording
 from router.sim.run import Run
 from router.sim.scenarios import SCENARIOS, World, network_for
 from router.sim.trace import writing_trace
 
 USUAL_RIVALS = ("ewma", "leader", "ofw", "ogd")
-RIVALS_UP_TO_FLOWS = 100
+RIVALS_UP_TO_FLOWS, RIVALS_UP_TO_FLOW_ROUNDS = 100, 100_000
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def replay(options: Namespace) -> None:
     network = load_network(options.network)
-    _check_outputs([options.routes, options.plot], [Path(options.network), options.trace], options)
-    runs = _runs(network, options, alone=bool(options.routes))
+    outputs = [options.routes, options.gains, options.plot]
+    _check_outputs(outputs, [Path(options.network), options.trace], options)
     with _progress() as progress, ExitStack() as stack:
         task = progress.add_task("Reading", total=None)
         recording = Recording(options.trace)
         warn(recording.warning)
+        rounds = min(recording.rows, (recording.end - recording.start) / network.interval)
+        is_long = rounds * len(network.flows) > RIVALS_UP_TO_FLOW_ROUNDS
+        runs = _runs(network, options, alone=is_long or bool(options.routes))
+        first, gains = runs[0], Gains(runs[0].snapshot)
         progress.update(task, description="Replaying", total=recording.rows)
         if options.routes:
             stack.enter_context(file_errors(options.routes))
@@ -42,17 +47,21 @@ def replay(options: Namespace) -> None:
         for now, measurements in recording.rounds(network.interval):
             use_known_names(measurements, network.node)
             changes, *_ = [run.play(now, measurements) for run in runs]
+            gains.add(first.snapshot)
             if options.routes:
                 routes_file.write(msgspec.json.Encoder().encode_lines(changes))
             progress.advance(task, len(measurements))
-    first = runs[0]
     if not first.accepted:
         cause = f"no row fits the network: {next(iter(first.first_rejections.values()))}"
         raise InputError.at(options.trace, None, cause)
     for reason, count in first.rejected.items():
-        example = first.first_rejections[reason]
-        warn(f"skipped {count:,} rows as {reason}; the first: {example}")
+        warn(f"skipped {count:,} rows as {reason}; the first: {first.first_rejections[reason]}")
+    by_flow = gains.by_flow()
+    if options.gains:
+        with file_errors(options.gains):
+            options.gains.write_bytes(msgspec.json.Encoder().encode_lines(by_flow))
     _report(runs, options.trace.name, options.plot)
+    _report_gains(first.learner, by_flow, options.limit)
 
 
 def simulate(options: Namespace) -> None:
@@ -128,3 +137,25 @@ def _report(runs: list[Run], title: str, plot: Path | None) -> None:
 
         with file_errors(plot):
             plot_runs(runs, title, plot)
+
+
+def _report_gains(learner: str, gains: list[Gain], limit: int) -> None:
+    def cells(gain: Gain) -> list[str]:
+        fixed, routed = (
+            [figure(each.delay_ms), figure(each.loss and 100 * each.loss), figure(100 * each.down)]
+            for each in (gain.fixed, gain.routed)
+        )
+        changes = (f"{before} → {after}" for before, after in zip(fixed, routed, strict=True))
+        gain_ms = figure(gain.gain_ms and round(gain.gain_ms, 2))
+        return [gain.flow, gain_ms, *changes, f"{gain.reroutes:,}"]
+
+    print(f"\nFrom each flow's path of fewest hops, held fixed, to its route under {learner}:\n")
+    headings = "flow", "gain ms", "delay ms", "loss %", "down %", "reroutes"
+    print_table(headings, map(cells, gains[:limit]), range(1, 6))
+    if len(gains) > limit:
+        print(f"\nThese gain most, of {len(gains):,} flows; see --limit and --gains.")
+    if compared := [gain for gain in gains if gain.gain_ms is not None]:
+        fixed_ms = sum(gain.fixed.delay_ms or 0 for gain in compared) / len(compared)
+        gain_ms = sum(gain.gain_ms or 0 for gain in compared) / len(compared)
+        share = f" ({gain_ms / fixed_ms:.1%})" if fixed_ms else ""
+        print(f"\nThe mean gain is {figure(gain_ms)} ms{share}.")

@@ -129,12 +129,16 @@ def build_parser() -> ArgumentParser:
     ):
         _add_order(command(name, "control", summary, "send"), name)
 
-    replay = command("replay", "compare", "compare learners on a recording")
+    replay = command("replay", "compare", "say what each flow would gain on a recording")
     replay.add_argument("network", metavar="NETWORK", help=NETWORK_HELP)
     replay.add_argument("trace", type=Path, metavar="TRACE", help="CSV, or RIPE Atlas results")
     replay.add_argument(
         "--routes", type=Path, metavar="OUT.jsonl", help="write the first learner's route messages"
     )
+    replay.add_argument(
+        "--gains", type=Path, metavar="OUT.jsonl", help="write what each flow gained by it"
+    )
+    replay.add_argument("--limit", type=_natural, default=50, metavar="N", help="flows to list")
     simulate = command("simulate", "compare", "compare learners on invented delays")
     simulate.add_argument("network", metavar="NETWORK", help=NETWORK_HELP)
     simulate.add_argument("--scenario", choices=SCENARIO_NAMES, default="drifting")

@@ -25,7 +25,9 @@ def file_errors(path: Path) -> Iterator[None]:
     """Turn the ways that reading or writing can fail into messages about the file."""
     try:
         yield
-    except UnicodeDecodeError:
+    except UnicodeDecodeError as error:
+        if error.reason == "unexpected end of data":
+            raise CutShortError.at(path, None, "it ends within a UTF-8 character") from None
         raise InputError.at(path, None, "not UTF-8 text; save it as UTF-8") from None
     except RecursionError:
         raise InputError.at(path, None, f"nested more than {MAX_NESTING} deep") from None
@@ -34,6 +36,8 @@ def file_errors(path: Path) -> Iterator[None]:
     except zlib.error:
         raise InputError.at(path, None, "the gzip data is damaged") from None
     except OSError as error:
+        if str(error).endswith(r"(b'\x1f')"):  # So gzip reports a member cut after its first byte.
+            raise CutShortError.at(path, None, "the gzip data is cut short") from None
         raise InputError.at(path, None, error.strerror or str(error)) from None
 
 

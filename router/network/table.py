@@ -106,14 +106,15 @@ class Table:
         line = header.line + 1
         try:
             for cells in reader:
-                filled = sum(1 for cell in cells if cell.strip())
-                is_comment = filled and re.match("#" if filled < len(required) else "#+ ", cells[0])
+                tidied = [cell.replace("\xa0", " ").strip() for cell in cells]
+                filled = len(tidied) - tidied.count("")
+                is_comment = filled and cells[0].startswith("#" if filled < len(required) else "# ")
                 if filled and not is_comment and cells != header.headings:
-                    if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
+                    if len(cells) < needed or any(tidied[width:]):
                         raise self.error(line, f"{len(cells)} cells, but the header has {width}")
-                    cells += [""] * (width - len(cells))
-                    row = Row(line, {column: _tidied(cells[at]) for column, at in positions})
-                    if any("\n" in cell for cell in row.cells.values()):
+                    tidied += [""] * (width - len(cells))
+                    row = Row(line, {column: tidied[at] for column, at in positions})
+                    if "\n" in "".join(row.cells.values()):
                         raise self.error(line, "a quote is not closed")
                     yield row
                 line = header.line + reader.line_num + 1
@@ -140,7 +141,3 @@ def _by_noun(bare: list[str], words: Collection[str]) -> dict[str, int]:
         for noun in (heading.removeprefix(word), heading.removesuffix(word))
         if noun != heading
     }
-
-
-def _tidied(cell: str) -> str:
-    return cell.replace("\xa0", " ").strip()

@@ -16,6 +16,7 @@ from router.network.table import Table
 from router.service.probes.entries import epoch_seconds
 
 _GROUPED = {".": r"[+-]?[1-9]\d{0,2}(\.\d{3})+", ",": r"[+-]?[1-9]\d{0,2}(,\d{3})+"}
+_PLAIN = re.compile(r"\d{1,30}\.\d+")
 _SPACES = re.compile(r"(?<=\d)[ '’\xa0\u202f](?=\d{3}(?!\d))")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
 _TWO_UNLIKE_DAYS = datetime(2000, 1, 1), datetime(2004, 3, 3)
@@ -65,7 +66,7 @@ class Cells:
         self._dates = Convention(table, ("time", "date", "heard_at"), _date_order)
 
     def number(self, cell: str, line: int) -> float:
-        if cell.isdecimal():
+        if cell.isdecimal() or (self._decimals.way == POINT and _PLAIN.fullmatch(cell)):
             return float(cell)
         cell = _SPACES.sub("", cell).replace("−", "-")
         if not re.fullmatch(r"[+-]?[\d.,]*\d[\d.,]*([eE][+-]?\d+)?", cell):
@@ -85,6 +86,8 @@ class Cells:
 
     def time(self, cell: str, line: int) -> float:
         """Unix seconds. A time with no zone is taken as UTC."""
+        if _PLAIN.fullmatch(cell):
+            return self._seconds(self.number(cell, line))
         if re.fullmatch(r"\d[.,]\d{1,6}E\+(09|1\d)", cell):
             raise ValueError("a spreadsheet has rounded it; show all of its digits and save again")
         if not _DAY_AND_MONTH.match(cell) and re.fullmatch(r"[+-]?[\d., '\xa0]+([eE]\S+)?", cell):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -32,27 +33,18 @@ class Run:
         self._histogram = np.zeros(BINS_PER_DECADE * DECADES, np.int64)
 
     def play(self, now: float, measurements: Iterable[Measurement]) -> Sequence[Route]:
-        router = self.router
-        for each in measurements:
-            try:
-                figures = each.delay_ms, each.loss, each.link, each.time
-                router.observe(
-                    each.src,
-                    each.dst,
-                    *figures,
-                    sent=each.sent,
-                    jitter_ms=each.jitter_ms,
-                    probe=each.probe,
-                )
-                self.accepted += 1
-            except RejectedError as error:
-                self.rejected[error.reason] += 1
-                self.first_rejections.setdefault(error.reason, str(error))
+        """What was heard live is reacted to as a daemon does, message by message."""
+        router, reactions = self.router, list[Route]()
+        for received, message in groupby(measurements, lambda m: getattr(m, "received", None)):
+            for each in message:
+                self._observe(each, received)
+            if received is not None and router.has_failures:
+                reactions += router.react(received)
         before, changes = self.snapshot.accounts, router.step(now)
         self.snapshot = router.snapshot()
         after = self.snapshot.accounts
         self._tally((after["paid_ms"] - before["paid_ms"])[after["rounds"] > before["rounds"]])
-        return changes
+        return [*reactions, *changes] if reactions else changes
 
     @property
     def mean_delay_ms(self) -> float:
@@ -70,6 +62,17 @@ class Run:
 
     def per_flow(self, account: str) -> float:
         return float(self.snapshot.accounts[account].mean())
+
+    def _observe(self, m: Measurement, received: float | None) -> None:
+        try:
+            figures = m.delay_ms, m.loss, m.link, m.time, received
+            self.router.observe(
+                m.src, m.dst, *figures, sent=m.sent, jitter_ms=m.jitter_ms, probe=m.probe
+            )
+            self.accepted += 1
+        except RejectedError as error:
+            self.rejected[error.reason] += 1
+            self.first_rejections.setdefault(error.reason, str(error))
 
     def _tally(self, paid_ms: Floats) -> None:
         self._rounds += 1

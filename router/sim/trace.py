@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from router.errors import InputError
-from router.network.document import UNPRINTABLE
+from router.network.document import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.network.files import CutShortError, read_lines
 from router.network.table import LINK_COLUMNS, TIME_HEADINGS, Table
 from router.protocol.measurements import Measurement
@@ -33,6 +33,7 @@ COLUMNS = {
 REQUIRED = ("time", "src", "dst", "delay_ms")
 HEADER = "time,src,dst,link,delay_ms,loss,sent,jitter_ms,probe\n"
 LIVE_HEADER = HEADER.replace("\n", ",src_aliases,dst_aliases,heard_at,urgent\n")
+MOST_ALIASES = 16
 NAME_COLUMNS = ("src", "dst", "link", "probe")
 BLANKS = frozenset(["", "-", "null", "none", "nan", "na", "n/a", "#n/a", "timeout"])
 MILLISECONDS_IN = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1, "s": 1e3, "min": 6e4}
@@ -98,7 +99,7 @@ def rows_as_text(measurements: Iterable[Measurement]) -> str:
         if isinstance(m, Heard):
             row[0] = m.received if m.time is None else m.time
             for aliases in (m.src_aliases, m.dst_aliases):
-                row.append(_as_text(" ".join(quote(alias, safe=":") for alias in aliases)))
+                row.append(_as_text(" ".join(map(_as_word, aliases[:MOST_ALIASES]))))
             row += m.received, 1 if m.is_urgent else None
         writer.writerow(row)
     return text.getvalue()
@@ -112,6 +113,10 @@ def writing_trace(path: Path) -> Iterator[Callable[[Iterable[Measurement]], obje
         yield lambda measurements: file.write(rows_as_text(measurements))
 
 
+def is_whole_row(line: str) -> bool:
+    return len(next(csv.reader([line]), [])) > LIVE_HEADER.count(",")
+
+
 def _whole_lines(path: Path) -> Iterator[str]:
     """A recording may still be growing, or have been cut off in the middle of a write."""
     lines = read_lines(path)
@@ -121,7 +126,7 @@ def _whole_lines(path: Path) -> Iterator[str]:
         return
     with suppress(CutShortError):
         for line in lines:
-            if line.endswith("\n") or len(next(csv.reader([line]))) > LIVE_HEADER.count(","):
+            if line.endswith("\n") or is_whole_row(line):
                 yield line
 
 
@@ -149,6 +154,10 @@ def _sent(cell: str, cells: Cells, line: int) -> int | None:
     if not (sent := cells.number(cell, line)).is_integer() or sent < 1:
         raise ValueError("it must be a whole number of packets, from 1 up")
     return int(sent)
+
+
+def _as_word(alias: str) -> str:
+    return quote(alias[:MAX_NAME_CHARACTERS], safe=":", errors="replace")
 
 
 def _aliases(cell: str | None) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ def trace(tmp_path):
 
 
 def table(output):
-    rows = [line.split() for line in output.splitlines()[2:-2]]
+    rows = [line.split() for line in output.partition("\n\n")[0].splitlines()[2:]]
     return {name: cells for name, *cells in rows}
 
 

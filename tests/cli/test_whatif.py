@@ -13,7 +13,7 @@ def test_whatif_and_a_dry_run_answer_and_change_nothing(daemon, client, measure,
     daemon.rounds_pass(2)
     code, output = cli("whatif", "b")
     assert (code, output.splitlines()[1]) == (0, "  1 flow would move and slow down")
-    assert output.split()[-10:] == "slower 10.0 20.0 a → b → z a -[x]→ z".split()[-10:]
+    assert " ".join(output.split()).endswith("f slower 10.0 20.0 a → b → z a -[x]→ z")
     [impact] = json.loads(cli("whatif", "a", "b", "--link", "a", "z", "x", "--json")[1])["flows"]
     assert (impact["after"]["links"], impact["delay_after_ms"]) == (["y"], 40)
     assert "no route" in cli("whatif", "--node", "b", "--link", "x", "--link", "y")[1]

@@ -1,0 +1,147 @@
+"""`router record`. It only listens: it publishes nothing, and leaves no will."""
+
+import asyncio
+import signal
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from time import time
+
+from msgspec.structs import astuple
+
+from router.cli import CommandError, warn
+from router.cli.connect import broker_from
+from router.errors import InputError
+from router.network import Network
+from router.network.arcs import Arcs
+from router.network.document import MAX_NAME_CHARACTERS, UNPRINTABLE
+from router.network.loader import load_network
+from router.protocol.measurements import MAX_MESSAGE_BYTES, Measurement, Rejection
+from router.protocol.topics import Topics
+from router.service.mqtt.broker import Broker, BrokerError
+from router.service.mqtt.queues import Inbox
+from router.service.probes import decoder_for, input_filters, sifted
+from router.service.probes.entries import use_known_names
+from router.sim.tape import Tape, open_tape
+from router.sim.trace import Heard
+
+WRITE_SECONDS, GZIP_WRITE_SECONDS = 0.1, 1.0
+RETRY_SECONDS = 0.5
+PATIENCE_SECONDS = 60.0
+MOST_NAMES_CHECKED, MOST_WARNINGS = 1_000_000, 20
+
+
+def record(options: Namespace) -> None:
+    network = load_network(options.network) if options.network else None
+    broker, topics = broker_from(options), Topics(options.prefix)
+    with open_tape(options.output) as tape:
+        recorder = Recorder(tape, topics, network)
+        try:
+            asyncio.run(recorder.run(broker, options.duration))
+        except BrokerError as error:
+            raise CommandError(f"no connection to {error}") from None
+    skipped = "".join(f"; skipped {n:,} as {reason}" for reason, n in recorder.skipped.items())
+    warn(f"recorded {recorder.rows:,} measurements in {options.output}{skipped}")
+
+
+class Recorder:
+    """The loop notes when each message came, and a thread reads and writes it."""
+
+    def __init__(self, tape: Tape, topics: Topics, network: Network | None) -> None:
+        self.rows, self.skipped = 0, Counter[Rejection]()
+        self._tape, self._topics, self._inbox = tape, topics, Inbox()
+        self._arcs, self._inputs = network and Arcs(network), network.inputs if network else ()
+        self._checked: set[tuple[str, str, str | None]] = set()
+        self._warnings = 0
+
+    async def run(self, broker: Broker, seconds: float | None) -> None:
+        """Until a signal, or for so long. Raises `BrokerError` if it cannot connect at first."""
+        loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+        for each in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(each, stopping.set)
+        if seconds:
+            loop.call_later(seconds, stopping.set)
+        loop.call_later(PATIENCE_SECONDS, self._warn_of_silence)
+        listening = asyncio.create_task(self._listen(broker))
+        listening.add_done_callback(lambda _: stopping.set())
+        pause = GZIP_WRITE_SECONDS if self._tape.is_gzipped else WRITE_SECONDS
+        try:
+            while not stopping.is_set():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stopping.wait(), pause)
+                if messages := [self._inbox.take() for _ in range(len(self._inbox))]:
+                    await asyncio.to_thread(self._write, messages)
+        finally:
+            listening.cancel()
+        with suppress(asyncio.CancelledError):
+            await listening
+
+    async def _listen(self, broker: Broker) -> None:
+        filters, has_connected = sorted(input_filters(self._topics, self._inputs)), False
+        while True:
+            is_connected = False
+            try:
+                async with broker.connect(self._receive) as connection:
+                    if refused := await connection.subscribe(filters, qos=0):
+                        raise CommandError(f"the broker refuses to send {', '.join(refused)}")
+                    is_connected = has_connected = True
+                    warn(f"recording {', '.join(filters)} from {broker}")
+                    await asyncio.Future()
+            except BrokerError as error:
+                if not has_connected:
+                    raise
+                if is_connected:
+                    warn(f"no connection to {error}; trying again")
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
+        if retained:
+            self._skip(Rejection.RETAINED, topic, "it may be of any age")
+        elif len(payload) > MAX_MESSAGE_BYTES:
+            self._skip(Rejection.TOO_LARGE, topic, f"over {MAX_MESSAGE_BYTES:,} bytes")
+        else:
+            for _ in range(self._inbox.put(topic, payload, round(time(), 6))):
+                self._skip(Rejection.OVERFLOW, topic, "they come faster than they are written")
+
+    def _write(self, messages: list[tuple[str, bytes, float]]) -> None:
+        if rows := [row for message in messages for row in self._rows_in(*message)]:
+            self._tape.add(rows)
+            self.rows += len(rows)
+
+    def _rows_in(self, topic: str, payload: bytes, received: float) -> Iterator[Heard]:
+        if not (decode := decoder_for(topic, self._topics, self._inputs)):
+            return
+        (batch, problems), is_urgent = sifted(decode, payload), self._topics.is_urgent(topic)
+        for problem in problems:
+            self._skip(problem.reason, topic, str(problem))
+        for each in batch:
+            if (each.src, each.dst, each.link) in self._checked or self._is_fit(each, topic):
+                yield Heard(*astuple(each), received=received, is_urgent=is_urgent)
+
+    def _is_fit(self, measurement: Measurement, topic: str) -> bool:
+        """A link that the network lacks is recorded, since the file may yet be put right."""
+        spelling = measurement.src, measurement.dst, measurement.link
+        for name in (name for name in spelling if name is not None):
+            if not name.strip() or len(name) > MAX_NAME_CHARACTERS or UNPRINTABLE.search(name):
+                self._skip(Rejection.MALFORMED, topic, f"nothing can be named {name[:80]!r}")
+                return False
+        if len(self._checked) < MOST_NAMES_CHECKED:
+            self._checked.add(spelling)
+        if self._arcs and self._warnings < MOST_WARNINGS:
+            use_known_names([known := Measurement(*astuple(measurement))], self._arcs.network.node)
+            try:
+                self._arcs.find(known.src, known.dst, known.link)
+            except InputError as error:
+                self._warnings += 1
+                warn(f"{error}; it is recorded, but a replay will skip it")
+        return True
+
+    def _skip(self, reason: Rejection, topic: str, detail: str) -> None:
+        if not self.skipped[reason]:
+            warn(f"skipping {reason} input, such as on {topic[:100]!r}: {detail!r:.300}")
+        self.skipped[reason] += 1
+
+    def _warn_of_silence(self) -> None:
+        if not self.rows:
+            warn("no measurement has come yet; check the probes, --prefix and the broker's ACL")

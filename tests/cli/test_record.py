@@ -1,0 +1,175 @@
+import csv
+import gzip
+import json
+import random
+import signal
+import time
+
+import pytest
+
+from router.cli import main
+from router.errors import InputError
+from router.sim.recording import Recording
+from router.sim.tape import open_tape
+from router.sim.trace import Heard
+from tests.conftest import NETWORK
+from tests.rig import ROUTER, Client, Daemon, Process, command, eventually
+
+INTERVAL = 0.5
+INPUTS = """inputs:
+  - {topic: telegraf/+/ping, format: telegraf-influx}
+  - {topic: atlas, format: ripe-atlas}
+"""
+PING = {"src": "a", "dst": "b", "delay_ms": 5}
+
+
+@pytest.fixture
+def record(broker, tmp_path, keep):
+    def record(output, *arguments):
+        line = [*ROUTER, "record", *arguments, "-o", output, "--broker", broker.url]
+        (log := tmp_path / "record.log").unlink(missing_ok=True)
+        recorder = keep(Process(line, log)).start()
+        eventually(lambda: "recording router" in recorder.log or "recording atlas" in recorder.log)
+        return recorder
+
+    return record
+
+
+def rows_in(path):
+    try:
+        return list(Recording(path))
+    except InputError:
+        return []
+
+
+def messages_of_round(number, rng):
+    """a–b is by Telegraf, b–z by Atlas, x has two probes and y has a clock that is an hour slow."""
+    now, slow = time.time(), 30 * (6 <= number < 12)
+    telegraf = f"ping,host=a,url=b average_response_ms={rng.gauss(10, 1) + 2 * slow}"
+    atlas = {"prb_id": 9, "from": "b", "dst_addr": "192.0.2.1", "dst_name": "z"}
+    x = {"src": "a", "dst": "z", "link": "x", "delay_ms": rng.gauss(20, 1), "sent": 50}
+    y = {"src": "a", "dst": "z", "link": "y", "delay_ms": rng.gauss(26, 1), "time": now - 3600}
+    x |= {"loss": 0.4 * (number > 16), "jitter_ms": 9 * (number > 3)}
+    yield "telegraf/a/ping", telegraf
+    yield "atlas", ["atlas_result", atlas | {"timestamp": now, "avg": -1 if number == 14 else 10}]
+    yield "router/measurements/a", [x | {"probe": "=p"}, x | {"probe": "q", "loss": 0.1}, y]
+    if number == 9:  # Out of order, so it must not take y down.
+        yield "router/measurements/a", y | {"delay_ms": None, "time": now - 3700}
+    if number in (15, 19):
+        yield "router/measurements/a", y | {"delay_ms": None, "time": now - 3599.99}
+
+
+def test_a_recording_replays_to_the_daemons_decisions(record, broker, tmp_path, keep):
+    network, trace, routes = (tmp_path / name for name in ("net.yaml", "day.csv", "routes.jsonl"))
+    voice = "  - {name: voice, src: a, dst: z, class: voice}\n"
+    split = "  - {name: split, src: a, dst: z, mode: split}\n"
+    network.write_text(NETWORK.replace("0.05", str(INTERVAL)) + voice + split + INPUTS)
+    keep(Daemon(network, broker.url)).start().ready()
+    client, rng = keep(Client(broker.port, "router/routes/#")), random.Random(0)
+    recorder = record(trace, network)
+    for number in range(22):
+        time.sleep(INTERVAL - (time.time() - 0.4 * INTERVAL) % INTERVAL)  # Clear of a round's ends.
+        for topic, payload in messages_of_round(number, rng):
+            client.send(payload, topic)
+        if number == 12:
+            client.send(PING | {"delay_ms": 4, "probe": "b"}, "router/measurements/a/urgent")
+    time.sleep(INTERVAL)
+    assert recorder.stop(signal.SIGINT) == 0
+    live = {flow: client.history(flow) for flow in ("f", "voice", "split")}
+
+    result = command("replay", network, trace, "--routes", routes)
+    assert "skipped 1 rows as out_of_order" in result.stderr
+    replayed = [json.loads(line) for line in routes.read_text().splitlines()]
+
+    def decisions(routes, flow):
+        keys = "state", "links", "paths", "backup", "reason"
+        return [[r[key] for key in keys] for r in routes if r["flow"] == flow and r["path"]]
+
+    for flow, history in live.items():
+        assert decisions(replayed, flow) == decisions(history, flow)
+    assert {"faster", "link_down"} <= {route["reason"] for route in replayed}
+
+
+@pytest.mark.parametrize("name", ["day.csv", "day.csv.gz"])
+def test_it_outlasts_the_broker_and_a_kill_and_publishes_nothing(
+    record, broker, tmp_path, keep, name
+):
+    trace, client = tmp_path / name, keep(Client(broker.port, "#"))
+    client.send(PING | {"delay_ms": 99}, "router/measurements/old", retain=True)
+    recorder = record(trace)
+    client.send([PING, {"src": "a"}, PING | {"src": "x\ny"}, PING | {"delay_ms": float("nan")}])
+    assert len(eventually(lambda: rows_in(trace))) == 1
+    assert command("record", "-o", trace, "--broker", broker.url).returncode == 2
+    broker.stop()
+    broker.start()
+    eventually(lambda: recorder.log.count("recording router") == 2)
+    client = keep(Client(broker.port, "#"))
+    client.send(PING | {"delay_ms": None})
+    eventually(lambda: len(rows_in(trace)) == 2)
+    recorder.stop()
+    recorder = record(trace)
+    client.send(PING | {"src": "=cmd()"})
+    eventually(lambda: len(rows_in(trace)) == 3)
+    assert (recorder.stop(signal.SIGTERM), "recorded 1 measurements" in recorder.log) == (0, True)
+    with (gzip.open if name.endswith(".gz") else open)(trace, "rt") as file:
+        cells = [(row["src"], row["delay_ms"]) for row in csv.DictReader(file)]
+    assert cells == [("a", "5.0"), ("a", ""), ("'=cmd()", "5.0")]
+    assert {topic for topic, _ in client.messages} == {"router/measurements/test"}
+
+
+@pytest.mark.parametrize("name", ["day.csv", "day.csv.gz"])
+def test_a_write_cut_off_at_any_byte_loses_only_itself(tmp_path, name):
+    path = tmp_path / name
+    first = Heard("a", "b", 1.5, 0.25, "x", 5.0, 4, 0.5, "p", ("a 1", "a2"), received=10.5)
+    torn, last = Heard("é", "b", 2.5, received=11.25), Heard("a", "b", None, received=12.0)
+    last.is_urgent = True
+    with open_tape(path) as tape:
+        tape.add([first])
+        length = path.stat().st_size
+        tape.add([torn])
+    content = path.read_bytes()
+    for cut in range(length, len(content)):
+        path.write_bytes(content[:cut])
+        assert list(Recording(path)) in ([first], [first, torn])
+        with open_tape(path) as tape:
+            tape.add([last])
+        assert list(Recording(path)) in ([first, last], [first, torn, last])
+
+
+def test_another_file_is_left_as_it_is(network_file, capsys):
+    assert main(["record", "-o", str(network_file)]) == 2
+    assert ("is no recording" in capsys.readouterr().err, network_file.read_text()) == (
+        True,
+        NETWORK,
+    )
+
+
+def test_recorded_rounds_end_on_the_clock_or_early_for_what_is_urgent(tmp_path):
+    arrivals = [
+        (10.9, False),
+        (11.1, False),
+        (11.2, True),
+        (11.21, True),
+        (11.5, False),
+        (20.5, False),
+    ]
+    with open_tape(tmp_path / "day.csv") as tape:
+        tape.add([Heard("a", "b", 1, received=time, is_urgent=urgent) for time, urgent in arrivals])
+    rounds = [(round(end, 3), len(rows)) for end, rows in Recording(tmp_path / "day.csv").rounds(1)]
+    assert rounds == [(11, 1), (11.2, 2), (11.23, 1), (12, 1), (21, 1)]
+
+
+def test_replay_says_what_each_flow_would_have_gained(tmp_path, capsys):
+    """The direct link is 20 ms slower than the relay, loses 1%, and is down for a tenth."""
+    network, trace, gains = (tmp_path / name for name in ("net.yaml", "day.csv", "gains.jsonl"))
+    network.write_text(NETWORK.replace("0.05", "1") + "  - {name: near, src: a, dst: b}\n")
+    rows = (
+        f"{t},a,b,,5,\n{t},b,z,,5,\n{t},a,z,x,90,\n{t},a,z,y,{'' if t > 90 else 30},0.01\n"
+        for t in range(101)
+    )
+    trace.write_text("time,src,dst,link,delay_ms,loss\n" + "".join(rows))
+    assert main(["replay", *map(str, (network, trace, "--gains", gains)), "--learner=auto"]) == 0
+    output = " ".join(capsys.readouterr().out.split())
+    assert "f 20.0 30.0 → 10.0 1 → 0 10.0 → 0 0 near 0 5 → 5 0 → 0 0 → 0 0" in output
+    assert output.endswith("The mean gain is 10.0 ms (57.1%).")
+    assert json.loads(gains.read_text().splitlines()[0])["fixed_path"]["links"] == ["y"]
