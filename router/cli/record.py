@@ -1,17 +1,17 @@
 """`router record`. It only listens: it publishes nothing, and leaves no will."""
 
 import asyncio
-import signal
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from time import time
 
 from msgspec.structs import astuple
 
 from router.cli import CommandError, warn
 from router.cli.connect import broker_from
+from router.cli.stopping import stop_on_signal
 from router.errors import InputError
 from router.network import Network
 from router.network.arcs import Arcs
@@ -19,15 +19,17 @@ from router.network.document import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.network.loader import load_network
 from router.protocol.measurements import MAX_MESSAGE_BYTES, Measurement, Rejection
 from router.protocol.topics import Topics
-from router.service.mqtt.broker import Broker, BrokerError
+from router.service.mqtt.broker import Broker
+from router.service.mqtt.connection import keep_trying
 from router.service.mqtt.queues import Inbox
 from router.service.probes import decoder_for, input_filters, sifted
 from router.service.probes.entries import use_known_names
+from router.service.tasks import in_thread_to_the_end, together, until_set
 from router.sim.tape import Tape, open_tape
 from router.sim.trace import Heard
 
 WRITE_SECONDS, GZIP_WRITE_SECONDS = 0.1, 1.0
-RETRY_SECONDS = 0.5
+RETRY_SECONDS = 2.0
 PATIENCE_SECONDS = 60.0
 MOST_NAMES_CHECKED, MOST_WARNINGS = 1_000_000, 20
 
@@ -37,10 +39,9 @@ def record(options: Namespace) -> None:
     broker, topics = broker_from(options), Topics(options.prefix)
     with open_tape(options.output) as tape:
         recorder = Recorder(tape, topics, network)
-        try:
-            asyncio.run(recorder.run(broker, options.duration))
-        except BrokerError as error:
-            raise CommandError(f"no connection to {error}") from None
+        asyncio.run(recorder.run(broker, options.duration))
+    if not recorder.has_connected:
+        raise CommandError(f"nothing was recorded, for want of a connection to {broker}")
     skipped = "".join(f"; skipped {n:,} as {reason}" for reason, n in recorder.skipped.items())
     warn(f"recorded {recorder.rows:,} measurements in {options.output}{skipped}")
 
@@ -49,51 +50,37 @@ class Recorder:
     """The loop notes when each message came, and a thread reads and writes it."""
 
     def __init__(self, tape: Tape, topics: Topics, network: Network | None) -> None:
-        self.rows, self.skipped = 0, Counter[Rejection]()
+        self.rows, self.skipped, self.has_connected = 0, Counter[Rejection](), False
         self._tape, self._topics, self._inbox = tape, topics, Inbox()
         self._arcs, self._inputs = network and Arcs(network), network.inputs if network else ()
         self._checked: set[tuple[str, str, str | None]] = set()
         self._warnings = 0
 
     async def run(self, broker: Broker, seconds: float | None) -> None:
-        """Until a signal, or for so long. Raises `BrokerError` if it cannot connect at first."""
+        """Until a signal, or for so long."""
         loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-        for each in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(each, stopping.set)
+        stop_on_signal(stopping.set)
         if seconds:
             loop.call_later(seconds, stopping.set)
         loop.call_later(PATIENCE_SECONDS, self._warn_of_silence)
-        listening = asyncio.create_task(self._listen(broker))
-        listening.add_done_callback(lambda _: stopping.set())
-        pause = GZIP_WRITE_SECONDS if self._tape.is_gzipped else WRITE_SECONDS
-        try:
-            while not stopping.is_set():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(stopping.wait(), pause)
-                if messages := [self._inbox.take() for _ in range(len(self._inbox))]:
-                    await asyncio.to_thread(self._write, messages)
-        finally:
-            listening.cancel()
-        with suppress(asyncio.CancelledError):
-            await listening
+        listening = keep_trying(lambda: self._listen(broker), RETRY_SECONDS, "trying again")
+        await together(listening, self._keep_writing(stopping))
 
     async def _listen(self, broker: Broker) -> None:
-        filters, has_connected = sorted(input_filters(self._topics, self._inputs)), False
-        while True:
-            is_connected = False
-            try:
-                async with broker.connect(self._receive) as connection:
-                    if refused := await connection.subscribe(filters, qos=0):
-                        raise CommandError(f"the broker refuses to send {', '.join(refused)}")
-                    is_connected = has_connected = True
-                    warn(f"recording {', '.join(filters)} from {broker}")
-                    await asyncio.Future()
-            except BrokerError as error:
-                if not has_connected:
-                    raise
-                if is_connected:
-                    warn(f"no connection to {error}; trying again")
-            await asyncio.sleep(RETRY_SECONDS)
+        filters = sorted(input_filters(self._topics, self._inputs))
+        async with broker.connect(self._receive) as connection:
+            if refused := await connection.subscribe(filters, qos=0):
+                raise CommandError(f"the broker refuses to send {', '.join(refused)}")
+            self.has_connected = True
+            warn(f"recording {', '.join(filters)} from {broker}")
+            await asyncio.Future()
+
+    async def _keep_writing(self, stopping: asyncio.Event) -> None:
+        pause, is_last = GZIP_WRITE_SECONDS if self._tape.is_gzipped else WRITE_SECONDS, False
+        while not is_last:
+            is_last = await until_set(stopping, pause)
+            if messages := [self._inbox.take() for _ in range(len(self._inbox))]:
+                await in_thread_to_the_end(partial(self._write, messages))
 
     def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
         if retained:
@@ -143,5 +130,5 @@ class Recorder:
         self.skipped[reason] += 1
 
     def _warn_of_silence(self) -> None:
-        if not self.rows:
+        if self.has_connected and not self.rows:
             warn("no measurement has come yet; check the probes, --prefix and the broker's ACL")

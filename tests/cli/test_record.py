@@ -173,3 +173,11 @@ def test_replay_says_what_each_flow_would_have_gained(tmp_path, capsys):
     assert "f 20.0 30.0 → 10.0 1 → 0 10.0 → 0 0 near 0 5 → 5 0 → 0 0 → 0 0" in output
     assert output.endswith("The mean gain is 10.0 ms (57.1%).")
     assert json.loads(gains.read_text().splitlines()[0])["fixed_path"]["links"] == ["y"]
+
+
+def test_it_fails_if_it_never_reached_the_broker(broker, tmp_path):
+    broker.stop()
+    result = command(
+        "record", "-o", tmp_path / "day.csv", "--duration", 0.3, "--broker", broker.url
+    )
+    assert (result.returncode, "nothing was recorded" in result.stderr) == (1, True)
