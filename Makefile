@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo lab test lint bench bench-packets bench-quality bench-regret bench-tuning soak generate
+.PHONY: demo lab test test-brokers lint bench bench-packets bench-quality bench-regret bench-tuning soak generate
 
 demo: $(VENV)/.demo
 	$(BIN)/router demo $(ARGS)
@@ -18,6 +18,15 @@ lab: $(VENV)/.dev
 test: $(VENV)/.dev
 	$(BIN)/python -c 'from router.engine.warmup import compile_kernels; compile_kernels()'
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+
+BROKERS := $(abspath $(VENV))/brokers
+
+test-brokers: $(VENV)/.dev $(BROKERS)
+	ROUTER_TEST_BROKER=$(BROKERS)/sbin/mosquitto $(MAKE) test ARGS="tests/service $(ARGS)"
+	ROUTER_TEST_BROKER=$(BROKERS)/bin/rabbitmq-server $(MAKE) test ARGS="tests/service $(ARGS)"
+
+$(BROKERS):
+	micromamba create --yes --prefix $@ --channel conda-forge mosquitto=2.0.20 rabbitmq-server
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,7 +48,8 @@ bench-quality bench-regret bench-tuning: bench-%: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 soak: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	lab/install $(LAB_PACKAGES)
+	$(AS_ROOT) $(BIN)/python -B -m benchmarks.soak $(ARGS)
 
 generate: $(VENV)/.dev
 	$(BIN)/python deploy/grafana/dashboard.py > deploy/grafana/dashboards/router.json

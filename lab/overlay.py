@@ -118,9 +118,12 @@ class Overlay:
             self.broker = self.keep(Broker(self.folder, settings, BROKER_PORT)).start()
 
     def start_daemon(self) -> None:
+        self.daemon = self.another_daemon("state")
+
+    def another_daemon(self, name: str) -> Daemon:
         with self.home.inside():
-            self.daemon = self.keep(Daemon(self.file, f"mqtt://127.0.0.1:{BROKER_PORT}"))
-            self.daemon.start().ready()
+            daemon = Daemon(self.file, f"mqtt://127.0.0.1:{BROKER_PORT}", name=name)
+            return self.keep(daemon).start().ready()
 
     def client(self, *topics: str) -> Client:
         with self.home.inside():

@@ -13,14 +13,25 @@ spec:
   ports:
     - {name: http, port: 9477}
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: router
+spec:
+  maxUnavailable: 1  # So that draining nodes never takes both of a pair.
+  selector:
+    matchLabels: {app.kubernetes.io/name: router}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: router
 spec:
   serviceName: router
-  replicas: 3  # Keep SHARDS, below, the same.
+  replicas: 6  # Twice SHARDS, below, so that each shard has a standby.
   podManagementPolicy: Parallel
+  # An update replaces one pod at a time. This lets each learn the links before the next goes.
+  minReadySeconds: 30
   selector:
     matchLabels: {app.kubernetes.io/name: router}
   template:
@@ -28,6 +39,12 @@ spec:
       labels: {app.kubernetes.io/name: router}
     spec:
       automountServiceAccountToken: false
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: router}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -36,10 +53,9 @@ spec:
       containers:
         - name: router
           image: hindsight-router:0.1.0
+          command: [sh, -c, 'exec router run --shard=$$((ORDINAL % SHARDS))/$SHARDS "$@"', router]
           args:
-            - run
             - /etc/router/network.yaml
-            - --shard=$(ORDINAL)/$(SHARDS)
             - --broker=mqtts://mosquitto:8883
             - --ca-file=/run/secrets/mqtt/ca.crt
             - --username=router

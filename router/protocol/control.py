@@ -112,6 +112,8 @@ class Sign(Struct, frozen=True):
 
     daemon: str
     stance: Stance
+    seat: str
+    """Of the client id that the holder connects under."""
     time: float
     """By its own clock."""
     revision: int
@@ -120,7 +122,7 @@ class Sign(Struct, frozen=True):
     """A hash of its links and flows."""
 
     def check(self, now: float) -> None:
-        if not 0 < len(self.daemon) <= 64:
-            raise InputError("daemon must be 1 to 64 characters")
+        if not all(re.fullmatch("[0-9a-f]{16}", each) for each in (self.daemon, self.seat)):
+            raise InputError("daemon and seat must each be 16 hexadecimal digits")
         check_time("time", self.time, now)
         check_time("revision", self.revision, now, per_second=1000)

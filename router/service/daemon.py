@@ -131,9 +131,9 @@ class Daemon:
     def is_fit(self) -> bool:
         return max(self._overdue_seconds(), self._turns.away_seconds) < UNREADY_AFTER_SECONDS
 
-    def sign(self, daemon: str, stance: Stance) -> Sign:
+    def sign(self, daemon: str, stance: Stance, seat: str) -> Sign:
         durable, now = self.durable, time()
-        return Sign(daemon, stance, now, durable.least_revision(now), durable.fingerprint)
+        return Sign(daemon, stance, seat, now, durable.least_revision(now), durable.fingerprint)
 
     def hear_holder(self, sign: Sign) -> None:
         if not self.durable.is_following:

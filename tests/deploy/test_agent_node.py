@@ -36,11 +36,13 @@ def as_the_unit_runs_it(folder, node):
     """Its command, with no capabilities but its own."""
     settings = dict(re.findall(r"^(\w+)=(.*)", UNIT, re.MULTILINE))
     command = Template(settings["ExecStart"]).substitute(
-        NODE=node, BROKER="mqtt://127.0.0.1", NETWORK=folder / "network.yaml", OPTIONS=""
+        NODE=node,
+        BROKER="mqtt://127.0.0.1",
+        NETWORK=folder / "network.yaml",
+        OPTIONS="",
+        CREDENTIALS_DIRECTORY=folder,
     )
-    _, *arguments = shlex.split(
-        command.replace("%d", str(folder)).replace("%S", f"{folder}/{node}")
-    )
+    _, *arguments = shlex.split(command.replace("%S", f"{folder}/{node}"))
     kept = settings["CapabilityBoundingSet"].lower().replace("cap_", "+").split()
     assert kept == ["+net_admin", "+net_raw"]
     bounds = f"--bounding-set=-all,{','.join(kept)}"

@@ -141,24 +141,33 @@ def test_the_manifest_runs_the_image_that_the_dockerfile_says_to_build():
 
 
 @pytest.mark.needs("systemd-analyze")
-@pytest.mark.parametrize(("name", "exposure"), [("router", 20), ("router-agent", 25)])
+@pytest.mark.parametrize(
+    ("name", "exposure"), [("router", 20), ("router-standby", 20), ("router-agent", 25)]
+)
 def test_the_unit_is_valid_and_hardened(tmp_path, name, exposure):
     unit = tmp_path / f"{name}.service"
-    text = (DEPLOY / "systemd" / unit.name).read_text()
+    text = (DEPLOY / "systemd" / unit.name.replace("-standby", "")).read_text()
     unit.write_text(text.replace("/opt/router/bin", str(Path(sys.executable).parent)))
     assert unit.name not in run("systemd-analyze", "verify", unit).stderr
     run("systemd-analyze", "security", "--offline=true", f"--threshold={exposure}", unit)
 
 
-def test_the_manifests_fit_the_schema_and_the_shards_match_the_replicas():
+def test_the_manifests_fit_the_schema_and_give_each_shard_two_pods(tmp_path):
     manifests = DEPLOY / "kubernetes/router.yaml"
     checked = run(sys.executable, "-m", "kubernetes_validate", "--strict", manifests)
-    assert checked.stdout.count(" passed for ") == 2
-    _, stateful_set = yaml.safe_load_all(manifests.read_text())
+    assert checked.stdout.count(" passed for ") == 3
+    *_, stateful_set = yaml.safe_load_all(manifests.read_text())
     [container] = stateful_set["spec"]["template"]["spec"]["containers"]
-    shards = f"0/{container['env'][0]['value']}"
-    arguments = [each.replace("$(ORDINAL)/$(SHARDS)", shards) for each in container["args"]]
-    assert build_parser().parse_args(arguments).shard.total == stateful_set["spec"]["replicas"]
+    (tmp_path / "router").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (tmp_path / "router").chmod(0o700)
+    line = [each.replace("$$", "$") for each in container["command"] + container["args"]]
+    settings = {"PATH": f"{tmp_path}:{os.defpath}", "SHARDS": container["env"][0]["value"]}
+    started = (
+        run(*line, env={**settings, "ORDINAL": str(pod)}).stdout.splitlines()
+        for pod in range(stateful_set["spec"]["replicas"])
+    )
+    shards = [str(build_parser().parse_args(arguments).shard) for arguments in started]
+    assert shards == ["0/3", "1/3", "2/3"] * 2
 
 
 def test_the_telegraf_config_sends_pings_where_the_acl_lets_it():

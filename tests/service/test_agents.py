@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from itertools import pairwise
 
 import pytest
@@ -164,7 +165,8 @@ def test_a_garbage_report_does_no_harm(daemon, client, report):
     for topic in ("router/agents/b", "router/agents/a/more", "router/agents/", "router/agents"):
         client.send(offline, topic)
     report("mars")
-    odd = {"source": "route", "revision": 10**30, "paths": []}
+    report("b", flows={"f": {"source": "route", "revision": 10**30, "paths": []}})
+    odd = {"source": "route", "revision": int(time.time() * 2000), "paths": []}
     report("z", flows={"f": odd, "unknown": odd}, problems=["red\x1b[31m\nagents: 5 ok"])
     eventually(lambda: states(daemon).get("z") == "ok")
     assert states(daemon) == dict.fromkeys(NODES, "missing") | {"a": "ok", "z": "ok"}

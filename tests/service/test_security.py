@@ -1,27 +1,26 @@
+import asyncio
 import os
+import re
+import ssl
 import subprocess
 
 import pytest
 
 from router.errors import InputError
 from router.protocol.topics import Topics, matches
-from tests.rig import Broker, Daemon, command, eventually, program
+from router.service.mqtt import broker
+from router.service.mqtt.connection import BrokerError
+from tests.rig import ROOT, Broker, Daemon, command, eventually, program
 
+MANUAL = ROOT / "docs/operations.md"
 PASSWORD = "correct-horse-battery"
 
 
 @pytest.fixture
 def tls_broker(tmp_path, keep):
-    def issue(name, *options):
-        key = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"
-        files = "-keyout", f"{name}.key", "-out", f"{name}.crt"
-        line = ["openssl", "req", "-x509", *key, *files, "-subj", f"/CN={name}", *options]
-        subprocess.run(line, cwd=tmp_path, check=True, capture_output=True)
-
-    issue("ca", "-addext", "keyUsage=keyCertSign")
-    for name in ("localhost", "client"):
-        names = "-addext", f"subjectAltName=DNS:{name}", "-addext", "basicConstraints=CA:FALSE"
-        issue(name, "-CA", "ca.crt", "-CAkey", "ca.key", *names)
+    [recipe] = re.findall(r"```sh\n(openssl .*?)```", MANUAL.read_text(), re.DOTALL)
+    recipe = recipe.replace("broker.example.net", "localhost")
+    subprocess.run(["sh", "-ec", recipe], cwd=tmp_path, check=True, capture_output=True)
     passwords = [
         program("mosquitto_passwd"),
         "-c",
@@ -32,8 +31,8 @@ def tls_broker(tmp_path, keep):
     ]
     subprocess.run(passwords, check=True)
     settings = f"""cafile {tmp_path}/ca.crt
-certfile {tmp_path}/localhost.crt
-keyfile {tmp_path}/localhost.key
+certfile {tmp_path}/broker.crt
+keyfile {tmp_path}/broker.key
 require_certificate true
 password_file {tmp_path}/passwords"""
     return keep(Broker(tmp_path, settings)).start()
@@ -61,6 +60,22 @@ def test_tls_client_certificates_and_passwords(tmp_path, tls_broker, network_fil
         result = command("undrain", "b", "--broker", *options)
         assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
         assert PASSWORD not in result.stderr + daemon.log
+
+
+@pytest.mark.needs("mosquitto", "openssl")
+def test_a_ca_that_newer_pythons_refuse_is_met_with_a_cure_that_works(tmp_path, tls_broker):
+    async def connect(*extensions):
+        line = ["openssl", "req", "-x509", "-key", "ca.key", "-subj", "/CN=router-ca", *extensions]
+        subprocess.run([*line, "-out", "new.crt"], cwd=tmp_path, check=True)
+        files = (tmp_path / name for name in ("new.crt", "client.crt", "client.key"))
+        to = broker.Broker.at(f"mqtts://localhost:{tls_broker.port}", "router", PASSWORD, *files)
+        to.tls.verify_flags |= ssl.VERIFY_X509_STRICT  # As from Python 3.13 on.
+        async with to.connect() as connection:
+            return await connection.subscribe(["t"], qos=0)
+
+    with pytest.raises(BrokerError, match="key usage") as refusal:
+        asyncio.run(connect())
+    assert asyncio.run(connect(*re.findall("`(.*?)`", str(refusal.value))[0].split())) == []
 
 
 @pytest.mark.parametrize(

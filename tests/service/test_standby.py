@@ -153,7 +153,7 @@ def test_twins_need_no_option_and_one_of_three_that_start_together_publishes(
 
 def test_the_seat_is_vacant_after_the_holders_own_will_or_a_silence_but_not_during_a_claim():
     def sign(daemon, stance):
-        return Sign(daemon, stance, 0, 0, "")
+        return Sign(daemon, stance, "", 0, 0, "")
 
     election = Election("me")
     election.hear(sign("a", "holding"), 10)

@@ -1,3 +1,4 @@
+import errno
 import json
 import random
 import shutil
@@ -152,3 +153,14 @@ def test_state_from_a_newer_release_is_left_alone(folder):
     with pytest.raises(InputError, match="newer release"):
         resumed(folder)
     assert not list(folder.glob("*corrupt*"))
+
+
+def test_a_corrupt_file_that_cannot_be_set_aside_is_a_message(folder, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    (folder / LEARNED).write_bytes(b"garbage")
+    monkeypatch.setattr(Path, "replace", refuse)  # Permissions would not stop root.
+    router, _ = resumed(folder)
+    assert router.routes["pinned"].links == ["y"]
+    assert "cannot be set aside (Read-only file system)" in caplog.text

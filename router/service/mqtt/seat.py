@@ -10,7 +10,6 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Coroutine
-from hashlib import sha256
 from math import inf
 from time import monotonic
 from typing import Any, Protocol
@@ -29,7 +28,7 @@ from router.service.tasks import together, until_set
 
 OBJECTION_SECONDS = 0.1
 """A holder answers a claim at once. This is the wait for that, in case its presence was lost."""
-ECHO_SECONDS = 2.0
+ECHO_SECONDS, SIGN_DEADLINE_SECONDS = 2.0, 10.0
 LEAST_SIGN_SECONDS = 0.01
 
 log = logging.getLogger("router.mqtt")
@@ -39,7 +38,7 @@ class Candidate(Protocol):
     def is_fit(self) -> bool:
         """Whether its rounds are closing."""
 
-    def sign(self, daemon: str, stance: Stance) -> Sign: ...
+    def sign(self, daemon: str, stance: Stance, seat: str) -> Sign: ...
     def hear_holder(self, sign: Sign) -> None: ...
 
 
@@ -63,6 +62,8 @@ class Seat:
         self._lease = topics.lease(shard.instance)
         self._status = topics.of("status", shard.instance)
         self._election = Election(self.daemon)
+        self._seat_id = secrets.token_hex(8)
+        """Handed down in signs. If other clients could work it out, they could unseat a holder."""
         self._held: Connection | None = None
         self._held_until = -inf
         self._is_first_claim = False
@@ -101,13 +102,12 @@ class Seat:
         shard, self._on_wrong_presence = self._shard, on_wrong_presence
         gone = Presence("offline", shard.instance, str(shard), daemon=self.daemon)
         will = self._status, msgspec.json.encode(gone)
-        shared_id = sha256(self._status.encode()).hexdigest()[:16]
         self._displaced.clear()
-        async with self._broker.connect(self._receive, will, shared_id) as connection:
+        async with self._broker.connect(self._receive, will, self._seat_id) as connection:
             try:
                 self._held = connection
                 await self._listen(connection)
-                await self._renew(connection, "holding")
+                await self._renew(connection, "holding", retain=True)  # For the seat's id.
                 await together(self._keep(connection), self._yield_to_another(connection), work())
             finally:
                 self._held, self._held_until = None, -inf
@@ -147,14 +147,14 @@ class Seat:
             await self._renew(connection, "holding" if self.is_held else "claiming")
 
     async def _yield_to_another(self, connection: Connection) -> None:
-        """For a cluster of brokers that lets two connections have one client id."""
+        """For when the other came by another client id, or through another node of a cluster."""
         await self._displaced.wait()
         raise connection.error("another daemon is publishing")
 
-    async def _renew(self, connection: Connection, stance: Stance) -> None:
+    async def _renew(self, connection: Connection, stance: Stance, *, retain: bool = False) -> None:
         """The broker answers on this connection only while nobody has taken the seat."""
         asked_at = monotonic()
-        await self._give_sign(connection, stance)
+        await self._give_sign(connection, stance, retain=retain)
         if not self._displaced.is_set():
             self._held_until = asked_at + LEASE_SECONDS
             self._renewed.set()
@@ -162,16 +162,21 @@ class Seat:
     async def _listen(self, connection: Connection) -> None:
         self._problems.note_refused(await connection.subscribe([self._status, self._lease], qos=1))
 
-    async def _give_sign(self, connection: Connection, stance: Stance) -> None:
-        sign = msgspec.json.encode(self._candidate.sign(self.daemon, stance))
-        await connection.publish(self._lease, sign, seconds=2 * VACANT_AFTER_SECONDS)
+    async def _give_sign(
+        self, connection: Connection, stance: Stance, *, retain: bool = False
+    ) -> None:
+        sign = msgspec.json.encode(self._candidate.sign(self.daemon, stance, self._seat_id))
+        await connection.publish(self._lease, sign, retain=retain, seconds=SIGN_DEADLINE_SECONDS)
 
     def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
         instance = self._shard.instance
         if self._topics.parse(topic)[0] == "status":
             self._hear_presence(self._door.presence(instance, payload))
-        elif not retained and (sign := self._door.sign(instance, payload)):
-            self._hear_sign(sign)
+        elif sign := self._door.sign(instance, payload):
+            if sign.stance == "holding" and not self._held:
+                self._seat_id = sign.seat
+            if not retained:
+                self._hear_sign(sign)
 
     def _hear_presence(self, presence: Presence | None) -> None:
         if self._held:
