@@ -136,4 +136,10 @@ def _from_trace(path: Path) -> Network:
     warn(recording.warning)
     if not (network := network_seen_in(recording)).links:
         raise InputError.at(path, None, "it measures no link between two nodes")
+    sources = {link.src for link in network.links}
+    if len(sources) > 1 and sources.isdisjoint(link.dst for link in network.links):
+        warn(
+            "no source is also a target. If probes name a site one way and ping it by another,"
+            " use one name for it in `links`, and list the other in its `aliases`"
+        )
     return network

@@ -1,6 +1,7 @@
 """`router publish`."""
 
 import asyncio
+import json
 import sys
 import threading
 from argparse import Namespace
@@ -15,12 +16,12 @@ import msgspec
 from router.cli import CommandError, warn
 from router.cli.connect import broker_from
 from router.errors import InputError
-from router.network.files import STANDARD_INPUT, read_lines
-from router.protocol.measurements import Measurement
+from router.network.files import MAX_FILE_BYTES, STANDARD_INPUT, read_lines
+from router.protocol.measurements import Measurement, RejectedError
 from router.protocol.topics import Topics
 from router.service.mqtt.broker import Broker
 from router.service.mqtt.connection import BrokerError
-from router.service.probes import DECODERS, fping, sifted
+from router.service.probes import DECODERS, fping, json_stream, sifted
 from router.sim.recording import Recording, looks_like_atlas, time_of
 from router.sim.trace import read_trace
 
@@ -46,6 +47,8 @@ def publish(options: Namespace) -> None:
         sent = asyncio.run(_send(broker, topic, batches, is_live, lines_ahead))
     except BrokerError as error:
         raise CommandError(f"no connection to {error}") from None
+    except RejectedError as error:
+        raise InputError.at(options.file, None, str(error)) from None
     if not sent:
         hint = "; fping reports on standard error, so add 2>&1" if options.format == "fping" else ""
         raise InputError.at(options.file, None, f"no {options.format} measurements{hint}")
@@ -99,21 +102,33 @@ def _untimed(row: Measurement) -> Measurement:
 
 
 def _decoded(options: Namespace) -> Iterator[Batch]:
+    if options.format == "fping":
+        found = (fping.from_line(line.strip(), options.src) for line in read_lines(options.file))
+        yield from ([measurement] for measurement in found if measurement)
+        return
     skipped = 0
-    for number, line in enumerate(read_lines(options.file), 1):
-        if options.format == "fping":
-            if measurement := fping.from_line(line.strip(), options.src):
-                yield [measurement]
-        elif line.strip():
-            good, problems = sifted(DECODERS[options.format], line.encode())
-            for problem in problems:
-                skipped += 1
-                if options.file == STANDARD_INPUT or skipped <= MOST_WARNINGS_OF_A_FILE:
-                    warn(f"skipped input on line {number}: {problem}")
-            if good:
-                yield good
+    for line, message in _messages(options):
+        if isinstance(message, RejectedError):
+            good, problems = Batch(), [message]
+        else:
+            good, problems = sifted(DECODERS[options.format], message.encode())
+        for problem in problems:
+            skipped += 1
+            if options.file == STANDARD_INPUT or skipped <= MOST_WARNINGS_OF_A_FILE:
+                warn(f"skipped input on line {line}: {problem}")
+        if good:
+            yield good
     if skipped > MOST_WARNINGS_OF_A_FILE:
         warn(f"skipped {skipped:,} inputs in all")
+
+
+def _messages(options: Namespace) -> Iterator[tuple[int, str | RejectedError]]:
+    """A pipe has one to a line, since the next may be long in coming. A file's JSON is free."""
+    lines = read_lines(options.file, MAX_FILE_BYTES)
+    if options.file == STANDARD_INPUT or not options.format.endswith("json"):
+        return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    values = json_stream.values(lines)
+    return ((line, v if isinstance(v, RejectedError) else json.dumps(v)) for line, v in values)
 
 
 async def _send(

@@ -138,6 +138,20 @@ def test_published_atlas_results_are_matched_by_any_of_their_names(
     assert (client.route()["delay_ms"], daemon.metric("router_measurements_total")) == (5, 2)
 
 
+def test_publish_reads_a_json_file_in_any_layout_and_skips_what_is_odd(broker, tmp_path, keep):
+    listener = keep(Client(broker.port, "router/#"))
+    rows = [{"src": "a", "dst": "b", "delay_ms": delay} for delay in (1, float("nan"), 3)]
+    (file := tmp_path / "pings.json").write_text(json.dumps(rows, indent=1))
+    result = command("publish", file, "--format", "json", "--broker", broker.url)
+    assert "skipped input on line 7: delay_ms is nan" in result.stderr
+    eventually(lambda: [row for _, batch in listener.messages for row in batch] == rows[::2])
+
+
+def test_init_warns_of_sites_that_may_have_two_names(cli, trace):
+    trace.write_text("time,src,dst,delay_ms\n1,a,192.0.2.2,5\n1,b,192.0.2.1,5\n")
+    assert "no source is also a target" in cli("init", trace)[1]
+
+
 def test_publish_sends_nothing_of_a_bad_trace(broker, trace, keep):
     listener = keep(Client(broker.port, "router/#"))
     trace.write_text(TRACE + "31,a,z,x,fast\n")
