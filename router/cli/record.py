@@ -80,7 +80,7 @@ class Recorder:
         while not is_last:
             is_last = await until_set(stopping, pause)
             if messages := [self._inbox.take() for _ in range(len(self._inbox))]:
-                await in_thread_to_the_end(partial(self._write, messages))
+                await in_thread_to_the_end(partial(self.write, messages))
 
     def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
         if retained:
@@ -91,7 +91,7 @@ class Recorder:
             for _ in range(self._inbox.put(topic, payload, round(time(), 6))):
                 self._skip(Rejection.OVERFLOW, topic, "they come faster than they are written")
 
-    def _write(self, messages: list[tuple[str, bytes, float]]) -> None:
+    def write(self, messages: list[tuple[str, bytes, float]]) -> None:
         if rows := [row for message in messages for row in self._rows_in(*message)]:
             self._tape.add(rows)
             self.rows += len(rows)

@@ -61,7 +61,7 @@ class Cells:
 
     def __init__(self, table: Table) -> None:
         self._separator = table.separator
-        self._has_seen_a_long_fraction = False
+        self._may_count_days = "heard_at" not in table.columns  # A probe's clock may say anything.
         self._decimals = Convention(table, NUMBER_COLUMNS, _decimal_mark)
         self._dates = Convention(table, ("time", "date", "heard_at"), _date_order)
 
@@ -99,8 +99,8 @@ class Cells:
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     def _seconds(self, stamp: float) -> float:
-        if not self._has_seen_a_long_fraction and round(stamp, 5) != stamp:
-            self._has_seen_a_long_fraction = True
+        if self._may_count_days and round(stamp, 5) != stamp:
+            self._may_count_days = False  # The first long fraction settles it.
             is_whole_seconds = abs(stamp * 86_400 - round(stamp * 86_400)) < 1e-3
             if int(stamp) in SPREADSHEET_DAYS and is_whole_seconds:
                 raise ValueError("it looks like a spreadsheet's count of days; format it as a date")

@@ -4,11 +4,19 @@ import json
 import random
 import signal
 import time
+from dataclasses import replace
 
+import msgspec
 import pytest
 
+from router import build_network
 from router.cli import main
+from router.cli.record import Recorder
 from router.errors import InputError
+from router.network import Input
+from router.protocol.measurements import Measurement
+from router.protocol.topics import Topics
+from router.service.probes import decoder_for, sifted
 from router.sim.recording import Recording
 from router.sim.tape import open_tape
 from router.sim.trace import Heard
@@ -181,3 +189,45 @@ def test_it_fails_if_it_never_reached_the_broker(broker, tmp_path):
         "record", "-o", tmp_path / "day.csv", "--duration", 0.3, "--broker", broker.url
     )
     assert (result.returncode, "nothing was recorded" in result.stderr) == (1, True)
+
+
+def test_whatever_is_sent_the_recording_stays_readable_and_can_be_published(tmp_path):
+    texts = [
+        "",
+        " ",
+        "null",
+        "a,b",
+        '"',
+        "'",
+        "#",
+        "\r\n",
+        "\ud800",
+        "\u2028",
+        "=1",
+        "007",
+        "x" * 999,
+    ]
+    numbers = [0, -1, 1, 0.5, 1e-300, 1e300, 10**400, float("inf"), float("nan"), 46386.5000115741]
+    odd = [*texts, *numbers, None, True, [], {}, *([text] for text in texts)]
+    samples = {
+        "router/measurements/a": {name: None for name in Measurement.__struct_fields__[:-2]}
+        | PING
+        | {"src_aliases": [], "dst_aliases": []},
+        "atlas": dict.fromkeys(["from", "dst_name", "min", "max", "sent", "rcvd", "result", "type"])
+        | {"prb_id": 1, "dst_addr": "b", "avg": 3, "timestamp": 5},
+    }
+    network = build_network({"links": [{"src": "a", "dst": "b"}], "flows": "all"})
+    network = replace(network, inputs=(Input("atlas", "ripe-atlas"),))
+    messages = [
+        (topic, json.dumps(sample | {key: value}).encode(), 1798700000.5)
+        for topic, sample in samples.items()
+        for key in sample
+        for value in odd
+    ]
+    for message in messages:
+        good, _ = sifted(decoder_for(message[0], Topics(), network.inputs), message[1])
+        assert len(json.loads(msgspec.json.encode(good))) == len(good)
+    with open_tape(tmp_path / "day.csv") as tape:
+        recorder = Recorder(tape, Topics(), network)
+        recorder.write(sorted(messages, key=lambda message: b'"time": 46386' not in message[1]))
+    assert Recording(tmp_path / "day.csv").rows == recorder.rows > 200

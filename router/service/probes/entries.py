@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from math import sqrt
 from typing import Any, TypeVar
 
+from msgspec.json import encode
+
 from router.protocol.measurements import MAX_BATCH, Measurement, RejectedError, Rejection
 
 LATEST_EPOCH_SECONDS = 1e11
@@ -34,6 +36,7 @@ def each(batch: Sequence[Raw], convert: Callable[[Raw], Measurement | None]) -> 
     for raw in batch:
         try:
             if measurement := convert(raw):
+                encode(measurement)  # JSON can spell half a character, which nothing can store.
                 entries.append(measurement)
         except (ValueError, OverflowError) as error:
             entries.append(RejectedError(Rejection.MALFORMED, str(error)[:200]))
