@@ -2,5 +2,5 @@
 
 import os
 
-for _library in ("OMP", "OPENBLAS", "MKL", "RAYON"):
+for _library in ("OMP", "OPENBLAS", "MKL", "RAYON", "NUMBA"):
     os.environ[f"{_library}_NUM_THREADS"] = "1"

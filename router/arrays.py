@@ -20,6 +20,6 @@ def quick_view(array: Floats) -> MutableSequence[float]:
     return cast(MutableSequence[float], array.data)
 
 
-def positions_of(marks: Bools) -> Ints:
+def positions_of(marks: Bools | Ints) -> Ints:
     """As `np.flatnonzero`, whose wrappers cost more than a small network's search."""
     return marks.nonzero()[0]

@@ -63,7 +63,8 @@ class Columns:
 
     @classmethod
     def save(cls, rows: Records) -> SavedColumns:
-        saved = {name: rows[name].copy() for name in cls.defaults}
+        copied = duplicate(rows)
+        saved = {name: copied[name] for name in cls.defaults}
         for name, default in cls.defaults.items():
             if isinstance(default, Enum):
                 saved[f"{name}.names"] = np.array([member.name for member in type(default)])

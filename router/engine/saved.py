@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from router.ranges import (
 )
 
 SavedPart = dict[str, Any]
+_ALL_BUT_SRC = attrgetter("dst", "mode", "traffic_class", "max_hops", "avoid", "avoid_links")
 
 
 class Saved(Struct):
@@ -51,6 +53,19 @@ class Saved(Struct):
         return dict(
             zip(self.flows, self.parts["routes"]["entries"]["revision"].tolist(), strict=True)
         )
+
+
+def definitions_of(flows: Sequence[Flow], learners: Sequence[str]) -> list[str]:
+    """As `definition` for each, but quicker: many flows differ only in their source."""
+    openings: dict[Hashable, str] = {}
+    endings = {src: f"{json.encode(src).decode()}}}" for src in {flow.src for flow in flows}}
+    definitions = []
+    for flow, learner, rest in zip(flows, learners, map(_ALL_BUT_SRC, flows), strict=True):
+        if (opening := openings.get((learner, rest))) is None:  # `src` is the last in order.
+            opening = definition(flow, learner).removesuffix(endings[flow.src])
+            openings[learner, rest] = opening
+        definitions.append(opening + endings[flow.src])
+    return definitions
 
 
 def definition(flow: Flow, learner: str) -> str:
@@ -106,10 +121,10 @@ class Renumbering:
         return list(self.arcs[np.asarray(saved_arcs, np.int64)].tolist())
 
     def path(self, saved_flow: int, path: Sequence[int]) -> Path:
-        """Empty if one of its links is gone."""
+        """Empty if one of its links is gone, or agents have come that cannot carry it."""
         self.flow(saved_flow)
         renumbered = tuple(self.arcs_of("a path", path))
-        if GONE in renumbered:
+        if GONE in renumbered or len(renumbered) > self._now.network.longest_path:
             return ()
         if renumbered and (flow := self.unchanged_flows[saved_flow]) != GONE:
             self._check_route(flow, renumbered)
@@ -140,6 +155,9 @@ class Renumbering:
     def routes(self, name: str, rows: Ints) -> tuple[Ints, Bools]:
         """As `rows`, for paths that the flows may go on to use."""
         renumbered, is_broken = self.rows(name, rows)
+        if renumbered.shape[1] > (longest := self._now.network.longest_path):
+            is_broken |= renumbered[:, longest] != END
+            renumbered[is_broken] = END
         at = positions_of((self.unchanged_flows != GONE) & (renumbered[:, 0] != END))
         flows, paths, arcs = self.flows[at], renumbered[at], self._now
         sources, sinks, is_free = self._ends

@@ -19,6 +19,8 @@ BARRED = 2**48
 DETOUR_LIMITS = (1.2, 1.6, 3.0, np.inf)
 """Most backups share nothing and cost little more than the path, and a search that is told to
 expect that is quick. So these multiples are tried in turn. They change the time, not the result."""
+LABEL_WORK = 16
+"""What making a label costs, in arcs scanned."""
 
 # A label is a path from some node to the sink: its first arc, the label for the rest, and so on.
 LABEL = np.dtype(
@@ -53,12 +55,13 @@ def backup_paths(
     flows: Ints,
     paths: Ints,
     banned: Ints,
-) -> tuple[Ints, Ints]:
+) -> tuple[Ints, Ints, int]:
     """For each of `flows` and its row of `paths`, how much its backup shares, and the backup.
 
     `prices` is each arc's cost and toll, and `reach` a lower bound on the cost from each origin to
     each node. A backup must share less than the path itself does. One with a toll never can, so to
-    find those, give an arc of the path that it is `banned` from in place of `END`.
+    find those, give an arc of the path that it is `banned` from in place of `END`. Also
+    returns the work that it took, in arcs scanned.
     """
     costs, tolls = prices
     nodes, arcs = len(graph.closed), len(costs)
@@ -67,8 +70,8 @@ def backup_paths(
         inbound.tails[position], inbound.costs[position] = graph.tails[arc], costs[arc]
     shared, backups = np.full(len(flows), NO_BACKUP), np.full((len(flows), paths.shape[1]), END)
     node_penalty = np.zeros(nodes, np.int64)
-    penalties = tolls.copy(), node_penalty
-    scratch = np.empty(arcs + 1, LABEL), np.empty(arcs + 1, np.int64), np.empty(nodes, np.int64)
+    penalties, work = (tolls.copy(), node_penalty), 0
+    scratch = np.empty(arcs + 2, LABEL), np.empty(arcs + 2, np.int64), np.empty(nodes, np.int64)
     for node in range(nodes):
         node_penalty[node] = BARRED * graph.closed[node]
     for k, flow in enumerate(flows):
@@ -84,10 +87,11 @@ def backup_paths(
             penalties[0][banned[k]], whole = penalties[0][banned[k]] + BARRED, np.int64(BARRED)
         for detour in DETOUR_LIMITS:
             limit = (np.int64(0), detour * guide[sink]) if detour < np.inf else (whole, 0.0)
-            label = _search(inbound, guide, ends, penalties, limit, scratch)
+            label, scanned = _search(inbound, guide, ends, penalties, limit, scratch)
             while label == len(scratch[0]):
                 scratch = np.empty(2 * label, LABEL), np.empty(2 * label, np.int64), scratch[2]
-                label = _search(inbound, guide, ends, penalties, limit, scratch)
+                label, scanned = _search(inbound, guide, ends, penalties, limit, scratch)
+            work += scanned
             if label >= 0:
                 break
         if banned[k] != END:
@@ -101,7 +105,7 @@ def backup_paths(
             shared[k], backups = labels[label]["shared"], widened(backups, labels[label]["hops"])
             for hop in range(labels[label]["hops"]):
                 backups[k, hop], label = labels[label]["arc"], labels[label]["rest"]
-    return shared, backups
+    return shared, backups, work
 
 
 @kernel
@@ -145,23 +149,27 @@ def _search(
     penalties: tuple[Ints, Ints],
     limit: tuple[np.int64, float],
     scratch: tuple[Records, Ints, Ints],
-) -> np.int64:
-    """The label of the best path under `limit`: -1 if none, and len(labels) if out of room."""
+) -> tuple[np.int64, int]:
+    """The label of the best path under `limit`, and the work that it took.
+
+    The label is -1 if there is none, and len(labels) if they ran out.
+    """
     source, node, max_hops = ends
     (arc_penalty, node_penalty), (labels, waiting, fewest_hops) = penalties, scratch
     for each in range(len(guide)):
         fewest_hops[each] = len(guide)
     labels[0]["hops"], labels[0]["shared"], labels[0]["cost"] = 0, 0, 0.0
-    label, count, queued, best = 0, 1, 0, -1
+    label, count, queued, best, scanned = 0, 1, np.int64(0), -1, len(guide) // 4
     while True:
         rest, first, end = labels[label], inbound.first[node], inbound.first[node + 1]
         hops, rest_cost, rest_shared = rest["hops"] + 1, rest["cost"], rest["shared"]
         if count + end - first > len(labels):
-            return np.int64(len(labels))
+            return np.int64(len(labels)), scanned
         # A dearer way to a node is of use only if it saves hops, and hops are limited.
         if hops <= fewest_hops[node]:
             fewest_hops[node] = hops - 1 if max_hops < len(guide) - 1 else 0
             ceiling = limit[1] if rest_shared == limit[0] else np.inf
+            scanned += int(end) - int(first)
             for position in range(first, end):
                 tail, cost = inbound.tails[position], rest_cost + inbound.costs[position]
                 if cost + guide[tail] >= ceiling:
@@ -170,27 +178,35 @@ def _search(
                 shared = rest_shared + arc_penalty[arc] + node_penalty[tail] * (tail != source)
                 if (shared, estimate) >= limit:
                     continue
-                if tail == source:
-                    best, limit = count, (shared, cost)
-                elif hops < min(max_hops, fewest_hops[tail]):
-                    waiting[queued] = count
-                    queued += 1
                 new = labels[count]
                 new["arc"], new["rest"], new["hops"], new["shared"] = arc, label, hops, shared
                 new["tail"], new["cost"], new["estimate"] = tail, cost, estimate
+                if tail == source:
+                    best, limit = count, (shared, cost)
+                elif hops < min(max_hops, fewest_hops[tail]):
+                    queued += 1
+                    _place(labels, waiting, queued, np.int64(count))
                 count += 1
-        # One scan both finds the next label and drops those that the best so far rules out.
-        kept, chosen, least = 0, -1, limit
-        for position in range(queued):
-            other = waiting[position]
-            rank = labels[other]["shared"], labels[other]["estimate"]
-            if rank < limit:
-                if rank < least:
-                    chosen, least = kept, rank
-                waiting[kept] = other
-                kept += 1
-        if chosen < 0:
-            return np.int64(best)
-        label, queued = waiting[chosen], kept - 1
-        waiting[chosen] = waiting[queued]
-        node = labels[label]["tail"]
+        label = waiting[1]
+        if queued == 0 or (labels[label]["shared"], labels[label]["estimate"]) >= limit:
+            return np.int64(best), scanned + LABEL_WORK * count
+        hole, queued, node = np.int64(1), queued - 1, labels[label]["tail"]
+        while 2 * hole <= queued:  # The hole sinks to the bottom, where the last label fills it.
+            child = 2 * hole
+            child += child < queued and _precedes(labels, waiting[child + 1], waiting[child])
+            waiting[hole], hole = waiting[child], child
+        _place(labels, waiting, hole, waiting[queued + 1])
+
+
+@lean_kernel
+def _place(labels: Records, heap: Ints, hole: np.int64, label: np.int64) -> None:
+    """Fill a hole at the bottom of a binary heap, which starts at position 1."""
+    while hole > 1 and _precedes(labels, label, heap[hole >> 1]):
+        heap[hole], hole = heap[hole >> 1], hole >> 1
+    heap[hole] = label
+
+
+@lean_kernel
+def _precedes(labels: Records, one: np.int64, other: np.int64) -> bool:
+    first, second = labels[one], labels[other]
+    return bool((first["shared"], first["estimate"]) < (second["shared"], second["estimate"]))

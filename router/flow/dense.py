@@ -1,89 +1,194 @@
 """All distances at once, by Floyd and Warshall. On a mesh this beats any search from each node."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from router.arrays import Floats, Ints
-from router.flow.jit import kernel, stored
-from router.flow.search import END, TIE, Demands, Graph
+from router.arrays import Bools, Floats, Indices, Ints
+from router.flow.cores import on_all_cores, shares_of
+from router.flow.jit import kernel, lean_kernel, stored
+from router.flow.search import END, TIE, Demands, Graph, lanes_of
+
+MIDDLES_AT_ONCE = 8
+"""A pass over the table tries this many nodes as a way round, for one load and store."""
+UNREACHED, NO_ARC = np.int32(-1), np.uint32(2**32 - 1)
+SHARED_FROM_NODES, MIDDLES_IN_A_SHARED_PASS = 256, 64
+
+
+def all_distances(graph: Graph, costs: Floats) -> Floats:
+    """The least cost from each node to each, with no limit on hops.
+
+    The nodes are taken in bands. Once a band's own rows know the ways through it, any other row
+    can learn them from those alone, so the rest are independent.
+    """
+    closed, nodes = graph.closed, len(graph.closed)
+    distance = np.full((nodes + -nodes % MIDDLES_AT_ONCE, nodes + -nodes % 16), np.inf)
+    _enter_arcs(graph.tails, graph.heads, costs, distance)
+    if nodes < SHARED_FROM_NODES:
+        _close(distance, closed, 0, nodes)
+        return distance
+    for first in range(0, nodes, MIDDLES_IN_A_SHARED_PASS):
+        end = min(nodes, first + MIDDLES_IN_A_SHARED_PASS)
+        _close(distance, closed, first, end)
+        band = distance[first : first + MIDDLES_IN_A_SHARED_PASS].copy()
+        on_all_cores(
+            lambda rows: _learn_from(band, closed, first, end, distance[rows]),  # noqa: B023
+            shares_of(nodes, SHARED_FROM_NODES // 2),
+        )
+    return distance
+
+
+@lean_kernel
+def _enter_arcs(tails: Indices, heads: Indices, costs: Floats, distance: Floats) -> None:
+    for arc in range(len(costs)):
+        distance[tails[arc], heads[arc]] = min(distance[tails[arc], heads[arc]], costs[arc])
 
 
 @kernel
-def all_distances(graph: Graph, costs: Floats) -> Floats:
-    """The least cost from each node to each, with no limit on hops."""
-    nodes = len(graph.closed)
-    width = nodes + -nodes % 16  # Whole turns of the vector loop.
-    distance, onward = np.full((nodes, width), np.inf), np.empty(width)
-    for arc in range(len(costs)):
-        tail, head = graph.tails[arc], graph.heads[arc]
-        distance[tail, head] = min(distance[tail, head], costs[arc])
-    for middle in range(nodes):
-        if graph.closed[middle]:
-            continue
-        for end in range(width):
-            onward[end] = distance[middle, end]
-        for start in range(nodes):
-            so_far = distance[start, middle]
-            for end in range(width):
-                through, known = so_far + onward[end], distance[start, end]
-                distance[start, end] = stored(through if through < known else known)
-    return distance
+def _close(distance: Floats, closed: Bools, first: int, end: int) -> None:
+    """Teach the rows from `first` to `end` all ways through those same nodes."""
+    width = distance.shape[1]
+    band, onward = np.empty((MIDDLES_AT_ONCE, width)), np.empty(width)
+    for start in range(first, end, MIDDLES_AT_ONCE):
+        stop = min(end, start + MIDDLES_AT_ONCE)
+        for k in range(MIDDLES_AT_ONCE):
+            for node in range(width):
+                band[k, node] = distance[start + k, node]
+        for middle in range(start, stop):
+            for node in range(width):
+                onward[node] = band[middle - start, node]
+            for k in range(MIDDLES_AT_ONCE * (not closed[middle])):
+                so_far = band[k, middle]
+                for node in range(width):
+                    band[k, node] = stored(_less(so_far + onward[node], band[k, node]))
+        _learn_from(band, closed, start, stop, distance[first:end])
+
+
+@lean_kernel
+def _learn_from(band: Floats, closed: Bools, first: int, end: int, rows: Floats) -> None:
+    """`band` is the rows from `first` to `end`, which know all ways through those nodes."""
+    for start in range(first, end, MIDDLES_AT_ONCE):
+        k = np.uint64(start - first)
+        ways = band[k : k + np.uint64(MIDDLES_AT_ONCE)]
+        for row in range(len(rows)):
+            known = rows[row]
+            a, b = _to(known, closed, start, end), _to(known, closed, start + 1, end)
+            c, d = _to(known, closed, start + 2, end), _to(known, closed, start + 3, end)
+            e, f = _to(known, closed, start + 4, end), _to(known, closed, start + 5, end)
+            g, h = _to(known, closed, start + 6, end), _to(known, closed, start + 7, end)
+            for node in range(len(known)):
+                ab = _less(a + ways[0, node], b + ways[1, node])
+                cd = _less(c + ways[2, node], d + ways[3, node])
+                ef = _less(e + ways[4, node], f + ways[5, node])
+                gh = _less(g + ways[6, node], h + ways[7, node])
+                known[node] = stored(_less(_less(_less(ab, cd), _less(ef, gh)), known[node]))
+
+
+@lean_kernel
+def _to(known: Floats, closed: Bools, middle: int, end: int) -> float:
+    return known[middle] if middle < end and not closed[middle] else np.inf
+
+
+@lean_kernel
+def _less(one: float, other: float) -> float:
+    """As `min`, but one instruction, since it does not look for NaN."""
+    return one if one < other else other
+
+
+@kernel
+def pick(distances: Floats, sources: Indices, sinks: Indices, flows: Ints) -> Floats:
+    least = np.empty(len(flows))
+    for k in range(len(flows)):
+        least[k] = distances[sources[np.uint64(flows[k])], sinks[np.uint64(flows[k])]]
+    return least
+
+
+@kernel
+def useful_arcs(graph: Graph, costs: Floats, distance: Floats) -> Indices:
+    """On a mesh, some way round beats most arcs, and no cheapest path uses those."""
+    arcs, count = np.empty(len(costs) + 1, np.uint32), 0
+    for arc in graph.arcs_out:
+        least, arcs[count] = distance[graph.tails[arc], graph.heads[arc]], arc
+        count += (costs[arc] * (1 - TIE) <= least) & (costs[arc] < np.inf)
+    return arcs[:count]
 
 
 @kernel
 def mesh_paths(
-    graph: Graph, demands: Demands, costs: Floats, flows: Ints, reach: Floats
+    graph: Graph,
+    costs: Floats,
+    distance: Floats,
+    arcs: Indices,
+    demands: Demands,
+    origins: Ints,
+    flows: Ints,
+    reach: Floats,
 ) -> tuple[Floats, Ints]:
     """As `search.cheapest_paths`, for flows with no limits, and with the same paths.
 
     Given all distances, the paths are those of fewest hops along the arcs that keep to them.
     """
-    nodes, lanes, distance = len(graph.closed), len(demands.source), all_distances(graph, costs)
-    # On a mesh, some way round beats most arcs, and no cheapest path uses those.
-    arcs, count = np.empty(len(costs) + 1, np.uint32), 0
-    for arc in graph.arcs_out:
-        least, arcs[count] = distance[graph.tails[arc], graph.heads[arc]], arc
-        count += (costs[arc] * (1 - TIE) <= least) & (costs[arc] < np.inf)
-
-    # With a lane for each origin. A mark is hops × `count` + the last arc's place in `arcs`.
-    width = lanes + -lanes % 8
-    least_to, marks = np.full((nodes, width), np.inf), np.full((nodes, width), np.inf)
-    leaving, is_active = np.full((nodes, width), np.inf), np.zeros(nodes, np.bool_)
-    for lane, source in enumerate(demands.source):
+    nodes, lanes = len(graph.closed), len(origins)
+    width = lanes + -lanes % 32  # Whole turns of the vector loops, with a lane for each origin.
+    least_to = np.full((nodes, width), np.inf)
+    hops, via = np.full((nodes, width), UNREACHED), np.empty((nodes, width), np.uint32)
+    for lane in range(lanes):
+        source = demands.source[origins[lane]]
         for node in range(nodes):
-            least_to[node, lane] = reach[lane, node] = (
-                distance[source, node] if node != source else 0.0
-            )
-        leaving[source, lane], marks[source, lane], is_active[source] = 0.0, -1.0, True
-    deepest, active = 0, lanes
-    while active:
-        for k in range(count):
-            tail, head, cost = graph.tails[arcs[k]], graph.heads[arcs[k]], costs[arcs[k]]
-            mark = float(deepest * count + k)
-            for lane in range(width if is_active[tail] else 0):
-                through, known = leaving[tail, lane] + cost, marks[head, lane]
-                is_better = (
-                    (through * (1 - TIE) <= least_to[head, lane])
-                    & (through < np.inf)
-                    & (mark < known)
-                )
-                marks[head, lane] = stored(mark if is_better else known)
-        newest, active, deepest = float(deepest * count), 0, deepest + 1
-        for node in range(nodes):
-            reached = 0
-            for lane in range(width):
-                is_new = (newest <= marks[node, lane]) & (marks[node, lane] < np.inf)
-                leaving[node, lane] = stored(least_to[node, lane] if is_new else np.inf)
-                reached += is_new
-            is_active[node] = reached > 0 and not graph.closed[node]
-            active += is_active[node]
+            least_to[node, lane] = distance[source, node] if node != source else 0.0
+        for node in range(nodes if len(reach) else 0):
+            reach[origins[lane], node] = least_to[node, lane]
+        hops[source, lane] = 0
+    keeps_to = np.empty((len(arcs), width), np.bool_)
+    for k in range(len(arcs)):
+        tail, head, cost = graph.tails[arcs[k]], graph.heads[arcs[k]], costs[arcs[k]]
+        for lane in range(width):
+            through = least_to[tail, lane] + cost
+            keeps_to[k, lane] = (through * (1 - TIE) <= least_to[head, lane]) & (through < np.inf)
+    deepest = _count_hops(graph, arcs, keeps_to, hops, via)
 
-    totals, paths = np.full(len(flows), np.inf), np.full((len(flows), deepest), END)
-    for k, flow in enumerate(flows):
-        lane, node = demands.origin[flow], demands.sink[flow]
-        if marks[node, lane] < np.inf:
-            total = 0.0
-            for hop in range(int(marks[node, lane] / count), -1, -1):
-                arc = arcs[int(marks[node, lane]) - hop * count]
-                paths[k, hop], node, total = arc, graph.tails[arc], total + costs[arc]
-            totals[k] = total
+    totals, paths = np.empty(len(flows)), np.full((len(flows), max(deepest, 1)), END)
+    lane_of = lanes_of(origins, len(demands.source))
+    for k in range(len(flows)):
+        flow = np.uint64(flows[k])
+        lane, node = lane_of[demands.origin[flow]], demands.sink[flow]
+        total = np.inf if hops[node, lane] == UNREACHED else 0.0
+        for hop in range(hops[node, lane] - 1, -1, -1):
+            arc = arcs[via[node, lane]]
+            paths[k, hop], node, total = arc, graph.tails[arc], total + costs[arc]
+        totals[k] = total
     return totals, paths
+
+
+@kernel
+def _count_hops(
+    graph: Graph, arcs: Indices, keeps_to: Bools, hops: NDArray[np.int32], via: Indices
+) -> int:
+    """A breadth-first search in every lane at once. Returns the most hops that it found.
+
+    `via` gets the place in `arcs` of each path's last arc, and of those that tie, the first.
+    """
+    nodes, width = hops.shape
+    leaving, found = np.empty((nodes, width), np.bool_), np.empty((nodes, width), np.uint32)
+    is_active, deepest = np.empty(nodes, np.bool_), 0
+    while True:
+        any_is_new = False
+        for node in range(nodes):
+            is_new = False
+            for lane in range(width):
+                leaving[node, lane], found[node, lane] = hops[node, lane] == deepest, NO_ARC
+                is_new |= hops[node, lane] == deepest
+            any_is_new |= is_new
+            is_active[node] = is_new and (deepest == 0 or not graph.closed[node])
+        if not any_is_new:
+            return deepest - 1
+        for k in range(len(arcs)):
+            tail, head, place = graph.tails[arcs[k]], graph.heads[arcs[k]], np.uint32(k)
+            for lane in range(width if is_active[tail] else 0):
+                is_way = keeps_to[k, lane] & leaving[tail, lane]
+                found[head, lane] = min(found[head, lane], place if is_way else NO_ARC)
+        deepest += 1
+        for node in range(nodes):
+            for lane in range(width):
+                is_new = (hops[node, lane] == UNREACHED) & (found[node, lane] != NO_ARC)
+                hops[node, lane] += is_new * (deepest - UNREACHED)
+                via[node, lane] += is_new * (found[node, lane] - via[node, lane])

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from router.arrays import Bools, Floats, Indices, Ints
-from router.flow.jit import kernel, stored
+from router.flow.jit import kernel, lean_kernel, stored
 
 END = -1
 TIE = 1e-12
@@ -57,42 +57,51 @@ def build_graph(tails: Ints, heads: Ints, twins: Ints, nodes: int) -> Graph:
 
 
 @kernel
+def origins_of(origin: Indices, origins: int, flows: Ints) -> Ints:
+    """Those of these flows, in order."""
+    found, count = np.full(origins, 0), 0
+    for flow in flows:
+        found[origin[np.uint64(flow)]] = 1
+    for each in range(origins):
+        found[count], count = each, count + found[each]
+    return found[:count]
+
+
+@kernel
+def lanes_of(block: Ints, origins: int) -> Indices:
+    """For each origin that is in the block, its place there."""
+    lanes = np.empty(origins, np.uint32)
+    for lane in range(len(block)):
+        lanes[block[lane]] = lane
+    return lanes
+
+
+@kernel
 def cheapest_paths(
-    graph: Graph, demands: Demands, costs: Floats, flows: Ints, reach: Floats
+    graph: Graph, costs: Floats, demands: Demands, origins: Ints, flows: Ints, reach: Floats
 ) -> tuple[Floats, Ints]:
     """For each of `flows`, the least cost (or inf) and a path with it, of the fewest hops.
 
-    Costs are not negative. If `reach` has rows, it is a further result: reach[origin, node] gets
-    the least cost of getting to the node, at least within the hop limit.
+    `origins` are theirs, and costs are not negative. If `reach` has rows, it is a further result:
+    reach[origin, node] gets the least cost of getting to the node, at least within the hop limit.
     """
-    lane_of = np.full(len(demands.source), -1)
-    origins, count = np.empty(len(demands.source), np.int64), 0
+    lane_of, hops = lanes_of(origins, len(demands.source)), np.int64(0)
     for flow in flows:
-        if lane_of[demands.origin[flow]] < 0:
-            lane_of[demands.origin[flow]], origins[count] = count, demands.origin[flow]
-            count += 1
-    totals, paths = np.full(len(flows), np.inf), np.full((len(flows), 1), END)
-    for first in range(0, count, BLOCK):
-        block, hops = origins[first : min(count, first + BLOCK)], 0
-        for flow in flows:
-            if first <= lane_of[demands.origin[flow]] < first + BLOCK:
-                hops = max(hops, demands.max_hops[flow])
-        distance, newest, labels, deepest = _sweep(graph, demands, costs, block, hops)
-        paths = widened(paths, deepest)
-        for k, flow in enumerate(flows):
-            lane = lane_of[demands.origin[flow]] - first
-            if 0 <= lane < BLOCK:
-                label = newest[demands.sink[flow], lane]
-                while label >= 0 and labels[label, HOPS] > demands.max_hops[flow]:
-                    label = labels[label, OLDER]
-                if label >= 0:
-                    totals[k] = 0.0
-                    for hop in range(labels[label, HOPS] - 1, -1, -1):
-                        paths[k, hop], label = labels[label, ARC], labels[label, PARENT]
-                        totals[k] += costs[paths[k, hop]]
-        for lane in range(len(block) if len(reach) else 0):
-            for node in range(len(distance)):
-                reach[block[lane], node] = distance[node, lane]
+        hops = max(hops, demands.max_hops[flow])
+    distance, newest, labels, deepest = _sweep(graph, demands, costs, origins, hops)
+    totals, paths = np.full(len(flows), np.inf), np.full((len(flows), max(deepest, 1)), END)
+    for k, flow in enumerate(flows):
+        label = newest[demands.sink[flow], lane_of[demands.origin[flow]]]
+        while label >= 0 and labels[label, HOPS] > demands.max_hops[flow]:
+            label = labels[label, OLDER]
+        if label >= 0:
+            totals[k] = 0.0
+            for hop in range(labels[label, HOPS] - 1, -1, -1):
+                paths[k, hop], label = labels[label, ARC], labels[label, PARENT]
+                totals[k] += costs[paths[k, hop]]
+    for lane in range(len(origins) if len(reach) else 0):
+        for node in range(len(distance)):
+            reach[origins[lane], node] = distance[node, lane]
     return totals, paths
 
 
@@ -103,7 +112,7 @@ ARC, PARENT, OLDER, HOPS = range(4)
 
 @kernel
 def _sweep(
-    graph: Graph, demands: Demands, costs: Floats, origins: Ints, hops: int
+    graph: Graph, demands: Demands, costs: Floats, origins: Ints, hops: np.int64
 ) -> tuple[Floats, Ints, NDArray[np.int32], int]:
     nodes, lanes = len(graph.closed), len(origins)
     width = lanes if lanes < 4 else lanes + -lanes % 8
@@ -200,13 +209,30 @@ def least_costs(graph: Graph, demands: Demands, costs: Floats, flows: Ints) -> F
 @kernel
 def sums_along(paths: Ints, kinds: Ints, figures: Floats) -> Floats:
     """For each path, the sum over its arcs of the row of `figures` that `kinds` picks."""
-    totals = np.zeros(len(paths))
+    totals = np.empty(len(paths))
+    for row in range(len(paths)):
+        totals[row] = sum_along(paths, row, figures, kinds[row])
+    return totals
+
+
+@lean_kernel
+def sum_along(paths: Ints, row: int, figures: Floats, kind: int) -> float:
+    total = 0.0
+    for hop in range(paths.shape[1]):
+        if paths[row, hop] == END:
+            break
+        total += figures[np.uint64(kind), np.uint64(paths[row, hop])]
+    return total
+
+
+@lean_kernel
+def crossing(paths: Ints, is_hit: Bools, marks: Bools) -> None:
+    """Mark the paths that have any of these arcs."""
     for row in range(len(paths)):
         for hop in range(paths.shape[1]):
             if paths[row, hop] == END:
                 break
-            totals[row] += figures[kinds[row], paths[row, hop]]
-    return totals
+            marks[row] |= is_hit[np.uint64(paths[row, hop])]
 
 
 @kernel
@@ -232,10 +258,32 @@ def overwrite(table: Ints, rows: Ints, paths: Ints) -> tuple[Ints, Bools]:
     return table, differed
 
 
+@kernel
+def flattened(paths: Ints, tails: Ints, heads: Ints) -> tuple[Ints, Ints, Ints]:
+    """The nodes of one path after another, the arc to each, and where the paths start and end."""
+    room, ends, count = paths.size + len(paths), np.empty(len(paths) + 1, np.int64), 0
+    nodes, arcs, ends[0] = np.empty(room, np.int64), np.empty(room, np.int64), 0
+    for row in range(len(paths)):
+        for hop in range(paths.shape[1]):
+            arc = paths[row, hop]
+            if arc == END:
+                break
+            if hop == 0:
+                nodes[count], arcs[count], count = tails[arc], END, count + 1
+            nodes[count], arcs[count], count = heads[arc], arc, count + 1
+        ends[row + 1] = count
+    return nodes[:count], arcs[:count], ends
+
+
 def rows_of(paths: Sequence[tuple[int, ...]]) -> Ints:
     width = max(map(len, [(END,), *paths]))
     padded = [path + (END,) * (width - len(path)) for path in paths]
     return np.array(padded, np.int64).reshape(len(paths), width)
+
+
+def stacked(tables: Sequence[Ints]) -> Ints:
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate([widened(table, width) for table in tables])
 
 
 def path_in(row: Ints) -> tuple[int, ...]:

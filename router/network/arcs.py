@@ -2,10 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
+from router.arrays import Ints
 from router.errors import InputError
+from router.flow.search import flattened
 from router.network.model import Network
 from router.network.spelling import folded
 from router.protocol.names import LinkKey, NamedPath
@@ -90,6 +94,18 @@ class Arcs:
 
     def named(self, path: Iterable[int]) -> NamedPath:
         return NamedPath(*names_along(self.keys, path))
+
+    def names_in(self, rows: Ints) -> tuple[list[list[str]], list[list[str | None]]]:
+        """As `names_along` for each row of a table, and several times quicker."""
+        nodes, arcs, ends = flattened(rows, self.tails, self.heads)
+        names, ids = self._names[0].take(nodes).tolist(), self._names[1].take(arcs).tolist()
+        spans = list(pairwise(ends.tolist()))
+        return [names[a:b] for a, b in spans], [ids[a + 1 : b] for a, b in spans]
+
+    @cached_property
+    def _names(self) -> tuple[np.ndarray, np.ndarray]:
+        ids = [key.id for key in self.keys]
+        return np.array(list(self.node_index), object), np.array(ids, object)
 
     def path_for(self, flow: int, way: NamedPath) -> Path:
         """The inverse of `named`. Empty if a link is missing, or the flow may not go that way."""

@@ -1,6 +1,6 @@
 import pytest
 
-from router.engine.router import Journal
+from router.engine.handover import Journal
 from router.errors import InputError
 from router.network.model import LEARNER_NAMES
 from router.protocol.control import Command

@@ -110,18 +110,24 @@ class Estimator:
         self._conditions["is_borrowed"][failed] = [arc not in suspects for arc in failed.tolist()]
         return before._replace(conditions=duplicate(self._conditions))
 
-    def presume_up(self, arcs: Ints, delays_ms: Floats) -> None:
-        """A route was over these arcs when it was published, so they are live until shown not."""
+    def presume_up(self, arcs: Ints, delays_ms: Floats) -> bool:
+        """A route was over these arcs when it was published, so they are live until shown not.
+
+        Returns whether that is news.
+        """
         conditions = self._conditions
         held = arcs[conditions["state"][arcs] == LinkState.HELD_BACK.code]
         is_new = conditions["state"][arcs] == LinkState.UNMEASURED.code
         new, period = arcs[is_new], max(ASSUMED_PERIOD_SECONDS, self._arcs.network.interval)
+        if not (len(held) or len(new)):
+            return False
         self._advance(np.r_[held, new], np.full(len(held) + len(new), REPLY))
         self._outages["hold_seconds"][held] = 0.0
         conditions["delay_ms"][new] = delays_ms[is_new]
         conditions["grace_seconds"][new] = OVERDUE_IN_PERIODS * period
         conditions["is_borrowed"][new] = True
         self._forecaster.assume(new, delays_ms[is_new])
+        return True
 
     def outages(self) -> list[Outage]:
         out = positions_of(IS_OUT[self._conditions["state"]])

@@ -33,7 +33,7 @@ class Access:
     """Those of them that an operator has closed."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Access) and self._content == other._content
+        return self is other or (isinstance(other, Access) and self._content == other._content)
 
     def with_ranks(self, ranks: Ints) -> "Access":
         return Access(ranks, self.closed, self.drained)
@@ -99,14 +99,21 @@ class Tariff:
     def price(
         self, estimates: LinkEstimates, restrictions: Restrictions, before: Prices | None = None
     ) -> Prices:
-        """`before` only saves time, where no link is drained or has changed its state."""
+        """`before` only saves time. Its access is kept if no link or drain has changed."""
         delays, levels, _ = estimates.forecast
-        figures = _price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates)
         states = estimates.conditions["state"]
+        if before and estimates is before.estimates:
+            figures, is_as_before = before[:6], True
+        else:
+            figures = (
+                *_price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates),
+            )
+            is_as_before = before is not None and not np.count_nonzero(states != _undrained(before))
         if (
             before
-            and restrictions.in_force == before.restrictions.in_force
-            and not np.count_nonzero(states != before.states)
+            and is_as_before
+            and restrictions.arcs.keys() == before.restrictions.arcs.keys()
+            and restrictions.nodes.keys() == before.restrictions.nodes.keys()
         ):
             return Prices._make((*figures, before.states, before.access, restrictions, estimates))
         states = states.copy()
@@ -118,6 +125,10 @@ class Tariff:
         drained_nodes[list(restrictions.nodes)] = True
         access = Access(ranks, drained_nodes | ~self._arcs.is_transit, drained_nodes)
         return Prices._make((*figures, states, access, restrictions, estimates))
+
+
+def _undrained(prices: Prices) -> Ints:
+    return prices.estimates.conditions["state"] if prices.restrictions.arcs else prices.states
 
 
 @kernel

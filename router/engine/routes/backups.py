@@ -1,6 +1,9 @@
 """Each flow's backup: kept until it fails, could share less, or has become much worse than another.
 
 A backup has only links that are steady and reporting, and a last resort only if it must.
+
+Searching for backups is most of the work of a large failover, so a change gets only a slice of it.
+The other flows go out with no backup, and are *owed* one.
 """
 
 import numpy as np
@@ -9,13 +12,20 @@ from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import Columns
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import Rank
+from router.engine.routes.backup_finder import BackupFinder
 from router.engine.routes.chooser import Choices
 from router.engine.routes.finder import PathFinder
 from router.engine.saved import Renumbering, SavedPart
-from router.flow.jit import kernel
-from router.flow.search import END
+from router.flow.backup import NO_BACKUP
+from router.flow.jit import kernel, lean_kernel
+from router.flow.search import END, overwrite, sum_along
+from router.flow.searches import NO_REACH
 from router.ranges import AmountOrInfinite
 
+SLICE_WORK = 20_000_000
+"""In arcs scanned, which take a nanosecond or two each."""
+LARGEST_GROWTH = 8
+"""Each batch of searches is sized by the work of the last, but is at most this many times it."""
 MUCH_WORSE = 1.5
 """A backup is replaced by one that shares no more, once it costs this many times as much."""
 NOTABLY_WORSE, ROUNDS_TO_CONFIRM = 1.2, 5
@@ -34,69 +44,162 @@ class Review(Columns):
 
 
 class Backups:
+    """After each `renew`, every one of `rows` is fit for use."""
+
     def __init__(self, finder: PathFinder) -> None:
-        self._finder = finder
+        self._finder, self._spares = finder, BackupFinder(finder)
+        self.rows: Ints = np.full((len(finder.everyone), 1), END)
         self._reviews = Review.rows(len(finder.everyone))
-        self._access_seen: Access | None = None
-        """The least that has been allowed since all backups were last as good as can be."""
+        self._is_owed = np.zeros(len(finder.everyone), np.bool_)
+        """The flows that are due a search, whether or not they have a backup."""
+        self._access_seen: tuple[Access, Access] | None = None
+        """What routes were last allowed, and what backups were."""
 
-    def renew(self, choices: Choices, old: Ints, moved: Bools, prices: Prices) -> tuple[Ints, Ints]:
-        """Given the chosen flows' backups, the positions of those to replace, and the new rows."""
-        finder, flows, access = self._finder, choices.flows, _for_backups(prices.access)
-        levels, ranks, _ = finder.appraise(flows, old, prices.levels, access)
-        due = moved | ((ranks >= Rank.DRAINED_EXIT.value) & (old[:, 0] != END))
-        wanted, shares = due, None
-        if len(flows) == len(finder.everyone):
-            if self._access_seen is None or access.allows_more_than(self._access_seen):
-                shares = finder.shares(flows, choices.rows, old)
-                wanted = wanted | (shares > 0)
-            self._access_seen = access
-        elif self._access_seen:
-            self._access_seen = access.and_also(self._access_seen)
+    @property
+    def any_owed(self) -> bool:
+        return bool(np.count_nonzero(self._is_owed))
+
+    def unfit(self, flows: Ints, access: Access) -> Bools:
+        rows = self.rows.take(flows, axis=0)
+        ranks = self._finder.ranks_of(flows, rows, self._allowed(access))
+        return np.asarray((ranks >= Rank.DRAINED_EXIT.value) & (rows[:, 0] != END))
+
+    def renew(
+        self, choices: Choices, routes: Ints, moved: Ints, prices: Prices, slices: int
+    ) -> Ints:
+        """Serve the flows that `moved` or have lost a backup, and spend `slices` on those owed.
+
+        `routes` has every flow's path. Returns the flows whose backup changed, apart from `moved`.
+        """
+        access, seen, lost = self._allowed(prices.access), self._access_seen, moved[:0]
+        due = _drop(self.rows, self._is_owed, routes, moved)
+        is_new = not seen or access != seen[1]
+        if is_new or not choices.is_round:
+            lost = choices.flows[self.unfit(choices.flows, prices.access)]
+            due = np.concatenate((due, _drop(self.rows, self._is_owed, routes, lost)))
+        self._access_seen = prices.access, access
+        if is_new and (not seen or access.allows_more_than(seen[1])):
+            could_gain = self._spares.shares(self._finder.everyone, routes, self.rows) > 0
+            self._is_owed |= could_gain & (routes[:, 0] != END)
+            self._is_owed[due], slices = False, max(slices, 1)
         if choices.is_round:
-            wanted = wanted | _worth_a_look(self._reviews, levels, choices.found.best.costs)
-        if not len(tried := positions_of(wanted)):
-            return tried, old[tried]
+            costs = self._finder.class_of, prices.levels, choices.found.best.costs
+            _review(self._reviews, self._is_owed, self.rows, *costs)
+        queue = np.concatenate((due, positions_of(self._is_owed))) if slices else due
+        self._is_owed[due] = True
+        reach = choices.found.reach if choices.is_round or len(queue) == len(due) else NO_REACH
+        taken = self._serve(queue, len(due), slices, routes, prices, reach)
+        gained = queue[taken[taken >= len(due)]] if len(queue) > len(due) else ()
+        return np.sort(np.concatenate((lost, gained))) if len(gained) else lost
 
-        flows, rows, reach = flows[tried], choices.rows[tried], choices.found.reach
-        new_shares, new = finder.backups(prices.costs, access, flows, rows, reach)
-        new_levels, taken = finder.sums(flows, new, prices.levels), due[tried]
-        if not taken.all():
-            old_shares = finder.shares(flows, rows, old[tried]) if shares is None else shares[tried]
-            surely = levels[tried] - 2 * finder.sums(flows, old[tried], prices.doubts)
-            is_better = (
-                (new_shares == old_shares) & (MUCH_WORSE * new_levels < surely) & (surely < np.inf)
-            )
-            taken = taken | (new_shares < old_shares) | (is_better & choices.is_round)
-        reviews = self._reviews
-        reviews["cost_ms"][flows] = np.where(taken, new_levels, levels[tried])
-        reviews["rounds_since"][flows] = reviews["rounds_worse"][flows] = 0
-        return tried[taken], new[taken]
+    def adopt(self, flows: Ints, rows: Ints, has_route: Bools) -> None:
+        self.rows, _ = overwrite(self.rows, flows, rows)
+        self._is_owed[flows] = has_route & (rows[:, 0] == END)
 
     def save(self) -> SavedPart:
         return Review.save(self._reviews)
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        """What was owed is not saved, since `renew` starts by looking at all that could gain."""
         Review.restore(self._reviews, saved, moved.unchanged_flows)
 
+    def _serve(
+        self, queue: Ints, due: int, slices: int, routes: Ints, prices: Prices, reach: Floats
+    ) -> Ints:
+        """Search for flows in turn. The first `due` get one slice, so that routes go out soon.
 
-def _for_backups(access: Access) -> Access:
-    if not access.has_fallbacks:
-        return access
-    is_fit = (access.ranks == 0) | (access.ranks == Rank.LAST_RESORT.value)
-    return access.with_ranks(np.where(is_fit, access.ranks, Rank.NEVER.value))
+        Returns the positions of those that took a new backup.
+        """
+        if due * len(prices.access.closed) > SLICE_WORK:
+            return queue[:0]
+        taken, done, work = [queue[:0]], 0, 0
+        size = 1 + SLICE_WORK // self._finder.searches.work_per_origin
+        while done < len(queue) and size:
+            better, spent = self._search(queue[done : done + size], routes, prices, reach)
+            taken.append(done + better)
+            done, work = done + size, work + spent
+            left = max(0, SLICE_WORK * (slices if done >= due else 1) - work)
+            size = min(LARGEST_GROWTH * size, size * left // (spent + 1))
+        return np.concatenate(taken)
+
+    def _search(self, flows: Ints, routes: Ints, prices: Prices, reach: Floats) -> tuple[Ints, int]:
+        access, rows, old = self._allowed(prices.access), routes[flows], self.rows[flows]
+        new = self._spares.search(prices.costs, access, flows, rows, reach)
+        has_old = np.count_nonzero(old[:, 0] != END)
+        shares = self._spares.shares(flows, rows, old) if has_old else np.full(len(old), NO_BACKUP)
+        costs = self._finder.class_of, prices.levels, prices.doubts
+        better = _weigh(self._reviews, flows, shares, old, new.shares, new.rows, *costs)
+        self.rows, _ = overwrite(self.rows, flows[better], new.rows[better])
+        self._is_owed[flows] = False
+        return better, new.work
+
+    def _allowed(self, access: Access) -> Access:
+        """What backups may use, where routes may use `access`."""
+        if not access.has_fallbacks:
+            return access
+        if self._access_seen and self._access_seen[0] is access:
+            return self._access_seen[1]
+        is_fit = (access.ranks == 0) | (access.ranks == Rank.LAST_RESORT.value)
+        return access.with_ranks(np.where(is_fit, access.ranks, Rank.NEVER.value))
 
 
 @kernel
-def _worth_a_look(reviews: Records, costs: Floats, least_costs: Floats) -> Bools:
+def _drop(backups: Ints, is_owed: Bools, routes: Ints, flows: Ints) -> Ints:
+    """Take away these flows' backups. Returns those of them that have a route to back up."""
+    routed, count = np.empty(len(flows), np.int64), 0
+    for flow in flows:
+        for hop in range(backups.shape[1]):
+            backups[flow, hop] = END
+        is_owed[flow], routed[count] = False, flow
+        count += routes[flow, 0] != END
+    return routed[:count]
+
+
+@lean_kernel
+def _review(
+    reviews: Records,
+    is_owed: Bools,
+    backups: Ints,
+    kinds: Ints,
+    levels: Floats,
+    least_costs: Floats,
+) -> None:
     """No other backup can be cheaper than the cheapest path, which spares most flows the search."""
-    wanted = np.zeros(len(reviews), np.bool_)
     for flow in range(len(reviews)):
-        review = reviews[flow]
-        is_worse = costs[flow] > NOTABLY_WORSE * review["cost_ms"]
+        review, cost = reviews[flow], sum_along(backups, flow, levels, kinds[flow])
+        is_worse = cost > NOTABLY_WORSE * review["cost_ms"]
         review["rounds_worse"] = (review["rounds_worse"] + 1) * is_worse
         review["rounds_since"] += 1
-        is_time = review["rounds_since"] >= ROUNDS_BETWEEN_LOOKS and not is_worse
-        is_dear = MUCH_WORSE * least_costs[flow] < costs[flow] < np.inf
-        wanted[flow] = is_dear and (is_time or review["rounds_worse"] >= ROUNDS_TO_CONFIRM)
-    return wanted
+        is_owed[flow] |= (MUCH_WORSE * least_costs[flow] < cost) & _is_time(review)
+
+
+@lean_kernel
+def _is_time(review: np.void) -> bool:
+    is_routine = (review["rounds_since"] >= ROUNDS_BETWEEN_LOOKS) & (review["rounds_worse"] == 0)
+    return bool(is_routine | (review["rounds_worse"] >= ROUNDS_TO_CONFIRM))
+
+
+@kernel
+def _weigh(
+    reviews: Records,
+    flows: Ints,
+    old_shares: Ints,
+    old: Ints,
+    new_shares: Ints,
+    new: Ints,
+    kinds: Ints,
+    levels: Floats,
+    doubts: Floats,
+) -> Ints:
+    """Note that these flows have had their look. Returns where the new backup is the better."""
+    better, count = np.empty(len(flows), np.int64), 0
+    for k in range(len(flows)):
+        review, kind = reviews[flows[k]], kinds[flows[k]]
+        old_cost, new_cost = sum_along(old, k, levels, kind), sum_along(new, k, levels, kind)
+        surely = old_cost - 2 * sum_along(old, k, doubts, kind)
+        is_cheaper = new_shares[k] == old_shares[k] and MUCH_WORSE * new_cost < surely
+        is_better = new_shares[k] < old_shares[k] or (is_cheaper and _is_time(review))
+        review["cost_ms"] = new_cost if is_better else old_cost
+        review["rounds_since"] = review["rounds_worse"] = 0
+        better[count], count = k, count + is_better
+    return better[:count]

@@ -14,7 +14,7 @@ from router.engine.links.states import Rank
 from router.engine.routes.causes import CauseWriter
 from router.engine.routes.finder import Found, PathFinder, Paths
 from router.engine.saved import Renumbering, SavedPart
-from router.flow.search import END, overwrite
+from router.flow.search import END, crossing, overwrite
 from router.learners.auto.calm import Evidence, Patience, worth_moving
 from router.protocol.routes import Reason
 
@@ -35,8 +35,11 @@ class CalmPaths:
         self._exit_prices = np.array([float(flow.price_of_exit) for flow in flows])
         self._has_exits = bool(finder.has_exits.any())
 
-    def rows(self) -> Ints:
-        return self._rows.copy()
+    def rows(self, flows: Ints | None = None) -> Ints:
+        return self._rows.copy() if flows is None else self._rows.take(flows, axis=0)
+
+    def mark_users(self, arcs: Bools, flows: Bools) -> None:
+        crossing(self._rows, arcs, flows)
 
     def credits(self) -> Floats:
         """What each flow has earned towards a reroute, and towards a change of exit."""

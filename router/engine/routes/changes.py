@@ -1,10 +1,10 @@
 """Routes and their changes as arrays, which become messages only when somebody reads them."""
 
 from collections import UserList
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from math import isnan
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from router.ranges import Milliseconds, Time
 
 REASONS, STATES = tuple(Reason), tuple(RouteState)
 WAITING, OK, NO_ROUTE = map(code_of, (RouteState.WAITING, RouteState.OK, RouteState.NO_ROUTE))
+
+ROWS_AT_ONCE = 512
+"""Messages are built this many at a time, so that a reader of a few does not wait for all."""
 
 Item = TypeVar("Item")
 
@@ -52,32 +55,45 @@ class Published(NamedTuple):
         return Published(flows, entries, rows, backups, {k: self.weights[k] for k in spread})
 
     def routes(self, arcs: Arcs) -> Iterator[Route]:
-        keys, flows, weights = arcs.keys, arcs.network.flows, self.weights
-        names = "state", "reason", "revision", "as_of", "delay_ms", "unconfirmed", "last_resort"
-        fields = (self.entries[name].tolist() for name in names)
-        columns = self.flows.tolist(), self.rows.tolist(), self.backups.tolist(), *fields
-        for flow, row, backup, state, reason, revision, as_of, delay_ms, unsure, last in zip(
-            *columns, strict=True
-        ):
-            nodes, ids = names_along(keys, row)
-            paths = [WeightedPath(nodes, ids, 1.0)] if nodes else []
-            if flow in weights:
-                heaviest_first = sorted(weights[flow].items(), key=lambda item: -item[1])
-                paths = [WeightedPath(*names_along(keys, path), w) for path, w in heaviest_first]
-            yield Route(
-                flows[flow].name,
+        pieces = (self._routes(arcs, piece) for piece in _pieces(len(self.flows)))
+        return chain.from_iterable(pieces)
+
+    def _routes(self, arcs: Arcs, piece: slice) -> list[Route]:
+        flows, entries = self.flows[piece].tolist(), self.entries[piece].tolist()
+        ways = *arcs.names_in(self.rows[piece]), *arcs.names_in(self.backups[piece])
+        names = arcs.flow_names
+        routes = [
+            Route(
+                names[flow],
                 STATES[state],
                 nodes,
                 ids,
                 delay_ms if nodes else None,
-                paths,
-                NamedPath(*names_along(keys, backup)) if backup[0] != END else None,
+                [WeightedPath(nodes, ids, 1.0)] if nodes else [],
+                NamedPath(spare_nodes, spare_ids) if spare_nodes else None,
                 revision,
                 None if isnan(as_of) else as_of,
                 REASONS[reason],
-                unsure,
-                last,
+                is_unconfirmed,
+                is_last_resort,
             )
+            for (
+                flow,
+                (state, reason, revision, as_of, delay_ms, is_unconfirmed, is_last_resort),
+                nodes,
+                ids,
+                spare_nodes,
+                spare_ids,
+            ) in zip(flows, entries, *ways, strict=True)
+        ]
+        for flow, route in zip(flows, routes, strict=True) if self.weights else ():
+            if weights := self.weights.get(flow):
+                heaviest_first = sorted(weights.items(), key=lambda item: -item[1])
+                route.paths[:] = [
+                    WeightedPath(*names_along(arcs.keys, path), weight)
+                    for path, weight in heaviest_first
+                ]
+        return routes
 
 
 class Decisions(NamedTuple):
@@ -97,6 +113,11 @@ class Decisions(NamedTuple):
         return Decisions(flows, causes, before, after, self.orders, self.former)
 
     def events(self, links: Sequence[LinkKey], flow_names: Sequence[str]) -> Iterator[RouteChange]:
+        for piece in _pieces(len(self.flows)):
+            part = Decisions._make((*(each[piece] for each in self[:4]), self.orders, self.former))
+            yield from part._events(links, flow_names)
+
+    def _events(self, links: Sequence[LinkKey], flow_names: Sequence[str]) -> Iterator[RouteChange]:
         def named(row: list[int]) -> NamedPath | None:
             return NamedPath(*names_along(links, row)) if row[0] != END else None
 
@@ -120,20 +141,40 @@ class Decisions(NamedTuple):
 
 
 class LazyList(UserList[Item]):
-    """A list that is built on first use. A round can change thousands of routes."""
+    """A list that is built on first use, and that any thread can run through without building.
 
-    def __init__(self, items: Iterable[Item] = (), count: int | None = None) -> None:
-        self._items, self._count = items, count
+    A round can change thousands of routes.
+    """
+
+    _make: Callable[[], Iterator[Item]] | None = None
+
+    def __init__(self, items: Iterable[Item] = ()) -> None:
+        self._items, self._count = list(items), 0
+
+    @classmethod
+    def made_by(cls, make: Callable[[], Iterator[Item]], count: int) -> Self:
+        lazy = cls()
+        lazy._make, lazy._count = make, count
+        return lazy
 
     def __len__(self) -> int:
-        return len(self.data) if self._count is None or "data" in vars(self) else self._count
+        return self._count if self._make else len(self._items)
 
     def __iter__(self) -> Iterator[Item]:
-        return iter(self.data)
+        return make() if (make := self._make) else iter(self._items)
 
-    @cached_property
-    def data(self) -> list[Item]:  # type: ignore[override]
-        return list(self._items)
+    @property
+    def data(self) -> list[Item]:
+        if make := self._make:
+            self.data = list(make())
+        return self._items
+
+    @data.setter
+    def data(self, items: list[Item]) -> None:
+        self._items, self._make = items, None
+
+    def __copy__(self) -> Self:
+        return type(self)(self)
 
 
 class RouteChanges(LazyList[Route]):
@@ -143,15 +184,31 @@ class RouteChanges(LazyList[Route]):
     """Why, for each of them in the same order."""
     moves: Sequence[RouteChange] = ()
     """Those events in which a path was taken or left, and not only reweighed or backed up anew."""
+    _arrays: tuple[Arcs, Published, Decisions, Bools] | None = None
 
     @classmethod
     def of(
         cls, arcs: Arcs, published: Published, decisions: Decisions, is_move: Bools
     ) -> "RouteChanges":
-        def moves() -> Iterator[RouteChange]:
-            yield from decisions.take(positions_of(is_move)).events(arcs.keys, arcs.flow_names)
-
-        changes = cls(published.routes(arcs), len(published.flows))
-        changes.events = LazyList(decisions.events(arcs.keys, arcs.flow_names), len(is_move))
-        changes.moves = LazyList(moves())
+        count, moves = len(is_move), int(np.count_nonzero(is_move))
+        moved = decisions if moves == count else decisions.take(positions_of(is_move))
+        changes = cls.made_by(lambda: published.routes(arcs), count)
+        changes.events = LazyList.made_by(
+            lambda: decisions.events(arcs.keys, arcs.flow_names), count
+        )
+        changes.moves = LazyList.made_by(lambda: moved.events(arcs.keys, arcs.flow_names), moves)
+        changes._arrays = arcs, published, decisions, is_move
         return changes
+
+    def batches(self, size: int) -> Iterator["RouteChanges"]:
+        """The same changes, at most `size` at a time. There is always at least one batch."""
+        if not self._arrays or len(self) <= size:
+            yield self
+            return
+        arcs, published, decisions, is_move = self._arrays
+        for at in np.split(np.arange(len(self)), range(size, len(self), size)):
+            yield self.of(arcs, published.take(at), decisions.take(at), is_move[at])
+
+
+def _pieces(count: int) -> Iterator[slice]:
+    return (slice(first, first + ROWS_AT_ONCE) for first in range(0, count, ROWS_AT_ONCE))

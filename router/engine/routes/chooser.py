@@ -22,7 +22,7 @@ from router.engine.routes.flow_learner import Weights
 from router.engine.routes.learners import Learners
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
-from router.flow.search import overwrite, rows_of
+from router.flow.search import END, overwrite, rows_of
 from router.protocol.routes import Reason
 
 
@@ -80,11 +80,17 @@ class Chooser:
         learner = self._learners.by_flow.get(flow)
         return {flow: learner.weights} if learner and flow not in self._pinned else {}
 
-    def using(self, arcs: Bools) -> Bools:
-        """The flows that use any of these arcs, or would if their pin ended."""
-        hit = np.asarray(arcs[self._calm.rows()].any(axis=1))
-        hit[self._learners.using(set(positions_of(arcs).tolist()))] = True
-        return hit
+    def mark_users(self, arcs: Bools, flows: Bools) -> None:
+        """Mark the flows that use any of these arcs, or would if their pin ended."""
+        self._calm.mark_users(arcs, flows)
+        flows[self._learners.using(set(positions_of(arcs).tolist()))] = True
+
+    def plain_rows(self, flows: Ints, prices: Prices) -> Ints:
+        """These flows' calm paths, but empty rows for those with a pin or a learner."""
+        rows = self._calm.rows(flows)
+        if special := [*self._pinned, *prices.restrictions.pins, *self._learners.by_flow]:
+            rows[np.isin(flows, special)] = END
+        return rows
 
     def bounds(self) -> Floats:
         return self._learners.bounds()

@@ -105,7 +105,7 @@ class MoveLog:
     def save(self) -> SavedPart:
         past = self.past()
         return {
-            "causes": Cause.save(past.last.causes),
+            "causes": Cause.save(self._causes),
             "before": past.last.before,
             "after": past.last.after,
             "written_out": list(past.written_out.values()),

@@ -4,7 +4,7 @@ A route goes out when its path, its weights or its backup change, when it is fou
 of a path, and when it starts or stops resting on a silent link.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from router.columns import GONE, code_of, duplicate
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import LinkState, Rank
 from router.engine.routes.backups import Backups
-from router.engine.routes.causes import Causes, CauseWriter
+from router.engine.routes.causes import Cause, Causes, CauseWriter
 from router.engine.routes.changes import (
     NO_ROUTE,
     OK,
@@ -31,8 +31,8 @@ from router.engine.routes.finder import PathFinder
 from router.engine.routes.flow_learner import Weights
 from router.engine.routes.moves import MoveLog
 from router.engine.saved import Renumbering, SavedPart
-from router.flow.jit import kernel
-from router.flow.search import END, overwrite, rows_of
+from router.flow.jit import kernel, lean_kernel
+from router.flow.search import END, crossing, overwrite, rows_of, stacked
 from router.network.arcs import Path, names_along
 from router.protocol.names import NamedPath
 from router.protocol.routes import Reason, Route
@@ -40,6 +40,13 @@ from router.ranges import require
 
 IS_DRIFT = np.isin(list(Reason), [Reason.REBALANCED, Reason.GUARDED, Reason.UNGUARDED])
 """By code, the reasons for which a change of weights alone is not a move."""
+BACKUP_CAUSE = Cause.rows(1)
+BACKUP_CAUSE["reason"] = code_of(Reason.BACKUP)
+SILENT = LinkState.SILENT.code
+# What can be new about a route, as bits.
+MOVED, REWEIGHED, OUTDATED, REGAINED, STRANDED, SILENCED, CONFIRMED, RELABELLED = (
+    1 << bit for bit in range(8)
+)
 
 
 class Stamp(NamedTuple):
@@ -53,7 +60,6 @@ class RouteTable:
         self._finder, self._arcs = finder, finder.arcs
         self._entries = Entry.rows(len(finder.everyone))
         self._rows: Ints = np.full((len(finder.everyone), 1), END)
-        self._backup_rows: Ints = self._rows.copy()
         self._weights: dict[int, Weights] = {}
         self._outdated: dict[int, NamedPath] = {}
         """Flows whose published route does not fit the network any more, with its path."""
@@ -62,84 +68,101 @@ class RouteTable:
 
     def published(self, flows: Ints | None = None) -> Published:
         """A copy of these flows' routes, or of all."""
-        everyone, rows, backups = self._finder.everyone, self._rows, self._backup_rows
+        everyone, rows, backups = self._finder.everyone, self._rows, self._backups.rows
         if flows is not None:
             return Published(everyone, self._entries, rows, backups, self._weights).take(flows)
         copies = duplicate(self._entries), rows.copy(), backups.copy(), self._weights.copy()
         return Published(everyone, *copies)
 
-    def using(self, arcs: Bools) -> Bools:
-        """The flows whose path or backup has any of these arcs."""
-        return np.asarray(arcs[self._rows].any(axis=1) | arcs[self._backup_rows].any(axis=1))
+    @property
+    def owes_backups(self) -> bool:
+        return self._backups.any_owed
 
-    def publish(self, choices: Choices, prices: Prices, stamp: Stamp) -> RouteChanges:
-        flows, rows = choices.flows, choices.rows
-        before = self._rows.take(flows, axis=0)
-        self._rows, moved = overwrite(self._rows, flows, rows)
+    def mark_users(self, arcs: Bools, flows: Bools) -> None:
+        """Mark the flows whose path or backup has any of these arcs."""
+        crossing(self._rows, arcs, flows)
+        crossing(self._backups.rows, arcs, flows)
+
+    def revisions(self) -> Ints:
+        return self._entries["revision"].copy()
+
+    def in_doubt(self, flows: Ints, rows: Ints, prices: Prices) -> Bools:
+        """Which flows are not published on these rows, over ordinary links, with fit backups."""
+        news, _ = _compare(self._rows, self._entries, flows, rows, *self._flagged_links(prices))
+        doubtful = (news > 0) | (self._finder.ranks_of(flows, rows, prices.access) > 0)
+        if special := self._outdated.keys() | self._weights.keys():
+            doubtful |= np.isin(flows, list(special))
+        return np.asarray(doubtful | self._backups.unfit(flows, prices.access))
+
+    def publish(self, choices: Choices, prices: Prices, stamp: Stamp, slices: int) -> RouteChanges:
+        """`slices` of work go to the backups that are owed."""
+        flows, rows, links = choices.flows, choices.rows, self._flagged_links(prices)
+        news, any_waits = _compare(self._rows, self._entries, flows, rows, *links)
         former, self._outdated = self._outdated, {}
-        is_outdated = _marked(flows, former)
-        decided = moved | is_outdated | _marked(flows, self._reweigh(flows, choices.weights))
-        stranded, blocked_ways = self._newly_stranded(flows, rows, prices)
-        unconfirmed, last_resort = self._flags(rows, prices)
-        reflagged = unconfirmed != self._entries["unconfirmed"][flows]
-        relabelled = last_resort != self._entries["last_resort"][flows]
-        old_backups = self._backup_rows.take(flows, axis=0)
-        renewed, backups = self._backups.renew(choices, old_backups, moved | is_outdated, prices)
-        self._backup_rows, is_new_backup = overwrite(self._backup_rows, flows[renewed], backups)
-
-        is_main = decided | reflagged | relabelled
-        is_main[stranded] = True
-        backed_up = renewed[is_new_backup & ~is_main[renewed]]
-        if not len(changed := np.concatenate((positions_of(is_main), backed_up))):
-            return RouteChanges()
+        if former:
+            news[flows.searchsorted(list(former))] |= OUTDATED
+        if reweighed := self._reweigh(flows, choices.weights):
+            news[flows.searchsorted(reweighed)] |= REWEIGHED
+        blocked_ways = rows[:0]
+        if any_waits:
+            stranded, blocked_ways = self._newly_stranded(flows, rows, prices)
+            news[stranded] |= STRANDED
 
         # From here on, everything is for the changed flows alone.
-        flows, rows, before, moved = flows[changed], rows[changed], before[changed], moved[changed]
-        causes = Causes(choices.causes.rows.take(changed), choices.causes.orders.copy())
-        writer, entries = (
-            CauseWriter(self._finder, prices, flows, causes),
-            self._entries.take(flows),
-        )
-        is_move = moved | (decided[changed] & ~IS_DRIFT[causes.rows["reason"]])
+        at = positions_of(news)
+        flows, news, before = flows[at], news[at], self._rows.take(flows[at], axis=0)
+        self._rows, _ = overwrite(self._rows, flows, rows.take(at, axis=0))
+        moved = flows[(news & (MOVED | OUTDATED)) > 0]
+        backed_up = self._backups.renew(choices, self._rows, moved, prices, slices)
+        if len(backed_up) and len(moved) < len(flows):
+            backed_up = np.setdiff1d(backed_up, flows, assume_unique=True)
+        if not (len(flows) or len(backed_up)):
+            return RouteChanges()
+        causes = Causes(BACKUP_CAUSE.repeat(len(at) + len(backed_up)), choices.causes.orders.copy())
+        choices.causes.rows.take(at, out=causes.rows[: len(at)], mode="clip")
         if len(backed_up):
-            writer.afresh(np.arange(len(changed) - len(backed_up), len(changed)), Reason.BACKUP)
-        if len(at := positions_of((is_main & ~decided)[changed])):
-            writer.afresh(at, Reason.RELOADED)
-            silenced = at[reflagged[changed[at]] & unconfirmed[changed[at]]]
-            writer.obstructed(silenced, rows[silenced], np.full((len(silenced), 1), END))
-            writer.afresh(at[reflagged[changed[at]] & ~unconfirmed[changed[at]]], Reason.RESTORED)
-        if len(stranded):
-            at = np.searchsorted(changed[: len(changed) - len(backed_up)], stranded)
-            has_way = blocked_ways[:, 0] != END
-            writer.obstructed(at[has_way], blocked_ways[has_way], rows[at[has_way]])
-            writer.afresh(at[~has_way], Reason.NO_PATH)
-            is_move[at] = True
-        if len(at := positions_of(moved & (entries["state"] == NO_ROUTE))):
-            writer.because(at[causes.rows["reason"][at] == code_of(Reason.FIRST)], Reason.RESTORED)
-        if former:
-            writer.afresh(positions_of(is_outdated[changed]), Reason.RELOADED)
-            moved = moved | (is_outdated[changed] & (before[:, 0] == END))
-
-        entries["state"] = np.where(rows[:, 0] == END, NO_ROUTE, OK)
-        entries["reason"], entries["as_of"] = causes.rows["reason"], stamp.as_of
-        entries["delay_ms"] = delays_along(rows, prices.estimates.conditions)
-        entries["unconfirmed"], entries["last_resort"] = unconfirmed[changed], last_resort[changed]
-        entries["revision"] = np.maximum(entries["revision"] + 1, stamp.least_revision)
-        self._entries.put(flows, entries)
-        causes.rows["time"], causes.rows["revision"] = stamp.time, entries["revision"]
+            flows, news = np.concatenate((flows, backed_up)), np.concatenate((news, 0 * backed_up))
+            before = stacked([before, self._rows.take(backed_up, axis=0)])
+            for flow in causes.orders.keys() & backed_up.tolist() if causes.orders else ():
+                del causes.orders[flow]
+        rows = self._rows.take(flows, axis=0)
         decisions = Decisions(flows, causes.rows, before, rows, causes.orders, former)
+        if np.count_nonzero(news > MOVED):
+            self._find_causes(decisions, news, blocked_ways, prices)
+        return self._issue(decisions, news, prices, stamp)
+
+    def _find_causes(self, decisions: Decisions, news: Ints, ways: Ints, prices: Prices) -> None:
+        """For the changes that no chooser decided. `ways` are those that stranded flows lack."""
+        flows, causes, _, rows, orders, _ = decisions
+        writer = CauseWriter(self._finder, prices, flows, Causes(causes, orders))
+        if len(at := positions_of((news > 0) & (news & (MOVED | OUTDATED | REWEIGHED) == 0))):
+            writer.afresh(at, Reason.RELOADED)
+            silenced = at[news[at] & SILENCED > 0]
+            writer.obstructed(silenced, rows[silenced], np.full((len(silenced), 1), END))
+            writer.afresh(at[news[at] & CONFIRMED > 0], Reason.RESTORED)
+        if len(ways):
+            at, has_way = positions_of(news & STRANDED), ways[:, 0] != END
+            writer.obstructed(at[has_way], ways[has_way], rows[at[has_way]])
+            writer.afresh(at[~has_way], Reason.NO_PATH)
+        if len(at := positions_of(news & REGAINED)):
+            writer.because(at[causes["reason"][at] == code_of(Reason.FIRST)], Reason.RESTORED)
+        if decisions.former:
+            writer.afresh(positions_of(news & OUTDATED), Reason.RELOADED)
+
+    def _issue(
+        self, decisions: Decisions, news: Ints, prices: Prices, stamp: Stamp
+    ) -> RouteChanges:
+        flows, causes, before, rows, *_ = decisions
+        as_of = np.nan if stamp.as_of is None else float(stamp.as_of)
+        times = float(stamp.time), as_of, int(stamp.least_revision)
+        links = prices.estimates.conditions, *self._flagged_links(prices)
+        _stamp(self._entries, flows, rows, causes, *links, *times)
+        is_move, rerouted = _classify(news, causes, before, IS_DRIFT)
         if len(at := positions_of(is_move)):
-            had_path = (before[at, 0] != END) | is_outdated[changed[at]]
-            self.log.record(
-                decisions if len(at) == len(flows) else decisions.take(at),
-                positions_of(moved[at] & had_path),
-            )
-        weights = (
-            {k: self._weights[k] for k in self._weights.keys() & flows.tolist()}
-            if self._weights
-            else {}
-        )
-        published = Published(flows, entries, rows, self._backup_rows.take(flows, axis=0), weights)
+            self.log.record(decisions if len(at) == len(flows) else decisions.take(at), rerouted)
+        spread = self._weights.keys() & flows.tolist() if self._weights else ()
+        entries, backups = self._entries.take(flows), self._backups.rows.take(flows, axis=0)
+        published = Published(flows, entries, rows, backups, {k: self._weights[k] for k in spread})
         return RouteChanges.of(self._arcs, published, decisions, is_move)
 
     def reissue(self, flows: Ints, least_revision: int | Ints) -> Published:
@@ -156,7 +179,12 @@ class RouteTable:
         for flow, route in by_flow.items():
             way = NamedPath(route.path, route.links)
             path, spare = (self._arcs.path_for(flow, w) if w else () for w in (way, route.backup))
-            weights = {self._arcs.path_for(flow, each): each.weight for each in route.paths}
+            weights = {
+                path
+                if (each.path, each.links) == (way.path, way.links)
+                else self._arcs.path_for(flow, each): each.weight
+                for each in route.paths
+            }
             self._install(flow, way, path, weights, is_whole=bool(spare) == bool(route.backup))
             paths.append(path)
             backups.append(spare)
@@ -167,14 +195,14 @@ class RouteTable:
                 values = list(map(code_of, values))
             self._entries[name][flows] = [default if each is None else each for each in values]
         self._rows, _ = overwrite(self._rows, flows, rows_of(paths))
-        self._backup_rows, _ = overwrite(self._backup_rows, flows, rows_of(backups))
+        self._backups.adopt(flows, rows_of(backups), self._rows[flows, 0] != END)
         return self.published(flows)
 
     def save(self) -> SavedPart:
         return {
             "entries": Entry.save(self._entries),
             "rows": self._rows.copy(),
-            "backup_rows": self._backup_rows.copy(),
+            "backup_rows": self._backups.rows.copy(),
             "weights": {flow: list(weights.items()) for flow, weights in self._weights.items()},
             "reviews": self._backups.save(),
         }
@@ -196,7 +224,8 @@ class RouteTable:
         spread = msgspec.convert(saved["weights"], dict[int, list[tuple[Path, float]]])
         for old, weighted in spread.items():
             moved.weights(old, weighted)
-        doubtful = lost_path | lost_backup | is_redefined | _marked(np.arange(len(kept)), spread)
+        doubtful = lost_path | lost_backup | is_redefined
+        doubtful[list(spread)] = True
         for old in positions_of(doubtful & kept).tolist():
             flow = int(moved.flows[old])
 
@@ -210,7 +239,7 @@ class RouteTable:
             self._install(flow, way, path, weights, is_whole=bool(backup) == bool(spare.path))
             rows[old, len(path) :] = backups[old, len(backup) :] = END
         self._rows, _ = overwrite(self._rows, moved.flows[kept], rows[kept])
-        self._backup_rows, _ = overwrite(self._backup_rows, moved.flows[kept], backups[kept])
+        self._backups.adopt(moved.flows[kept], backups[kept], rows[kept, 0] != END)
         for flow in positions_of(
             (self._entries["state"] == OK) & (self._rows[:, 0] == END)
         ).tolist():
@@ -237,13 +266,9 @@ class RouteTable:
         self._weights.update(chosen)
         return differing
 
-    def _flags(self, rows: Ints, prices: Prices) -> tuple[Bools, Bools]:
-        """Which paths have a silent link, and which a last resort."""
-        if not prices.access.has_fallbacks:
-            return (none := np.zeros(len(rows), np.bool_)), none
-        is_silent = np.r_[prices.states == LinkState.SILENT.code, False]
-        is_last_resort = np.r_[self._arcs.is_last_resort, False]
-        return np.asarray(is_silent[rows].any(axis=1)), np.asarray(is_last_resort[rows].any(axis=1))
+    def _flagged_links(self, prices: Prices) -> tuple[bool, Ints, Bools]:
+        """The arguments of `_flags`."""
+        return prices.access.has_fallbacks, prices.states, self._arcs.is_last_resort
 
     def _newly_stranded(self, flows: Ints, rows: Ints, prices: Prices) -> tuple[Ints, Ints]:
         """A flow waits only while links that are yet to be measured could still give it a path.
@@ -264,19 +289,102 @@ class RouteTable:
 
 @kernel
 def delays_along(rows: Ints, conditions: Records) -> Floats:
-    """The sum of each row's latest measurements, to the nanosecond."""
-    totals = np.zeros(len(rows))
+    totals = np.empty(len(rows))
     for row in range(len(rows)):
-        for hop in range(rows.shape[1]):
-            if rows[row, hop] != END:
-                totals[row] += conditions[rows[row, hop]]["delay_ms"]
-        totals[row] = np.rint(totals[row] * 1e6) / 1e6
+        totals[row] = _delay_along(rows, row, conditions)
     return totals
 
 
-def _marked(flows: Ints, some: Collection[int]) -> Bools:
-    """Which of `flows`, which are sorted, are among `some`, which are all among them."""
-    marks = np.zeros(len(flows), np.bool_)
-    if some:
-        marks[np.searchsorted(flows, list(some))] = True
-    return marks
+@lean_kernel
+def _delay_along(rows: Ints, row: int, conditions: Records) -> float:
+    """The sum of the row's latest measurements, to the nanosecond."""
+    total = 0.0
+    for hop in range(rows.shape[1]):
+        if rows[row, hop] != END:
+            total += conditions[rows[row, hop]]["delay_ms"]
+    return float(np.rint(total * 1e6) / 1e6)
+
+
+@lean_kernel
+def _flags(
+    rows: Ints, row: int, has_fallbacks: bool, states: Ints, is_last_resort: Bools
+) -> tuple[bool, bool]:
+    """Whether a path has a silent link, and whether it has a last resort."""
+    has_silent = has_last_resort = False
+    for hop in range(rows.shape[1] * has_fallbacks):
+        if rows[row, hop] != END:
+            has_silent |= states[rows[row, hop]] == SILENT
+            has_last_resort |= is_last_resort[rows[row, hop]]
+    return has_silent, has_last_resort
+
+
+@kernel
+def _compare(
+    published: Ints,
+    entries: Records,
+    flows: Ints,
+    rows: Ints,
+    has_fallbacks: bool,
+    states: Ints,
+    is_last_resort: Bools,
+) -> tuple[Ints, bool]:
+    """What is new about each chosen path, and whether any flow is still waiting for one."""
+    news, any_waits = np.empty(len(flows), np.int64), False
+    common = min(published.shape[1], rows.shape[1])
+    for k in range(len(flows)):
+        flow = np.uint64(flows[k])
+        entry, has_moved = entries[flow], False
+        for hop in range(common):
+            has_moved |= published[flow, hop] != rows[k, hop]
+        has_moved |= published.shape[1] > common and published[flow, common] != END
+        has_moved |= rows.shape[1] > common and rows[k, common] != END
+        is_silent, is_last = _flags(rows, k, has_fallbacks, states, is_last_resort)
+        news[k] = (
+            MOVED * has_moved
+            + REGAINED * (has_moved & (entry["state"] == NO_ROUTE))
+            + SILENCED * (is_silent > entry["unconfirmed"])
+            + CONFIRMED * (is_silent < entry["unconfirmed"])
+            + RELABELLED * (is_last != entry["last_resort"])
+        )
+        any_waits |= (entry["state"] == WAITING) & (rows[k, 0] == END)
+    return news, any_waits
+
+
+@lean_kernel
+def _stamp(
+    entries: Records,
+    flows: Ints,
+    rows: Ints,
+    causes: Records,
+    conditions: Records,
+    has_fallbacks: bool,
+    states: Ints,
+    is_last_resort: Bools,
+    time: float,
+    as_of: float,
+    least_revision: int,
+) -> None:
+    """Give these flows' entries, and their causes, a new revision."""
+    for k in range(len(flows)):
+        entry, cause = entries[flows[k]], causes[k]
+        entry["state"] = NO_ROUTE if rows[k, 0] == END else OK
+        entry["reason"], entry["as_of"] = cause["reason"], as_of
+        entry["delay_ms"] = _delay_along(rows, k, conditions)
+        flags = _flags(rows, k, has_fallbacks, states, is_last_resort)
+        entry["unconfirmed"], entry["last_resort"] = flags
+        entry["revision"] = max(entry["revision"] + 1, least_revision)
+        cause["time"], cause["revision"] = time, entry["revision"]
+
+
+@kernel
+def _classify(news: Ints, causes: Records, before: Ints, is_drift: Bools) -> tuple[Bools, Ints]:
+    """Which changes are moves, and the positions among the moves of those that left a path."""
+    is_move, rerouted = np.empty(len(news), np.bool_), np.empty(len(news), np.int64)
+    moves = count = 0
+    for k in range(len(news)):
+        is_shift = news[k] & (OUTDATED | REWEIGHED) > 0 and not is_drift[causes[k]["reason"]]
+        is_move[k] = is_shift or news[k] & (MOVED | STRANDED) > 0
+        rerouted[count] = moves
+        count += news[k] & (OUTDATED if before[k, 0] == END else MOVED) > 0
+        moves += is_move[k]
+    return is_move, rerouted[:count]

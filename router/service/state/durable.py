@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from router.engine.handover import Journal
 from router.engine.links.estimates import Outage
-from router.engine.router import Journal, Router
+from router.engine.router import Router
 from router.engine.routes.changes import RouteChanges
 from router.engine.saved import Saved
 from router.engine.snapshot import Snapshot

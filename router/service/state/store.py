@@ -25,8 +25,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from router.engine.handover import Journal
 from router.engine.links.estimates import Outage
-from router.engine.router import Journal
 from router.engine.saved import Saved
 from router.errors import InputError
 from router.protocol.control import Order

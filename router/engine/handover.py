@@ -1,0 +1,76 @@
+"""Handing what one pipeline has learned to another, over a restart or a reload."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from router.engine.links.estimates import Outage
+from router.engine.pipeline import Pipeline
+from router.engine.routes.changes import RouteChanges
+from router.engine.saved import Renumbering, Saved, SavedPart, naming
+from router.protocol.control import Order
+from router.protocol.routes import Route, RouteChange
+
+
+class Journal(NamedTuple):
+    """What is known to have happened, and may be newer than what was saved."""
+
+    routes: Sequence[Route] = ()
+    moves: Sequence[RouteChange] = ()
+    orders: Sequence[Order] = ()
+    outages: Sequence[Outage] | None = None
+
+
+class Part(Protocol):
+    def save(self) -> SavedPart: ...
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None: ...
+
+
+def save(pipeline: Pipeline, definitions: list[str], *, with_open_round: bool) -> Saved:
+    parts = {name: part.save() for name, part in _parts(pipeline).items()}
+    parts["probes"] = pipeline.collector.save(with_open_round=with_open_round)
+    parts["routes"] = pipeline.table.save()
+    arcs = pipeline.arcs
+    keys = list(arcs.node_index), arcs.keys, arcs.flow_names
+    return Saved(*keys, definitions, pipeline.collector.probe_arcs, parts)
+
+
+def restore(pipeline: Pipeline, definitions: list[str], saved: Saved) -> None:
+    """Fill a new pipeline, which must then `resume`. Raises `BadStateError`."""
+    with naming("keys"):
+        moved = Renumbering(saved, pipeline.arcs, definitions)
+    for name, part in _parts(pipeline).items():
+        with naming(name):
+            part.restore(saved.part(name), moved)
+    with naming("probes"):
+        pipeline.collector.restore(saved.part("probes"), moved)
+    with naming("routes"):
+        afresh = pipeline.table.restore(saved.part("routes"), moved)
+        pipeline.chooser.adopt(afresh.flows, afresh.rows, afresh.weights)
+
+
+def resume(pipeline: Pipeline, journal: Journal, now: float) -> RouteChanges:
+    """Catch up with the journal, and make every route fit."""
+    pipeline.orders.merge(journal.orders)
+    pipeline.table.log.adopt(journal.moves)
+    if journal.outages is not None:
+        pipeline.collector.presume(pipeline.estimator.adopt_outages(journal.outages))
+    revisions, index = pipeline.table.revisions(), pipeline.arcs.flow_index
+    pipeline.adopt(
+        route
+        for route in journal.routes
+        if route.flow in index and route.revision > revisions[index[route.flow]]
+    )
+    pipeline.reprice()
+    return pipeline.refit(now, pipeline.finder.everyone)
+
+
+def _parts(pipeline: Pipeline) -> dict[str, Part]:
+    return {
+        "links": pipeline.estimator,
+        "orders": pipeline.orders,
+        "bills": pipeline.biller,
+        "regret": pipeline.ledger,
+        "choices": pipeline.chooser,
+        "moves": pipeline.table.log,
+    }

@@ -1,0 +1,162 @@
+"""The stages of the engine for one network, and the order in which they run."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Self
+
+import numpy as np
+
+from router.arrays import Ints, positions_of
+from router.engine.links.bills import Biller
+from router.engine.links.estimates import Estimator, LinkEstimates
+from router.engine.links.prices import Prices, Tariff
+from router.engine.links.reports import Collector
+from router.engine.orders import OrderBook, Restrictions
+from router.engine.regret import Ledger
+from router.engine.routes.changes import RouteChanges
+from router.engine.routes.chooser import Choices, Chooser
+from router.engine.routes.finder import PathFinder
+from router.engine.routes.table import RouteTable, Stamp
+from router.engine.snapshot import Snapshot
+from router.engine.stopwatch import Stopwatch
+from router.flow.search import END
+from router.network import Network
+from router.network.arcs import Arcs
+from router.protocol.routes import Route
+
+NOBODY = np.empty(0, np.int64)
+
+
+class Pipeline:
+    """`step` runs every stage. The other methods skip the learning, and repair what they must."""
+
+    def __init__(self, network: Network, learner: str, seed: int, stopwatch: Stopwatch) -> None:
+        self.arcs = arcs = Arcs(network)
+        self.tariff = tariff = Tariff(arcs)
+        self.finder = finder = PathFinder(arcs, tariff.class_of, stopwatch)
+        self.collector = Collector(arcs)
+        self.estimator = Estimator(arcs)
+        self.orders = OrderBook(arcs)
+        self.biller = Biller(arcs, tariff)
+        self.ledger = Ledger(finder, tariff.names)
+        self.chooser = Chooser(finder, learner, seed, stopwatch)
+        self.table = RouteTable(finder)
+        self.prices = tariff.price(self.estimator.current(), self.orders.restrictions(0.0))
+        self.now, self.least_revision = 0.0, 0
+        self._stopwatch = stopwatch
+
+    def step(self, now: float, backup_slices: int) -> RouteChanges:
+        self.now, before = now, self.prices
+        restrictions = before.restrictions
+        if not restrictions.since <= now < restrictions.until:
+            restrictions = self.orders.restrictions(now)
+        reports = self.collector.close(now)
+        if reports is None:
+            return self._refit(before.estimates, restrictions, NOBODY, backup_slices)
+        with self._stopwatch.phase("forecast"):
+            estimates = self.estimator.update(reports)
+        if not np.count_nonzero(estimates.fresh):
+            return self._refit(estimates, restrictions, NOBODY, backup_slices)
+        prices = self.tariff.price(estimates, restrictions, before)
+        bill = self.biller.bill(prices)
+        score = self.ledger.score(self.chooser.in_play(before.access), prices, bill)
+        choices = self.chooser.after_round(prices, bill, score)
+        return self._publish(choices, prices, backup_slices)
+
+    def react(self, now: float, backup_slices: int) -> RouteChanges:
+        self.now, prices = now, self.prices
+        failed, estimates = self._take_down_failed()
+        if not len(failed):
+            return self._refit(estimates, prices.restrictions, NOBODY, backup_slices)
+        is_down, is_hit = np.zeros(len(self.arcs), np.bool_), np.zeros_like(self.finder.has_exits)
+        is_down[failed] = True
+        self.chooser.mark_users(is_down, is_hit)
+        self.table.mark_users(is_down, is_hit)
+        prices = self.tariff.price(estimates, prices.restrictions)
+        return self._publish(
+            self.chooser.repair(positions_of(is_hit), prices), prices, backup_slices
+        )
+
+    def refit(self, now: float, suspects: Ints = NOBODY) -> RouteChanges:
+        """Make routes fit the links and orders as they now are. `suspects` may never have."""
+        self.now = now
+        return self._refit(self._take_down_failed()[1], self.orders.restrictions(now), suspects, 0)
+
+    def adopt(self, routes: Iterable[Route]) -> Ints:
+        """Take routes that were published before. Returns their flows, sorted, for `refit`."""
+        flows, entries, rows, backups, weights = self.table.adopt(routes)
+        self.chooser.adopt(flows, rows, weights)
+        per_hop_ms = entries["delay_ms"] / np.maximum((rows != END).sum(axis=1), 1)
+        delays = {
+            arc: delay_ms
+            for flow, delay_ms, *paths in zip(
+                flows.tolist(), per_hop_ms.tolist(), backups.tolist(), rows.tolist(), strict=True
+            )
+            for path in (*weights.get(flow, ()), *paths)
+            for arc in path
+        }
+        delays.pop(END, None)
+        if self.estimator.presume_up(np.array([*delays], np.int64), np.array([*delays.values()])):
+            self.reprice()
+            flows = self.finder.everyone
+        self.collector.presume([], float(np.fmax.reduce(entries["as_of"], initial=-np.inf)))
+        return np.sort(flows)
+
+    def reprice(self) -> None:
+        """After the estimator was told something outside a round. Then refit every flow."""
+        self.prices = self.tariff.price(self.estimator.current(), self.prices.restrictions)
+
+    def snapshot(self, now: float) -> Snapshot:
+        accounts = self.ledger.accounts()
+        return Snapshot(
+            time=now,
+            as_of=self.collector.as_of,
+            is_blind=self.collector.is_all_quiet(now) or self.prices.estimates.is_mostly_quiet,
+            finder=self.finder,
+            prices=self.prices,
+            published=self.table.published(),
+            played=self.chooser.in_play(self.prices.access),
+            calm_rows=self.chooser.calm_rows(),
+            moves=self.table.log.past(),
+            learners=self.chooser.learner_names,
+            guarded=self.chooser.guarded(),
+            credits=self.chooser.credits(),
+            accounts=accounts,
+            bounds_ms=self.chooser.bounds() + accounts["excused_ms"],
+            fewest_hop_rows=self.ledger.fewest_hop_rows(),
+        )
+
+    def copy(self) -> Self:
+        """They share what never changes."""
+        constants = self.arcs.network, self.arcs, self.tariff, self.finder, self._stopwatch
+        values = self.prices, self.chooser.learner_names
+        return deepcopy(self, {id(each): each for each in (*constants, *values)})
+
+    def _take_down_failed(self) -> tuple[Ints, LinkEstimates]:
+        estimates, failed = self.prices.estimates, NOBODY
+        if suspects := self.collector.take_failures():
+            failed = self.estimator.newly_failed(self.collector.so_far(), suspects)
+        if len(failed):
+            estimates = self.estimator.take_down(failed, suspects, estimates)
+        return failed, estimates
+
+    def _refit(
+        self, estimates: LinkEstimates, restrictions: Restrictions, flows: Ints, backup_slices: int
+    ) -> RouteChanges:
+        """Look at `flows` and any that the change could touch. Search only for those in doubt."""
+        before, prices = self.prices, self.tariff.price(estimates, restrictions, self.prices)
+        if prices.access is not before.access:
+            flows = self.finder.everyone
+        elif restrictions is not before.restrictions:
+            repinned = restrictions.pins.items() ^ before.restrictions.pins.items()
+            flows = np.union1d(flows, [flow for flow, _ in repinned]) if repinned else flows
+        if not (len(flows) or (backup_slices and self.table.owes_backups)):
+            self.prices = prices
+            return RouteChanges()
+        flows = flows[self.table.in_doubt(flows, self.chooser.plain_rows(flows, prices), prices)]
+        return self._publish(self.chooser.repair(flows, prices), prices, backup_slices)
+
+    def _publish(self, choices: Choices, prices: Prices, backup_slices: int) -> RouteChanges:
+        self.prices, stamp = prices, Stamp(self.now, self.collector.as_of, self.least_revision)
+        with self._stopwatch.phase("routes"):
+            return self.table.publish(choices, prices, stamp, backup_slices)

@@ -1,0 +1,208 @@
+"""Cheapest paths on a large graph with few arcs to a node, where a search need see little of it.
+
+Dijkstra's search runs from both ends until they meet. Where there are many flows, it is steered by
+distances to a few landmarks, which bound all others by the triangle inequality (Goldberg and
+Harrelson's ALT). Hop limits are not kept to: the caller checks them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Bools, Floats, Indices, Ints, Records
+from router.flow.jit import kernel, lean_kernel
+from router.flow.search import END, Demands, Graph, widened
+
+LANDMARKS = 8
+FLOWS_WORTH_LANDMARKS = 64
+HOP_IN_USUAL_COSTS = 1e-10
+"""Added for each hop, so that of equally cheap paths the shortest wins, whatever the rounding."""
+DEAREST_IN_USUAL_COSTS = 1e3
+"""Landmarks count no arc as dearer, or one wild cost would drown the rest in rounding."""
+FORWARDS, BACKWARDS = 0, 1
+
+
+class Roads(NamedTuple):
+    """Each node's arcs side by side in memory, with a row for each direction."""
+
+    first: Indices
+    arcs: Indices
+    ends: Indices
+    costs: Floats
+
+
+def roads_of(graph: Graph, costs: Floats) -> Roads:
+    arcs = np.array([graph.arcs_out, graph.arcs_in])
+    ends = np.array([graph.heads.take(graph.arcs_out), graph.tails.take(graph.arcs_in)])
+    return Roads(np.array([graph.first_out, graph.first_in]), arcs, ends, costs.take(arcs))
+
+
+def prepare(graph: Graph, costs: Floats, flows: int, start: int) -> tuple[Roads, Floats]:
+    """What `paths_between` needs, for this many flows. Landmarks are sought from `start`."""
+    sample = costs[:: 1 + len(costs) // 256]
+    known = np.sort(sample[(sample > 0) & (sample < np.inf)])
+    usual = known[len(known) // 2] if len(known) else 1.0
+    roads, nodes = roads_of(graph, costs + HOP_IN_USUAL_COSTS * usual), len(graph.closed)
+    if flows < FLOWS_WORTH_LANDMARKS:
+        return roads, np.empty((nodes, 0))
+    dearest = np.where(roads.costs < np.inf, DEAREST_IN_USUAL_COSTS * usual, np.inf)
+    capped, nowhere = roads._replace(costs=np.minimum(roads.costs, dearest)), 0 * graph.closed > 0
+    heights, apart = np.empty((2 * LANDMARKS, nodes)), np.empty(nodes)
+    spread(capped, FORWARDS, start, nowhere, apart)
+    for away, back in heights.reshape(LANDMARKS, 2, nodes):
+        landmark = int(np.where(apart < np.inf, apart, -1).argmax())
+        spread(capped, FORWARDS, landmark, nowhere, away)
+        spread(capped, BACKWARDS, landmark, nowhere, back)
+        apart = np.minimum(apart, np.minimum(away, back))
+    heights = np.minimum(heights, heights.max(initial=0, where=heights < np.inf))
+    heights[BACKWARDS::2] *= -1  # Now no arc rises by more than it costs, in any row.
+    return roads, np.ascontiguousarray(heights.T)
+
+
+@kernel
+def spread(roads: Roads, side: int, start: int, closed: Bools, least: Floats) -> None:
+    """Fill `least` with the cost between `start` and every node."""
+    keys, nodes = np.empty(roads.arcs.shape[1] + 2), np.empty(roads.arcs.shape[1] + 2, np.uint32)
+    for node in range(len(least)):
+        least[node] = np.inf
+    least[start], size = 0.0, _push(keys, nodes, np.int64(0), 0.0, np.uint32(start))
+    while size:
+        so_far, tail = keys[1], nodes[1]
+        size = _pop(keys, nodes, size)
+        if so_far == least[tail]:
+            for position in range(roads.first[side, tail], roads.first[side, tail + 1]):
+                head, through = roads.ends[side, position], so_far + roads.costs[side, position]
+                if through < least[head]:
+                    least[head] = through
+                    if not closed[head]:
+                        size = _push(keys, nodes, size, through, head)
+
+
+VISIT = np.dtype(
+    [
+        ("flow", np.int64),  # The rest is left over from another search, unless this matches.
+        ("lean", np.float64),
+        ("cost", np.float64, 2),
+        ("arc", np.uint32, 2),
+        ("is_done", np.uint8, 2),
+    ],
+    align=True,
+)
+
+
+@kernel
+def paths_between(
+    graph: Graph, demands: Demands, roads: Roads, heights: Floats, flows: Ints
+) -> Ints:
+    """A row for each of `flows`."""
+    visits, room = np.empty(len(graph.closed), VISIT), roads.arcs.shape[1] + 2
+    heaps = (np.empty(room), np.empty(room, np.uint32)), (np.empty(room), np.empty(room, np.uint32))
+    paths = np.full((len(flows), 1), END)
+    for node in range(len(visits)):
+        visits[node]["flow"] = -1
+    for k in range(len(flows)):
+        origin = demands.origin[flows[k]]
+        ends = demands.source[origin], demands.sink[flows[k]]
+        middle = _meet(
+            roads, heights, graph.closed, demands.avoided[origin], ends, k, visits, heaps
+        )
+        if middle == END:
+            continue
+        hops, node = 0, middle
+        while node != ends[0]:
+            hops, node = hops + 1, graph.tails[visits[node]["arc"][FORWARDS]]
+        paths, node = widened(paths, hops), middle
+        for hop in range(hops - 1, -1, -1):
+            paths[k, hop] = visits[node]["arc"][FORWARDS]
+            node = graph.tails[paths[k, hop]]
+        node = middle
+        while node != ends[1]:
+            paths = widened(paths, hops + 1)
+            paths[k, hops] = visits[node]["arc"][BACKWARDS]
+            hops, node = hops + 1, graph.heads[paths[k, hops]]
+    return paths
+
+
+@lean_kernel
+def _meet(
+    roads: Roads,
+    heights: Floats,
+    closed: Bools,
+    avoided: Ints,
+    ends: tuple[np.uint32, np.uint32],
+    flow: int,
+    visits: Records,
+    heaps: tuple[tuple[Floats, Indices], tuple[Floats, Indices]],
+) -> int:
+    """A node on the cheapest path, from which `visits` lead to both ends, or else `END`."""
+    for node in avoided:
+        if node != END:
+            _open(visits[node], flow, 0.0, np.bool_(True))
+    for side in range(2):
+        visit = visits[ends[side]]
+        _open(visit, flow, _lean(heights, ends[side], ends), np.bool_(False))
+        visit["cost"][side] = 0.0
+        _push(*heaps[side], np.int64(0), (1 - 2 * side) * visit["lean"], ends[side])
+    best, middle, ahead, behind = np.inf, END, np.int64(1), np.int64(1)
+    while ahead and behind and heaps[0][0][1] + heaps[1][0][1] < best:
+        side = int(behind < ahead)
+        keys, nodes = heaps[side]
+        tail = nodes[1]
+        size, here = _pop(keys, nodes, behind if side else ahead), visits[tail]
+        if not here["is_done"][side]:
+            here["is_done"][side] = 1
+            for position in range(roads.first[side, tail], roads.first[side, tail + 1]):
+                head = roads.ends[side, position]
+                visit, through = visits[head], here["cost"][side] + roads.costs[side, position]
+                if visit["flow"] != flow:
+                    _open(visit, flow, _lean(heights, head, ends), closed[head])
+                if through < visit["cost"][side] and not visit["is_done"][side]:
+                    visit["cost"][side], visit["arc"][side] = through, roads.arcs[side, position]
+                    size = _push(keys, nodes, size, through + (1 - 2 * side) * visit["lean"], head)
+                    if through + visit["cost"][1 - side] < best:
+                        best, middle = through + visit["cost"][1 - side], int(head)
+        ahead, behind = (ahead, size) if side else (size, behind)
+    return middle
+
+
+@lean_kernel
+def _open(visit: np.void, flow: int, lean: float, is_barred: np.bool_) -> None:
+    visit["flow"], visit["lean"] = flow, lean
+    for side in range(2):
+        visit["cost"][side], visit["is_done"][side] = np.inf, np.uint8(is_barred)
+
+
+@lean_kernel
+def _lean(heights: Floats, node: np.uint32, ends: tuple[np.uint32, np.uint32]) -> float:
+    """Half of how much farther a node is from the sink than from the source, by their bounds."""
+    behind = ahead = 0.0
+    for k in range(heights.shape[1]):
+        behind = max(behind, heights[node, k] - heights[ends[0], k])
+        ahead = max(ahead, heights[ends[1], k] - heights[node, k])
+    return (ahead - behind) / 2
+
+
+# A binary heap of `size` entries, from position 1 on. Both return the new size.
+
+
+@lean_kernel
+def _push(keys: Floats, nodes: Indices, size: np.int64, key: float, node: np.uint32) -> np.int64:
+    hole = size + 1
+    while hole > 1 and key < keys[hole >> 1]:
+        keys[hole], nodes[hole] = keys[hole >> 1], nodes[hole >> 1]
+        hole >>= 1
+    keys[hole], nodes[hole] = key, node
+    return size + 1
+
+
+@lean_kernel
+def _pop(keys: Floats, nodes: Indices, size: np.int64) -> np.int64:
+    key, node, hole, child = keys[size], nodes[size], 1, 2
+    while child < size:
+        child += keys[child + 1] < keys[child]
+        if key <= keys[child]:
+            break
+        keys[hole], nodes[hole] = keys[child], nodes[child]
+        hole, child = child, 2 * child
+    keys[hole], nodes[hole] = key, node
+    return size - 1
