@@ -210,7 +210,7 @@ def test_whatever_is_sent_the_recording_stays_readable_and_can_be_published(tmp_
     numbers = [0, -1, 1, 0.5, 1e-300, 1e300, 10**400, float("inf"), float("nan"), 46386.5000115741]
     odd = [*texts, *numbers, None, True, [], {}, *([text] for text in texts)]
     samples = {
-        "router/measurements/a": {name: None for name in Measurement.__struct_fields__[:-2]}
+        "router/measurements/a": dict.fromkeys(Measurement.__struct_fields__[:-2])
         | PING
         | {"src_aliases": [], "dst_aliases": []},
         "atlas": dict.fromkeys(["from", "dst_name", "min", "max", "sent", "rcvd", "result", "type"])
