@@ -4,9 +4,10 @@ from contextlib import ExitStack
 import pytest
 
 from lab.namespaces import can_make_namespaces
-from tests.rig import IS_RABBITMQ, Client, Daemon, eventually, program, some_broker
+from tests.rig import IS_RABBITMQ, OTHER_BROKER, Client, Daemon, eventually, program, some_broker
 
 HEARD = "routes/#", "status/#", "acks", "orders/+"
+HEARD += ("routes/f", "status/main") * IS_RABBITMQ  # It sends a wildcard nothing that is retained.
 NETWORK = """
 interval: 0.05
 links:
@@ -22,6 +23,7 @@ flows:
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*programs): skipped without them, except in CI")
     config.addinivalue_line("markers", "only_mosquitto(why): skipped under another broker")
+    config.addinivalue_line("markers", "generous_broker: skipped at a broker's default limits")
     config.addinivalue_line("markers", "namespaces: skipped without the privilege, except in CI")
 
 
@@ -29,6 +31,8 @@ def pytest_runtest_setup(item):
     give_up = pytest.fail if os.environ.get("CI") else pytest.skip
     if item.get_closest_marker("namespaces") and not can_make_namespaces():
         give_up("making network namespaces takes root, iproute2 and /dev/net/tun")
+    if OTHER_BROKER and item.get_closest_marker("generous_broker"):
+        pytest.skip("its own subscriber needs a long queue, and retained messages by wildcard")
     if IS_RABBITMQ and (mark := item.get_closest_marker("only_mosquitto")):
         pytest.skip(mark.args[0])
     for mark in item.iter_markers("needs"):

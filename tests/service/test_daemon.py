@@ -26,7 +26,7 @@ def test_measurements_in_routes_out_and_a_clean_exit(daemon, broker, client, mea
     assert daemon.metric("router_step_duration_seconds_count", phase="linear_step") > 0
     assert client.latest["router/status/main"]["state"] == "online"
     assert daemon.stop(signal.SIGTERM) == 0
-    late = keep(Client(broker.port, "router/#"))
+    late = keep(Client(broker.port, "router/routes/f", "router/status/main"))
     eventually(lambda: late.route() == faster and "router/status/main" in late.latest)
     assert late.latest["router/status/main"]["state"] == "offline"
     assert "Traceback" not in daemon.log
@@ -127,6 +127,7 @@ def test_http_is_read_only_and_keeps_to_its_own_names(daemon):
 
 
 @pytest.mark.needs("mosquitto")
+@pytest.mark.generous_broker
 def test_ten_thousand_routes_arrive_whole_and_metrics_stay_bounded(tmp_path, broker, client, keep):
     links = mesh_file(tmp_path / "mesh.yaml", 101, interval=0.5)
     daemon = keep(Daemon(tmp_path / "mesh.yaml", broker.url)).start().ready()

@@ -11,14 +11,14 @@ from itertools import pairwise
 import pytest
 
 from router.service.mqtt.queues import MAX_QUEUED_BYTES
-from tests.rig import Broker, Client, Daemon, command, eventually, fetch
+from tests.rig import Client, Daemon, command, eventually, fetch, some_broker
 
 pytestmark = pytest.mark.needs("mosquitto")
 DRAIN = {"action": "drain", "node": "b"}
 
 
 def test_the_broker_may_be_absent_at_start_and_come_back_empty(tmp_path, network_file, keep):
-    broker = keep(Broker(tmp_path))
+    broker = keep(some_broker(tmp_path))
     daemon = keep(Daemon(network_file, broker.url)).start()
     eventually(lambda: "no connection" in daemon.log, 180)
     assert (fetch(daemon.port, "/healthz")[0], fetch(daemon.port, "/readyz")[0]) == (200, 503)
@@ -27,7 +27,7 @@ def test_the_broker_may_be_absent_at_start_and_come_back_empty(tmp_path, network
         client.send({"src": "a", "dst": "z", "link": "x", "delay_ms": 9})
         route = eventually(lambda: client.route()["state"] == "ok" and client.route())
     broker.stop(), broker.start()
-    with Client(broker.port, "router/#") as client:
+    with Client(broker.port, "router/routes/f", "router/status/main") as client:
         eventually(lambda: client.route() == route and "router/status/main" in client.latest)
         assert client.latest["router/status/main"]["state"] == "online"
 

@@ -19,7 +19,7 @@ from router.service.tasks import together, until_set
 
 MARKER_SECONDS = 3.0
 DRAIN_SECONDS = 0.5
-LEAST_AUDIT_PERIOD_SECONDS, AUDITED_PER_SECOND = 30.0, 200
+LEAST_AUDIT_REST_SECONDS, REST_IN_AUDITS = 30.0, 100
 """Every route is read back this often, in case a change was dropped on its way here."""
 BURST_SECONDS = 3.0
 """A standby that hears more than a queueful in this time audits when it is over."""
@@ -53,37 +53,41 @@ class Listener:
         self._unanswered: set[str] = set()
         self._marker_came = asyncio.Event()
         self._strays, self._a_stray = 0, ""
+        self._is_used = False
+        """The broker retains something of a daemon's. If not, there is no need to ask for more."""
 
     def receive(self, topic: str, payload: bytes, retained: bool) -> None:
         kind, name = self._topics.parse(topic)
+        self._is_used |= retained and kind in ("routes", "status")
         if kind == "routes":
             self._hear_route(name, payload, retained)
         elif kind == "orders" and "." in name:  # It is a lease or a marker.
             if retained and (kind, name) == self._topics.parse(self._marker):
                 self._marker_came.set()
-        elif kind != "status":  # That is the seat's, and comes here only to an input of `#`.
+        elif kind != "status":  # That is for the seat to act on.
             self._subscriber.receive(kind, name, topic, payload, retained)
 
     async def catch_up(self, connection: Connection) -> None:
         """Returns once all that the broker retains for this daemon has come."""
         topics, mirror = self._topics, self._mirror
         mirror.begin()
-        self._strays, self._subscribed = 0, set()
+        self._strays, self._subscribed, self._is_used = 0, set(), False
         await self._subscribe(connection, [topics.control, topics.every("orders")], qos=1)
         await self._subscribe(connection, [topics.every("routes")], qos=0)
         await self._round_trip(connection)
-        await connection.publish(self._marker, b"{}", retain=True)
         unheard = [topics.of("routes", flow) for flow in mirror.table if flow not in mirror.held]
-        await self._fetch(connection, [*unheard, *self._order_topics()])
-        await self._fetch(connection, self._subscriber.retained_topics())
-        await self._await_marker(connection)
+        first, rest = unheard[:FILTERS_PER_REQUEST], unheard[FILTERS_PER_REQUEST:]
+        others = [*self._instance_topics(), *self._subscriber.retained_topics()]
+        await self._fetch_whole(connection, [*first, *others])
+        if rest and self._is_used:
+            await self._fetch_whole(connection, rest)
         await self._follow_filters(connection)
         if self._strays:
             message = "%d retained routes, such as %r, are for no flow here, and are left alone"
             log.warning(message, self._strays, self._a_stray)
 
     async def keep_up(self, connection: Connection, is_following: Callable[[], bool]) -> None:
-        audited_at, heard, was_burst = monotonic(), self._mirror.heard, False
+        audited_at, audit_seconds, heard, was_burst = monotonic(), 0.0, self._mirror.heard, False
         while True:
             is_reloaded = await until_set(self.reloaded, BURST_SECONDS)
             self.reloaded.clear()
@@ -91,12 +95,13 @@ class Listener:
                 await self._follow_filters(connection)
                 await self._fetch(connection, self._subscriber.retained_topics())
             is_burst = self._mirror.heard - heard > 2 * FILTERS_PER_REQUEST
-            period = max(LEAST_AUDIT_PERIOD_SECONDS, len(self._mirror.table) / AUDITED_PER_SECOND)
             may_have_missed = is_following() and (is_reloaded or was_burst > is_burst)
             heard, was_burst = self._mirror.heard, is_burst
-            if may_have_missed or monotonic() > audited_at + period:
+            rest = max(LEAST_AUDIT_REST_SECONDS, REST_IN_AUDITS * audit_seconds)
+            if may_have_missed or monotonic() > audited_at + rest:
+                began_at = monotonic()
                 await self._audit(connection)
-                audited_at = monotonic()
+                audit_seconds = (audited_at := monotonic()) - began_at
 
     async def drain(self, connection: Connection) -> None:
         """Give what is already on its way a moment to come."""
@@ -113,10 +118,12 @@ class Listener:
         self._unanswered = set(self._mirror.table)
         for flows in batches(self._mirror.table):
             await self._fetch(connection, [self._topics.of("routes", flow) for flow in flows])
-        if self._unanswered:
-            await connection.publish(self._marker, b"{}", retain=True)
-            if await self._await_marker(connection):
-                self._mirror.hear_nothing(self._unanswered)
+        if self._unanswered and await self._await_marker(connection):
+            self._mirror.hear_nothing(self._unanswered)
+
+    async def _fetch_whole(self, connection: Connection, topics: Iterable[str]) -> None:
+        await self._fetch(connection, topics)
+        await self._await_marker(connection)
 
     async def _fetch(self, connection: Connection, topics: Iterable[str]) -> None:
         for batch in batches(topics):
@@ -125,6 +132,7 @@ class Listener:
 
     async def _await_marker(self, connection: Connection) -> bool:
         """A broker may send retained messages long after its answer. This one is asked for last."""
+        await connection.publish(self._marker, b"{}", retain=True)
         self._marker_came.clear()
         await connection.subscribe([self._marker], qos=0)
         has_come = await until_set(self._marker_came, MARKER_SECONDS)
@@ -144,8 +152,8 @@ class Listener:
     async def _subscribe(self, connection: Connection, filters: Iterable[str], qos: int) -> None:
         self._problems.note_refused(await connection.subscribe(filters, qos))
 
-    def _order_topics(self) -> list[str]:
-        """Each instance passes on all that it knows, so these do after a change of shards too."""
+    def _instance_topics(self) -> list[str]:
+        """Each instance passes on all orders, so these do after a change of shards too."""
         total = max(2, self._shard.total)
-        instances = [Shard(), *(Shard(number, total) for number in range(total))]
-        return [self._topics.of("orders", each.instance) for each in instances]
+        shards = [Shard(), *(Shard(number, total) for number in range(total))]
+        return [self._topics.of(kind, s.instance) for kind in ("orders", "status") for s in shards]
