@@ -1,5 +1,6 @@
 """Prints metrics.md from the daemon's registry and the alert rules. `make generate` writes it."""
 
+import logging
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,13 +27,18 @@ directed links, in the file's order, have series of their own. The other flows a
 `flow=""`, so sums stay right, and `router_flows`, `router_links` and `router_flows_over_bound`
 count everything. Put the flows that you want to watch first, or use the status page.
 
+A standby has no series about flows, links or agents, so that no sum counts them twice. It counts
+its own rounds, measurements and connections.
+
 | Metric | Type | Labels | Meaning |
 | --- | --- | --- | --- |
 {metrics}
 
 ## Alerts
 
-The rules are in `deploy/prometheus/rules.yml`.
+The rules are in `deploy/prometheus/rules.yml`. Only the active daemon raises those about the
+network. Daemons are taken to cover for each other if they share `job`, `namespace`, `prefix` and
+`shard`, so give deployments that differ only in their broker a `namespace` label each.
 
 | Alert | After | Means | What to do |
 | --- | --- | --- | --- |
@@ -45,12 +51,15 @@ def metric_rows() -> list[str]:
         daemon = Daemon(
             RoutingOptions(locate("first")), Broker("localhost", 1883), Topics(), Path(folder)
         )
+        router = daemon.durable.router
+        for link in router.network.links:
+            router.observe(
+                link.src, link.dst, None if link.id == "satellite" else 1.0, link=link.id
+            )
+        router.step(0.0)
+        daemon.durable.show(0.0)
+        daemon.durable.history.close()
         daemon.store.close()
-    router = daemon.durable.router
-    for link in router.network.links:
-        router.observe(link.src, link.dst, 1.0, link=link.id)
-    router.step(0.0)
-    daemon.durable.show(0.0)
     rows = []
     for family in [
         *metrics.StatusCollector(daemon.status).collect(),
@@ -74,9 +83,10 @@ def generate() -> str:
         flows=metrics.MAX_FLOWS,
         links=metrics.MAX_LINKS,
         metrics="\n".join(metric_rows()),
-        alerts="\n".join(row.format_map(rule) for rule in group["rules"]),
+        alerts="\n".join(row.format_map(rule) for rule in group["rules"] if "alert" in rule),
     )
 
 
 if __name__ == "__main__":
+    logging.disable()  # A link is taken down, so that its series exists.
     print(generate(), end="")

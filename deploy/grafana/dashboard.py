@@ -22,6 +22,19 @@ FLOW = f'{HERE},flow=~"$flow"'
 LINK_LEGEND = "{{src}} → {{dst}} {{link}}"
 
 
+def active(query: str) -> str:
+    """Another daemon's view of the network would count everything twice."""
+    return f"({query} unless on (job, instance) router_active == 0)"
+
+
+def gauge(metric: str, labels: str = HERE) -> str:
+    return active(f"{metric}{{{labels}}}")
+
+
+def of_state(metric: str, pattern: str) -> str:
+    return gauge(metric, f'{HERE},state=~"{pattern}"')
+
+
 def rate(metric: str) -> str:
     return f"rate({metric}{{{HERE}}}[$__rate_interval])"
 
@@ -30,9 +43,9 @@ def p95(histogram: str, by: str = "") -> str:
     return f"histogram_quantile(0.95, sum by (le{by}) ({rate(f'{histogram}_bucket')}))"
 
 
-def per_link(metric: str) -> str:
+def per_link(metric: str, more_labels: str = "") -> str:
     """Every shard reports every link."""
-    return f"max by (src, dst, link) ({metric}{{{HERE}}})"
+    return f"max by (src, dst, link{more_labels}) {gauge(metric)}"
 
 
 def tile(
@@ -44,8 +57,8 @@ def tile(
         stat.Panel()
         .title(title)
         .datasource(SOURCE)
-        .span(3)
-        .height(4)
+        .span(4)
+        .height(3)
         .unit(unit)
         .graph_mode(BigValueGraphMode.NONE)
         .reduce_options(ReduceDataOptions().calcs(["lastNotNull"]))
@@ -77,41 +90,27 @@ def transformation(name: str, **options: object) -> model.DataTransformerConfig:
 
 
 def node_graph() -> nodegraph.Panel:
-    query = f"round(1000 * {per_link('router_link_delay_seconds')}, 0.1)"
+    # The panel adds up numbers on the nodes that links lead to, so the delay goes in as text.
+    delays = f"round(1000 * {per_link('router_link_delay_seconds')}, 0.1)"
+    query = f'count_values by (src, dst, link) ("mainstat", {delays})'
+    query = f'label_replace({query}, "mainstat", "$1 ms", "mainstat", "(.*)")'
     for label, parts in (("source", '"src"'), ("target", '"dst"'), ("id", '"src", "dst", "link"')):
         query = f'label_join({query}, "{label}", "/", {parts})'
-    # The panel looks for a field that is really named mainstat, which a rename does not give.
-    as_mainstat = transformation(
-        "calculateField",
-        mode="reduceRow",
-        alias="mainstat",
-        reduce={"reducer": "lastNotNull", "include": ["Value"]},
-    )
-    panel = nodegraph.Panel().title("Links that are up, with delay in ms").datasource(SOURCE)
-    return (
-        panel.span(16)
-        .height(12)
-        .with_target(instant_table("edges", query))
-        .with_transformation(as_mainstat)
-    )
+    panel = nodegraph.Panel().title("Links that are up").datasource(SOURCE)
+    return panel.span(16).height(12).with_target(instant_table("edges", query))
 
 
-def link_states() -> table.Panel:
+def link_table(title: str, query: str, column: str, setting: model.DynamicConfigValue):
     return (
         table.Panel()
-        .title("Link states, the worst first")
+        .title(title)
         .datasource(SOURCE)
         .span(8)
-        .height(12)
-        .with_target(instant_table("A", f"sort_desc({per_link('router_link_state')})"))
+        .with_target(instant_table("A", f"sort_desc({query})"))
         .with_transformation(
-            transformation(
-                "organize", excludeByName={"Time": True}, renameByName={"Value": "state"}
-            )
+            transformation("organize", excludeByName={"Time": True}, renameByName={"Value": column})
         )
-        .override_by_name(
-            "state", [model.DynamicConfigValue("mappings", named_values(STATE_NAMES))]
-        )
+        .override_by_name(column, [setting])
     )
 
 
@@ -128,78 +127,119 @@ def variable(name: str, series: str) -> dashboard.QueryVariable:
     )
 
 
-def rows() -> dict[str, list]:
+def overview() -> list:
     per_second = f"deriv(router_delay_saved_seconds{{{FLOW}}}[5m])"
-    saved = f"sum({per_second} * on (job, instance) group_left router_interval_seconds)"
+    saved = active(f"{per_second} * on (job, instance) group_left router_interval_seconds")
+    actives = "sum by (job, namespace, prefix, shard) (router_active)"
+    links_out = of_state("router_links", "down|silent|held_back")
+    return [
+        tile("Daemons", f"max(abs({actives} - 1))", "short", 1, ("one active", "none, or two")),
+        tile("Standbys", f"min{gauge('router_standbys')}"),
+        tile(
+            "Broker",
+            f"1 - min(router_broker_connected{{{HERE}}})",
+            "short",
+            1,
+            ("connected", "lost"),
+        ),
+        tile("Probes", f"max{gauge('router_blind')}", "short", 1, ("reporting", "blind")),
+        tile("Flows routed", f"sum{of_state('router_flows', 'ok')}"),
+        tile("Without a route", f"sum{of_state('router_flows', 'no_route')}", bad_from=1),
+        tile("On a last resort", f"sum{gauge('router_flows_on_last_resort')}", bad_from=1),
+        tile("Over their bound", f"sum{gauge('router_flows_over_bound')}", bad_from=1),
+        tile("Link directions out", f"max(sum by (instance) {links_out})", bad_from=1),
+        tile("Link directions lossy", f"max{gauge('router_links_lossy')}", bad_from=1),
+        tile("Agents missing", f"max{of_state('router_agents', 'missing')}", bad_from=1),
+        tile("Delay saved, all flows", f"sum{saved}", "s"),
+    ]
+
+
+def by_flow(metric: str) -> str:
+    """One line for a flow, whichever daemon was active."""
+    return f"max by (flow) {gauge(metric, FLOW)}"
+
+
+def worst_links(title: str, unit: str, metric: str):
+    return chart(title, unit, {LINK_LEGEND: f"topk(20, {per_link(metric)})"})
+
+
+def rows() -> dict[str, list]:
+    by_state = f"max by (state) {of_state('router_links', 'down|silent|held_back|drained')}"
+    reroutes = active(rate("router_reroutes_by_reason_total"))
+    refusals = rate("router_messages_refused_total")
     return {
-        "Overview": [
-            tile(
-                "Broker",
-                f"1 - min(router_broker_connected{{{HERE}}})",
+        "Overview": overview(),
+        "Trouble": [
+            link_table(
+                "Links in trouble, the longest first",
+                per_link("router_link_trouble_seconds", ", state"),
+                "for",
+                model.DynamicConfigValue("unit", "s"),
+            ).height(8),
+            chart(
+                "Link directions in trouble",
                 "short",
-                1,
-                ("connected", "lost"),
+                {"{{state}}": by_state, "lossy": f"max{gauge('router_links_lossy')}"},
             ),
-            tile("Probes", f"max(router_blind{{{HERE}}})", "short", 1, ("reporting", "blind")),
-            tile("Flows routed", f'sum(router_flows{{{HERE},state="ok"}})'),
-            tile("Without a route", f'sum(router_flows{{{HERE},state="no_route"}})', bad_from=1),
-            tile(
-                "Links out",
-                f'max(sum by (instance) (router_links{{{HERE},state=~"down|silent|held_back"}}))',
-                bad_from=1,
+            worst_links(
+                "Loss, as routes are priced by", "percentunit", "router_link_loss_estimate_ratio"
             ),
-            tile("Delay saved, all flows", saved, "s"),
-            tile("Reroutes a minute", f"60 * sum(rate(router_reroutes_total{{{FLOW}}}[5m]))"),
-            tile("Over their bound", f"sum(router_flows_over_bound{{{HERE}}})", bad_from=1),
         ],
         "Regret": [
             chart(
                 "Regret against its bound",
                 "s",
                 {
-                    "{{flow}}": f"router_regret_seconds{{{FLOW}}}",
-                    "{{flow}} bound": f"router_regret_bound_seconds{{{FLOW}}}",
+                    "{{flow}}": by_flow("router_regret_seconds"),
+                    "{{flow}} bound": by_flow("router_regret_bound_seconds"),
                 },
             ),
-            chart(
-                "Realised regret", "s", {"{{flow}}": f"router_realised_regret_seconds{{{FLOW}}}"}
-            ),
-            chart("Recent regret", "s", {"{{flow}}": f"router_recent_regret_seconds{{{FLOW}}}"}),
+            chart("Realised regret", "s", {"{{flow}}": by_flow("router_realised_regret_seconds")}),
+            chart("Recent regret", "s", {"{{flow}}": by_flow("router_recent_regret_seconds")}),
         ],
         "Routes": [
-            chart("Route delay", "s", {"{{flow}}": f"router_route_delay_seconds{{{FLOW}}}"}),
+            chart("Route delay", "s", {"{{flow}}": by_flow("router_route_delay_seconds")}),
             chart(
                 "Delay saved against the fewest-hop path, in all",
                 "s",
-                {"{{flow}}": f"router_delay_saved_seconds{{{FLOW}}}"},
+                {"{{flow}}": by_flow("router_delay_saved_seconds")},
             ),
             chart(
                 "Reroutes a minute, by reason",
                 "short",
-                {"{{reason}}": f"60 * sum by (reason) ({rate('router_reroutes_by_reason_total')})"},
+                {"{{reason}}": f"60 * sum by (reason) {reroutes}"},
             ),
         ],
         "Links": [
             node_graph(),
-            link_states(),
-            *(
-                chart(title, unit, {LINK_LEGEND: f"topk(20, {per_link(metric)})"})
-                for title, unit, metric in (
-                    ("Slowest links", "s", "router_link_delay_seconds"),
-                    ("Lossiest links", "percentunit", "router_link_loss_ratio"),
-                    ("Oldest reports", "s", "router_link_age_seconds"),
-                )
-            ),
+            link_table(
+                "Link states, the worst first",
+                per_link("router_link_state"),
+                "state",
+                model.DynamicConfigValue("mappings", named_values(STATE_NAMES)),
+            ).height(12),
+            worst_links("Slowest links", "s", "router_link_delay_seconds"),
+            worst_links("Loss in the latest report", "percentunit", "router_link_loss_ratio"),
+            worst_links("Oldest reports", "s", "router_link_age_seconds"),
         ],
-        "Agents": [
+        "Agents and standbys": [
             chart(
                 "Agents in each state",
                 "short",
                 {
-                    "{{state}}": f"max by (state) (router_agents{{{HERE}}})",
-                    "with problems": f"max(router_agents_with_problems{{{HERE}}})",
+                    "{{state}}": f"max by (state) {gauge('router_agents')}",
+                    "with problems": f"max{gauge('router_agents_with_problems')}",
                 },
-                24,
+            ),
+            chart("Which daemon is active", "short", {"{{instance}}": f"router_active{{{HERE}}}"}),
+            chart(
+                "Takeovers, corrections and refusals a minute",
+                "short",
+                {
+                    "takeovers": f"60 * sum({rate('router_takeovers_total')})",
+                    "routes corrected": f"60 * sum({rate('router_routes_corrected_total')})",
+                    "{{kind}} refused": f"60 * max by (kind) ({refusals})",
+                },
             ),
         ],
         "Timing and input": [
@@ -219,8 +259,8 @@ def rows() -> dict[str, list]:
                 "Measurements",
                 "ops",
                 {
-                    "accepted": f"sum({rate('router_measurements_total')})",
-                    "{{reason}}": f"sum by (reason) ({rate('router_measurements_rejected_total')})",
+                    "accepted": f"max({rate('router_measurements_total')})",
+                    "{{reason}}": f"max by (reason) ({rate('router_measurements_rejected_total')})",
                 },
                 6,
             ),

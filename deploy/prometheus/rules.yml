@@ -1,8 +1,18 @@
+# Only the active daemon speaks for the network, so its alerts end in `unless … router_active == 0`.
+# Daemons are taken to cover for each other if they share a job, namespace, prefix and shard.
 groups:
   - name: router
     rules:
+      # The daemons, reachable or not, whose shard has an active one.
+      - record: instance:router_active:covered
+        expr: |
+          last_over_time(router_active[1d])
+            and on (job, namespace, prefix, shard) router_active == 1
+
       - alert: RouterDown
-        expr: up{job="router"} == 0 or absent(up{job="router"})
+        expr: |
+          up{job="router"} == 0 unless on (job, instance) instance:router_active:covered
+            or absent(up{job="router"})
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -10,15 +20,41 @@ groups:
           action: "Subscribers keep its last routes, but nothing moves off a dead link. Read its log and restart it."
 
       - alert: RouterBrokerLost
-        expr: router_broker_connected == 0
+        expr: router_broker_connected == 0 unless on (job, instance) instance:router_active:covered
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: The router cannot reach its broker.
           action: "Check the broker, and the router's log for a refused password or certificate."
 
+      - alert: RouterNoneActive
+        expr: sum by (job, namespace, prefix, shard) (router_active) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Daemons are running, but none of them publishes routes.
+          action: "Read their logs. Each needs the broker, and an ACL that lets it read and write what the daemon's user does."
+
+      - alert: RouterTwoActive
+        expr: sum by (job, namespace, prefix, shard) (router_active) > 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: More than one daemon publishes the same routes.
+          action: "They cannot hear each other. Check that they use one broker, and stop one of them until they do."
+
+      - alert: RouterStandbyLost
+        expr: |
+          (up{job="router"} == 0 or router_broker_connected == 0)
+            and on (job, instance) instance:router_active:covered
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A daemon is down or has no broker, while another does its work.
+          action: "Routes are being kept up, but with one daemon fewer to take over. Read its log and restart it."
+
       - alert: RouterBlind
-        expr: router_blind == 1
+        expr: router_blind == 1 unless on (job, instance) router_active == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -26,7 +62,7 @@ groups:
           action: "Check the probes and the broker's ACL. `router status` lists hosts that it does not know."
 
       - alert: RouterNoRoute
-        expr: router_flows{state="no_route"} > 0
+        expr: router_flows{state="no_route"} > 0 unless on (job, instance) router_active == 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -34,7 +70,7 @@ groups:
           action: "`router explain FLOW` names the links that are down or drained."
 
       - alert: RouterOnLastResort
-        expr: router_flows_on_last_resort > 0
+        expr: router_flows_on_last_resort > 0 unless on (job, instance) router_active == 0
         for: 1m
         labels: {severity: warning}
         annotations:
@@ -42,17 +78,51 @@ groups:
           action: "`router status` marks them, and `router explain FLOW` names the links that are out or unsteady."
 
       - alert: RouterUnconfirmedRoute
-        expr: router_flows_unconfirmed > 0
+        expr: router_flows_unconfirmed > 0 unless on (job, instance) router_active == 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: Some flows are on a link that has fallen silent, for want of another.
           action: "`router status` lists the silent links. Restart their probes; until then a failure there goes unnoticed."
 
+      - alert: RouterLinkDown
+        expr: |
+          max by (job, namespace, src, dst, link) (
+            router_link_trouble_seconds{state="down"} unless on (job, instance) router_active == 0
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A link has stayed down.
+          action: "The labels name it. `router history --link SRC DST` says when it failed and what moved, and `router whatif` what is now at risk."
+
+      - alert: RouterLinkSilent
+        expr: |
+          max by (job, namespace, src, dst, link) (
+            router_link_trouble_seconds{state="silent"} unless on (job, instance) router_active == 0
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A link's probes have stopped reporting.
+          action: "The labels name it. Restart its probe, and check that the probe can reach the broker."
+
+      - alert: RouterLinkLossy
+        expr: |
+          max by (job, namespace, src, dst, link) (
+            router_link_trouble_seconds{state="lossy"} unless on (job, instance) router_active == 0
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A link keeps losing packets.
+          action: "The labels name it, and `router status` gives the loss. Flows avoid it where that pays. Take it up with the carrier, or drain it."
+
       - alert: RouterChurn
         expr: |
           sum without (reason) (rate(router_reroutes_by_reason_total{reason!="rebalanced"}[10m]))
             * router_interval_seconds / sum without (state) (router_flows) > 0.1
+          unless on (job, instance) router_active == 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -60,7 +130,7 @@ groups:
           action: "Find the cause under reroutes by reason. Drain a link that flaps, or raise `reroute_price`."
 
       - alert: RouterRegretAboveBound
-        expr: router_flows_over_bound > 0
+        expr: router_flows_over_bound > 0 unless on (job, instance) router_active == 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -79,6 +149,7 @@ groups:
         expr: |
           sum without (reason) (rate(router_measurements_rejected_total[5m]))
             > 0.05 * rate(router_measurements_total[5m])
+          unless on (job, instance) router_active == 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -86,15 +157,23 @@ groups:
           action: "The log gives an example of each reason, and `router status` lists unknown hosts."
 
       - alert: RouterStateNotSaved
-        expr: router_state_ok == 0
+        expr: router_state_ok == 0 or router_history_ok == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The router cannot save its state.
+          summary: The router cannot save its state or its history.
           action: "Free some space in the state folder. Routing goes on, but a restart would lose recent learning."
 
+      - alert: RouterReloadRefused
+        expr: router_last_reload_ok == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The network file was refused, and the old network runs on.
+          action: "`router status` gives the error. Put the file right and reload, for a restart would fail on it."
+
       - alert: RouterAgentMissing
-        expr: router_agents{state="missing"} > 0
+        expr: router_agents{state="missing"} > 0 unless on (job, instance) router_active == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -102,7 +181,7 @@ groups:
           action: "`router status` names them. Such a node is down, cut off from the broker, or forwarding with no failover. Read its agent's log, and check its password and the ACL."
 
       - alert: RouterAgentBehind
-        expr: router_agents{state="behind"} > 0
+        expr: router_agents{state="behind"} > 0 unless on (job, instance) router_active == 0
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -110,7 +189,7 @@ groups:
           action: "`router status` says what each lacks. Check that the ACL lets the daemon write the network, and the agent read it and the routes."
 
       - alert: RouterAgentOnFallback
-        expr: router_agents{state="fallback"} > 0
+        expr: router_agents{state="fallback"} > 0 unless on (job, instance) router_active == 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -118,7 +197,7 @@ groups:
           action: "`router status` names the flows. Compare `router explain FLOW` with the agent's `/api/agent`, and check that every node on the path has had an agent."
 
       - alert: RouterAgentProblem
-        expr: router_agents_with_problems > 0
+        expr: router_agents_with_problems > 0 unless on (job, instance) router_active == 0
         for: 2m
         labels: {severity: warning}
         annotations:

@@ -31,6 +31,54 @@ tests:
               summary: The router cannot reach its broker.
               action: "Check the broker, and the router's log for a refused password or certificate."
 
+  - name: RouterNoneActive
+    interval: 1m
+    input_series:
+      - {series: 'router_active{instance="a",shard="0/2"}', values: 1x30 0x30}
+      - {series: 'router_active{instance="b",shard="0/2"}', values: 0x60}
+      - {series: 'router_active{instance="c",shard="1/2"}', values: 1x60}
+    alert_rule_test:
+      - {alertname: RouterNoneActive, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterNoneActive
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {shard: 0/2, severity: critical}
+            exp_annotations:
+              summary: Daemons are running, but none of them publishes routes.
+              action: "Read their logs. Each needs the broker, and an ACL that lets it read and write what the daemon's user does."
+
+  - name: RouterTwoActive
+    interval: 1m
+    input_series:
+      - {series: 'router_active{instance="a",shard="0/2"}', values: 1x60}
+      - {series: 'router_active{instance="b",shard="0/2"}', values: 0x30 1x30}
+      - {series: 'router_active{instance="c",shard="1/2"}', values: 1x60}
+    alert_rule_test:
+      - {alertname: RouterTwoActive, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterTwoActive
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {shard: 0/2, severity: critical}
+            exp_annotations:
+              summary: More than one daemon publishes the same routes.
+              action: "They cannot hear each other. Check that they use one broker, and stop one of them until they do."
+
+  - name: RouterStandbyLost
+    interval: 1m
+    input_series:
+      - {series: 'up{job="router",instance="a"}', values: 1x30 0x30}
+      - {series: 'router_active{job="router",instance="a"}', values: 1x30 stale}
+      - {series: 'router_active{job="router",instance="b"}', values: 0x30 1x30}
+    alert_rule_test:
+      - {alertname: RouterStandbyLost, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterStandbyLost
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {job: router, instance: a, severity: warning}
+            exp_annotations:
+              summary: A daemon is down or has no broker, while another does its work.
+              action: "Routes are being kept up, but with one daemon fewer to take over. Read its log and restart it."
+
   - name: RouterBlind
     interval: 1m
     input_series:
@@ -87,6 +135,54 @@ tests:
             exp_annotations:
               summary: Some flows are on a link that has fallen silent, for want of another.
               action: "`router status` lists the silent links. Restart their probes; until then a failure there goes unnoticed."
+
+  - name: RouterLinkDown
+    interval: 1m
+    input_series:
+      - {series: 'router_link_trouble_seconds{instance="a",src="a",dst="z",link="x",state="down"}', values: _x31 0+60x30}
+      - {series: 'router_link_trouble_seconds{instance="b",src="a",dst="z",link="x",state="down"}', values: _x31 0+60x30}
+      - {series: 'router_link_trouble_seconds{instance="a",src="a",dst="z",link="brief",state="down"}', values: _x28 0 60 120 stale}
+    alert_rule_test:
+      - {alertname: RouterLinkDown, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterLinkDown
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {src: a, dst: z, link: x, severity: warning}
+            exp_annotations:
+              summary: A link has stayed down.
+              action: "The labels name it. `router history --link SRC DST` says when it failed and what moved, and `router whatif` what is now at risk."
+
+  - name: RouterLinkSilent
+    interval: 1m
+    input_series:
+      - {series: 'router_link_trouble_seconds{instance="a",src="a",dst="z",link="x",state="silent"}', values: _x31 0+60x30}
+      - {series: 'router_link_trouble_seconds{instance="b",src="a",dst="z",link="x",state="silent"}', values: _x31 0+60x30}
+      - {series: 'router_link_trouble_seconds{instance="a",src="a",dst="z",link="brief",state="silent"}', values: _x28 0 60 120 stale}
+    alert_rule_test:
+      - {alertname: RouterLinkSilent, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterLinkSilent
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {src: a, dst: z, link: x, severity: warning}
+            exp_annotations:
+              summary: A link's probes have stopped reporting.
+              action: "The labels name it. Restart its probe, and check that the probe can reach the broker."
+
+  - name: RouterLinkLossy
+    interval: 1m
+    input_series:
+      - {series: 'router_link_trouble_seconds{instance="a",src="a",dst="z",link="x",state="lossy"}', values: _x31 0+60x30}
+      - {series: 'router_link_trouble_seconds{instance="b",src="a",dst="z",link="x",state="lossy"}', values: _x31 0+60x30}
+      - {series: 'router_link_trouble_seconds{instance="a",src="a",dst="z",link="brief",state="lossy"}', values: _x28 0 60 120 stale}
+    alert_rule_test:
+      - {alertname: RouterLinkLossy, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterLinkLossy
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {src: a, dst: z, link: x, severity: warning}
+            exp_annotations:
+              summary: A link keeps losing packets.
+              action: "The labels name it, and `router status` gives the loss. Flows avoid it where that pays. Take it up with the carrier, or drain it."
 
   - name: RouterChurn
     interval: 1m
@@ -160,8 +256,22 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: The router cannot save its state.
+              summary: The router cannot save its state or its history.
               action: "Free some space in the state folder. Routing goes on, but a restart would lose recent learning."
+
+  - name: RouterReloadRefused
+    interval: 1m
+    input_series:
+      - {series: 'router_last_reload_ok', values: 1x30 0x30}
+    alert_rule_test:
+      - {alertname: RouterReloadRefused, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterReloadRefused
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The network file was refused, and the old network runs on.
+              action: "`router status` gives the error. Put the file right and reload, for a restart would fail on it."
 
   - name: RouterAgentMissing
     interval: 1m
@@ -222,3 +332,32 @@ tests:
             exp_annotations:
               summary: Some agents report a problem.
               action: "`router status` gives each one: a link or a network that was refused, a change that the kernel refused, or state that cannot be saved."
+
+  - name: a daemon that another covers for raises none of the active one's alerts
+    interval: 1m
+    input_series:
+      - {series: 'router_active{job="router",instance="active"}', values: 1x60}
+      - {series: 'router_active{job="router",instance="dead"}', values: 0x10 stale}
+      - {series: 'up{job="router",instance="dead"}', values: 1x10 0x50}
+      - {series: 'router_active{job="router",instance="cut-off"}', values: 0x60}
+      - {series: 'router_broker_connected{job="router",instance="cut-off"}', values: 0x60}
+      - {series: 'router_blind{job="router",instance="cut-off"}', values: 1x60}
+      - {series: 'router_flows{job="router",instance="cut-off",state="no_route"}', values: 1x60}
+      - {series: 'router_agents{job="router",instance="cut-off",state="missing"}', values: 1x60}
+      - {series: 'router_link_trouble_seconds{job="router",instance="cut-off",state="down"}', values: 1x60}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS)
+        eval_time: 60m
+        exp_samples: [{labels: '{alertname="RouterStandbyLost"}', value: 2}]
+
+  - name: a pair that is all down is critical
+    interval: 1m
+    input_series:
+      - {series: 'router_active{job="router",instance="a"}', values: 1x10 stale}
+      - {series: 'router_active{job="router",instance="b"}', values: 0x10 stale}
+      - {series: 'up{job="router",instance="a"}', values: 1x10 0x50}
+      - {series: 'up{job="router",instance="b"}', values: 1x10 0x50}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS)
+        eval_time: 60m
+        exp_samples: [{labels: '{alertname="RouterDown"}', value: 2}]

@@ -3,16 +3,18 @@
 import json
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterator
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
+from itertools import chain
 from typing import Any
 from urllib.parse import urlencode
 
 from router.cli import CommandError
-from router.cli.display import figure, print_table
+from router.cli.display import figure, moment, print_line, print_table
 from router.errors import InputError
-from router.network.document import UNPRINTABLE
 from router.protocol.names import LinkKey, path_text
+from router.service.wording import counted, link_text, span_text
 
 LINK_HEADINGS = (
     "link",
@@ -27,36 +29,14 @@ LINK_HEADINGS = (
 
 
 def status(options: Namespace) -> None:
-    summary = _get(options, "status")
-    flows, links = (_get(options, kind, limit=options.limit) for kind in ("flows", "links"))
+    summary, flows, links = (
+        get(options, view, limit=options.limit) for view in ("status", "flows", "links")
+    )
     if options.json:
         print(json.dumps({"status": summary, "flows": flows["flows"], "links": links["links"]}))
         return
-    troubles = {
-        "no broker": not summary["connected"],
-        "blind, so routes are held": summary["blind"],
-        "cannot save state": not summary["saving"],
-    }
-    health = "; ".join(trouble for trouble, present in troubles.items() if present) or "online"
-    print(f"{summary['instance']}: {health}")
-    for kind in ("flows", "links", "rejected"):
-        if counts := [f"{count:,} {state}" for state, count in summary[kind].items() if count]:
-            print(f"{kind}: {', '.join(counts)}")
-    if agents := summary["agents"]:
-        counts = [
-            f"{n:,} {state}" for state, n in Counter(each["state"] for each in agents).items()
-        ]
-        print(f"agents: {', '.join(counts)}")
-    for each in agents[: options.limit]:
-        for note in filter(
-            None, [each["detail"] and f"{each['state']}: {each['detail']}", *each["problems"]]
-        ):
-            print(f"agent {each['node']}: {UNPRINTABLE.sub(' ', note)}")
-    for each in summary["orders"]:
-        left = f", for {each['until'] - summary['time']:.0f} s more" if each["until"] else ""
-        print(f"in force: {each['order']}{left}")
-    for problem, count in summary["unknown"].items():
-        print(f"{problem} ({count:,} measurements)")
+    for line in chain(_verdict(summary), _counts(summary), _notices(summary, options.limit)):
+        print_line(line)
     print()
     rows = (
         [f["flow"], _state(f), figure(f["delay_ms"]), path_text(f["path"], f["links"]), f["reason"]]
@@ -69,8 +49,45 @@ def status(options: Namespace) -> None:
         print(f"\nAt most {options.limit} of each are listed, the worst first; see --limit.")
 
 
+def _verdict(summary: dict[str, Any]) -> Iterator[str]:
+    role, standbys, ailing = summary["role"], summary["standbys"], summary["links_in_trouble"]
+    if standbys or role == "active":
+        role += f", with {counted(standbys, 'standby') if standbys else 'no standby'}"
+    connection = "online" if summary["connected"] else "offline"
+    yield f"{summary['instance']}: {connection}, {role}"
+    for each in summary["troubles"]:
+        yield f"trouble: {each['title']}{': ' * bool(each['detail'])}{each['detail']}"
+    for each in ailing["links"]:
+        name = link_text(LinkKey(each["src"], each["dst"], each["link"]), each["both_ways"])
+        loss = f", losing {each['loss']:.1%}" if each["state"] == "lossy" else ""
+        since = f", since {moment(each['since'])}" if each["since"] else ""
+        yield f"link {name}: {each['state'].replace('_', ' ')}{loss}{since}"
+    if left_out := ailing["total"] - len(ailing["links"]):
+        yield f"and {left_out:,} more links; see --limit"
+
+
+def _counts(summary: dict[str, Any]) -> Iterator[str]:
+    tallies = {kind: summary[kind] for kind in ("flows", "links", "rejected", "refused")}
+    tallies["agents"] = Counter(each["state"] for each in summary["agents"])
+    for kind, tally in tallies.items():
+        if counts := [f"{count:,} {state}" for state, count in tally.items() if count]:
+            yield f"{kind}: {', '.join(counts)}"
+
+
+def _notices(summary: dict[str, Any], limit: int) -> Iterator[str]:
+    for each in summary["agents"][:limit]:
+        notes = [each["detail"] and f"{each['state']}: {each['detail']}", *each["problems"]]
+        yield from (f"agent {each['node']}: {note}" for note in notes if note)
+    for each in summary["orders"]:
+        left = each["until"] and span_text(each["until"] - summary["time"])
+        end = f", for {left} more, until {moment(each['until'])}" if left else ""
+        yield f"in force: {each['order']}{end}"
+    for problem, count in summary["unknown"].items():
+        yield f"{problem} ({count:,} measurements)"
+
+
 def explain(options: Namespace) -> None:
-    story = _get(options, "flow", name=options.flow)["explanation"]
+    story = get(options, "flow", name=options.flow)["explanation"]
     if options.json:
         print(json.dumps(story))
         return
@@ -85,12 +102,18 @@ def explain(options: Namespace) -> None:
     bound = story["regret_bound_ms"]
     against = "no bound" if bound is None else f"bound {figure(bound)} ms"
     print(f"Regret {figure(story['regret_ms'])} ms ({against}).")
-    for title, report in (("Path", story["chosen"]), ("Runner-up", story["runner_up"])):
+    chosen, backup, runner_up = story["chosen"], story["backup"], story["runner_up"]
+    if runner_up and runner_up == backup:
+        reports = {"Path": chosen, "Runner-up": runner_up}
+        print("Its backup is the runner-up.")
+    else:
+        reports = {"Path": chosen, "Backup": backup, "Runner-up": runner_up}
+        if chosen and not backup:
+            print("It has no backup.")
+    for title, report in reports.items():
         if report:
-            ids = [hop["link"] for hop in report["hops"]]
-            print(
-                f"\n{title}: {path_text(report['path'], ids)}, {figure(report['forecast_ms'])} ms"
-            )
+            way = path_text(report["path"], [hop["link"] for hop in report["hops"]])
+            print(f"\n{title}: {way}, {figure(report['forecast_ms'])} ms")
             _print_links(report["hops"])
 
 
@@ -113,7 +136,7 @@ def _print_links(reports: list[dict[str, Any]]) -> None:
     print_table(LINK_HEADINGS, rows, range(2, len(LINK_HEADINGS)))
 
 
-def _get(options: Namespace, view: str, **query: object) -> Any:
+def get(options: Namespace, view: str, **query: object) -> Any:
     host, port = options.listen
     connection = HTTPConnection(host, port, timeout=15)
     try:

@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from math import isnan
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from router.network.document import UNPRINTABLE
 
 UNWRAPPED_WIDTH = 10_000
 
@@ -30,3 +33,13 @@ def figure(value: float | None) -> str:
     if value is None or isnan(value):
         return "-"
     return f"{value:,.1f}" if abs(value) >= 10 else f"{round(value, 6) + 0:.3g}"
+
+
+def print_line(text: str) -> None:
+    """For text that others wrote, which must not reach the terminal as a control code."""
+    print(UNPRINTABLE.sub(" ", text))
+
+
+def moment(time: float) -> str:
+    """In the user's time zone, and in a form that `--since` takes."""
+    return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"

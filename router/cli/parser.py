@@ -102,6 +102,7 @@ def build_parser() -> ArgumentParser:
     history.add_argument("--link", nargs="+", metavar="WORD", help=LINK_HELP)
     history.add_argument("--since", metavar="WHEN", help="as in 03:12, yesterday or 2h")
     history.add_argument("--until", metavar="WHEN", help="in the same forms")
+    history.add_argument("--incident", type=_natural, metavar="ID", help="only this one's events")
     history.add_argument("--limit", type=_natural, metavar="N", help="only the latest N")
     whatif = command("whatif", "whatif", "say what a failure would do, or rank the worst ones")
     whatif.add_argument("nodes", nargs="*", metavar="NODE", help="one node, or a link's two ends")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from router.cli.ask import _get as get
+from router.cli.ask import get
 from router.cli.control import command_from
 from router.cli.display import figure, print_table
 from router.errors import InputError

@@ -32,6 +32,8 @@ class LinkReport(Struct):
     loss_estimate: float | None = None
     jitter_ms: float | None = None
     outages_per_hour: float | None = None
+    charges_ms: dict[str, float] = {}
+    """What `forecast_ms` holds besides delay: `loss`, `jitter`, `outages` and `extra`."""
 
 
 class PathReport(Struct):
@@ -46,6 +48,8 @@ class Explanation(Struct):
     mode: str
     traffic_class: str
     chosen: PathReport | None
+    backup: PathReport | None
+    """What takes over if the chosen path fails. It need not be the next fastest."""
     runner_up: PathReport | None
     last_change: RouteChange | None
     came_from: list[str] | None
@@ -63,7 +67,7 @@ def link_reports(
 ) -> list[LinkReport]:
     """Priced for this flow's class, or else for the first class in use."""
     prices, reports = snapshot.prices, []
-    costs = prices.costs[0 if flow is None else snapshot.finder.class_of[flow]]
+    kind = 0 if flow is None else int(snapshot.finder.class_of[flow])
     for arc in arcs:
         link = prices.estimates.conditions[arc]
         age = snapshot.time - float(link["reported_at"])
@@ -76,15 +80,25 @@ def link_reports(
         figures = {
             "delay_ms": link["delay_ms"],
             "loss": link["latest_loss"],
-            "forecast_ms": costs[arc],
+            "forecast_ms": prices.costs[kind, arc],
             "loss_estimate": link["loss"],
             "jitter_ms": link["jitter_ms"],
             "outages_per_hour": 3600 * link["outages_per_second"],
         }
-        for name, figure in figures.items() if IS_ANSWERING[link["state"]] else ():
-            setattr(report, name, round(float(figure), 6))
+        if IS_ANSWERING[link["state"]]:
+            for name, figure in figures.items():
+                setattr(report, name, round(float(figure), 6))
+            report.charges_ms = _charges(snapshot, kind, arc)
         reports.append(report)
     return reports
+
+
+def _charges(snapshot: Snapshot, kind: int, arc: int) -> dict[str, float]:
+    prices = snapshot.prices
+    loss, jitter = prices.loss_charges[kind, arc], prices.jitter_charges[kind, arc]
+    outages, extra = prices.charges[kind, arc] - loss - jitter, snapshot.arcs.extra_ms[arc]
+    charges = {"loss": loss, "jitter": jitter, "outages": outages, "extra": extra}
+    return {name: round(float(ms), 6) for name, ms in charges.items() if ms >= 1e-6}
 
 
 def explain(snapshot: Snapshot, name: str) -> Explanation:
@@ -105,6 +119,7 @@ def explain(snapshot: Snapshot, name: str) -> Explanation:
         mode=settings.mode,
         traffic_class=settings.traffic_class,
         chosen=report(chosen),
+        backup=report(path_in(snapshot.published.backups[flow])),
         runner_up=report(runner_up),
         last_change=change,
         came_from=change.before.path if change and change.before else None,

@@ -73,6 +73,7 @@ class Daemon:
         session, intake = self.session, self._feeder.intake
         return Status(
             *self.durable.shown,
+            prefix=session.topics.prefix,
             shard=session.shard,
             has_started=self._last_round < inf,
             is_alive=self._overdue_seconds() < STUCK_AFTER_SECONDS,

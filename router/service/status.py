@@ -38,6 +38,7 @@ class Status:
     whole_network: Network
     """With the flows of every shard."""
     chart_points: tuple[ChartPoint, ...]
+    prefix: str
     shard: Shard
     has_started: bool
     is_alive: bool
@@ -85,8 +86,10 @@ class Charts:
         )
 
     def add(self, snapshot: Snapshot) -> tuple[ChartPoint, ...]:
-        """Returns all the points."""
+        """Returns all the points. A flow that is not being measured has a gap."""
         delays = snapshot.delays_ms, snapshot.fewest_hop_delays_ms
         series = *delays, snapshot.accounts["regret_ms"], snapshot.bounds_ms
-        self._points.append((snapshot.time, np.array(series, np.float32)))
+        values = np.array(series, np.float32)
+        values[:, snapshot.published.entries["unconfirmed"] | snapshot.is_blind] = np.nan
+        self._points.append((snapshot.time, values))
         return tuple(self._points)

@@ -24,7 +24,8 @@ def test_generated_files_are_current():
 def test_every_alert_has_a_case_and_passes_it():
     [group] = yaml.safe_load((PROMETHEUS / "rules.yml").read_text())["groups"]
     cases = yaml.safe_load((PROMETHEUS / "rules_test.yml").read_text())["tests"]
-    assert [rule["alert"] for rule in group["rules"]] == [case["name"] for case in cases]
+    alerts = [rule["alert"] for rule in group["rules"] if "alert" in rule]
+    assert alerts == [case["name"] for case in cases if "alert_rule_test" in case]
     subprocess.run(["promtool", "test", "rules", PROMETHEUS / "rules_test.yml"], check=True)
 
 

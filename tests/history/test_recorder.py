@@ -172,9 +172,11 @@ def test_a_link_near_the_line_is_lossy_once_and_a_lost_ping_is_no_news(history):
 
 def test_moves_that_a_crash_cut_off_come_back_from_the_journal_once(tmp_path):
     with closing(History(tmp_path)) as history:
-        run = Recorded(history)
-        run.round(10, 20)
-    run.round(None, 20)
+        run = Recorded(history, stars(3))
+        run.round(10, 10, 10, 20, 20, 20)
+        run.moves += Driven.round(run, None, None, None, 20, 20, 20).moves
+        history.note_moves(run.moves[6:8])
+    run.moves += Driven.round(run, None, None, None, None, 20, 20).moves
     for _ in range(2):
         with closing(History(tmp_path)) as history:
             history.recover(run.moves)

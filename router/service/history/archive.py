@@ -11,9 +11,10 @@ from time import time
 import msgspec
 
 from router.protocol.names import LinkKey
+from router.protocol.routes import RouteChange
 from router.service.history.events import Incident
 from router.service.history.links import Troubles
-from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch
+from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch, unpack
 
 KEPT_SECONDS, MOST_BYTES = 30 * 86_400, 256 * 2**20
 OVERDUE_SECONDS = 3600
@@ -44,6 +45,11 @@ class Archive:
         newest = "SELECT time FROM batches WHERE type = 'route' ORDER BY id DESC LIMIT 1"
         return self._value(newest) or -inf
 
+    def flows_moved_at(self, time: float) -> set[str]:
+        rows = self._connect().execute("SELECT type, events FROM batches WHERE time = ?", [time])
+        events = (event for type_name, packed in rows for event in unpack(type_name, packed))
+        return {event.flow for event in events if isinstance(event, RouteChange)}
+
     def troubles(self) -> Troubles:
         rows = self._connect().execute("SELECT value FROM facts WHERE name = 'troubles'")
         listing = list[tuple[LinkKey, tuple[str, float]]]
@@ -60,8 +66,10 @@ class Archive:
                     "INSERT INTO subjects SELECT value, ?, ? FROM json_each(?)",
                     (batch.time, added.lastrowid, batch.subjects),
                 )
-            rows = ((i.id, i.time, i.until, msgspec.json.encode(i)) for i in incidents)
-            database.executemany("REPLACE INTO incidents VALUES (?, ?, ?, ?)", rows)
+            rows = (
+                (i.id, i.time, i.until, i.is_notable, msgspec.json.encode(i)) for i in incidents
+            )
+            database.executemany("REPLACE INTO incidents VALUES (?, ?, ?, ?, ?)", rows)
             if troubles is not None:
                 listing = msgspec.json.encode(list(troubles.items()))
                 database.execute("REPLACE INTO facts VALUES ('troubles', ?)", [listing])

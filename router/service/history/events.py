@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from router.protocol.names import LinkKey, NamedLink
-from router.protocol.routes import RouteChange
-from router.service.history.times import span_text
+from router.protocol.routes import Reason, RouteChange
+from router.service.wording import counted, span_text
 
 NoteKind = Literal["command", "reload", "start", "stop", "takeover", "standby"]
 
@@ -74,6 +74,18 @@ class Incident(Struct):
     restored: int
     ok: bool
 
+    @property
+    def outcome(self) -> str:
+        """What became of the flows."""
+        moved = max(0, self.flows - self.stranded - self.restored)
+        parts = {"lost the route": self.stranded, "got a route": self.restored, "moved": moved}
+        return ", ".join(f"{counted(n, 'flow')} {fate}" for fate, n in parts.items() if n)
+
+    @property
+    def is_notable(self) -> bool:
+        """False for the everyday work of following delays."""
+        return self.kind not in (Reason.FASTER, Reason.REBALANCED)
+
 
 class LinkFilter(NamedTuple):
     """Links between two nodes in either direction, links with an id, or both."""
@@ -92,6 +104,8 @@ class Filter(NamedTuple):
     flow: str | None = None
     link: LinkFilter | None = None
     incident: int | None = None
+    type: str | None = None
+    """One of `EVENT_TYPES`."""
 
     def is_about(self, event: Event) -> bool:
         """Whether the event concerns the flow and the link."""

@@ -11,6 +11,7 @@ from itertools import count
 from router.protocol.names import LinkKey
 from router.protocol.routes import Reason, RouteChange
 from router.service.history.events import Event, Incident, LinkChange, Note
+from router.service.wording import link_text
 
 LONGEST_LULL_SECONDS, LONGEST_INCIDENT_SECONDS = 5.0, 60.0
 MOST_AT_ONCE = 5
@@ -99,7 +100,7 @@ class OpenIncident:
         first, news = next(iter(self.links)), " or ".join(dict.fromkeys(self.links.values()))
         links = {(frozenset(key[:2]), key.id) for key in self.links}
         if len(links) == 1:
-            return f"{str(first).replace('→', '↔', len(self.links) - 1)} {news}"
+            return f"{link_text(first, both_ways=len(self.links) > 1)} {news}"
         nodes = sorted(self.common_nodes or ())
         place = f" {'at' if len(nodes) == 1 else 'between'} {' and '.join(nodes)}" if nodes else ""
         return f"{len(links):,} links{place} {news}"

@@ -71,7 +71,7 @@ class History:
         self._writer.start()
 
     def note_routes(self, changes: RouteChanges) -> None:
-        if size := len(changes):
+        if size := len(changes.moves):
             self._put(Queued(changes.moves, size))
 
     def note_moves(self, moves: list[RouteChange]) -> None:
@@ -79,7 +79,8 @@ class History:
 
     def recover(self, moves: Iterable[RouteChange]) -> None:
         """Add those of the journal's moves that a crash kept from being written."""
-        self.note_moves([move for move in moves if move.time > self._last_move_time])
+        if newest := [move for move in moves if move.time >= self._last_move_time]:
+            self._put(Queued(self._unwritten_among(newest), len(newest)))
 
     def note_links(self, snapshot: Snapshot) -> None:
         before = self.health or LinkHealth.of(snapshot.arcs, self._stored_troubles)
@@ -137,6 +138,13 @@ class History:
                 self._progress.notify_all()
         self._logbook.sum_up()
         self._archive.close()
+
+    def _unwritten_among(self, moves: list[RouteChange]) -> Iterator[RouteChange]:
+        """The crash may have come partway through the moves of one instant."""
+        last_time = self._last_move_time
+        written = self._attempt(lambda: self._archive.flows_moved_at(last_time)) or set()
+        moves.sort(key=lambda move: move.time)
+        yield from (move for move in moves if move.time > last_time or move.flow not in written)
 
     def _prepare(self, items: list[Queued]) -> None:
         touched: set[OpenIncident] = set()

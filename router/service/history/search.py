@@ -3,7 +3,6 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
 from math import inf
 from pathlib import Path
 from typing import NamedTuple
@@ -51,23 +50,20 @@ class Search:
     def backwards(self, wanted: Filter) -> Iterator[Found]:
         return self._events(wanted, "DESC", Place())
 
-    def incidents(self, wanted: Filter) -> Iterator[Incident]:
+    def incidents(self, wanted: Filter, *, only_notable: bool = False) -> Iterator[Incident]:
         """Those with an event that is wanted, the newest first."""
         if subjects_of(wanted) or wanted.incident:
-            yield from self._incidents_about(wanted)
-            return
+            return (i for i in self._incidents_about(wanted) if i.is_notable or not only_notable)
         rows = self._database.execute(
             "SELECT summary FROM incidents WHERE time >= ? AND time <= ? AND until >= ?"
-            " ORDER BY time DESC, id DESC",
+            f"{' AND is_notable' * only_notable} ORDER BY time DESC, id DESC",
             (wanted.since - LONGEST_INCIDENT_SECONDS, wanted.until, wanted.since),
         )
-        yield from (msgspec.json.decode(summary, type=Incident) for (summary,) in rows)
+        return (msgspec.json.decode(summary, type=Incident) for (summary,) in rows)
 
-    def sample(self, wanted: Filter, incident: Incident, count: int) -> list[Found]:
-        """The first few of an incident's events that are wanted."""
-        since, until = max(wanted.since, incident.time), min(wanted.until, incident.until)
-        its_own = wanted._replace(since=since, until=until, incident=incident.id)
-        return list(islice(self.forwards(its_own), count))
+    def moves_in(self, incident: Incident, wanted: Filter) -> Iterator[Found]:
+        its_own = wanted._replace(incident=incident.id, type="route")
+        return self.forwards(its_own._replace(since=incident.time, until=incident.until))
 
     def _incidents_about(self, wanted: Filter) -> Iterator[Incident]:
         seen = set()
@@ -88,7 +84,7 @@ class Search:
 
     def _batches(self, wanted: Filter, order: str) -> sqlite3.Cursor:
         source, time, batch = "batches", "batches.time", "batches.id"
-        conditions: dict[str, float] = {}
+        conditions: dict[str, object] = {}
         for number, subject in enumerate(subjects_of(wanted)):
             conditions[f"s{number}.subject = ?"] = subject
             if number == 0:
@@ -100,6 +96,8 @@ class Search:
         conditions |= {f"{time} >= ?": wanted.since, f"{time} <= ?": wanted.until}
         if wanted.incident:
             conditions["incident = ?"] = wanted.incident
+        if wanted.type:
+            conditions["type = ?"] = wanted.type
         return self._database.execute(
             f"SELECT {time}, {batch}, incident, type, events FROM {source}"
             f" WHERE {' AND '.join(conditions)} ORDER BY {time} {order}, {batch} {order}",

@@ -22,8 +22,11 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 PRAGMA journal_size_limit = {4 * 2**20};
 BEGIN;
-CREATE TABLE IF NOT EXISTS incidents (id INTEGER PRIMARY KEY, time REAL, until REAL, summary BLOB);
+CREATE TABLE IF NOT EXISTS incidents (
+    id INTEGER PRIMARY KEY, time REAL, until REAL, is_notable INTEGER, summary BLOB
+);
 CREATE INDEX IF NOT EXISTS incidents_by_time ON incidents (time);
+CREATE INDEX IF NOT EXISTS notable_incidents ON incidents (time) WHERE is_notable;
 CREATE TABLE IF NOT EXISTS batches (
     id INTEGER PRIMARY KEY, time REAL, incident INTEGER, type TEXT, events BLOB
 );

@@ -1,4 +1,4 @@
-"""Times as people type them, and lengths of time as they read them."""
+"""Times as people type them."""
 
 import re
 import time
@@ -25,7 +25,7 @@ DAYS_AGO = {"today": 0, "yesterday": 1}
 
 _AMOUNT = rf"(\d+(?:[.,]\d+)?|an?\b) ?({'|'.join(UNIT_SECONDS)})(?![a-z]) ?"
 _AGO = re.compile(rf"(?:-|now ?- ?|last )?((?:{_AMOUNT})+)(?:ago)?")
-_EPOCH = re.compile(r"@?(\d{9,10}(?:\.\d+)?)|(\d{13})")
+_EPOCH = re.compile(r"(?:@(?=-?\d)|(?=\d{9}))(-?\d{1,11}(?:\.\d+)?)|(\d{13})")
 _NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)[./-](\d\d?)(?![\d:])")
 
 
@@ -48,22 +48,6 @@ def window(since: str | None, until: str | None, now: float) -> tuple[float, flo
     if last and last.end < first.start:
         raise InputError(f"{since!r} is later than {until!r}")
     return first.start, last.end if last else inf
-
-
-def span_text(seconds: float) -> str:
-    """
-    >>> [span_text(each) for each in (0.25, 42, 3725, 86_400)]
-    ['0.2 s', '42 s', '1 h 2 min', '1 d']
-    """
-    if seconds < 10:
-        return f"{round(seconds, 1):g} s"
-    minutes, whole_seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    parts = list(
-        zip((*divmod(hours, 24), minutes, whole_seconds), ("d", "h", "min", "s"), strict=True)
-    )
-    largest = next(k for k, (amount, _) in enumerate(parts) if amount)
-    return " ".join(f"{amount} {unit}" for amount, unit in parts[largest : largest + 2] if amount)
 
 
 def _period(typed: str, now: float, after: float | None = None) -> Period:

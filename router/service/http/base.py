@@ -17,6 +17,7 @@ from router.errors import InputError
 TEXT, JSON = "text/plain; charset=utf-8", "application/json"
 PROMETHEUS = "text/plain; version=0.0.4; charset=utf-8"
 CONTENT_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
+FINISHING_SECONDS = 1.0
 
 Reply = tuple[HTTPStatus, str, bytes]
 Replier = Callable[[str, str], Reply]
@@ -38,6 +39,7 @@ def serve(reply: Replier, host: str, port: int) -> Iterator[str]:
             yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}"
         finally:
             server.shutdown()
+            server.finish_replies()
 
 
 class _Server(socketserver.ThreadingTCPServer):
@@ -47,8 +49,27 @@ class _Server(socketserver.ThreadingTCPServer):
     def __init__(self, reply: Replier, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        self.reply = reply
+        self._reply = reply
         self.is_loopback = ipaddress.ip_address(str(self.server_address[0])).is_loopback
+        self._replying, self._is_stopping, self._change = 0, False, threading.Condition()
+
+    def answer(self, path: str, query: str) -> Reply:
+        with self._change:
+            if self._is_stopping:
+                return error(HTTPStatus.SERVICE_UNAVAILABLE, "the router is stopping")
+            self._replying += 1
+        try:
+            return self._reply(path, query)
+        finally:
+            with self._change:
+                self._replying -= 1
+                self._change.notify_all()
+
+    def finish_replies(self) -> None:
+        """A browser holds connections open, and none may reach what is being taken down."""
+        with self._change:
+            self._is_stopping = True
+            self._change.wait_for(lambda: not self._replying, FINISHING_SECONDS)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -87,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
         if is_private and not _names_this_machine(self.headers.get("Host", "localhost")):
             # A web site can point its own name at 127.0.0.1, and read the answer as its own.
             return error(HTTPStatus.FORBIDDEN, "use localhost or an IP address as the host")
-        return self.server.reply(path, query)
+        return self.server.answer(path, query)
 
 
 def verdict(is_well: bool, trouble: str) -> Reply:

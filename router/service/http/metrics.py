@@ -1,7 +1,8 @@
 """The metrics that are read off the daemon's `Status` when it is scraped.
 
 The first `MAX_FLOWS` flows and `MAX_LINKS` directed links have series of their own. The other
-flows are added up under `flow=""`, so that sums stay right at any size.
+flows are added up under `flow=""`, so that sums stay right at any size. A standby has no
+series about the network, as they would count everything twice.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,12 +15,16 @@ from numpy.typing import ArrayLike
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from router.arrays import positions_of
 from router.engine.links.states import IS_ANSWERING, STATE_NAMES
 from router.engine.snapshot import Snapshot
 from router.service.agents import AgentState
+from router.service.history.links import HEALTH_NAMES, LOSSY
+from router.service.http.troubles import link_health
 from router.service.status import Status
 
 MAX_FLOWS, MAX_LINKS = 250, 500
+MAX_LINKS_IN_A_TROUBLE = 50
 MAX_SERIES = 5000
 
 
@@ -29,9 +34,13 @@ class StatusCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = self._status()
-        yield from _flow_metrics(status.engine)
-        yield from _link_metrics(status.engine)
-        yield from _total_metrics(status.engine)
+        if status.role != "standby":
+            yield from _flow_metrics(status.engine)
+            yield from _link_metrics(status.engine)
+            yield from _trouble_metrics(status)
+            yield from _total_metrics(status.engine)
+            yield from _agent_metrics(status)
+        yield from _role_metrics(status)
         yield from _service_metrics(status)
 
 
@@ -116,6 +125,21 @@ def _link_metrics(engine: Snapshot) -> Iterator[Metric]:
         yield _family(f"link_{name}", text, ["src", "dst", "link"], series)
 
 
+def _trouble_metrics(status: Status) -> Iterator[Metric]:
+    (arcs, codes, since), now, series = link_health(status), time(), []
+    for state in ("down", "silent", "lossy"):
+        ailing = positions_of(codes == HEALTH_NAMES.index(state))
+        for arc in ailing[np.argsort(since[ailing], kind="stable")[:MAX_LINKS_IN_A_TROUBLE]]:
+            src, dst, id_ = arcs.keys[arc]
+            series.append(((src, dst, id_ or "", state), now - since[arc]))
+    text = (
+        "How long a link has been down, silent or lossy, wherever it is in the file:"
+        f" the {MAX_LINKS_IN_A_TROUBLE} longest in each state."
+    )
+    yield _family("link_trouble_seconds", text, ["src", "dst", "link", "state"], series)
+    yield _single("links_lossy", "Directed links that are up but lossy.", (codes == LOSSY).sum())
+
+
 def _total_metrics(engine: Snapshot) -> Iterator[Metric]:
     moves = {str(r): n for r, n in engine.moves.reroutes_by_reason.items() if r.is_reroute}
     orders = {action: engine.orders_by_action[action] for action in ("drain", "pin")}
@@ -135,8 +159,7 @@ def _total_metrics(engine: Snapshot) -> Iterator[Metric]:
     yield _single("interval_seconds", "The length of a round.", engine.network.interval)
 
 
-def _service_metrics(status: Status) -> Iterator[Metric]:
-    rejected, store = {str(reason): n for reason, n in status.rejected.items()}, status.storage
+def _agent_metrics(status: Status) -> Iterator[Metric]:
     agents = status.agents()
     by_state = {
         state: sum(each.state == state for each in agents) for state in get_args(AgentState)
@@ -145,13 +168,38 @@ def _service_metrics(status: Status) -> Iterator[Metric]:
     yield _single(
         "agents_with_problems", "Agents that report one.", sum(bool(a.problems) for a in agents)
     )
+
+
+def _role_metrics(status: Status) -> Iterator[Metric]:
+    duty = [((status.prefix, str(status.shard)), float(status.role == "active"))]
+    yield _family("active", "1 on the daemon that publishes.", ["prefix", "shard"], duty)
+    yield _single("standbys", "Other daemons that stand by for this shard.", status.standbys)
+    yield _single("takeovers_total", "Times that this daemon took over.", status.takeovers)
+    yield _single(
+        "routes_corrected_total", "Retained routes that were put right.", status.routes_corrected
+    )
+
+
+def _service_metrics(status: Status) -> Iterator[Metric]:
+    rejected, store = {str(reason): n for reason, n in status.rejected.items()}, status.storage
     yield _single("measurements_total", "Measurements accepted.", status.accepted)
     yield _counted(
         "measurements_rejected_total", "Measurements or whole messages refused.", "reason", rejected
     )
+    yield _counted(
+        "messages_refused_total",
+        "Other messages, and saved state, refused.",
+        "kind",
+        status.refused,
+    )
     yield _counted("queued_messages", "Messages waiting.", "queue", status.queued)
     yield _single("broker_connected", "1 while connected to the broker.", status.is_connected)
     yield _single("broker_connections_total", "Connections made.", status.connections)
+    yield _single(
+        "broker_problems", "Things that the broker cannot do.", len(status.broker_problems)
+    )
+    yield _single("history_ok", "0 while the history cannot be saved.", status.history.is_saving)
+    yield _single("history_gaps_total", "Times that events were left out.", status.history.dropped)
     yield _single("state_ok", "0 while state cannot be saved.", store.is_saving)
     yield _single("state_write_failures_total", "Failed writes of state.", store.write_failures)
     yield _single("state_files_corrupt", "Files set aside at this start.", store.files_set_aside)

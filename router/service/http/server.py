@@ -1,9 +1,11 @@
 """The daemon's HTTP paths. They read a `Status`, so no round can hold up a scrape."""
 
+import sqlite3
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from http import HTTPStatus
 from importlib import resources
+from pathlib import PurePath
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -15,10 +17,12 @@ from router.service.http.metrics import StatusCollector
 from router.service.http.views import VIEWS
 from router.service.status import Status
 
+PAGE = resources.files("router.service.http.page")
+CONTENT_TYPES = {".html": "text/html; charset=utf-8", ".css": "text/css", ".js": "text/javascript"}
 PAGE_FILES = {
-    "/": ("index.html", "text/html; charset=utf-8"),
-    "/style.css": ("style.css", "text/css"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("app", "dom", "map", "chart")},
+    f"/{file.name}".removesuffix("index.html"): (file, content_type)
+    for file in PAGE.iterdir()
+    if (content_type := CONTENT_TYPES.get(PurePath(file.name).suffix))
 }
 
 
@@ -41,9 +45,8 @@ def _reply(status: Status, registry: CollectorRegistry, path: str, query: str) -
             status.is_ready, "starting, not connected to the broker, or closing no rounds"
         )
     if path in PAGE_FILES:
-        name, content_type = PAGE_FILES[path]
-        page = resources.files("router.service.http.page")
-        return HTTPStatus.OK, content_type, page.joinpath(name).read_bytes()
+        file, content_type = PAGE_FILES[path]
+        return HTTPStatus.OK, content_type, file.read_bytes()
     if path not in VIEWS:
         return error(HTTPStatus.NOT_FOUND, "no such page")
     if not status.has_started:
@@ -52,3 +55,5 @@ def _reply(status: Status, registry: CollectorRegistry, path: str, query: str) -
         return HTTPStatus.OK, JSON, msgspec.json.encode(VIEWS[path](status, dict(parse_qsl(query))))
     except InputError as problem:
         return error(HTTPStatus.BAD_REQUEST, str(problem))
+    except sqlite3.Error as problem:
+        return error(HTTPStatus.SERVICE_UNAVAILABLE, f"the history cannot be read: {problem}")

@@ -1,9 +1,11 @@
 """The JSON behind the status page and the `status` and `explain` commands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from heapq import nsmallest
+from functools import lru_cache
 from time import time
+from unicodedata import combining, lookup, normalize
+from unicodedata import name as name_of
 
 import msgspec
 import numpy as np
@@ -11,38 +13,57 @@ import numpy as np
 from router.engine.explain import explain, link_reports
 from router.engine.links.states import STATE_NAMES
 from router.engine.routes.changes import OK
-from router.errors import InputError, unknown
+from router.network.arcs import Arcs
 from router.protocol.names import NamedPath
 from router.protocol.routes import RouteChange
+from router.service.history.links import LOSSY
+from router.service.http.past import history, incidents
+from router.service.http.query import Query, limit_of, no_such_flow
+from router.service.http.troubles import (
+    is_stalled,
+    link_health,
+    link_troubles,
+    links_in_trouble,
+    troubles,
+)
 from router.service.http.whatif import answer
 from router.service.status import Status
 
-DEFAULT_LIMIT = 100
 NO_PATH = NamedPath([], [])
-
-Query = Mapping[str, str]
 
 
 def status(daemon: Status, query: Query) -> object:
-    engine = daemon.engine
+    engine, now, ailing = daemon.engine, time(), links_in_trouble(daemon)
     comparable = np.isfinite(engine.delays_ms + engine.fewest_hop_delays_ms)
     return {
-        "time": time(),
+        "time": now,
         "instance": daemon.shard.instance,
         "shard": str(daemon.shard),
+        "role": daemon.role,
+        "standbys": daemon.standbys,
+        "takeovers": daemon.takeovers,
+        "troubles": troubles(daemon, ailing, now),
+        "links_in_trouble": {
+            "total": len(ailing.arcs),
+            "links": link_troubles(daemon, ailing, limit_of(query)),
+        },
+        "current": daemon.is_connected and not (engine.is_blind or is_stalled(daemon, now)),
         "connected": daemon.is_connected,
         "blind": engine.is_blind,
         "saving": daemon.storage.is_saving,
         "interval_seconds": engine.network.interval,
+        "nodes": len(engine.arcs.node_index),
         "flows": engine.flows_by_state,
         "flows_over_bound": engine.flows_over_bound,
         "flows_unconfirmed": engine.flows_unconfirmed,
         "flows_on_last_resort": engine.flows_on_last_resort,
         "links": engine.links_by_state,
+        "links_lossy": int((ailing.codes == LOSSY).sum()),
         "delay_ms": float(engine.delays_ms[comparable].sum()),
         "fewest_hop_ms": float(engine.fewest_hop_delays_ms[comparable].sum()),
         "measurements": daemon.accepted,
         "rejected": {reason: count for reason, count in daemon.rejected.items() if count},
+        "refused": {kind: count for kind, count in daemon.refused.items() if count},
         "unknown": daemon.unknown,
         "agents": daemon.agents(),
         "orders": [
@@ -55,19 +76,23 @@ def status(daemon: Status, query: Query) -> object:
 
 
 def flows(daemon: Status, query: Query) -> object:
-    """Flows whose name holds `match`, those without a route first."""
-    engine, wanted = daemon.engine, query.get("match", "").casefold()
-    matching = [k for k, name in enumerate(engine.arcs.flow_names) if wanted in name.casefold()]
-    is_routed = (engine.published.entries["state"] == OK).tolist()
-    shown = nsmallest(_limit(query), matching, key=is_routed.__getitem__)
-    return {"total": len(matching), "flows": engine.routes(np.array(shown, np.int64))}
+    """Flows whose name holds each word of `match`, those in trouble first."""
+    engine, entries = daemon.engine, daemon.engine.published.entries
+    matching = np.arange(len(entries))
+    if words := _plain(query.get("match", "")).split():
+        names = _plain_flow_names(engine.arcs)
+        matching = np.flatnonzero([all(word in name for word in words) for name in names])
+    comfort = 2 * (entries["state"] == OK) - (entries["unconfirmed"] | entries["last_resort"])
+    shown = matching[np.argsort(comfort[matching], kind="stable")[: limit_of(query)]]
+    classes = [engine.network.flows[flow].traffic_class for flow in shown.tolist()]
+    return {"total": len(matching), "flows": engine.routes(shown), "classes": classes}
 
 
 def links(daemon: Status, query: Query) -> object:
     """Directed links, those in the worst state first, and then the lossiest."""
     engine = replace(daemon.engine, time=time())
     worst_first = np.lexsort((-engine.prices.estimates.conditions["loss"], -engine.prices.states))
-    reports = link_reports(engine, worst_first[: _limit(query)].tolist())
+    reports = link_reports(engine, worst_first[: limit_of(query)].tolist())
     return {"total": len(engine.arcs), "links": reports}
 
 
@@ -82,6 +107,8 @@ def graph(daemon: Status, query: Query) -> object:
         "id": [key.id for key in arcs.keys],
         "state_names": STATE_NAMES,
         "state": prices.states.tolist(),
+        "lossy": (link_health(daemon).codes == LOSSY).tolist(),
+        "last_resort": arcs.is_last_resort.tolist(),
         "delay_ms": prices.estimates.conditions["delay_ms"].round(3).tolist(),
     }
 
@@ -89,15 +116,13 @@ def graph(daemon: Status, query: Query) -> object:
 def flow(daemon: Status, query: Query) -> object:
     engine, name = replace(daemon.engine, time=time()), query.get("name", "")
     if name not in engine.arcs.flow_index:
-        if any(each.name == name for each in daemon.whole_network.flows):
-            raise InputError(f"the flow {name!r} belongs to another shard")
-        raise InputError(unknown("flow", name, engine.arcs.flow_index))
-    history = daemon.chart(engine.arcs.flow_index[name])
-    return {"explanation": explain(engine, name), "history": history}
+        raise no_such_flow(daemon, name)
+    chart = daemon.chart(engine.arcs.flow_index[name])
+    return {"explanation": explain(engine, name), "history": chart}
 
 
 def whatif(daemon: Status, query: Query) -> object:
-    return answer(daemon, query, _limit(query))
+    return answer(daemon, query, limit_of(query))
 
 
 def _reroute(move: RouteChange) -> dict[str, object]:
@@ -105,13 +130,27 @@ def _reroute(move: RouteChange) -> dict[str, object]:
     return msgspec.structs.asdict(move) | paths | {"cause": move.cause, "as_of": move.time}
 
 
-def _limit(query: Query) -> int:
-    limit = query.get("limit", str(DEFAULT_LIMIT))
-    if not (limit.isdecimal() and len(limit) < 10):
-        raise InputError("limit must be a whole number")
-    return int(limit)
+@lru_cache(maxsize=1)
+def _plain_flow_names(arcs: Arcs) -> list[str]:
+    return list(map(_plain, arcs.flow_names))
+
+
+def _plain(text: str) -> str:
+    """Without case or accents, for searching."""
+    letters = normalize("NFKD", text).casefold()
+    return letters if letters.isascii() else "".join(map(_bare, letters))
+
+
+@lru_cache(maxsize=4096)
+def _bare(letter: str) -> str:
+    """Letters such as ø and ł do not decompose, but their names say what they are made from."""
+    try:
+        return "" if combining(letter) else lookup(name_of(letter).partition(" WITH ")[0])
+    except (KeyError, ValueError):
+        return letter
 
 
 VIEWS: dict[str, Callable[[Status, Query], object]] = {
-    f"/api/{view.__name__}": view for view in (status, flows, links, graph, flow, whatif)
+    f"/api/{view.__name__}": view
+    for view in (status, flows, links, graph, flow, history, incidents, whatif)
 }

@@ -1,6 +1,7 @@
 // A line chart of a few series in milliseconds. A null is a gap.
 
-import { clock, duration, key, svg } from "./dom.js";
+import { byId, show, svg } from "./dom.js";
+import { clock, duration, key } from "./words.js";
 
 const MARGIN = { left: 56, right: 6, top: 8, bottom: 20 };
 
@@ -13,12 +14,12 @@ function ticks(least, most) {
   return Array.from({ length: count }, (_, index) => (first + index) * step);
 }
 
-export function drawChart(element, legend, times, allSeries) {
-  const series = allSeries.filter(({ values }) => values.some((value) => value !== null));
-  legend.replaceChildren(...series.map(({ tone, label }) => key(tone, label)));
-  if (times.length < 2 || !series.length) return element.replaceChildren();
+export function drawChart(name, times, allSeries) {
+  const series = allSeries.filter(({ values }) => values?.some((value) => value !== null));
+  show(`${name}-key`, series.map(({ tone, label }) => key(tone, label)));
+  if (times.length < 2 || !series.length) return show(`${name}-chart`);
 
-  const { width, height } = element.getBoundingClientRect();
+  const { width, height } = byId(`${name}-chart`).getBoundingClientRect();
   const known = series.flatMap(({ values }) => values).filter((value) => value !== null);
   const levels = ticks(Math.min(...known), Math.max(...known));
   const scale = (from, to, start, end) => (v) => start + ((v - from) / (to - from)) * (end - start);
@@ -29,13 +30,14 @@ export function drawChart(element, legend, times, allSeries) {
       .map((v, i) => (v === null ? "" : `${(values[i - 1] ?? null) === null ? "M" : "L"}${x(times[i])},${y(v)}`))
       .join("");
 
-  element.replaceChildren(
-    ...levels.flatMap((level) => [
+  show(
+    `${name}-chart`,
+    levels.map((level) => [
       svg("line", { x1: MARGIN.left, x2: width - MARGIN.right, y1: y(level), y2: y(level) }),
       svg("text", { x: MARGIN.left - 6, y: y(level) + 4, "text-anchor": "end" }, duration(level)),
     ]),
     svg("text", { x: MARGIN.left, y: height - 3 }, clock(times[0])),
     svg("text", { x: width - MARGIN.right, y: height - 3, "text-anchor": "end" }, clock(times.at(-1))),
-    ...series.toReversed().map(({ tone, values }) => svg("path", { class: tone, d: line(values) })),
+    series.toReversed().map(({ tone, values }) => svg("path", { class: tone, d: line(values) })),
   );
 }

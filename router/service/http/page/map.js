@@ -1,137 +1,173 @@
-// The network drawing: links by health, and one flow's paths by weight.
+// The drawing of the network: links by health, and one flow's paths, now or at a chosen moment.
 
-import { svg } from "./dom.js";
+import { byId, show, svg } from "./dom.js";
+import { Labels, shortened, widthOf } from "./labels.js";
+import { layOut } from "./layout.js";
+import { count, key, moment, words } from "./words.js";
 
-const MARGIN = { x: 60, y: 30 };
-const CROWDED_LINKS = 150;
-const LABELLED_NODES = 40;
-const LABELLED_LINKS = 30;
-const LAYOUT_WORK = 3e7;
+export const MOST_NODES_DRAWN = 40;
+const MOST_TROUBLES_DRAWN = 12;
+const CROWDED_LINKS = 120;
+const LABELLED_LINKS = 16;
+const BOW = 46;
+const LIKE_DELAYS = 0.1;
+const GRAVEST_FIRST = ["down", "silent", "lossy", "held_back", "drained", "unmeasured", "up"];
+const FAULTS = GRAVEST_FIRST.slice(0, 4);
 
-let laidOut = { signature: null, points: [] };
+// An arc is one direction of a link: { src, dst, link, state, delay_ms }.
+const arcsAlong = (way) => way?.links.map((link, hop) => ({ src: way.path[hop], dst: way.path[hop + 1], link })) ?? [];
+const reversed = (arc) => ({ ...arc, src: arc.dst, dst: arc.src });
+const pairOf = ({ src, dst }) => JSON.stringify([src, dst].toSorted());
+const wireOf = (arc) => `${pairOf(arc)} ${arc.link ?? ""}`;
+const figure = (ms) => String(Number(ms.toPrecision(ms < 10 ? 2 : 3)));
 
-function hopCounts(graph) {
-  const neighbours = graph.nodes.map(() => []);
-  graph.src.forEach((src, arc) => {
-    neighbours[src].push(graph.dst[arc]);
-    neighbours[graph.dst[arc]].push(src);
-  });
-  return neighbours.map((_, start) => {
-    const hops = new Map([[start, 0]]);
-    for (const [node, count] of hops) {
-      for (const next of neighbours[node]) if (!hops.has(next)) hops.set(next, count + 1);
-    }
-    const island = Math.max(...hops.values()) + 2;
-    return neighbours.map((_, node) => hops.get(node) ?? island);
-  });
+function arcsOf(graph) {
+  return graph.src.map((src, k) => ({
+    src: graph.nodes[src],
+    dst: graph.nodes[graph.dst[k]],
+    link: graph.id[k],
+    state: graph.lossy[k] ? "lossy" : graph.state_names[graph.state[k]],
+    delay_ms: graph.delay_ms[k],
+    last_resort: graph.last_resort[k],
+  }));
 }
 
-// Stress majorisation on hop counts. A dense or huge network is clearer left on a circle.
-function layout(graph) {
-  const count = graph.nodes.length;
-  const points = graph.nodes.map((_, i) => [Math.cos, Math.sin].map((f) => f((2 * Math.PI * i) / count)));
-  const passes = Math.min(300, Math.floor(LAYOUT_WORK / count ** 2));
-  if (passes < 20 || graph.src.length > 0.6 * count * (count - 1)) return points;
-  const hops = hopCounts(graph);
-  for (let pass = 0; pass < passes; pass++) {
-    points.forEach((point, i) => {
-      let [x, y, total] = [0, 0, 0];
-      points.forEach((other, j) => {
-        if (i === j) return;
-        const weight = hops[i][j] ** -(pass < passes / 3 ? 0 : 2);
-        const stretch = hops[i][j] / (Math.hypot(point[0] - other[0], point[1] - other[1]) || 1);
-        x += weight * (other[0] + stretch * (point[0] - other[0]));
-        y += weight * (other[1] + stretch * (point[1] - other[1]));
-        total += weight;
-      });
-      points[i] = [x / total, y / total];
-    });
-  }
-  return lyingFlat(points);
+// What to draw: the arcs, and over them a flow's `paths` and the `other` path.
+function present(graph, story, { links_in_trouble, current }) {
+  const [paths, other] = [story?.route.paths ?? [], story?.route.backup];
+  const troubles = links_in_trouble.links.filter(({ state }) => FAULTS.includes(state)).slice(0, MOST_TROUBLES_DRAWN);
+  const arcs = graph ? arcsOf(graph) : [
+    ...[...paths, other].flatMap(arcsAlong),
+    ...(story?.chosen?.hops ?? []),
+    ...troubles.flatMap((arc) => (arc.both_ways ? [arc, reversed(arc)] : [arc])),
+  ];
+  const drained = graph ? graph.drained_nodes.map((node) => graph.nodes[node]) : [];
+  return { arcs, paths, other, drained, hasFigures: current, otherIs: "backup" };
 }
 
-function lyingFlat(points) {
-  const mean = (f) => points.reduce((sum, point) => sum + f(point), 0) / points.length;
-  const [cx, cy] = [mean(([x]) => x), mean(([, y]) => y)];
-  const angle = Math.atan2(2 * mean(([x, y]) => (x - cx) * (y - cy)), mean(([x, y]) => (x - cx) ** 2 - (y - cy) ** 2)) / 2;
-  const [cos, sin] = [Math.cos(angle), Math.sin(angle)];
-  return points.map(([x, y]) => [x * cos + y * sin, y * cos - x * sin]);
-}
-
-function fitted(points, { width, height }) {
-  const axis = (k, size, margin) => {
-    const values = points.map((point) => point[k]);
-    const [least, span] = [Math.min(...values), Math.max(...values) - Math.min(...values)];
-    return values.map((v) => (span < 0.1 ? size / 2 : margin + ((v - least) / span) * (size - 2 * margin)));
+// Today's states and delays would be false of the past, so only the move's cause is marked.
+function past(graph, { move }) {
+  const cause = move?.link && { src: move.link.src, dst: move.link.dst, link: move.link.id, state: "cause" };
+  const arcs = [...(graph ? arcsOf(graph) : []), ...[move?.before, move?.after].flatMap(arcsAlong)];
+  return {
+    arcs: [...arcs.map((arc) => ({ ...arc, state: "up" })), ...(cause ? [cause] : [])],
+    paths: move?.after ? [{ ...move.after, weight: 1 }] : [],
+    other: move?.before,
+    drained: [],
+    hasFigures: false,
+    otherIs: "route before",
   };
-  const ys = axis(1, height, MARGIN.y);
-  return axis(0, width, MARGIN.x).map((x, i) => [Math.round(x), Math.round(ys[i])]);
 }
-
-const wireKey = (a, b, id) => `${Math.min(a, b)} ${Math.max(a, b)} ${id ?? ""}`;
 
 // One wire for both directions of a link, in the worse state of the two. Parallel wires bow apart.
-function wiresOf(graph, at) {
+function wiresOf(arcs, at) {
   const wires = new Map();
-  const bundles = new Map();
-  graph.src.forEach((src, arc) => {
-    const [dst, state, delay] = [graph.dst[arc], graph.state[arc], graph.delay_ms[arc]];
-    const known = wires.get(wireKey(src, dst, graph.id[arc]));
-    if (known) return void (known.state = Math.max(known.state, state));
-    const wire = { a: at[Math.min(src, dst)], b: at[Math.max(src, dst)], state, delay };
-    wires.set(wireKey(src, dst, graph.id[arc]), wire);
-    bundles.set(wireKey(src, dst), [...(bundles.get(wireKey(src, dst)) ?? []), wire]);
-  });
-  for (const bundle of bundles.values()) {
-    bundle.forEach((wire, index) => {
-      const [[ax, ay], [bx, by]] = [wire.a, wire.b];
-      const bow = (30 * (index - (bundle.length - 1) / 2)) / (Math.hypot(bx - ax, by - ay) || 1);
-      const [dx, dy, mx, my] = [bow * (ay - by), bow * (bx - ax), (ax + bx) / 2, (ay + by) / 2];
-      wire.middle = [mx + dx, my + dy];
-      wire.d = `M${ax},${ay}Q${mx + 2 * dx},${my + 2 * dy} ${bx},${by}`;
+  const latest = new Map(arcs.map((arc) => [`${wireOf(arc)} ${arc.src}`, { state: "up", ...arc }]));
+  for (const bundle of Map.groupBy(latest.values(), pairOf).values()) {
+    const [[ax, ay], [bx, by]] = [at.get(bundle[0].src), at.get(bundle[0].dst)];
+    [...Map.groupBy(bundle, wireOf)].forEach(([name, directions], k, all) => {
+      const bow = (BOW * (k - (all.length - 1) / 2)) / (Math.hypot(bx - ax, by - ay) || 1);
+      const point = (t) => [ax + t * (bx - ax) + 4 * t * (1 - t) * bow * (ay - by), ay + t * (by - ay) + 4 * t * (1 - t) * bow * (bx - ax)];
+      const [mx, my] = point(0.5);
+      const [worst] = directions.toSorted((a, b) => GRAVEST_FIRST.indexOf(a.state) - GRAVEST_FIRST.indexOf(b.state));
+      const d = `M${ax},${ay}Q${2 * mx - (ax + bx) / 2},${2 * my - (ay + by) / 2} ${bx},${by}`;
+      wires.set(name, { directions, worst, point, d, from: bundle[0].src, length: Math.hypot(bx - ax, by - ay), hasTwins: all.length > 1 });
     });
   }
   return wires;
 }
 
-export function drawMap(element, graph, route) {
-  const signature = JSON.stringify([graph.nodes, graph.src.length]);
-  if (signature !== laidOut.signature) laidOut = { signature, points: layout(graph) };
-  const at = fitted(laidOut.points, element.getBoundingClientRect());
-  const wires = wiresOf(graph, at);
-  const index = new Map(graph.nodes.map((name, node) => [name, node]));
-  const along = ({ path, links }) =>
-    links.map((id, hop) => wires.get(wireKey(index.get(path[hop]), index.get(path[hop + 1]), id))).filter(Boolean);
-  const outline = (list) => list.map((wire) => wire.d).join("");
+const isFaulty = ({ worst }) => worst.state === "cause" || FAULTS.includes(worst.state);
+const pointsOn = (wire) => Array.from({ length: Math.ceil(wire.length / 6) }, (_, k) => wire.point((6 * k) / wire.length));
 
-  const weights = new Map();
-  for (const part of route?.paths ?? []) {
-    for (const wire of along(part)) weights.set(wire, (weights.get(wire) ?? 0) + part.weight);
-  }
-  const used = new Set((route?.paths ?? []).flatMap((part) => part.path));
-  const named = new Set([...used, ...(route?.backup?.path ?? [])]);
-  const ends = [route?.path[0], route?.path.at(-1)];
+function arrowhead(wire, arc, tone, share) {
+  const [t, step] = arc.src === wire.from ? [share, 0.01] : [1 - share, -0.01];
+  const [[x, y], [nextX, nextY]] = [wire.point(t), wire.point(t + step)];
+  const degrees = (Math.atan2(nextY - y, nextX - x) * 180) / Math.PI;
+  return svg("path", { class: `head ${tone}`, d: "M7,0L-6,7L-6,-7Z", transform: `translate(${x} ${y}) rotate(${degrees})` });
+}
+
+// `used` is the direction that the flow takes, if it uses this wire.
+function captionOf(wire, used, hasFigures) {
+  const delays = wire.directions
+    .filter(({ src, state, delay_ms }) => hasFigures && delay_ms >= 0 && ["up", "lossy"].includes(state) && (!used || src === used.src))
+    .map(({ delay_ms }) => delay_ms);
+  const areAlike = Math.abs(delays[0] - delays.at(-1)) <= LIKE_DELAYS * delays[0];
+  const delay = delays.length > 0 && `${(areAlike ? delays.slice(0, 1) : delays).map(figure).join(" / ")} ms`;
+  const { link, state } = wire.worst;
+  return [wire.hasTwins && link, (used || !isFaulty(wire)) && delay, FAULTS.includes(state) && words(state)].filter(Boolean).join(" ");
+}
+
+function drawWires(wires, { paths, other }) {
   const all = [...wires.values()];
-  const isSmall = graph.nodes.length <= LABELLED_NODES;
+  const outline = (list) => list.map(({ d }) => d).join("");
+  const weights = new Map();
+  for (const part of paths) {
+    for (const arc of arcsAlong(part)) weights.set(wireOf(arc), { arc, weight: (weights.get(wireOf(arc))?.weight ?? 0) + part.weight });
+  }
+  const routed = [...weights].filter(([name]) => wires.has(name)).map(([name, use]) => ({ ...use, wire: wires.get(name) }));
+  const byState = (list) => [...Map.groupBy(list, ({ worst }) => `${worst.state} ${worst.last_resort ? "last-resort" : ""}`)]
+    .map(([tone, alike]) => svg("path", { class: `wire ${tone}`, d: outline(alike) }));
+  const oneWay = all.filter((wire) => isFaulty(wire) && wire.directions.some(({ state }) => state !== wire.worst.state));
+  const shapes = [
+    byState(all.filter((wire) => !isFaulty(wire))),
+    svg("path", { class: "route other", d: outline(arcsAlong(other).map((arc) => wires.get(wireOf(arc))).filter(Boolean)) }),
+    routed.map(({ wire, weight }) => svg("path", { class: "route", d: wire.d, "stroke-width": 1.5 + 4.5 * weight, opacity: 0.45 + 0.55 * weight })),
+    routed.map(({ wire, arc }) => arrowhead(wire, arc, "primary", 0.7)),
+    svg("g", { class: "faults" }, byState(all.filter(isFaulty)), oneWay.map((wire) => arrowhead(wire, wire.worst, wire.worst.state, 0.6))),
+  ];
+  return { shapes, used: new Map(routed.map(({ wire, arc }) => [wire, arc])) };
+}
 
-  element.classList.toggle("crowded", wires.size > CROWDED_LINKS);
-  element.replaceChildren(
-    ...graph.state_names.map((name, state) =>
-      svg("path", { class: `wire ${name}`, d: outline(all.filter((wire) => wire.state === state)) })),
-    svg("path", { class: "route backup", "stroke-width": 3, d: route?.backup ? outline(along(route.backup)) : "" }),
-    ...[...weights].map(([wire, weight]) =>
-      svg("path", { class: "route", d: wire.d, "stroke-width": 1.5 + 5 * weight, opacity: 0.45 + 0.55 * weight })),
-    ...(wires.size <= LABELLED_LINKS ? all : [...weights.keys()])
-      .filter((wire) => graph.state_names[wire.state] === "up")
-      .map(({ middle: [x, y], delay }) => svg("text", { class: "faint", x, y: y + 3 }, String(Number(delay.toPrecision(2))))),
-    ...graph.nodes.map((name, node) => {
-      const tone = graph.drained_nodes.includes(node) ? "drained" : used.has(name) ? "primary" : "";
-      const [cx, cy] = at[node];
-      const r = isSmall || named.has(name) ? 6 : 3;
-      return svg("circle", { class: `${tone} ${ends.includes(name) ? "end" : ""}`, cx, cy, r }, svg("title", {}, name));
-    }),
-    ...graph.nodes
-      .filter((name) => isSmall || named.has(name))
-      .map((name) => svg("text", { x: at[index.get(name)][0], y: at[index.get(name)][1] - 12 }, name)),
-  );
+function draw(scene) {
+  const size = byId("map").getBoundingClientRect();
+  const names = [...new Set(scene.arcs.flatMap(({ src, dst }) => [src, dst]))];
+  const room = Math.min(size.width / 4, 14 + Math.max(...names.map((name) => widthOf(shortened(name)))));
+  const pairs = scene.arcs.map(({ src, dst }) => [names.indexOf(src), names.indexOf(dst)]);
+  const { points, isRing } = layOut(names.length, pairs, size, room);
+  const at = new Map(names.map((name, node) => [name, points[node]]));
+  const wires = wiresOf(scene.arcs, at);
+  const { shapes, used } = drawWires(wires, scene);
+
+  const [all, isCrowded] = [[...wires.values()], wires.size > CROWDED_LINKS];
+  const faulty = all.filter(isFaulty);
+  const salient = [...new Set([...used.keys(), ...faulty.slice(0, MOST_TROUBLES_DRAWN)])];
+  const onRoute = new Set(scene.paths.flatMap(({ path }) => path));
+  const named = new Set([...onRoute, ...(scene.other?.path ?? []), ...salient.flatMap(({ worst }) => [worst.src, worst.dst])]);
+  const labels = new Labels(size, points, (isCrowded ? salient : all).flatMap(pointsOn));
+  const nameLabel = (name) => {
+    const attributes = { class: `name ${named.has(name) ? "" : "faint"}` };
+    return isRing ? labels.outwards(at.get(name), shortened(name), attributes) : labels.near([at.get(name)], shortened(name), attributes);
+  };
+  const caption = (wire) => {
+    const text = captionOf(wire, used.get(wire), scene.hasFigures);
+    const tone = isFaulty(wire) ? wire.worst.state : used.has(wire) ? "primary" : "faint";
+    return text && labels.near([0.5, 0.4, 0.6].map(wire.point), text, { class: `caption ${tone}` }, 3);
+  };
+  const circle = (name) => {
+    const tone = scene.drained.includes(name) ? "drained" : onRoute.has(name) ? "primary" : "";
+    const [cx, cy] = at.get(name);
+    return svg("circle", { class: tone, cx, cy, r: named.has(name) ? 6 : 4 }, svg("title", {}, name));
+  };
+
+  byId("map").classList.toggle("crowded", isCrowded);
+  show("map", shapes, names.map(circle),
+    [...named].filter((name) => at.has(name)).map(nameLabel),
+    salient.map(caption),
+    names.filter((name) => !named.has(name)).map(nameLabel),
+    wires.size <= LABELLED_LINKS && all.filter((wire) => !salient.includes(wire)).map(caption));
+  const states = new Set(all.map(({ worst }) => worst.state));
+  show("legend",
+    key("primary", "route"),
+    key("primary dotted", scene.otherIs),
+    all.some(({ worst }) => worst.last_resort) && key("dashed", "last resort"),
+    [...states].filter((state) => state !== "up").map((state) => key(`${state} dashed`, words(state))));
+}
+
+// `graph` is missing if the network is too large to draw whole.
+export function showMap(graph, story, then, status) {
+  const whole = graph?.nodes && graph;
+  draw(then ? past(whole, then) : present(whole, story, status));
+  show("map-title", then ? `Network at ${moment(then.time)}` : status.current ? "Network" : "Network, as last known");
+  show("map-note", !whole && `Of ${count(status.nodes)} nodes, only the selected flow and the links in trouble are drawn.`);
 }

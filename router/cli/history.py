@@ -1,0 +1,98 @@
+"""`router history`."""
+
+import json
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from math import isfinite
+from time import time
+from typing import Any
+
+from router.cli.ask import get
+from router.cli.display import figure, moment, print_line
+from router.errors import InputError
+from router.protocol.names import path_text
+from router.service.history.times import window
+
+SHOWN_BY_DEFAULT, PAGE = 50, 5000
+DECORATION = re.compile(r"\s*(?:<?->|→|↔|\[|\])\s*")
+
+Json = dict[str, Any]
+
+
+def history(options: Namespace) -> None:
+    query = _query(options)
+    if options.json:
+        for event in _events(options, query):
+            print(json.dumps(event))
+        return
+    limit = SHOWN_BY_DEFAULT if options.limit is None else options.limit
+    is_detailed = options.flow or options.incident
+    reply = get(options, "history" if is_detailed else "incidents", **query, limit=limit)
+    entries = reply["events" if is_detailed else "incidents"]
+    if reply["more"]:
+        print(f"These are the latest {len(entries):,}; see --limit, --since and --until.")
+    elif not entries:
+        print("Nothing was recorded that matches.")
+    for each in entries:
+        if is_detailed:
+            print_line(f"{moment(each['time'])}  {_event_text(each)}")
+        else:
+            _print_incident(each)
+
+
+def _query(options: Namespace) -> Json:
+    """Times are read here, where the user's time zone is known."""
+    query: Json = {"flow": options.flow, "incident": options.incident}
+    ends = window(options.since, options.until, time())
+    for name, end in zip(("since", "until"), ends, strict=True):
+        query[name] = f"@{end!r}" if isfinite(end) else None
+    match [part for word in options.link or () for part in DECORATION.split(word) if part]:
+        case []:
+            pass
+        case [link]:
+            query |= {"link": link}
+        case [src, dst, *link] if len(link) < 2:
+            query |= {"src": src, "dst": dst, "link": "".join(link)}
+        case _:
+            raise InputError("--link takes a link's id, or its two ends and perhaps its id")
+    return {name: value for name, value in query.items() if value}
+
+
+def _events(options: Namespace, query: Json) -> Iterator[Json]:
+    if options.limit is not None:
+        yield from get(options, "history", **query, limit=options.limit)["events"]
+        return
+    reply = {"more": True, "after": "start"}
+    while reply["more"]:
+        reply = page = get(options, "history", **query, limit=PAGE, after=reply["after"])
+        yield from page["events"]
+
+
+def _print_incident(incident: Json) -> None:
+    start = f"{moment(incident['time'])}  "
+    print_line(f"{start}{incident['text']}{'; ' * bool(incident['outcome'])}{incident['outcome']}")
+    for move in incident["moves"]:
+        print_line(f"{'':{len(start)}}  {_move_text(move)}")
+    if incident["flows"] > len(incident["moves"]):
+        print(f"{'':{len(start)}}  for all: router history --incident {incident['id']}")
+
+
+def _event_text(event: Json) -> str:
+    if event["kind"] != "route":
+        return str(event["text"])
+    return f"{_move_text(event)}, because {event['cause']}"
+
+
+def _move_text(move: Json) -> str:
+    before, after = (
+        _path_text(move[side], move["figures"].get(f"{side}_ms")) for side in ("before", "after")
+    )
+    return f"{move['flow']}: {after}" + (f", was {before}" if move["before"] else "")
+
+
+def _path_text(way: Json | None, cost_ms: float | None) -> str:
+    if way is None:
+        return "no route"
+    cost = "" if cost_ms is None else f" ({figure(cost_ms)} ms)"
+    return path_text(way["path"], way["links"]) + cost

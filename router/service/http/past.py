@@ -1,0 +1,120 @@
+"""The JSON behind `router history` and the page's timeline."""
+
+from collections.abc import Iterator
+from itertools import groupby, islice
+from operator import itemgetter
+from time import time
+
+from msgspec.structs import asdict
+
+from router.errors import InputError, unknown
+from router.protocol.routes import RouteChange
+from router.service.history.events import Filter, Incident, LinkChange, LinkFilter
+from router.service.history.search import Found, Place, Search, searching
+from router.service.history.times import window
+from router.service.http.query import Query, limit_of, no_such_flow, whole_number
+from router.service.status import Status
+
+MOST_IN_A_REPLY = 100_000
+MOVES_WITH_AN_INCIDENT = 3
+CATCH_UP_SECONDS = 1.0
+
+
+def history(daemon: Status, query: Query) -> object:
+    """The latest events, oldest first. With `after`, a page of those that follow it."""
+    wanted, limit = _filter(daemon, query), _limit(query)
+    daemon.history.catch_up(CATCH_UP_SECONDS)
+    with searching(daemon.history.file) as search:
+        _check_names(daemon, search, wanted)
+        if "after" in query:
+            found, has_more = _page(search.forwards(wanted, _place(query["after"])), limit)
+        else:
+            newest = list(islice(search.backwards(wanted), limit + 1))
+            found, has_more = newest[:limit][::-1], len(newest) > limit
+    after = "{!r},{}".format(*found[-1].place) if found else None
+    return {"events": list(map(_spelt_out, found)), "more": has_more, "after": after}
+
+
+def incidents(daemon: Status, query: Query) -> object:
+    """The latest incidents, oldest first, each with the first few of its moves."""
+    wanted, limit = _filter(daemon, query), _limit(query)
+    daemon.history.catch_up(CATCH_UP_SECONDS)
+    with searching(daemon.history.file) as search:
+        _check_names(daemon, search, wanted)
+        is_notable = query.get("notable") == "true"
+        newest = list(islice(search.incidents(wanted, only_notable=is_notable), limit + 1))
+        listed = [_summed_up(each, search.moves_in(each, wanted)) for each in newest[:limit]]
+        oldest = search.oldest_time()
+    listed.sort(key=itemgetter("time", "id"))
+    return {"incidents": listed, "more": len(newest) > limit, "oldest": oldest}
+
+
+def _summed_up(incident: Incident, moves: Iterator[Found]) -> dict[str, object]:
+    first = list(map(_spelt_out, islice(moves, MOVES_WITH_AN_INCIDENT)))
+    return asdict(incident) | {"outcome": incident.outcome, "moves": first}
+
+
+def _spelt_out(found: Found) -> dict[str, object]:
+    event = found.event
+    if isinstance(event, RouteChange):
+        words = {"kind": "route", "cause": event.cause}
+    else:
+        words = {"kind": "link", "text": event.text} if isinstance(event, LinkChange) else {}
+    return asdict(event) | words | {"incident": found.incident}
+
+
+def _page(events: Iterator[Found], limit: int) -> tuple[list[Found], bool]:
+    """It ends with a batch, as that is where the next can start, so it may run over."""
+    page: list[Found] = []
+    for _, batch in groupby(events, lambda found: found.place):
+        if page and len(page) >= limit:
+            return page, True
+        page += batch
+    return page, False
+
+
+def _limit(query: Query) -> int:
+    if (limit := limit_of(query)) > MOST_IN_A_REPLY:
+        raise InputError(
+            f"the limit can be up to {MOST_IN_A_REPLY:,}; without one, --json gives all"
+        )
+    return limit
+
+
+def _place(text: str) -> Place:
+    try:
+        at, batch = text.split(",") if text != "start" else Place()
+        return Place(float(at), int(batch))
+    except ValueError:
+        raise InputError("after must be `start`, or the `after` of an earlier reply") from None
+
+
+def _filter(daemon: Status, query: Query) -> Filter:
+    network = daemon.whole_network
+    src, dst = (network.node(name := query.get(end, "")) or name for end in ("src", "dst"))
+    if bool(src) != bool(dst):
+        raise InputError("a link is named by both src and dst, or by its id")
+    link = LinkFilter((src, dst) if src else None, query.get("link"))
+    return Filter(
+        *window(query.get("since"), query.get("until"), time()),
+        flow=query.get("flow"),
+        link=link if any(link) else None,
+        incident=whole_number(query, "incident") or None,
+        type="route" if query.get("routes") == "true" else None,
+    )
+
+
+def _check_names(daemon: Status, search: Search, wanted: Filter) -> None:
+    """A name that the network lacks is a mistake, unless the history remembers it."""
+    arcs, flow, link = daemon.engine.arcs, wanted.flow, wanted.link
+    if flow and flow not in arcs.flow_index and not any(search.backwards(Filter(flow=flow))):
+        raise no_such_flow(daemon, flow)
+    if not link or any(map(link.matches, arcs.keys)) or any(search.backwards(Filter(link=link))):
+        return
+    for name in link.ends or ():
+        if name not in arcs.node_index:
+            raise InputError(unknown("node", name, arcs.node_index))
+    if link.ends:
+        raise InputError("the network has no such link")
+    problem = unknown("link id", link.id or "", {key.id for key in arcs.keys if key.id})
+    raise InputError(f"{problem}; a link can also be named by its two ends")

@@ -1,0 +1,149 @@
+"""What is wrong, in words. The page and `router status` show this same list."""
+
+from collections.abc import Iterator
+from math import isnan
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from router.arrays import Bools, Floats, Ints, positions_of
+from router.engine.links.states import IS_ANSWERING
+from router.engine.routes.changes import NO_ROUTE, WAITING
+from router.network.arcs import NO_ARC
+from router.service.history.links import HEALTH_NAMES, UNMEASURED, LinkHealth
+from router.service.status import Status
+from router.service.wording import counted, span_text
+
+GRAVEST_FIRST = ("down", "silent", "lossy", "held_back", "unmeasured")
+PLACES = np.array([[*GRAVEST_FIRST, name].index(name) for name in HEALTH_NAMES])
+"""By code. The states that are no trouble share the last."""
+LATE_AFTER_ROUNDS, LATE_AFTER_SECONDS = 3, 3.0
+FLOWS_NAMED = 3
+
+
+class Trouble(Struct):
+    tone: Literal["bad", "warn"]
+    title: str
+    detail: str = ""
+
+
+class LinkTrouble(Struct):
+    src: str
+    dst: str
+    link: str | None
+    both_ways: bool
+    state: str
+    loss: float | None
+    since: float | None
+
+
+class LinksInTrouble(NamedTuple):
+    """The gravest first, and then the longest. Two directions in one state are one entry."""
+
+    arcs: Ints
+    both_ways: Bools
+    """For every arc, as are the rest."""
+    codes: Ints
+    since: Floats
+    loss: Floats
+
+    def counts(self) -> dict[str, int]:
+        counts = np.bincount(self.codes[self.arcs], minlength=len(HEALTH_NAMES))
+        return {name: int(counts[HEALTH_NAMES.index(name)]) for name in GRAVEST_FIRST}
+
+
+def link_health(daemon: Status) -> LinkHealth:
+    """As of the snapshot that is shown, which the history may be a moment ahead of or behind."""
+    engine = daemon.engine
+    health = (daemon.history.health or LinkHealth.of(engine.arcs, {})).after(engine)
+    is_unmeasured = engine.prices.states == UNMEASURED
+    codes = np.where(is_unmeasured, UNMEASURED, health.codes)
+    return LinkHealth(engine.arcs, codes, np.where(is_unmeasured, np.nan, health.since))
+
+
+def links_in_trouble(daemon: Status) -> LinksInTrouble:
+    arcs, codes, since = link_health(daemon)
+    conditions = daemon.engine.prices.estimates.conditions
+    loss = np.where(IS_ANSWERING[conditions["state"]], conditions["loss"], np.nan)
+    is_paired = (arcs.twins != NO_ARC) & (codes == codes[arcs.twins])
+    loss = np.where(is_paired, np.fmax(loss, loss[arcs.twins]), loss)
+    is_repeat = is_paired & (arcs.twins < np.arange(len(arcs)))
+    listed = positions_of((PLACES[codes] < len(GRAVEST_FIRST)) & ~is_repeat)
+    listed = listed[np.lexsort((since[listed], PLACES[codes[listed]]))]
+    return LinksInTrouble(listed, is_paired, codes, since, loss)
+
+
+def link_troubles(daemon: Status, links: LinksInTrouble, limit: int) -> list[LinkTrouble]:
+    def known(figure: float) -> float | None:
+        return None if isnan(figure) else round(float(figure), 4)
+
+    def entry(arc: int) -> LinkTrouble:
+        src, dst, link_id = daemon.engine.arcs.keys[arc]
+        both_ways, state = bool(links.both_ways[arc]), HEALTH_NAMES[links.codes[arc]]
+        loss, since = known(links.loss[arc]), known(links.since[arc])
+        return LinkTrouble(src, dst, link_id, both_ways, state, loss, since)
+
+    return list(map(entry, links.arcs[:limit].tolist()))
+
+
+def is_stalled(daemon: Status, now: float) -> bool:
+    patience = LATE_AFTER_ROUNDS * daemon.engine.network.interval + LATE_AFTER_SECONDS
+    return now - (daemon.last_round_at or now) > patience
+
+
+def troubles(daemon: Status, links: LinksInTrouble, now: float) -> list[Trouble]:
+    """The gravest first."""
+    found = [*_of_service(daemon, now), *_of_flows(daemon), *_of_links(links), *_of_upkeep(daemon)]
+    return sorted(found, key=lambda each: each.tone != "bad")
+
+
+def _of_service(daemon: Status, now: float) -> Iterator[Trouble]:
+    engine = daemon.engine
+    if not daemon.is_connected:
+        yield Trouble("bad", "No broker", "no measurement comes in, and no route goes out")
+    if is_stalled(daemon, now):
+        lasted = span_text(now - (daemon.last_round_at or now))
+        yield Trouble("bad", "Rounds have stopped", f"the last closed {lasted} ago")
+    if engine.is_blind and engine.as_of is not None:
+        yield Trouble("bad", "Blind", "the probes are not getting through, so routes are held")
+
+
+def _of_flows(daemon: Status) -> Iterator[Trouble]:
+    engine = daemon.engine
+    entries = engine.published.entries
+    kinds: list[tuple[Literal["bad", "warn"], str, Bools]] = [
+        ("bad", "without a route", entries["state"] == NO_ROUTE),
+        ("warn", "on a last resort", entries["last_resort"]),
+        ("warn", "on a silent link", entries["unconfirmed"]),
+        ("warn", "waiting for measurements", entries["state"] == WAITING),
+    ]
+    for tone, plight, marks in kinds:
+        if len(flows := positions_of(marks)):
+            names = ", ".join(engine.arcs.flow_names[flow] for flow in flows[:FLOWS_NAMED])
+            rest = f" and {len(flows) - FLOWS_NAMED:,} more" * (len(flows) > FLOWS_NAMED)
+            yield Trouble(tone, f"{counted(len(flows), 'flow')} {plight}", names + rest)
+    if count := engine.flows_over_bound:
+        yield Trouble("warn", f"{counted(count, 'flow')} with regret above its bound")
+
+
+def _of_links(links: LinksInTrouble) -> Iterator[Trouble]:
+    """A link that has never been measured is listed, but is no fault until a flow waits for it."""
+    counts = {state: n for state, n in links.counts().items() if n and state != "unmeasured"}
+    if counts:
+        parts = (f"{counted(n, 'link')} {state.replace('_', ' ')}" for state, n in counts.items())
+        yield Trouble("warn", ", ".join(parts))
+
+
+def _of_upkeep(daemon: Status) -> Iterator[Trouble]:
+    if ailing := [each for each in daemon.agents() if each.state != "ok" or each.problems]:
+        verb = "needs" if len(ailing) == 1 else "need"
+        yield Trouble("warn", f"{counted(len(ailing), 'agent')} {verb} attention")
+    if daemon.refused_reload:
+        yield Trouble("warn", "Reload refused", f"the old network runs on: {daemon.refused_reload}")
+    for problem in daemon.broker_problems:
+        yield Trouble("warn", "Broker problem", problem)
+    if not daemon.storage.is_saving:
+        yield Trouble("warn", "Cannot save state", "a restart would lose what was learned lately")
+    if not daemon.history.is_saving:
+        yield Trouble("warn", "Cannot save the history", "new events wait in memory")

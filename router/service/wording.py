@@ -1,0 +1,29 @@
+"""Counts, links and lengths of time, as people read them."""
+
+from router.protocol.names import LinkKey
+
+UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def link_text(link: LinkKey, both_ways: bool) -> str:
+    return str(link).replace(" → ", " ↔ ", both_ways)
+
+
+def span_text(seconds: float) -> str:
+    """In the two largest units.
+
+    >>> [span_text(each) for each in (0.25, 42, 3725, 86_400)]
+    ['0.2 s', '42 s', '1 h 2 min', '1 d']
+    """
+    if seconds < 10:
+        return f"{round(seconds, 1):g} s"
+    left, parts = round(seconds), list[str]()
+    for unit, size in UNITS:
+        amount, left = divmod(left, size)
+        if amount or parts:
+            parts.append(f"{amount} {unit}" if amount else "")
+    return " ".join(parts[:2]).strip()
