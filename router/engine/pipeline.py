@@ -120,6 +120,7 @@ class Pipeline:
             moves=self.table.log.past(),
             learners=self.chooser.learner_names,
             guarded=self.chooser.guarded(),
+            learner_faults=self.chooser.learner_faults(),
             credits=self.chooser.credits(),
             accounts=accounts,
             bounds_ms=self.chooser.bounds() + accounts["excused_ms"],

@@ -19,10 +19,10 @@ from router.engine.links.bills import Bill
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import IS_ANSWERING, Rank
 from router.engine.routes.finder import PathFinder, Paths
-from router.engine.routes.flow_learner import Weights
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
-from router.flow.search import END, rows_of
+from router.flow.mixtures import SHARE, Shares
+from router.flow.search import END
 from router.ranges import COUNT
 
 DELAY, COST, TAUGHT, DOUBT = range(4)
@@ -57,7 +57,7 @@ class Played(NamedTuple):
     """What every flow chose before a round's delays were known."""
 
     rows: Ints
-    weights: dict[int, Weights]
+    weights: Shares
     """For the flows with a learner."""
     pinned: frozenset[int]
     access: Access
@@ -148,18 +148,17 @@ class Ledger:
         needs_checking = played.access != terms.access or terms.access.has_fallbacks
         if needs_checking:
             scored &= finder.ranks_of(finder.everyone, played.rows, terms.access) == best_ranks
-        if flows := [flow for flow, weights in played.weights.items() if weights]:
-            counts = [len(played.weights[flow]) for flow in flows]
-            owners, firsts = np.repeat(flows, counts), np.cumsum(counts) - counts
-            rows = rows_of([path for weights in played.weights.values() for path in weights])
-            shares = np.array([w for weights in played.weights.values() for w in weights.values()])
-            parts = _sums(rows, finder.class_of[owners], *figures) * shares[:, None]
-            mean, parts[:, DOUBT] = drawn.copy(), 0.0  # Only `calm` lets doubts hold it back.
-            mean[flows] = np.add.reduceat(parts, firsts)
+        if len(flows := played.weights.flows):
+            mixtures = played.weights.mixtures
+            owners, rows, parts = in_play = mixtures.take(mixtures.parts[:, SHARE].nonzero()[0])
+            sums = _sums(rows, finder.class_of[owners], *figures) * parts[:, SHARE, None]
+            mean = drawn.copy()
+            for column in (DELAY, COST, TAUGHT):
+                mean[flows, column] = in_play.totals(flows, sums[:, column])
+            mean[flows, DOUBT] = 0.0  # Only `calm` lets doubts hold it back.
             if needs_checking:
-                scored[
-                    owners[finder.ranks_of(owners, rows, terms.access) != best_ranks[owners]]
-                ] = False
+                is_off = finder.ranks_of(owners, rows, terms.access) != best_ranks[owners]
+                scored[owners[is_off]] = False
         if played.pinned:
             scored[list(played.pinned)] = False
         return drawn, mean, scored

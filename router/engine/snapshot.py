@@ -12,9 +12,9 @@ from router.engine.links.states import STATE_NAMES
 from router.engine.regret import Played
 from router.engine.routes.changes import OK, STATES, Published
 from router.engine.routes.finder import PathFinder
-from router.engine.routes.flow_learner import Weights
 from router.engine.routes.moves import PastMoves
 from router.engine.routes.table import delays_along
+from router.flow.mixtures import Weights
 from router.flow.search import END
 from router.network import Network
 from router.network.arcs import Arcs
@@ -39,6 +39,8 @@ class Snapshot:
     moves: PastMoves
     learners: tuple[str, ...]
     guarded: frozenset[int]
+    learner_faults: int
+    """Errors that cost a flow its learning, since the network was last loaded."""
     credits: Floats
     """Earned towards a reroute, and in a second row towards a change of exit."""
     accounts: Records

@@ -30,7 +30,9 @@ def compile_for_auto() -> None:
 def compile_the_rest() -> None:
     """Learners with a point of their own, flows with few hops, and paths of a rank above 0."""
     links = (*_SQUARE, Link("d", "e", last_resort=True))
-    flows = [Flow(name, "a", "d", learner=name, max_hops=3) for name in ("ogd", "hedge")]
+    flows = [
+        Flow(name, "a", "d", learner=name, max_hops=3) for name in ("ogd", "ogd-lazy", "hedge")
+    ]
     _played(links, [*flows, Flow("last", "a", "e", max_hops=3)]).explain("last")
 
 

@@ -5,8 +5,8 @@ largest ‖g_t‖, and S_t = g_1 + … + g_t. The point x_t is played before g_t
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from router.flow import LinearSet
 from router.learners.costs import Cost
 
 Domain = TypeVar("Domain", bound=LinearSet, covariant=True)
+Figure = Any
+"""A number, or an array with one for each flow of a `Team`."""
 
 
 @dataclass
@@ -30,21 +32,10 @@ class Memory:
     squared_norms: float = 0.0
     mix_gap: float = 0.0
     """For `Hedge`: Δ, the total by which its costs have been above the mix cost."""
-    relative_step: float = 0.0
-    """For `Settling`: its step times the flow's delay, or 0 before the first."""
-    last_move: Floats | float = 0.0
-    """For `Settling`'s momentum. It is in the set's coordinates, and is dropped with the set."""
 
     @classmethod
     def starting_at(cls, point: Floats) -> "Memory":
         return cls(point, point, np.zeros_like(point))
-
-    def scalars(self) -> dict[str, int | float]:
-        """The fields that mean the same in any set, by name."""
-        return {name: getattr(self, name) for name in SCALARS}
-
-
-SCALARS = tuple(each.name for each in fields(Memory) if each.type in (int, float))
 
 
 class Learner(ABC, Generic[Domain]):

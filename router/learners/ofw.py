@@ -9,11 +9,13 @@ take one Frank-Wolfe step on the sum. This is the form with no horizon, by Weibe
 Regret is at most 2.193 G D t^¾. The proof takes G as known; here it is the largest norm so far.
 """
 
-from math import sqrt
+import numpy as np
 
+from router.arrays import Floats, Ints
 from router.flow import LinearSet
 from router.learners.costs import Cost
-from router.learners.learner import Learner
+from router.learners.learner import Figure, Learner
+from router.learners.team import Team
 
 
 class FrankWolfe(Learner[LinearSet]):
@@ -22,13 +24,34 @@ class FrankWolfe(Learner[LinearSet]):
         memory, t = self.memory, self.memory.rounds
         if memory.largest_norm == 0:
             return
-        rate = self.domain.diameter / (2 * memory.largest_norm) * (3 / t) ** 0.75
-        direction = rate * t * memory.mean_gradient + memory.point - memory.first_point
+        rate = _rate(self.domain.diameter, memory.largest_norm, t)
+        direction = rate * memory.mean_gradient + memory.point - memory.first_point
         vertex = self.domain.linear_step(direction)
-        memory.point = memory.point + min(1, self.step or sqrt(3 / t)) * (vertex - memory.point)
+        memory.point = memory.point + _share(self.step or 0, t) * (vertex - memory.point)
 
     def regret_bound(self) -> float | None:
         if self.step:
             return None
-        memory = self.memory
-        return float(2.193 * memory.largest_norm * self.domain.diameter * memory.rounds**0.75)
+        return float(_bound(self.domain.diameter, self.memory.largest_norm, self.memory.rounds))
+
+
+def learn_together(team: Team, means: Floats, rows: Ints) -> None:
+    """S_t / t is in those rows of `means`, and x_1 is the anchor."""
+    diameters, memory = team.note_gradient(), team.memory
+    norms, t = memory["largest_norm"], memory["rounds"]
+    rates = _rate(diameters, np.where(norms > 0, norms, np.inf), t)
+    team.step_towards_vertex(means, rows, rates, _share(team.steps, t))
+    memory["bound"] = np.where(team.steps > 0, np.nan, _bound(diameters, norms, t))
+
+
+def _rate(diameter: Figure, largest_norm: Figure, t: Figure) -> Figure:
+    """t η_t, which goes with the mean gradient."""
+    return diameter / (2 * largest_norm) * (3 / t) ** 0.75 * t
+
+
+def _share(step: Figure, t: Figure) -> Figure:
+    return np.minimum(1.0, step + (step == 0) * (3 / t) ** 0.5)
+
+
+def _bound(diameter: Figure, largest_norm: Figure, t: Figure) -> Figure:
+    return 2.193 * largest_norm * diameter * t**0.75

@@ -1,15 +1,15 @@
 """One flow's choices as a DAG.
 
 Arcs that form no cycle are used as they are. Otherwise the DAG has a copy of each node for each
-hop count. Its paths are then walks, which may revisit a node; `path_of` erases such loops, and
-that never makes a walk slower.
+hop count. Its paths are then walks, which may revisit a node; such loops are erased before a walk
+is played.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints
+from router.arrays import Bools, Ints
 from router.flow.dag import build_dag, topological_order
 from router.network.arcs import Arcs, Path
 
@@ -34,14 +34,6 @@ class Unrolling(NamedTuple):
         wanted = hops * self.arc_count + np.array(path)
         edges = np.minimum(np.searchsorted(self.keys, wanted), len(self.keys) - 1)
         return edges if (self.keys[edges] == wanted).all() else None
-
-    def point_of(self, weights: dict[Path, float], fallback: Path) -> Floats:
-        """The flow along weighted paths. A path that the DAG lacks gives way to `fallback`."""
-        point = np.zeros(len(self.arcs))
-        for path, weight in weights.items():
-            edges = self.edges_of(path)
-            point[self.edges_of(fallback) if edges is None else edges] += weight
-        return point
 
 
 def unroll(
@@ -80,12 +72,3 @@ def unroll(
     heads = np.where(heads == dst, dst, (hop_of + 1) * nodes + heads)
     keys = hop_of * len(arcs) + copied
     return Unrolling(hop_of * nodes + tails, heads, src, dst, copied, keys, len(arcs), True)
-
-
-def path_of(walk: list[int], arcs: Arcs) -> Path:
-    """The walk with its loops erased."""
-    leaves_by = {arcs.keys[arc].src: arc for arc in walk}  # The last exit from each node.
-    path = [leaves_by[arcs.keys[walk[0]].src]]
-    while (node := arcs.keys[path[-1]].dst) in leaves_by:
-        path.append(leaves_by[node])
-    return tuple(path)

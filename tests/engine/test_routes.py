@@ -223,5 +223,5 @@ def test_too_many_unrolled_edges_are_refused_at_once():
                 flows,
                 True,
             ),
-            "ogd",
+            "hedge",
         )

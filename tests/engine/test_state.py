@@ -144,7 +144,7 @@ def test_a_new_network_keeps_the_open_round_and_a_bad_one_changes_nothing():
     router.observe("a", "z", 10)
     names = list("abcdefghijklmnopqrstuvwxyz")
     nodes = {name: {"address": f"192.0.2.{k + 1}"} for k, name in enumerate(names)}
-    flows = [{"src": "*", "dst": "*", "name": str(k), "mode": "split"} for k in range(20)]
+    flows = [{"src": "*", "dst": "*", "name": str(k), "learner": "hedge"} for k in range(20)]
     with pytest.raises(InputError, match="unrolled edges"):
         router.apply(build_network({"nodes": nodes, "links": "all", "flows": flows}))
     router.apply(network("ab az:x"))

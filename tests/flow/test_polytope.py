@@ -3,9 +3,9 @@ from fractions import Fraction
 import numpy as np
 import osqp
 import pytest
-from scipy import sparse, stats
+from scipy import sparse
 
-from router.flow import FlowPolytope, Simplex, redraw
+from router.flow import FlowPolytope, Simplex
 from router.flow.dag import build_dag
 from router.flow.projection import project
 from tests.dags import all_paths, conservation, grid, layered, tangled
@@ -124,27 +124,6 @@ def test_gradient_norm_bounds_every_difference_between_paths(dag):
     apart = polytope.linear_step(-costs) - polytope.linear_step(costs)
     assert costs @ apart <= polytope.gradient_norm(costs) * np.linalg.norm(apart) + 1e-9
     assert np.linalg.norm(apart) <= polytope.diameter
-
-
-def test_coupled_draws_have_the_point_as_marginals_and_move_as_little_as_it_does():
-    rng, polytope = np.random.default_rng(7), FlowPolytope(*grid(3))
-    first, last = (polytope.softmin(rng.normal(size=polytope.size))[0] for _ in range(2))
-    mixes, paths = [], []
-    for share in np.linspace(0, 1, 12):
-        parts = polytope.decompose(first + share * (last - first), prefer=paths)
-        paths = [path for path, _ in parts]
-        mixes.append({tuple(path): weight for path, weight in parts})
-    draws, counts, moves = 4000, np.zeros(polytope.size, int), 0
-    for _ in range(draws):
-        drawn, before = None, {}
-        for mix in mixes:
-            previous, drawn, before = drawn, redraw(drawn, before, mix, rng), mix
-            moves += previous not in (None, drawn)
-        counts[list(drawn)] += 1
-    assert (
-        min(stats.binomtest(k, draws, p).pvalue for k, p in zip(counts, last, strict=True)) > 1e-3
-    )
-    assert moves / draws < np.abs(last - first).sum() / 2
 
 
 def test_the_simplex_is_the_polytope_of_parallel_edges():

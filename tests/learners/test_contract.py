@@ -8,9 +8,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from router.engine.routes.moves import RECENT_MOVES
 from router.flow import FlowPolytope, Simplex
 from router.learners import LEARNERS, Memory
-from router.learners.auto.settle import Settling
 from router.learners.costs import Delay
 from router.learners.papers.costs import Congestion
 from router.network.model import LEARNER_NAMES
@@ -19,7 +19,7 @@ from tests.networks import Driven, assert_valid, keys_of, pings
 
 DAG = grid(4)
 MESH = "ab ac bc cb bz cz az:x az:y"
-each_learner = pytest.mark.parametrize("make", [*LEARNERS.values(), Settling])
+each_learner = pytest.mark.parametrize("make", LEARNERS.values())
 each_name = pytest.mark.parametrize("name", LEARNER_NAMES)
 
 
@@ -106,6 +106,9 @@ def test_memory_does_not_grow(name):
     driven, delays, held_bytes = Driven(MESH, name), noisy(400, 8).tolist(), []
     driven.round(*delays[0], times=3)
     tracemalloc.start()
+    for link in "xy" * RECENT_MOVES:  # A calm learner would take long to fill that list.
+        driven.router.pin("f", ["a", "z"], [link])
+    driven.router.unpin("f")
     for _ in range(3):
         for t, row in enumerate(delays):
             driven.round(*row[:-1], pings(row[-1], lost=4 * (t % 50 == 0), probe=str(t % 3)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from router.arrays import Bools, Ints, Records, positions_of
 from router.columns import Columns, code_of
-from router.engine.routes.flow_learner import Weights
+from router.flow.mixtures import Weights
 from router.flow.search import END
 from router.network.arcs import NO_ARC, Arcs, names_along
 from router.protocol.control import Order

@@ -18,10 +18,10 @@ from router.engine.regret import Played, Score
 from router.engine.routes.calm_paths import CalmPaths, Held
 from router.engine.routes.causes import Causes, CauseWriter
 from router.engine.routes.finder import Found, PathFinder
-from router.engine.routes.flow_learner import Weights
 from router.engine.routes.learners import Learners
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
+from router.flow.mixtures import Weights
 from router.flow.search import END, overwrite, rows_of
 from router.protocol.routes import Reason
 
@@ -65,35 +65,38 @@ class Chooser:
 
     def in_play(self, access: Access) -> Played:
         """What the flows are using now, with their learners' exact weights."""
-        rows, learners = self._calm.rows(), self._learners.by_flow
-        if learners:
-            drawn = rows_of([learner.drawn for learner in learners.values()])
-            rows, _ = overwrite(rows, np.array(list(learners)), drawn)
-        weights = {flow: learner.weights for flow, learner in learners.items()}
-        return Played(rows, weights, self._pinned, access)
+        rows, learners = self._calm.rows(), self._learners
+        if len(learners.flows):
+            rows, _ = overwrite(rows, learners.flows, learners.drawn(learners.flows))
+        return Played(rows, learners.shares(), self._pinned, access)
 
     def calm_rows(self) -> Ints:
         return self._calm.rows()
 
     def weights_of(self, flow: int) -> dict[int, Weights]:
         """The flow with its exact weights, if it is following a learner."""
-        learner = self._learners.by_flow.get(flow)
-        return {flow: learner.weights} if learner and flow not in self._pinned else {}
+        follows = len(self._learners.among(np.array([flow]))) and flow not in self._pinned
+        return {flow: self._learners.weights_of(flow)} if follows else {}
 
     def mark_users(self, arcs: Bools, flows: Bools) -> None:
         """Mark the flows that use any of these arcs, or would if their pin ended."""
         self._calm.mark_users(arcs, flows)
-        flows[self._learners.using(set(positions_of(arcs).tolist()))] = True
+        flows[self._learners.using(arcs)] = True
 
     def plain_rows(self, flows: Ints, prices: Prices) -> Ints:
         """These flows' calm paths, but empty rows for those with a pin or a learner."""
         rows = self._calm.rows(flows)
-        if special := [*self._pinned, *prices.restrictions.pins, *self._learners.by_flow]:
+        if special := [*self._pinned, *prices.restrictions.pins]:
             rows[np.isin(flows, special)] = END
+        if len(self._learners.flows):
+            rows[np.isin(flows, self._learners.flows)] = END
         return rows
 
     def bounds(self) -> Floats:
         return self._learners.bounds()
+
+    def learner_faults(self) -> int:
+        return self._learners.faults.count
 
     def credits(self) -> Floats:
         return self._calm.credits()
@@ -126,17 +129,18 @@ class Chooser:
         is_round: bool,
     ) -> Choices:
         rows, weights = calm.rows, {}
-        learners, pins = self._learners.by_flow, prices.restrictions.pins
-        if special := learners.keys() | pins.keys() | self._pinned:
+        learners, pins = self._learners, prices.restrictions.pins
+        if len(own := learners.among(flows)):
+            rows, _ = overwrite(rows.copy(), flows.searchsorted(own), learners.drawn(own))
+            weights = learners.announced(own)
+        if special := pins.keys() | self._pinned:
             asked = sorted(special.intersection(flows.tolist()))
             at = dict(zip(asked, np.searchsorted(flows, asked).tolist(), strict=True))
-            paths = {flow: learners[flow].drawn for flow in asked if flow in learners}
-            pinned = self._follow_pins(at, calm, found, prices, writer)
-            paths.update((flow, pins[flow]) for flow in pinned)
-            positions = np.array([at[flow] for flow in paths], np.int64)
-            rows, _ = overwrite(rows.copy(), positions, rows_of(list(paths.values())))
-            spread = (flow for flow in paths.keys() - pinned if len(learners[flow].announced) > 1)
-            weights = {flow: learners[flow].announced for flow in spread}
+            pinned = list(self._follow_pins(at, calm, found, prices, writer))
+            positions = np.array([at[flow] for flow in pinned], np.int64)
+            rows, _ = overwrite(rows.copy(), positions, rows_of([pins[flow] for flow in pinned]))
+            for flow in pinned:
+                weights.pop(flow, None)
         return Choices(flows, rows, weights, writer.causes, found, is_round)
 
     def _follow_pins(
@@ -144,8 +148,6 @@ class Chooser:
     ) -> set[int]:
         """Returns which of the flows in `at` are on their pinned paths."""
         pins, orders = prices.restrictions.pins, prices.restrictions.flow_orders
-        if not (pins or self._pinned):
-            return set()
         flows = np.array(sorted(pins.keys() & at.keys()), np.int64)
         positions = np.array([at[flow] for flow in flows.tolist()], np.int64)
         rows = rows_of([pins[flow] for flow in flows.tolist()])

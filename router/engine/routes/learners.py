@@ -1,52 +1,82 @@
 """The flows that have a learner of their own: split ones, guarded ones, and those that name one."""
 
-from hashlib import sha256
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, positions_of
-from router.columns import GONE
 from router.engine.links.bills import Bill
 from router.engine.links.prices import Prices
 from router.engine.links.states import LinkState
 from router.engine.regret import Score
+from router.engine.routes import saved_learners
 from router.engine.routes.calm_paths import Held
 from router.engine.routes.causes import CauseWriter
+from router.engine.routes.faults import Faults
 from router.engine.routes.finder import Found, PathFinder
-from router.engine.routes.flow_learner import FlowLearner, Lesson, Room, SavedLearner, Weights
+from router.engine.routes.goals import Goals
+from router.engine.routes.teacher import Lesson, Teacher
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
 from router.errors import InputError, unknown
-from router.flow.search import END, path_in, rows_of
+from router.flow.mixtures import (
+    ANCHOR,
+    ANNOUNCED,
+    DRAWN,
+    NO_MIXTURES,
+    SHARE,
+    WEIGHT,
+    Mixtures,
+    Shares,
+    Weights,
+)
+from router.flow.ranked import BARRED
+from router.flow.sampling import DUST, redraw
+from router.flow.search import END, path_in, widened
 from router.learners.auto.guard import Guard, watch
-from router.network.arcs import Path
+from router.network.budget import check_unrolled_edges
 from router.network.model import LEARNER_NAMES
 from router.protocol.routes import Reason
 
-MAX_UNROLLED_EDGES = 20_000_000
-MAX_GUARDED_EDGES = 2_000_000
-USUAL_LAYERS = 3
+WEIGHT_ROUNDS_THAT_MATTER = 0.01
+"""Weights are announced once the share that has moved, times the rounds since they last were,
+reaches this: 1% at once, 0.1% after ten rounds. So they are neither chatty nor left stale."""
+LEAST_SHIFT = 1e-4
+
+
+class Room(NamedTuple):
+    """For each of some flows. It may take the walks of its calm path's rank."""
+
+    flows: Ints
+    fallbacks: Ints
+    """The calm paths."""
+    ranks: Ints
+    is_shaky: Bools
+    """Links that are held back are no place to experiment, so these keep to their fallbacks."""
 
 
 class Learners:
     def __init__(self, finder: PathFinder, default: str, seed: int, stopwatch: Stopwatch) -> None:
         if default not in LEARNER_NAMES:
             raise InputError(unknown("learner", default, LEARNER_NAMES))
-        self._finder, self._seed, self._stopwatch = finder, seed, stopwatch
-        self._flows = flows = finder.arcs.network.flows
+        check_unrolled_edges(finder.arcs.network, default)
+        flows, self._finder, self._stopwatch = finder.arcs.network.flows, finder, stopwatch
         self.names = tuple(flow.learner or default for flow in flows)
         self._is_auto = np.array([name == "auto" for name in self.names], np.bool_)
+        self._always_learns = ~self._is_auto | np.array(
+            [f.mode == "split" for f in flows], np.bool_
+        )
         self._guards = Guard.rows(len(flows))
         self.is_guarded: Bools = np.zeros(len(flows), np.bool_)
-        own = [k for k, flow in enumerate(flows) if flow.mode == "split" or not self._is_auto[k]]
-        if sum(map(self._unrolled_edges, own)) > MAX_UNROLLED_EDGES:
-            raise InputError(
-                f"{len(own):,} flows that are split or have a learner other than auto, over"
-                f" {len(finder.arcs):,} directed links, pass the limit of {MAX_UNROLLED_EDGES:,}"
-                " unrolled edges; use auto, lower max_hops, or divide the flows among shards"
-            )
-        self.by_flow = {flow: self._new_learner(flow) for flow in own}
+        self.faults = Faults(finder.arcs.flow_names)
+        self._goals = Goals(finder, seed)
+        self._teacher = Teacher(finder, self.names, self._goals, self.faults, stopwatch)
+        self.flows = positions_of(self._always_learns)
+        """Those that have a learner now."""
+        self._goals.enrol(self.flows)
+        self._points = NO_MIXTURES
+        self._announced: dict[int, Weights] = {}
+        """Of the flows that are spread over several paths."""
 
     def after_round(
         self,
@@ -61,138 +91,212 @@ class Learners:
         paid = np.where(self._is_auto, score.paid, np.inf)
         watch(self._guards, score.regrets, paid, score.best)
         released = self._change_guards()
-        if self.by_flow:
-            flows, finder = np.array(list(self.by_flow)), self._finder
-            leaders = finder.search(score.totals, prices.access, flows).best.rows
-            good_paths = found.best.rows[flows], calm.rows[flows], leaders
-            hops = np.max([(rows != END).sum(axis=1) for rows in good_paths], axis=0)
-            means = score.totals / score.rounds if score.rounds else bill.taught
-            fresh = prices.estimates.fresh
-            by_class = zip(bill.taught, bill.latest, means, strict=True)
-            lessons = [Lesson(costs, latest, fresh, mean) for costs, latest, mean in by_class]
-            by_flow = [lessons[kind] for kind in finder.class_of[flows].tolist()]
-            self._step(flows, flows, calm, prices, writer, hops.tolist(), by_flow)
+        if len(flows := self.flows):
+            room, before = _room(flows, flows, calm, prices), self._points
+            points, is_barred = self._keep_to(room, before, prices)
+            leaders = self._finder.search(score.totals, prices.access, flows).best.rows
+            hops = np.max([*map(_hops, (found.best.rows[flows], room.fallbacks, leaders))], axis=0)
+            can_learn = (room.ranks == found.best.ranks[flows]) & (room.ranks < BARRED)
+            lesson, faults = Lesson(prices, bill, score, calm, self._guards), self.faults.count
+            points = self._teacher.teach(flows, points, hops, can_learn & ~room.is_shaky, lesson)
+            if self.faults.count > faults:
+                points, _ = self._keep_to(room, points, prices)
+            self._teacher.memory["rounds_unannounced"][flows] += 1
+            self._play(room, before, is_barred, points, flows, writer)
         # An obstacle that moved the calm path in the same round has the better claim.
         if released := [flow for flow in released if writer.is_by_choice(flow)]:
             writer.because(released, Reason.UNGUARDED)
 
     def repair(self, flows: Ints, calm: Held, prices: Prices, writer: CauseWriter) -> None:
         """Move the weight of these flows, which are sorted, off what they may no longer use."""
-        if self.by_flow and (own := sorted(self.by_flow.keys() & flows.tolist())):
-            at = np.searchsorted(flows, own)
-            self._step(flows[at], at, calm, prices, writer, [0] * len(own), [None] * len(own))
+        if not len(own := self.among(flows)):
+            return
+        before = self._points.of(own)
+        _, is_hit = self._obstacles(
+            _room(own, flows.searchsorted(own), calm, prices), before, prices
+        )
+        if len(own := own[is_hit | (before.totals(own, before.parts[:, DRAWN]) == 0)]):
+            at, before = flows.searchsorted(own), before.of(own)
+            points, is_barred = self._keep_to(room := _room(own, at, calm, prices), before, prices)
+            self._play(room, before, is_barred, points, at, writer)
 
-    def using(self, arcs: set[int]) -> list[int]:
-        return [
-            flow
-            for flow, learner in self.by_flow.items()
-            if not all(map(arcs.isdisjoint, (*learner.weights, *learner.announced)))
-        ]
+    def among(self, flows: Ints) -> Ints:
+        """Those of these flows that have a learner."""
+        if not len(self.flows):
+            return self.flows
+        return flows[self._always_learns[flows] | self.is_guarded[flows]]
+
+    def drawn(self, flows: Ints) -> Ints:
+        """A row for each of these flows, which are sorted."""
+        return self._points.of(flows).drawn(flows)
+
+    def announced(self, flows: Ints) -> dict[int, Weights]:
+        """The weights to publish, for those of these flows that are spread over several paths."""
+        if len(flows) == len(self.flows):
+            return self._announced.copy()
+        return {flow: self._announced[flow] for flow in self._announced.keys() & flows.tolist()}
+
+    def shares(self) -> Shares:
+        return Shares(self.flows, self._points)
+
+    def weights_of(self, flow: int) -> Weights:
+        return self._points.weights(np.array([flow]), SHARE)[0]
+
+    def using(self, arcs: Bools) -> Ints:
+        """A flow may be listed more than once."""
+        owners, rows, _ = self._points
+        return owners[positions_of((arcs[rows] & (rows != END)).any(axis=1))]
 
     def bounds(self) -> Floats:
         """On regret, apart from what the ledger has excused. NaN for a learner that has none."""
         bounds = np.where(self._is_auto, self._guards["allowance"] + self._guards["largest_gap"], 0)
-        for flow, learner in self.by_flow.items():
-            if learner.method != "auto":
-                bound = learner.regret_bound()
-                bounds[flow] += np.nan if bound is None else bound
+        flows, memory = positions_of(self.is_guarded | ~self._is_auto), self._teacher.memory
+        bounds[flows] += memory["added_bound"][flows] + memory["bound"][flows]
         return bounds
 
     def adopt(self, flows: Ints, rows: Ints, weights: dict[int, Weights]) -> None:
-        for flow, row in zip(flows.tolist(), rows, strict=True) if self.by_flow else ():
-            if flow in self.by_flow:
-                path = path_in(row)
-                self.by_flow[flow].adopt(weights.get(flow, {path: 1.0} if path else {}), path)
+        """Carry on from points that were published before."""
+        if not len(own := np.sort(self.among(flows))):
+            return
+        paths = dict(zip(flows.tolist(), map(path_in, rows), strict=True))
+        routed = [flow for flow in own.tolist() if paths[flow]]
+        points = {flow: list(weights.get(flow, {paths[flow]: 1.0}).items()) for flow in routed}
+        given = Mixtures.listing(points, [WEIGHT, SHARE, ANNOUNCED])
+        given.parts[:, DRAWN] = [path == paths[flow] for flow in routed for path, _ in points[flow]]
+        # `auto`'s anchor is its last point. The others' is their first, which they keep.
+        given.parts[:, ANCHOR] = given.parts[:, WEIGHT] * self._is_auto[given.owners]
+        anchors = self._points.of(own[~self._is_auto[own]]).cleared(
+            [WEIGHT, SHARE, ANNOUNCED, DRAWN]
+        )
+        self._hold(own, Mixtures.joined([given, anchors]))
+        self._teacher.displace(own)
+        np.maximum.at(self._teacher.memory["hops"], given.owners, _hops(given.rows))
 
     def save(self) -> SavedPart:
-        learners = {flow: learner.save() for flow, learner in self.by_flow.items()}
+        teacher = self._teacher
+        memory, pasts = teacher.memory.take(self.flows), teacher.pasts()
+        learners = saved_learners.save(self.flows, memory, self._points, pasts, teacher.terms)
         return {"guards": Guard.save(self._guards), "learners": learners}
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         Guard.restore(self._guards, saved["guards"], moved.unchanged_flows)
         self._change_guards()
-        for old_flow, state in msgspec.convert(saved["learners"], dict[int, SavedLearner]).items():
-            flow = moved.flow(old_flow)
-            if (
-                moved.unchanged_flows[old_flow] != GONE
-                and flow in self.by_flow
-                and self.by_flow[flow].method == state.method
-            ):
-                self.by_flow[flow].restore(state, moved, old_flow)
-
-    def _step(
-        self,
-        flows: Ints,
-        at: Ints,
-        calm: Held,
-        prices: Prices,
-        writer: CauseWriter,
-        hops: list[int],
-        lessons: list[Lesson] | list[None],
-    ) -> None:
-        """`at` is where `calm` and `writer` have these flows."""
-        evictions: list[tuple[int, Path, Path]] = []
-        redraws: list[tuple[int, Path, Path]] = []
-        shifts: dict[Reason, list[int]] = {Reason.GUARDED: [], Reason.REBALANCED: []}
-        columns = flows.tolist(), at.tolist(), calm.rows[at], calm.ranks[at].tolist(), hops, lessons
-        for flow, position, row, rank, most_hops, lesson in zip(*columns, strict=True):
-            learner = self.by_flow[flow]
-            drawn, announced = learner.drawn, learner.announced
-            path = path_in(row)
-            is_shaky = rank and LinkState.HELD_BACK.code in prices.states[list(path)]
-            room = Room(prices.access, rank, path if is_shaky else ())
-            if evicted := learner.step(room, path, most_hops, lesson):
-                evictions.append((position, evicted, path))
-            elif drawn and learner.announced != announced:
-                redraws.append((position, drawn, learner.drawn))
-                if self.is_guarded[flow]:
-                    shifts[Reason.GUARDED].append(position)
-                elif max(len(announced), len(learner.announced)) > 1:
-                    shifts[Reason.REBALANCED].append(position)
-            elif not drawn and self.is_guarded[flow] and writer.is_by_choice(position):
-                shifts[Reason.GUARDED].append(position)
-        if redraws:
-            writer.cheaper(*_as_arrays(redraws), np.full(len(redraws), np.nan))
-        if evictions:
-            writer.obstructed(*_as_arrays(evictions))
-        for reason, positions in shifts.items():
-            if positions:
-                writer.because(positions, reason)
+        if not (saved["learners"] and len(self.flows)):
+            return
+        state = saved_learners.SavedLearners(saved["learners"], moved, self._goals)
+        restored, _ = self.faults.apart(np.intersect1d(state.flows, self.flows), state.take)
+        for flows, memory, _ in restored:
+            self._teacher.memory.put(flows, memory)
+        self._hold(self.flows, Mixtures.joined([NO_MIXTURES, *(each.points for each in restored)]))
+        self._teacher.resume(state.pasts(len(self._finder.arcs)))
+        self._teacher.terms = state.terms
 
     def _change_guards(self) -> list[int]:
-        """Hand flows to OGD, or take them back, as room allows. Returns those taken back."""
-        guards, released = self._guards, []
-        if not (changing := positions_of(guards["wanted"] != self.is_guarded).tolist()):
+        """Hand flows to OGD, or take them back. Returns those taken back."""
+        if not len(changing := positions_of(self._guards["wanted"] != self.is_guarded)):
             return []
-        guarded = positions_of(self.is_guarded).tolist()
-        room = MAX_GUARDED_EDGES - sum(map(self._unrolled_edges, guarded))
-        self.is_guarded = self.is_guarded.copy()
-        for flow in changing:
-            if self.is_guarded[flow]:
-                self.is_guarded[flow], old = False, self.by_flow.pop(flow)
-                released.append(flow)
-                if self._flows[flow].mode == "split":
-                    self.by_flow[flow] = old.successor("auto", {})
-            elif room > 0:
-                self.is_guarded[flow], room = True, room - self._unrolled_edges(flow)
-                # Steps as small as the earlier spells had made them, so that it stays calm.
-                spent = float(guards["guarded_rounds"][flow] * guards["scale"][flow] ** 2)
-                old = self.by_flow.get(flow) or self._new_learner(flow)
-                self.by_flow[flow] = old.successor("ogd", {"squared_norms": spent})
-        return released
+        self.is_guarded = self._guards["wanted"].copy()
+        self.flows = positions_of(self._always_learns | self.is_guarded)
+        self._goals.enrol(changing)
+        self._teacher.forget(changing)
+        self._hold(changing[~self._always_learns[changing]], NO_MIXTURES)
+        return list(changing[~self.is_guarded[changing]].tolist())
 
-    def _unrolled_edges(self, flow: int) -> int:
-        limit, arcs = self._flows[flow].max_hops, self._finder.arcs
-        layers = min(limit, len(arcs.node_index)) - 2 if limit else USUAL_LAYERS
-        return layers * len(arcs) if layers > 0 else len(arcs.node_index)
+    def _obstacles(self, room: Room, points: Mixtures, prices: Prices) -> tuple[Bools, Bools]:
+        """The walks that are outside the room, and the flows that have weight to put somewhere."""
+        flows, (owners, rows, parts) = room.flows, points
+        at, ranks = flows.searchsorted(owners), self._finder.ranks_of(owners, rows, prices.access)
+        is_barred = (ranks != room.ranks[at]) | (ranks == BARRED)
+        is_barred |= _hops(rows) > self._goals.hop_limits[owners]
+        if room.is_shaky.any():
+            width = max(rows.shape[1], room.fallbacks.shape[1])
+            is_other = (widened(rows, width) != widened(room.fallbacks, width)[at]).any(axis=1)
+            is_barred |= room.is_shaky[at] & is_other
+        is_short = points.totals(flows, parts[:, WEIGHT] + parts[:, ANCHOR]) < 1.5
+        return is_barred, (is_short & (room.ranks < BARRED)) | (points.totals(flows, is_barred) > 0)
 
-    def _new_learner(self, flow: int) -> FlowLearner:
-        # Seeded by name, so that a flow draws the same on any shard.
-        entropy = sha256(f"{self._seed}/{self._flows[flow].name}".encode()).digest()
-        rng = np.random.default_rng(int.from_bytes(entropy[:16]))
-        return FlowLearner(flow, self.names[flow], self._finder, rng, self._stopwatch)
+    def _keep_to(self, room: Room, points: Mixtures, prices: Prices) -> tuple[Mixtures, Bools]:
+        """With the fallbacks in place of the walks outside the room. Also marks those walks."""
+        is_barred, is_hit = self._obstacles(room, points, prices)
+        if not is_hit.any():
+            return points, is_barred
+        self._teacher.displace(room.flows[is_hit])
+        points, at = points.take(positions_of(~is_barred)), is_hit & (room.ranks < BARRED)
+        fallbacks = Mixtures.blank(room.flows[at], room.fallbacks[at])
+        for column in (WEIGHT, ANCHOR):
+            lacking = 1 - points.totals(room.flows, points.parts[:, column])[at]
+            fallbacks.parts[:, column] = lacking * (lacking > DUST)
+        return Mixtures.joined([points, fallbacks]), is_barred
+
+    def _play(
+        self,
+        room: Room,
+        before: Mixtures,
+        is_barred: Bools,
+        points: Mixtures,
+        at: Ints,
+        writer: CauseWriter,
+    ) -> None:
+        """Draw, announce and say why. `at` is where `writer` has the room's flows."""
+        flows, memory = room.flows, self._teacher.memory
+        if is_barred.any():  # Their shares are what the draw moves from.
+            barred = before.take(positions_of(is_barred)).cleared([WEIGHT, ANCHOR])
+            points = Mixtures.joined([points, barred])
+        was_announced = before.parts[:, ANNOUNCED] > 0
+        must_announce = before.totals(flows, is_barred & was_announced) > 0
+        rounds = np.maximum(memory["rounds_unannounced"][flows], 1)
+        patience = np.maximum(WEIGHT_ROUNDS_THAT_MATTER / rounds, LEAST_SHIFT)
+        patience[must_announce] = -1.0
+        memory["draws"][flows] += 1
+        dice = self._goals.seeds[flows] + memory["draws"][flows]
+        with self._stopwatch.phase("decomposition"):
+            after, announces = redraw(points, flows, self._goals.graph.tails, dice, patience)
+        self._points = self._points.replacing(flows, after)
+        if not announces.any():
+            return
+        memory["rounds_unannounced"][flows[announces]] = 0
+        self._note_announced(flows[announces])
+
+        old, new, is_guarded = before.drawn(flows), after.drawn(flows), self.is_guarded[flows]
+        had_path = old[:, 0] != END
+        if len(shifted := positions_of(announces & had_path & ~must_announce)):
+            writer.cheaper(at[shifted], old[shifted], new[shifted], np.full(len(shifted), np.nan))
+            is_spread = before.totals(flows, was_announced) > 1
+            is_spread |= after.totals(flows, after.parts[:, ANNOUNCED] > 0) > 1
+            writer.because(at[shifted[is_spread[shifted]]], Reason.REBALANCED)
+            writer.because(at[shifted[is_guarded[shifted]]], Reason.GUARDED)
+        if len(taken := at[announces & is_guarded & ~had_path].tolist()):
+            writer.because(list(filter(writer.is_by_choice, taken)), Reason.GUARDED)
+        if must_announce.any():
+            # The heaviest of the paths that had to go is the one to name an obstacle of.
+            gone = before.take(positions_of(is_barred & was_announced & (before.rows[:, 0] != END)))
+            gone = gone.take(np.lexsort((-gone.parts[:, ANNOUNCED], gone.owners)))
+            owners, heaviest = np.unique(gone.owners, return_index=True)
+            evicted = flows.searchsorted(owners)
+            writer.obstructed(at[evicted], gone.rows[heaviest], room.fallbacks[evicted])
+
+    def _hold(self, flows: Ints, points: Mixtures) -> None:
+        self._points = self._points.replacing(flows, points)
+        self._note_announced(flows)
+
+    def _note_announced(self, flows: Ints) -> None:
+        for flow, weights in zip(
+            flows.tolist(), self._points.weights(flows, ANNOUNCED), strict=True
+        ):
+            if len(weights) > 1:
+                self._announced[flow] = weights
+            else:
+                self._announced.pop(flow, None)
 
 
-def _as_arrays(moves: list[tuple[int, Path, Path]]) -> tuple[Ints, Ints, Ints]:
-    positions, before, after = zip(*moves, strict=True)
-    return np.array(positions), rows_of(before), rows_of(after)
+def _room(flows: Ints, at: Ints, calm: Held, prices: Prices) -> Room:
+    """`at` is where `calm` has these flows."""
+    rows, ranks = calm.rows[at], calm.ranks[at]
+    is_shaky = ranks > 0
+    if is_shaky.any():
+        is_shaky &= np.append(prices.states == LinkState.HELD_BACK.code, False)[rows].any(axis=1)
+    return Room(flows, rows, ranks, is_shaky)
+
+
+def _hops(rows: Ints) -> Ints:
+    return np.asarray((rows != END).sum(axis=1))

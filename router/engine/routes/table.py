@@ -28,10 +28,10 @@ from router.engine.routes.changes import (
 )
 from router.engine.routes.chooser import Choices
 from router.engine.routes.finder import PathFinder
-from router.engine.routes.flow_learner import Weights
 from router.engine.routes.moves import MoveLog
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel, lean_kernel
+from router.flow.mixtures import Weights
 from router.flow.search import END, crossing, overwrite, rows_of, stacked
 from router.network.arcs import Path, names_along
 from router.protocol.names import NamedPath

@@ -7,6 +7,14 @@ delay.
 An unguarded round is played only with regret at most A. So after the last such round, regret is at
 most A plus one round's gap, and from there on OGD adds at most its own bound. The constants change
 how soon the guard steps in and how tight the bound is, and never whether it holds.
+
+That OGD takes its step from its own moves, as AdaHedge does, and not from the gradient's norm,
+which on a mesh is nearly all links that the flow would never use:
+
+    x' = P(x − η g)        η = D² / 2M        M ← M + g·(x − x') − ‖x' − x‖² / 2η
+
+For any path u, g·(x − u) is at most the rise in M plus (‖x − u‖² − ‖x' − u‖²) / 2η. Since η only
+falls, the second terms add up to at most D² / 2η = M. So regret is at most 2M.
 """
 
 import numpy as np
@@ -14,6 +22,8 @@ import numpy as np
 from router.arrays import Floats, Records
 from router.columns import Columns
 from router.flow.jit import lean_kernel
+from router.flow.mixtures import WEIGHT
+from router.learners.team import Team
 
 GAP_GAIN = 0.25
 """How fast the smoothed gap follows the gap. Higher, and one bad round widens the allowance."""
@@ -57,3 +67,13 @@ def watch(guards: Records, regrets: Floats, paid: Floats, best: Floats) -> None:
         guard["allowance"] = guard["scale"] * (roots + np.sqrt(guard["guarded_rounds"]))
         hostile = guard["wanted"] and guard["smoothed_gap"] > HOSTILE_SHARE * guard["scale"]
         guard["wanted"] = hostile or regrets[flow] > guard["allowance"]
+
+
+def learn_together(team: Team, guards: Records) -> None:
+    memory = team.memory
+    # A spell starts with steps as small as the earlier ones had made them, so that it stays calm.
+    at_first = guards["scale"] * np.sqrt(guards["guarded_rounds"] + 1)
+    gaps = np.where(memory["mix_gap"] > 0, memory["mix_gap"], at_first)
+    rates = team.asks.hops / np.where(gaps > 0, gaps, np.inf)  # D² is at most twice the hops.
+    memory["mix_gap"] = gaps + team.project(team.points.parts[:, WEIGHT], rates)
+    memory["bound"] = 2 * memory["mix_gap"]

@@ -9,9 +9,8 @@ momentum and shrinks its step. While its moves stay downhill, the step grows.
 
 import numpy as np
 
-from router.flow import Polytope
-from router.learners.costs import Cost
-from router.learners.learner import Learner
+from router.flow.mixtures import ANCHOR, WEIGHT
+from router.learners.team import Team
 
 FIRST_STEP = 0.2
 """Steps are in units of one over the flow's delay. The first soon adapts, so it matters little."""
@@ -27,19 +26,13 @@ LEVEL_SLOPE = 1e-14
 """A slope below this is rounding."""
 
 
-class Settling(Learner[Polytope]):
-    def learn(self, cost: Cost) -> None:
-        memory, before, delays = self.memory, self.point, self._record(cost)
-        if (paid := float(delays @ before)) == 0:
-            return
-        slope = float(np.sum(delays * memory.last_move)) / paid
-        memory.relative_step = memory.relative_step or FIRST_STEP
-        if slope > LEVEL_SLOPE:
-            memory.relative_step = max(LEAST_STEP, memory.relative_step * SHRINK)
-            memory.last_move = 0.0
-        elif slope < -LEVEL_SLOPE:
-            memory.relative_step = min(LARGEST_STEP, memory.relative_step * GROW)
-        step = self.step or memory.relative_step / paid
-        target = before - step * delays + MOMENTUM * memory.last_move
-        memory.point = self.domain.project(target, before)
-        memory.last_move = memory.point - before
+def learn_together(team: Team) -> None:
+    weights = team.points.parts[:, WEIGHT]
+    last_moves = weights - team.points.parts[:, ANCHOR]
+    paid, slopes = team.cost_of(weights), team.cost_of(last_moves)
+    is_uphill, is_downhill = slopes > LEVEL_SLOPE * paid, slopes < -LEVEL_SLOPE * paid
+    steps = np.where(team.memory["relative_step"] > 0, team.memory["relative_step"], FIRST_STEP)
+    steps *= np.where(is_uphill, SHRINK, np.where(is_downhill, GROW, 1.0))
+    team.memory["relative_step"] = steps = steps.clip(LEAST_STEP, LARGEST_STEP)
+    rates = np.where(team.steps > 0, team.steps, steps / np.where(paid > 0, paid, np.inf))
+    team.project(weights + MOMENTUM * team.for_walks(~is_uphill) * last_moves, rates)

@@ -12,8 +12,12 @@ import numpy as np
 from router.columns import SavedColumns
 from router.engine.links.estimates import Outage
 from router.engine.links.outages import OUTAGES_KEPT
+from router.engine.routes import saved_learners
+from router.engine.routes.means import Past
 from router.engine.saved import Saved, SavedPart, definition
+from router.flow.mixtures import ANCHOR, ANNOUNCED, DRAWN, NO_MIXTURES, SHARE, WEIGHT, Mixtures
 from router.flow.search import rows_of
+from router.learners.team import Learning
 from router.network import Flow
 from router.protocol.names import LinkKey, NamedLink, NamedPath
 from router.protocol.routes import Route
@@ -69,9 +73,7 @@ def saved_from(old: dict[str, Any]) -> Saved:
             "rows": old["calm_rows"],
             "patience": _columns(patience),
             "guards": _columns(guards),
-            "learners": {
-                flow: _learner(mixture, table, flow) for flow, mixture in old["mixtures"].items()
-            },
+            "learners": _learners(old["mixtures"], table, guards["wanted"], len(links)),
             "pinned": [
                 names.index(order["command"]["flow"])
                 for order in old["orders"]
@@ -167,17 +169,42 @@ def _table(routes: list[Route], links: list[LinkKey]) -> SavedPart:
     }
 
 
-def _learner(mixture: dict[str, Any], table: SavedPart, flow: int) -> dict[str, Any]:
-    carried, weights = mixture["carried"], mixture["weights"]
-    scalars = {name: carried[name] for name in ("rounds", "largest_norm", "squared_norms")}
-    scalars["mix_gap" if mixture["method"] == "hedge" else "relative_step"] = carried["tuning"]
-    drawn = [arc for arc in table["rows"][flow].tolist() if arc >= 0]
-    is_followed = drawn in [path for path, _ in weights]  # A pinned flow's route is not its draw.
-    return {
-        "method": mixture["method"],
-        "carried": {**carried, "scalars": scalars},
-        "weights": weights,
-        "announced": table["weights"].get(flow, [(drawn, 1.0)]) if is_followed else weights,
-        "drawn": drawn if is_followed else [],
-        "generator": dict(zip(("state", "inc"), mixture["rng_state"], strict=True)),
+def _learners(
+    mixtures: dict[int, Any], table: SavedPart, is_guarded: np.ndarray, arcs: int
+) -> SavedPart:
+    flows, pasts = sorted(mixtures), []
+    memory, points = Learning.rows(len(flows)), [NO_MIXTURES]
+    for flow, row in zip(flows, memory, strict=True):
+        method, carried = mixtures[flow]["method"], mixtures[flow]["carried"]
+        for name in ("rounds", "largest_norm", "squared_norms", "hops"):
+            row[name] = carried[name]
+        row["mix_gap" if method == "hedge" else "relative_step"] = carried["tuning"]
+        if method != "auto":
+            row["bound"] = np.nan if carried["bound"] is None else carried["bound"]
+            row["added_bound"] = carried["earlier_bounds"]
+        if is_guarded[flow]:
+            row["mix_gap"] = row["bound"] / 2
+        means = np.full(arcs, np.nan)
+        means[list(carried["mean_costs"])] = list(carried["mean_costs"].values())
+        pasts.append(Past(np.array([flow]), carried["rounds"], means))
+        points.append(_point(mixtures[flow], table, flow))
+    return saved_learners.save(np.array(flows, np.int64), memory, Mixtures.joined(points), pasts, 0)
+
+
+def _point(mixture: dict[str, Any], table: SavedPart, flow: int) -> Mixtures:
+    weights = {tuple(path): weight for path, weight in mixture["weights"]}
+    drawn = tuple(arc for arc in table["rows"][flow].tolist() if arc >= 0)
+    is_followed = drawn in weights  # A pinned flow's route is not its draw.
+    first = tuple(mixture["carried"]["first_path"])
+    columns = {
+        WEIGHT: weights,
+        ANCHOR: {first: 1.0} if first and mixture["method"] != "auto" else weights,
+        SHARE: weights,
+        ANNOUNCED: dict(table["weights"].get(flow, [(drawn, 1.0)])) if is_followed else weights,
+        DRAWN: {drawn: 1.0} if is_followed else {},
     }
+    paths = list({path: None for each in columns.values() for path in each})
+    point = Mixtures.blank(np.full(len(paths), flow), rows_of(paths))
+    for column, each in columns.items():
+        point.parts[:, column] = [each.get(path, 0.0) for path in paths]
+    return point

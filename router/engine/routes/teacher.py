@@ -1,0 +1,204 @@
+"""Shows a round to each flow's learner, and keeps what the learners remember apart from a point."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from router.arrays import Bools, Floats, Ints, Records, positions_of
+from router.engine.links.bills import Bill
+from router.engine.links.prices import Prices
+from router.engine.regret import Score
+from router.engine.routes.calm_paths import Held
+from router.engine.routes.faults import Faults
+from router.engine.routes.finder import PathFinder
+from router.engine.routes.flow_learner import FlowLearner, Room
+from router.engine.routes.goals import Goals
+from router.engine.routes.means import Means, Past
+from router.engine.stopwatch import Stopwatch
+from router.flow.mixtures import WEIGHT, Mixtures
+from router.flow.ranked import BARRED
+from router.flow.sampling import LEAST_SHARE
+from router.learners import ofw, ogd
+from router.learners.auto import guard, settle
+from router.learners.team import Learning, Team
+from router.network.budget import SHARING_LEARNERS
+
+SETTLE, OFW, OGD = map(SHARING_LEARNERS.index, ("auto", "ofw", "ogd"))
+GUARD, ALONE = len(SHARING_LEARNERS), len(SHARING_LEARNERS) + 1
+"""The rules that flows learn by. One that is `ALONE` has a `FlowLearner`."""
+NEGLIGIBLE_MS = 1e-12
+"""A lower cost is taught as 0. Steps go as one over the costs, and must stay finite."""
+
+
+class Lesson(NamedTuple):
+    """One round. `calm` and `guards` are for every flow."""
+
+    prices: Prices
+    bill: Bill
+    score: Score
+    calm: Held
+    guards: Records
+
+
+class Teacher:
+    def __init__(
+        self,
+        finder: PathFinder,
+        names: Sequence[str],
+        goals: Goals,
+        faults: Faults,
+        stopwatch: Stopwatch,
+    ) -> None:
+        self._finder, self._goals, self._faults, self._stopwatch = finder, goals, faults, stopwatch
+        rule_of = {name: rule for rule, name in enumerate(SHARING_LEARNERS)}
+        self.rules = np.array([rule_of.get(name, ALONE) for name in names], np.int64)
+        """For every flow, while it is not guarded."""
+        self.memory = Learning.rows(len(names))
+        self.terms = 0
+        """A checksum of where flows could go in the last round."""
+        self._means = Means(positions_of(self.rules == OFW), finder.class_of, len(finder.arcs))
+        self._alone = {
+            flow: FlowLearner(flow, names[flow], finder, stopwatch)
+            for flow in positions_of(self.rules == ALONE).tolist()
+        }
+        self._round, self._stepped_in = 0, np.full(len(names), -1)
+        self._heard_in = np.append(np.zeros(len(finder.arcs)), np.inf)  # The last is for `END`.
+
+    def teach(
+        self, flows: Ints, points: Mixtures, hops: Ints, can_learn: Bools, lesson: Lesson
+    ) -> Mixtures:
+        """`hops` is the most that a good path needs. A flow whose learner fails has no weights."""
+        prices, bill, score, _, guards = lesson = _without_specks(lesson)
+        self._open_round(flows, hops, lesson)
+        costs = self._finder.sums(points.owners, points.rows, bill.taught)
+        answered_for = points.totals(flows, points.parts[:, WEIGHT] * costs)
+
+        rules = np.where(guards["wanted"][flows], GUARD, self.rules[flows])
+        if (is_settling := rules == SETTLE).any():
+            can_learn = can_learn & ~(is_settling & self._awaits_reports(flows, points, prices))
+            self._stepped_in[flows[can_learn]] = self._round
+        pieces, learned = [], np.zeros(len(self.rules), np.bool_)
+        for rule in set(rules[can_learn].tolist()):
+            members = flows[can_learn & (rules == rule)]
+            if rule == ALONE:
+                taught, failed = self._teach_alone(points, lesson, members)
+            else:
+                job = partial(self._teach_team, rule, points, lesson)
+                taught, failed = self._faults.apart(members, job)
+            for piece in taught:
+                learned[piece.owners] = True
+            pieces += taught
+            if len(failed):
+                self.forget(failed, keep_bound=True)
+                points = points.cleared([WEIGHT], np.isin(points.owners, failed))
+        if not (has_learned := learned[flows]).all():
+            pieces.append(points.of(flows[~has_learned]))
+
+        # A theorem is about the learner's point. What else a flow paid is added to its bound.
+        paid = score.paid[flows]
+        at = positions_of(paid < np.inf)
+        beyond = paid[at] - np.where(has_learned, answered_for, score.best[flows])[at]
+        self.memory["added_bound"][flows[at]] += np.maximum(beyond, 0.0)
+        return Mixtures.joined(pieces)
+
+    def displace(self, flows: Ints) -> None:
+        """These flows' points were moved for them."""
+        self._close_bounds(flows)
+        for flow in self._alone.keys() & flows.tolist() if self._alone else ():
+            self._alone[flow].restart(self._alone[flow].means())
+
+    def forget(self, flows: Ints, *, keep_bound: bool = False) -> None:
+        self._close_bounds(flows)
+        blank, kept = Learning.rows(len(flows)), ["draws", "added_bound"][: 1 + keep_bound]
+        blank[kept] = self.memory[kept][flows]
+        self.memory[flows] = blank
+        for flow in self._alone.keys() & flows.tolist() if self._alone else ():
+            self._alone[flow].restart(None)
+
+    def pasts(self) -> list[Past]:
+        alone = ((flow, learner.means()) for flow, learner in self._alone.items())
+        own = [Past(np.array([flow]), 0, means) for flow, means in alone if means is not None]
+        return self._means.pasts() + own
+
+    def resume(self, pasts: list[Past]) -> None:
+        self._means.resume([past for past in pasts if (self.rules[past.flows] == OFW).any()])
+        for past in pasts:
+            for flow in self._alone.keys() & past.flows.tolist():
+                self._alone[flow].restart(past.means)
+
+    def _open_round(self, flows: Ints, hops: Ints, lesson: Lesson) -> None:
+        """Widen the DAGs that need it, and close the bounds of all that have changed."""
+        access, known = lesson.prices.access, self.memory["hops"][flows]
+        widths = np.minimum(np.where(hops > known, hops + 1, known), self._goals.hop_limits[flows])
+        terms = crc32(access.ranks.tobytes() + access.closed.tobytes() + access.drained.tobytes())
+        if len(changed := flows if terms != self.terms else flows[widths != known]):
+            self._close_bounds(changed)
+            self.terms, self.memory["hops"][flows] = terms, widths
+        self._round += 1
+        if len(self._means.rows):
+            self._means.add(lesson.bill.taught, _priors(lesson), access.ranks >= BARRED)
+
+    def _close_bounds(self, flows: Ints) -> None:
+        """The theorems are for a fixed set, so a change of it adds the bound so far."""
+        self.memory["added_bound"][flows] += np.nan_to_num(self.memory["bound"][flows])
+        self.memory["bound"][flows] *= 0
+
+    def _awaits_reports(self, flows: Ints, points: Mixtures, prices: Prices) -> Bools:
+        """Split traffic must see what its last move did before it makes the next."""
+        self._heard_in[:-1][prices.estimates.fresh] = self._round
+        is_stale = self._heard_in[points.rows].min(axis=1) <= self._stepped_in[points.owners]
+        return points.totals(flows, is_stale * points.parts[:, WEIGHT]) >= LEAST_SHARE
+
+    def _teach_team(self, rule: int, points: Mixtures, lesson: Lesson, flows: Ints) -> Mixtures:
+        goals, memory = self._goals, self.memory.take(flows)
+        asks = goals.asks(flows, lesson.calm.ranks[flows], memory["hops"].copy())
+        costs = lesson.bill.latest if rule == SETTLE else lesson.bill.taught
+        layers = goals.layers(lesson.prices.access)
+        team = Team(flows, points.of(flows), memory, goals.steps[flows], layers, asks, costs)
+        with self._stopwatch.phase("linear_step" if rule == OFW else "projection"):
+            if rule == OFW:
+                ofw.learn_together(team, self._means.rows, self._means.row_of[flows])
+            elif rule == OGD:
+                ogd.learn_together(team)
+            elif rule == GUARD:
+                guard.learn_together(team, lesson.guards.take(flows))
+            else:
+                settle.learn_together(team)
+        sums = memory["squared_norms"] + memory["mix_gap"] + memory["added_bound"]
+        if not np.isfinite(sums.sum() + team.points.parts.sum()):
+            raise FloatingPointError("a weight or a sum is no longer finite")
+        self.memory.put(flows, memory)
+        return team.points
+
+    def _teach_alone(
+        self, points: Mixtures, lesson: Lesson, flows: Ints
+    ) -> tuple[list[Mixtures], Ints]:
+        """As `Faults.apart` returns."""
+        calm, priors, moved, failed = lesson.calm, _priors(lesson), {}, []
+        columns = flows.tolist(), self._finder.class_of[flows].tolist(), calm.ranks[flows].tolist()
+        for flow, kind, rank in zip(*columns, strict=True):
+            learner, row = self._alone[flow], self.memory[flow]
+            room = Room(lesson.prices.access, rank, int(row["hops"]))
+            try:
+                if learner.fit(room, points, row, calm.rows[flow], priors[kind]):
+                    moved[flow] = learner.learn(lesson.bill.taught[kind], row)
+            except Exception:
+                self._faults.note(flow)
+                failed.append(flow)
+        others = points.of(np.array(list(moved), np.int64)).cleared([WEIGHT])
+        return [others, Mixtures.listing(moved, [WEIGHT])], np.array(failed, np.int64)
+
+
+def _without_specks(lesson: Lesson) -> Lesson:
+    bill = lesson.bill
+    taught, latest = (costs * (costs >= NEGLIGIBLE_MS) for costs in (bill.taught, bill.latest))
+    return lesson._replace(bill=bill._replace(taught=taught, latest=latest))
+
+
+def _priors(lesson: Lesson) -> Floats:
+    """What to assume of the past of an arc that is new to a learner."""
+    score = lesson.score
+    return score.totals / score.rounds if score.rounds else lesson.bill.taught

@@ -1,0 +1,93 @@
+"""Many flows that learn by one rule, at once, with no DAG of their own.
+
+A rule is a function of a `Team`. It stands in the file of its algorithm.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+
+from router.arrays import Floats, Ints, Records
+from router.columns import Columns
+from router.flow.descent import TO_THE_END, Descent, descend
+from router.flow.layers import Asks, Layers, measure
+from router.flow.mixtures import ANCHOR, WEIGHT, Mixtures
+from router.flow.search import sums_along
+from router.ranges import LARGEST_AMOUNT, Amount, Range
+
+
+class Learning(Columns):
+    """For each flow that has a learner. The first four are as in `Memory`."""
+
+    rounds = 0
+    largest_norm: Amount = 0.0
+    squared_norms: Amount = 0.0
+    mix_gap: Amount = 0.0
+    relative_step: Amount = 0.0
+    """For `settle`: its step times the flow's delay, or 0 before the first."""
+    hops = 0
+    """How far its DAG is unrolled."""
+    bound: Annotated[Any, Range(0, LARGEST_AMOUNT, np.nan)] = 0.0
+    """On regret, by the learner's theorem. NaN if it has none."""
+    added_bound: Amount = 0.0
+    """For what the theorem does not cover: earlier DAGs, and play that was not exactly its own."""
+    rounds_unannounced = 0
+    draws = 0
+
+
+@dataclass
+class Team:
+    """One round. A rule moves `points` once, and keeps `memory` up to date."""
+
+    flows: Ints
+    points: Mixtures
+    memory: Records
+    steps: Floats
+    """Each flow's fixed step, or 0."""
+    layers: Layers
+    asks: Asks
+    costs: Floats
+    """The gradient, in the rows that `asks` names."""
+
+    def note_gradient(self) -> Floats:
+        """Add its norm to the memory. Returns the diameters."""
+        memory, (norms, diameters) = self.memory, measure(self.layers, self.asks, self.costs)
+        memory["rounds"] += 1
+        memory["largest_norm"] = np.maximum(memory["largest_norm"], norms)
+        memory["squared_norms"] += norms**2
+        return diameters
+
+    def for_walks(self, figures: Any) -> Any:
+        """A figure for each flow, repeated for each of its walks."""
+        return figures[self.flows.searchsorted(self.points.owners)]
+
+    def cost_of(self, weights: Floats) -> Floats:
+        costs = sums_along(self.points.rows, self.for_walks(self.asks.cost_rows), self.costs)
+        return self.points.totals(self.flows, weights * costs)
+
+    def project(self, targets: Floats, rates: Floats) -> Floats:
+        """x ← P(target − rate × gradient), and the old x becomes the anchor.
+
+        Returns gradient·(old x − x) − ‖x − target‖² / (2 × rate), where the target is the old x.
+        """
+        parts = self.points.parts.copy()
+        parts[:, ANCHOR] = parts[:, WEIGHT]
+        self.points = self.points._replace(parts=parts)
+        to_the_end = np.full(len(rates), TO_THE_END)
+        descent = self._descend(self.asks, self.costs, targets, rates, to_the_end)
+        self.memory["added_bound"] += np.maximum(descent.shortfalls, 0.0)
+        return descent.gains
+
+    def step_towards_vertex(self, costs: Floats, rows: Ints, rates: Floats, shares: Floats) -> None:
+        """x ← x + share × (v − x), where v = argmin (rate × costs + x − anchor)·v."""
+        anchors = self.points.parts[:, ANCHOR]
+        self._descend(self.asks._replace(cost_rows=rows), costs, anchors, rates, shares)
+
+    def _descend(
+        self, asks: Asks, costs: Floats, targets: Floats, rates: Floats, shares: Floats
+    ) -> Descent:
+        spans, targets = self.points.spans(self.flows), np.ascontiguousarray(targets)
+        descent = descend(self.layers, asks, costs, self.points, spans, targets, rates, shares)
+        self.points = descent.points
+        return descent
