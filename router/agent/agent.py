@@ -207,16 +207,20 @@ class Agent:
             await asyncio.sleep(REVIEW_SECONDS / 4)
             return
         self._choices = choices
-        for name, choice in choices.items():
-            was = before.get(name, Choice())
-            if choice.source not in ("route", "none") and was.paths and choice != was:
-                first = named(choice.paths[0])
-                way = path_text(first.path, first.links)
-                self._log.warn(name + way, "%s is on its %s path, %s", name, choice.source, way)
+        self._log_fallbacks(before)
         flows = {name: _installed(choice, routes.get(name)) for name, choice in choices.items()}
         self._update_report(flows)
         if choices != before:
             self._needs_saving.set()
+
+    def _log_fallbacks(self, before: dict[str, Choice]) -> None:
+        for name, choice in self._choices.items():
+            was = before.get(name, Choice())
+            if choice.source not in ("route", "none") and was.paths and choice != was:
+                first = named(choice.paths[0])
+                way = path_text(first.path, first.links)
+                kind = f"{choice.source} {name}"
+                self._log.warn(kind, "%s is on its %s path, %s", name, choice.source, way)
 
     def _rules_for(self, choice: Choice, view: View) -> list[str]:
         shares = []

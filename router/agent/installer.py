@@ -77,8 +77,7 @@ class Installer:
 
     async def install(self, site: Site) -> None:
         """The filter comes before the tunnels that it guards, and the routes after their rules."""
-        kernel, in_thread = self._kernel, asyncio.to_thread
-        found = await in_thread(kernel.survey, site.tunnels.values())
+        found = await asyncio.to_thread(self._kernel.survey, site.tunnels.values())
         devices, refused = changes.plan_devices(site, found, self.wireguards, self.labels)
         commands = changes.device_commands(devices.values(), found)
         indexes = {link["ifindex"] for link in found.own_links().values()}
@@ -90,7 +89,7 @@ class Installer:
                 await self._load(lambda: script)
                 self._filter = script
             if commands:
-                found, failed = await in_thread(self._make_devices, site, devices, commands)
+                found, failed = await asyncio.to_thread(self._make_devices, site, devices, commands)
                 devices = {key: each for key, each in devices.items() if key not in failed}
                 refused |= failed
             if commands or not is_whole:
@@ -98,19 +97,8 @@ class Installer:
         except KernelError:
             self._rules_are_whole = False
             raise
-        if site is not self.site:
-            _mention_forwarding(site)
-        cautions = list(changes.cautions(site, devices.values(), found))
-        for news in {*refused.values(), *cautions} - {*self.refused.values(), *self.cautions}:
-            log.error("%s", news)
-        self.site, self.devices, self.refused, self.cautions = site, devices, refused, cautions
-        self._indexes = {link["ifindex"] for link in found.own_links().values()}
-        self.labels |= {each.tunnel.vni: each.label for each in devices.values()}
-        self.wireguards |= {d.tunnel.ends: d.wireguard for d in devices.values() if d.wireguard}
-        brokers = [each for each in self._brokers if not each.is_loopback]
-        for version in (4, 6) if found.has_ipv6 else (4,):
-            commands = changes.route_commands(site, found, version, brokers, self._mtus.at_all)
-            await in_thread(kernel.ip, commands, version)
+        self._take_note(site, devices, refused, found)
+        await self._install_routes(site, found)
 
     async def follow_broker(self) -> None:
         """A default route must not swallow its addresses. No repair waits for a resolver."""
@@ -138,6 +126,25 @@ class Installer:
             self.needs_repair.set()
             return False
         return True
+
+    def _take_note(
+        self, site: Site, devices: dict[LinkKey, Device], refused: dict[LinkKey, str], found: Found
+    ) -> None:
+        if site is not self.site:
+            _mention_forwarding(site)
+        cautions = list(changes.cautions(site, devices.values(), found))
+        for news in {*refused.values(), *cautions} - {*self.refused.values(), *self.cautions}:
+            log.error("%s", news)
+        self.site, self.devices, self.refused, self.cautions = site, devices, refused, cautions
+        self._indexes = {link["ifindex"] for link in found.own_links().values()}
+        self.labels |= {each.tunnel.vni: each.label for each in devices.values()}
+        self.wireguards |= {d.tunnel.ends: d.wireguard for d in devices.values() if d.wireguard}
+
+    async def _install_routes(self, site: Site, found: Found) -> None:
+        brokers = [each for each in self._brokers if not each.is_loopback]
+        for version in (4, 6) if found.has_ipv6 else (4,):
+            commands = changes.route_commands(site, found, version, brokers, self._mtus.at_all)
+            await asyncio.to_thread(self._kernel.ip, commands, version)
 
     def _forwarding_script(self, site: Site, devices: Mapping[LinkKey, Device]) -> str:
         """A flow's rules are left alone until there are new ones that fit these devices."""

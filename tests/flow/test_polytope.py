@@ -1,7 +1,6 @@
 from fractions import Fraction
 
 import numpy as np
-import osqp
 import pytest
 from scipy import sparse
 
@@ -19,7 +18,7 @@ def solver_projection(dag, y):
     identity = sparse.identity(len(y), format="csc")
     constraints = sparse.vstack([matrix, identity], format="csc")
     bounds = np.r_[supply, 0 * y], np.r_[supply, 0 * y + np.inf]
-    solver = osqp.OSQP()
+    solver = pytest.importorskip("osqp", reason="it has no wheel for Python 3.15").OSQP()
     accuracy = {"eps_abs": 1e-10, "eps_rel": 1e-12, "max_iter": 10**6}
     solver.setup(identity, -y, constraints, *bounds, verbose=False, **accuracy)
     return solver.solve(raise_error=True).x

@@ -67,6 +67,8 @@ def test_a_dead_link_is_left_without_waiting_for_the_round(daemon, client, measu
     eventually(lambda: client.route()["links"] == ["y"])
     assert client.route()["reason"] == "link_down"
     assert daemon.metric("router_rounds_total") <= rounds + 1
+    daemon.reload(daemon.network.read_text().replace("86400", "0.05"))
+    daemon.rounds_pass(3)  # Without waiting out the old interval.
 
 
 def test_total_silence_holds_the_route_and_says_so(daemon, client, measure):

@@ -88,7 +88,8 @@ class Seat:
                 await self._listen(connection)
                 while not await self._claim(connection):
                     self._news.clear()
-                    await self._give_sign(connection, "standing_by")
+                    if self._candidate.is_fit():  # Or a holder might give way to it.
+                        await self._give_sign(connection, "standing_by")
                     until_vacant = self._election.vacant_at() - monotonic()
                     wait = until_vacant if 0 < until_vacant < SIGN_SECONDS else SIGN_SECONDS
                     await until_set(self._news, 0 if self._may_claim() else wait)
