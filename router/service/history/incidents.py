@@ -35,6 +35,9 @@ KIND_OF_REASON = {
     Reason.UNPINNED: "command",
     Reason.RELOADED: "reload",
 }
+TITLES = {Reason.FIRST: "the first measurements came", Reason.FASTER: "other paths became faster"}
+"""For the reasons whose own sentence fits only one flow."""
+LINKS_NAMED = 2
 INSTANT_KINDS = ("command", "reload")
 RETURNS = (Reason.FASTER, Reason.LEFT_LAST_RESORT)
 """A move for one of these, onto a link that has just come back, is part of its recovery."""
@@ -96,11 +99,14 @@ class OpenIncident:
             return self.note.text
         if not self.links:
             assert self.first_move
-            return self.first_move.cause
-        first, news = next(iter(self.links)), " or ".join(dict.fromkeys(self.links.values()))
-        links = {(frozenset(key[:2]), key.id) for key in self.links}
-        if len(links) == 1:
-            return f"{link_text(first, both_ways=len(self.links) > 1)} {news}"
+            return TITLES.get(self.first_move.reason, self.first_move.cause)
+        news = " or ".join(dict.fromkeys(self.links.values()))
+        links = [
+            key for key in self.links if key < key.reversed() or key.reversed() not in self.links
+        ]
+        if len(links) <= LINKS_NAMED:
+            names = (link_text(key, key.reversed() in self.links) for key in links)
+            return f"{' and '.join(names)} {news}"
         nodes = sorted(self.common_nodes or ())
         place = f" {'at' if len(nodes) == 1 else 'between'} {' and '.join(nodes)}" if nodes else ""
         return f"{len(links):,} links{place} {news}"

@@ -3,15 +3,20 @@
 import { svg } from "./dom.js";
 
 const HEIGHT = 13;
-const GAP = 9;
-const LONGEST_NAME = 18;
+export const GAP = 9;
 const AROUND = [[0, -1], [0, 1], [1, 0], [-1, 0], [1, -1], [-1, -1], [1, 1], [-1, 1]];
 
 const ruler = new OffscreenCanvas(1, 1).getContext("2d");
 ruler.font = `12px ${getComputedStyle(document.body).fontFamily}`;
 
-export const shortened = (name) => ([...name].length > LONGEST_NAME ? `${[...name].slice(0, LONGEST_NAME - 1).join("")}…` : name);
 export const widthOf = (text) => ruler.measureText(text).width;
+
+export function shortened(name, width) {
+  if (widthOf(name) <= width) return name;
+  const letters = [...name];
+  while (letters.length > 1 && widthOf(`${letters.join("")}…`) > width) letters.pop();
+  return `${letters.join("")}…`;
+}
 
 const covers = (box, [x, y], slack) => Math.abs(box.x - x) < box.width / 2 + slack && Math.abs(box.y - y) < HEIGHT / 2 + slack;
 const collide = (one, other) => Math.abs(one.x - other.x) < (one.width + other.width) / 2 + 3 && Math.abs(one.y - other.y) < HEIGHT + 2;
@@ -41,9 +46,9 @@ export class Labels {
     return svg("text", { ...attributes, x: box.x, y: box.y }, text);
   }
 
-  // Pointing away from the middle of a ring, and never upside down.
-  outwards([x, y], text, attributes) {
-    const degrees = (Math.atan2(y - this.size.height / 2, x - this.size.width / 2) * 180) / Math.PI;
+  // Along a bearing, and never upside down.
+  outwards([x, y], [dx, dy], text, attributes) {
+    const degrees = (Math.atan2(dy, dx) * 180) / Math.PI;
     const isLeft = Math.abs(degrees) > 90;
     const transform = `translate(${x} ${y}) rotate(${degrees + 180 * isLeft})`;
     return svg("text", { ...attributes, transform, x: (isLeft ? -1 : 1) * (GAP + widthOf(text) / 2) }, text);

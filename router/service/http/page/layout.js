@@ -64,14 +64,16 @@ function fitted(points, { width, height }) {
   return axis(isUpright, width, MARGIN.x).map((x, i) => [x, ys[i]]);
 }
 
-// A dense network is clearer on a ring, with `room` around it for the names.
+// A dense network is clearer on a ring, with `room` around it for the names. Only a ring has
+// `bearings`, which point outwards from each node.
 export function layOut(size, pairs, { width, height }, room) {
   const neighbourly = new Set(pairs.map((pair) => pair.toSorted().join())).size;
   if (size >= RING_FROM_NODES && neighbourly >= RING_FROM_LINKS_A_NODE * size) {
-    const radius = Math.min(width, height) / 2 - room;
-    return { isRing: true, points: circle(size).map(([x, y]) => [width / 2 + radius * x, height / 2 + radius * y]) };
+    const [mostX, mostY] = [width / 2 - room, height / 2 - room];
+    const [radiusX, radiusY] = [Math.min(mostX, 2 * mostY), Math.min(mostY, 2 * mostX)];
+    return { bearings: circle(size), points: circle(size).map(([x, y]) => [width / 2 + radiusX * x, height / 2 + radiusY * y]) };
   }
   const signature = JSON.stringify([size, pairs]);
   if (signature !== known.signature) known = { signature, points: relaxed(size, pairs) };
-  return { isRing: false, points: fitted(known.points, { width, height }) };
+  return { points: fitted(known.points, { width, height }) };
 }

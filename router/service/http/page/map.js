@@ -1,7 +1,7 @@
 // The drawing of the network: links by health, and one flow's paths, now or at a chosen moment.
 
 import { byId, show, svg } from "./dom.js";
-import { Labels, shortened, widthOf } from "./labels.js";
+import { GAP, Labels, shortened, widthOf } from "./labels.js";
 import { layOut } from "./layout.js";
 import { count, key, moment, words } from "./words.js";
 
@@ -9,7 +9,10 @@ export const MOST_NODES_DRAWN = 40;
 const MOST_TROUBLES_DRAWN = 12;
 const CROWDED_LINKS = 120;
 const LABELLED_LINKS = 16;
-const BOW = 46;
+const WIDEST_NAME = 120;
+const BOW = 60;
+const SHORT_CHORD = 110;
+const CAPTION_PLACES = [0.5, 0.4, 0.6, 0.3, 0.7];
 const LIKE_DELAYS = 0.1;
 const GRAVEST_FIRST = ["down", "silent", "lossy", "held_back", "drained", "unmeasured", "up"];
 const FAULTS = GRAVEST_FIRST.slice(0, 4);
@@ -39,7 +42,7 @@ function present(graph, story, { links_in_trouble, current }) {
   const arcs = graph ? arcsOf(graph) : [
     ...[...paths, other].flatMap(arcsAlong),
     ...(story?.chosen?.hops ?? []),
-    ...troubles.flatMap((arc) => (arc.both_ways ? [arc, reversed(arc)] : [arc])),
+    ...troubles.flatMap((arc) => [arc, arc.both_ways ? reversed(arc) : { src: arc.dst, dst: arc.src, link: arc.link }]),
   ];
   const drained = graph ? graph.drained_nodes.map((node) => graph.nodes[node]) : [];
   return { arcs, paths, other, drained, hasFigures: current, otherIs: "backup" };
@@ -59,19 +62,23 @@ function past(graph, { move }) {
   };
 }
 
-// One wire for both directions of a link, in the worse state of the two. Parallel wires bow apart.
-function wiresOf(arcs, at) {
+// One wire for both directions of a link, in the worse state of the two. Parallel wires bow apart,
+// and on a ring the short ones bow towards its `middle`, or the nodes would hide them.
+function wiresOf(arcs, at, middle) {
   const wires = new Map();
-  const latest = new Map(arcs.map((arc) => [`${wireOf(arc)} ${arc.src}`, { state: "up", ...arc }]));
-  for (const bundle of Map.groupBy(latest.values(), pairOf).values()) {
+  const merged = [...Map.groupBy(arcs, (arc) => `${wireOf(arc)} ${arc.src}`).values()].map((mentions) => Object.assign({ state: "up" }, ...mentions));
+  for (const bundle of Map.groupBy(merged, pairOf).values()) {
     const [[ax, ay], [bx, by]] = [at.get(bundle[0].src), at.get(bundle[0].dst)];
+    const length = Math.hypot(bx - ax, by - ay) || 1;
+    const inwards = middle ? Math.sign((middle[0] - ax) * (ay - by) + (middle[1] - ay) * (bx - ax)) : 0;
+    const sag = (inwards * Math.max(0, SHORT_CHORD - length)) / 3;
     [...Map.groupBy(bundle, wireOf)].forEach(([name, directions], k, all) => {
-      const bow = (BOW * (k - (all.length - 1) / 2)) / (Math.hypot(bx - ax, by - ay) || 1);
+      const bow = (sag + Math.min(BOW, length / 4) * (k - (all.length - 1) / 2)) / length;
       const point = (t) => [ax + t * (bx - ax) + 4 * t * (1 - t) * bow * (ay - by), ay + t * (by - ay) + 4 * t * (1 - t) * bow * (bx - ax)];
       const [mx, my] = point(0.5);
       const [worst] = directions.toSorted((a, b) => GRAVEST_FIRST.indexOf(a.state) - GRAVEST_FIRST.indexOf(b.state));
       const d = `M${ax},${ay}Q${2 * mx - (ax + bx) / 2},${2 * my - (ay + by) / 2} ${bx},${by}`;
-      wires.set(name, { directions, worst, point, d, from: bundle[0].src, length: Math.hypot(bx - ax, by - ay), hasTwins: all.length > 1 });
+      wires.set(name, { directions, worst, point, d, from: bundle[0].src, length, hasTwins: all.length > 1 });
     });
   }
   return wires;
@@ -95,7 +102,9 @@ function captionOf(wire, used, hasFigures) {
   const areAlike = Math.abs(delays[0] - delays.at(-1)) <= LIKE_DELAYS * delays[0];
   const delay = delays.length > 0 && `${(areAlike ? delays.slice(0, 1) : delays).map(figure).join(" / ")} ms`;
   const { link, state } = wire.worst;
-  return [wire.hasTwins && link, (used || !isFaulty(wire)) && delay, FAULTS.includes(state) && words(state)].filter(Boolean).join(" ");
+  const isSpared = used && wire.directions.some((arc) => arc.src === used.src && arc.state !== state);
+  const fault = FAULTS.includes(state) && (isSpared ? `(${words(state)} the other way)` : words(state));
+  return [wire.hasTwins && link, (used || !isFaulty(wire)) && delay, fault].filter(Boolean).join(" ");
 }
 
 function drawWires(wires, { paths, other }) {
@@ -122,11 +131,11 @@ function drawWires(wires, { paths, other }) {
 function draw(scene) {
   const size = byId("map").getBoundingClientRect();
   const names = [...new Set(scene.arcs.flatMap(({ src, dst }) => [src, dst]))];
-  const room = Math.min(size.width / 4, 14 + Math.max(...names.map((name) => widthOf(shortened(name)))));
+  const widest = Math.min(size.width / 4, WIDEST_NAME, Math.max(...names.map(widthOf)));
   const pairs = scene.arcs.map(({ src, dst }) => [names.indexOf(src), names.indexOf(dst)]);
-  const { points, isRing } = layOut(names.length, pairs, size, room);
+  const { points, bearings } = layOut(names.length, pairs, size, widest + GAP + 2);
   const at = new Map(names.map((name, node) => [name, points[node]]));
-  const wires = wiresOf(scene.arcs, at);
+  const wires = wiresOf(scene.arcs, at, bearings && [size.width / 2, size.height / 2]);
   const { shapes, used } = drawWires(wires, scene);
 
   const [all, isCrowded] = [[...wires.values()], wires.size > CROWDED_LINKS];
@@ -136,13 +145,13 @@ function draw(scene) {
   const named = new Set([...onRoute, ...(scene.other?.path ?? []), ...salient.flatMap(({ worst }) => [worst.src, worst.dst])]);
   const labels = new Labels(size, points, (isCrowded ? salient : all).flatMap(pointsOn));
   const nameLabel = (name) => {
-    const attributes = { class: `name ${named.has(name) ? "" : "faint"}` };
-    return isRing ? labels.outwards(at.get(name), shortened(name), attributes) : labels.near([at.get(name)], shortened(name), attributes);
+    const [text, attributes] = [shortened(name, widest), { class: `name ${named.has(name) ? "" : "faint"}` }];
+    return bearings ? labels.outwards(at.get(name), bearings[names.indexOf(name)], text, attributes) : labels.near([at.get(name)], text, attributes);
   };
   const caption = (wire) => {
     const text = captionOf(wire, used.get(wire), scene.hasFigures);
     const tone = isFaulty(wire) ? wire.worst.state : used.has(wire) ? "primary" : "faint";
-    return text && labels.near([0.5, 0.4, 0.6].map(wire.point), text, { class: `caption ${tone}` }, 3);
+    return text && labels.near(CAPTION_PLACES.map(wire.point), text, { class: `caption ${tone}` }, 6);
   };
   const circle = (name) => {
     const tone = scene.drained.includes(name) ? "drained" : onRoute.has(name) ? "primary" : "";

@@ -20,7 +20,7 @@ export function showSilence(excuse) {
 
 export function showOverview(status) {
   const [gravest, ...others] = status.troubles;
-  if (gravest) showVerdict(gravest.tone, gravest.title + (others.length ? `, and ${others.length} more` : ""));
+  if (gravest) showVerdict(gravest.tone, gravest.title + (others.length ? ` · ${counted(others.length, "other problem")}` : ""));
   else showVerdict("good", status.role === "standby" ? "Standing by" : "Healthy");
   document.body.className = status.current ? "" : "held";
   show("instance", pill(status.role), ` ${status.instance} · rounds of ${status.interval_seconds} s`);
@@ -81,7 +81,7 @@ function tiles(status) {
   const inStep = agents.length - agents.filter(isAiling).length;
   const saved = current && status.fewest_hop_ms ? 1 - status.delay_ms / status.fewest_hop_ms : null;
   const fallbacks = { on_a_last_resort: status.flows_on_last_resort, on_a_silent_link: status.flows_unconfirmed };
-  const cover = role === "standby" ? "this one, ready to take over" : standbys ? "ready to take over" : "a second daemon would be one";
+  const cover = role === "standby" ? "this one, ready to take over" : standbys ? "ready to take over" : "none is running";
   return [
     share("Flows routed", flows.ok, total(flows), { ...flows, ok: 0, ...fallbacks }, "all have a live path", flows.no_route ? "bad" : "warn"),
     share("Link directions up", links.up, total(links), { ...links, up: 0, lossy: status.links_lossy }, "all are reporting", "warn"),
