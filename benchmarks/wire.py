@@ -4,18 +4,23 @@ import json
 import os
 import random
 import socket
+import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
 
+from benchmarks.released import ROOT, checkout
 from benchmarks.timing import duration, header, row, timed
 from tests.rig import Broker, Client, Daemon, Process, command, eventually, fetch, mesh_file
 
 TOPIC = b"router/measurements/bench"
+COMPILE = "from router.engine.warmup import compile_kernels; compile_kernels()"
 REPEATS, FAILURES = 5, 1000
 
 
@@ -144,24 +149,90 @@ def failover(folder: Path, broker: Broker) -> None:
         )
 
 
+def hub_failure(folder: Path, nodes: int = 500) -> None:
+    """Every flow of a mesh goes by way of a hub, which fails. Every link is probed each round."""
+    rng, file, flows = random.Random(0), folder / "hub.yaml", nodes * (nodes - 1)
+    links = mesh_file(file, nodes)
+    spokes = links[: nodes - 1]
+    others = [{**link, "delay_ms": rng.uniform(20, 60)} for link in links[nodes - 1 :]]
+    rest = b"".join(measurement(others[k : k + 1000]) for k in range(0, len(others), 1000))
+    up, down = (measurement([{**link, "delay_ms": ms} for link in spokes]) for ms in (1, None))
+    has_failed, is_over = threading.Event(), threading.Event()
+
+    def probe(wire: Wire) -> None:
+        while not is_over.wait(1):
+            wire.send(rest + (down if has_failed.is_set() else up))
+
+    def arrivals(wire: Wire, count: int, is_wanted: Callable[[bytes], bool]) -> list[float]:
+        """When each flow first had such a route."""
+        times: dict[bytes, float] = {}
+        while len(times) < count:
+            if is_wanted(route := wire.wait_for()):
+                times.setdefault(route[: route.index(b",")], time.perf_counter())
+        return list(times.values())
+
+    with Broker(folder).start() as broker, Daemon(file, broker.url, name="hub") as daemon:
+        wire = Wire(broker.port, "router/routes/#")
+        threading.Thread(target=probe, args=[Wire(broker.port, "nothing")], daemon=True).start()
+        daemon.start()
+        arrivals(wire, flows, lambda route: b'"backup":{' in route)
+        has_failed.set()
+        failed_at = time.perf_counter()
+        wire.send(down)
+        times = arrivals(wire, flows, lambda route: b'"n0"' not in route.partition(b"backup")[0])
+        is_over.set()
+        assert daemon.metric("router_broker_connections_total") == 1
+    header(f"The hub of a {nodes}-node mesh fails, in rounds of 1 s", "Time")
+    row("to the first new route", duration(times[0] - failed_at))
+    row(f"to the last of {flows:,}", duration(times[-1] - failed_at))
+
+
 def start_up(folder: Path, broker: Broker) -> None:
     mesh_file(folder / "small.yaml", 3, interval=0.1)
-    environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / "kernels")}
-    header("Start-up", "Time")
-    for cache in ("cold", "warm"):
-        prefix = "--prefix", cache
-        daemon = Daemon(folder / "small.yaml", broker.url, *prefix, name=cache, env=environment)
-        with daemon, Client(broker.port, f"{cache}/routes/n0-n1") as client:
 
-            def routed(cache: str = cache, client: Client = client) -> bool:
-                client.send({"src": "n0", "dst": "n1", "delay_ms": 1}, f"{cache}/measurements/x")
+    def to_first_route(source: Path, name: str) -> float:
+        environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / f"kernels-{source.name}")}
+        daemon = Daemon(
+            folder / "small.yaml",
+            broker.url,
+            "--prefix",
+            name,
+            name=name,
+            env=environment,
+            cwd=source,
+        )
+        with daemon, Client(broker.port, f"{name}/routes/n0-n1") as client:
+
+            def is_routed() -> bool:
+                client.send({"src": "n0", "dst": "n1", "delay_ms": 1}, f"{name}/measurements/x")
                 return any(route["state"] == "ok" for _, route in client.messages)
 
             daemon.start()
-            row(f"to the first route, {cache} cache", duration(timed(eventually, routed, 180)[0]))
-    for arguments in (["--help"], ["check", "backbone"]):
-        seconds = median(timed(command, *arguments)[0] for _ in range(REPEATS))
-        row(f"`router {' '.join(arguments)}`", duration(seconds))
+            return timed(eventually, is_routed, 180)[0]
+
+    header("Start-up", "Ours", "Release 0.1.0", "Speed-up")
+    with checkout() as released:
+        for cache in ("cold", "warm"):
+            pairs = [
+                (to_first_route(ROOT, f"{cache}{k}"), to_first_route(released, f"old-{cache}{k}"))
+                for k in range(1 if cache == "cold" else REPEATS)
+            ]
+            ours, theirs = map(median, zip(*pairs, strict=True))
+            label = f"to the first route, {cache} cache"
+            row(label, duration(ours), duration(theirs), f"{theirs / ours:.1f}×")
+            environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / f"kernels-{ROOT.name}")}
+            subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
+        for arguments in (["--help"], ["check", "backbone"]):
+            ours, theirs = (
+                median(timed(partial(command, *arguments, cwd=source))[0] for _ in range(REPEATS))
+                for source in (ROOT, released)
+            )
+            row(
+                f"`router {' '.join(arguments)}`",
+                duration(ours),
+                duration(theirs),
+                f"{theirs / ours:.1f}×",
+            )
 
 
 def main() -> None:
@@ -171,6 +242,7 @@ def main() -> None:
         intake(folder, broker, "batches of 1,000", 1000, 300)
         failover(folder, broker)
         start_up(folder, broker)
+        hub_failure(folder)
 
 
 if __name__ == "__main__":

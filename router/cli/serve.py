@@ -42,6 +42,7 @@ def run(options: Namespace) -> None:
         daemon, twins = Daemon(routing, broker, topics, options.state_dir), 0
     else:
         daemon, twins = _with_default_state(routing, broker, topics)
+    gc.freeze()  # A large network holds millions more.
     host, port = options.listen
     if twins and f"{host}:{port}" == DAEMON_LISTEN:
         port = TWIN_PORT + twins - 1
@@ -68,7 +69,7 @@ def demo(options: Namespace) -> None:
             f"  Scrape       {url}/metrics\n"
             f"  Subscribe    mosquitto_sub -h {broker.host} -p {broker.port} -t 'router/routes/#'\n"
             f"  Drain        router drain NODE --for 30s --broker {broker}\n\n"
-            "The first start compiles for up to a minute. Ctrl-C stops.\n"
+            "Ctrl-C stops.\n"
         )
 
     def on_route(route: Route) -> None:

@@ -22,7 +22,7 @@ from router.errors import InputError, unknown
 from router.network import Network
 from router.protocol.control import Command, Order
 from router.protocol.measurements import Measurement, RejectedError
-from router.protocol.routes import Route, RouteState
+from router.protocol.routes import Route, RouteChange, RouteState
 from router.ranges import BadStateError
 
 BACKUP_SLICES_IN_A_ROUND = 16
@@ -207,6 +207,14 @@ class Router:
     def published(self) -> Iterator[Route]:
         """Every route as it was last returned."""
         return self._pipeline.table.published().routes(self._pipeline.arcs)
+
+    def latest(self, flows: Iterable[str]) -> tuple[list[Route], list[RouteChange]]:
+        """As `published` for any of these flows that exist, with the moves that made the routes."""
+        arcs, table = self._pipeline.arcs, self._pipeline.table
+        numbers = [arcs.flow_index[name] for name in flows if name in arcs.flow_index]
+        published = table.published(np.array(numbers, np.int64))
+        moves = table.log.made(published.flows, published.entries["revision"])
+        return list(published.routes(arcs)), moves
 
     def explain(self, flow: str, now: float | None = None) -> Explanation:
         """Why a flow is on its path."""

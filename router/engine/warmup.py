@@ -1,19 +1,46 @@
 """Compile every kernel, so that no real round has to."""
 
-from itertools import permutations
+from collections.abc import Callable
+from itertools import filterfalse, permutations
 
 from router.engine.links.batch import SMALLEST_QUICK_BATCH
 from router.engine.router import Router
+from router.engine.snapshot import Snapshot
+from router.flow.jit import interpreting_meanwhile
+from router.flow.searches import SPARSE_FROM_NODES
 from router.network import Flow, Link, Network
 from router.network.model import nodes_of
 from router.protocol.measurements import Measurement
 
+MOST_INTERPRETED_WORK = 300_000
+"""In steps of a search, which take a microsecond or two when interpreted."""
+INTERPRETED_ROW_WORK, LEARNER_IN_ORIGINS = 50, 30
+"""What a round spends on each arc and flow, and what a learner costs beside a search."""
 _SQUARE = tuple(Link(*ends) for ends in ("ab", "bc", "cd", "ac", "bd"))
 """Dense, and with cycles."""
 
 
+def warm_up(engine: Snapshot, on_usable: Callable[[], None]) -> None:
+    """Load or compile every kernel. `on_usable` is called, perhaps often, once `engine` can run.
+
+    A small network can run at once, interpreted, so it waits only for what is in the cache.
+    """
+    searches, learners = engine.finder.searches, len(engine.played.weights)
+    arcs, flows, origins = len(engine.arcs), len(engine.learners), len(searches.demands.source)
+    work = INTERPRETED_ROW_WORK * (arcs + flows) + arcs * (origins + LEARNER_IN_ORIGINS * learners)
+    stages = {compile_for_auto: True, compile_for_sparse: searches.is_sparse}
+    stages[compile_the_rest] = learners > 0
+    with interpreting_meanwhile(on_usable if work <= MOST_INTERPRETED_WORK else lambda: None):
+        for stage in filter(stages.get, stages):
+            stage()
+        on_usable()
+        for stage in filterfalse(stages.get, stages):
+            stage()
+
+
 def compile_kernels() -> None:
     compile_for_auto()
+    compile_for_sparse()
     compile_the_rest()
 
 
@@ -23,8 +50,13 @@ def compile_for_auto() -> None:
         _SQUARE, [Flow(f"{src}-{dst}", src, dst) for src, dst in permutations("abcd", 2)]
     )
     router.observe_all([Measurement("a", "c", None)] * SMALLEST_QUICK_BATCH, received=6.0)
-    router.react()
+    list(router.react())
     router.apply(router.network)
+
+
+def compile_for_sparse() -> None:
+    ring = tuple(Link(f"n{k}", f"n{(k + 1) % SPARSE_FROM_NODES}") for k in range(SPARSE_FROM_NODES))
+    _played(ring, [Flow("across", "n0", "n9")])
 
 
 def compile_the_rest() -> None:

@@ -8,6 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
@@ -22,22 +23,31 @@ from numba.core.serialize import dumps
 
 
 class KernelCache(NullCache):  # type: ignore[misc]
-    def __init__(self, kernel: Any) -> None:
-        """In numba's choice of folder. Raises RuntimeError if none is writable."""
-        self._kernel, self._format = kernel, CompileResultCacheImpl(kernel.py_func)
-        self._folder = Path(self._format.locator.get_cache_path())
+    def __init__(self, kernel: Any, on_miss: Callable[[], None]) -> None:
+        self._kernel, self._on_miss = kernel, on_miss
         self._name = f"{kernel.__module__}.{kernel.__name__}.{sys.implementation.cache_tag}"
+
+    @cached_property
+    def _format(self) -> Any:
+        """It knows numba's choice of folder. None if none is writable, and nothing is kept."""
+        with suppress(RuntimeError):
+            return CompileResultCacheImpl(self._kernel.py_func)
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._format.locator.get_cache_path())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         context.refresh()
-        try:
-            packed = pickle.loads(self._file(signature, context.codegen()).read_bytes())
-        except (OSError, EOFError, pickle.UnpicklingError):
-            return None
-        return self._format.rebuild(context, packed)
+        if self._format:
+            with suppress(OSError, EOFError, pickle.UnpicklingError):
+                packed = pickle.loads(self._file(signature, context.codegen()).read_bytes())
+                return self._format.rebuild(context, packed)
+        self._on_miss()
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        if not self._format.check_cachable(compiled):
+        if not (self._format and self._format.check_cachable(compiled)):
             return
         file, draft = self._file(signature, compiled.codegen), self._folder / f"{uuid4()}.new"
         with suppress(OSError):  # On a full disk, the next start compiles again.

@@ -6,13 +6,14 @@ a standby would have said, and the reconciler puts it back on the active daemon'
 
 import asyncio
 import logging
+from contextlib import suppress
 from math import inf
 from pathlib import Path
 from time import monotonic, perf_counter, time
 
 from msgspec.structs import replace
 
-from router.engine.warmup import compile_for_auto, compile_the_rest
+from router.engine.warmup import warm_up
 from router.errors import InputError
 from router.protocol.control import Sign, Stance
 from router.protocol.measurements import LEAST_ROUND_SECONDS
@@ -61,7 +62,7 @@ class Daemon:
         self._turns = turns = self._feeder.turns
         self._control = ControlHandler(durable, session, turns, self._door, self.instruments)
         self._reconciler = Reconciler(durable, session, turns, self._door)
-        self._round_is_wanted = asyncio.Event()
+        self._round_is_wanted, self._engine_is_usable = asyncio.Event(), asyncio.Event()
         self._save_lock = asyncio.Lock()
         self._last_round = inf
         self._last_round_at: float | None = None
@@ -88,7 +89,10 @@ class Daemon:
             broker_problems=session.problems.sentences,
             refused_reload=self._refused_reload,
             refused=self._door.refused.copy(),
-            queued={"in": len(self._feeder.inbox), "out": len(session.outbox)},
+            queued={
+                "in": len(self._feeder.inbox),
+                "out": len(session.outbox) + len(self.durable.backlog),
+            },
             accepted=intake.accepted,
             rejected=dict(intake.rejected),
             unknown=intake.unknown.copy(),
@@ -159,17 +163,28 @@ class Daemon:
 
     async def _work(self) -> None:
         log.info("loading kernels; the first start compiles them, which takes up to a minute")
-        await in_abandonable_thread(compile_for_auto)
-        if self.durable.shown.engine.played.weights:  # Some flows have learners of their own.
-            await in_abandonable_thread(compile_the_rest)
+        await together(self._warm_up(), self._route())
+
+    async def _warm_up(self) -> None:
+        engine, loop = self.durable.shown.engine, asyncio.get_running_loop()
+
+        def on_usable() -> None:
+            with suppress(RuntimeError):  # The loop has closed, since the daemon was stopped.
+                loop.call_soon_threadsafe(self._engine_is_usable.set)
+
+        await in_abandonable_thread(lambda: warm_up(engine, on_usable))
+        await asyncio.Event().wait()  # The end of any job is the end of all.
+
+    async def _route(self) -> None:
+        await self._engine_is_usable.wait()
         self._reconciler.start(*await self._turns.run(lambda: self.durable.resume(time())))
         self._last_round = monotonic()
         self._control.share_network()
         self._describe_network()
         await together(
             self.session.stay_connected(),
-            self._compile_the_rest(),
             self._feeder.react_to_failures(),
+            self._feeder.catch_up(lambda: len(self.session.outbox)),
             self._control.obey_commands(),
             self._control.follow_orders(),
             self._reconciler.keep_agreed(),
@@ -177,10 +192,6 @@ class Daemon:
             self._save_learning(),
             self._reload_on_request(),
         )
-
-    async def _compile_the_rest(self) -> None:
-        await in_abandonable_thread(compile_the_rest)
-        await asyncio.Event().wait()  # The end of any job is the end of all.
 
     def _overdue_seconds(self) -> float:
         return monotonic() - self._last_round - self.durable.whole_network.interval
@@ -219,11 +230,12 @@ class Daemon:
             self._update_presence()
 
     async def _close_round(self) -> None:
-        def close() -> tuple[Payloads, dict[str, float]]:
-            return self.durable.close_round(time()), self.durable.stopwatch.take()
+        def close() -> tuple[bool, Payloads, dict[str, float]]:
+            has_failures = self.durable.router.has_failures
+            return has_failures, self.durable.close_round(time()), self.durable.stopwatch.take()
 
-        payloads, phases = await self._turns.run(close)
-        self._publish(payloads, self._feeder.take_oldest_unrouted(), False)
+        has_failures, payloads, phases = await self._turns.run(close)
+        self._publish(payloads, self._feeder.take_oldest_unrouted(), has_failures)
         self._reconciler.after_round()
         for phase, seconds in phases.items():
             self.instruments.phase_seconds.labels(phase).observe(seconds)

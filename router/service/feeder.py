@@ -12,12 +12,13 @@ from router.protocol.measurements import MAX_MESSAGE_BYTES, Rejection
 from router.protocol.topics import Topics
 from router.service.mqtt.intake import Intake
 from router.service.mqtt.queues import Inbox
+from router.service.state.backlog import BATCH
 from router.service.state.durable import DurableRouter, Payloads
 from router.service.turns import Turns
 
 SLICE_SECONDS = 0.02
 """The longest that reading the socket and feeding the router keep each other waiting."""
-LONGEST_SLICE_SECONDS = 0.25
+LONGEST_FEED_SECONDS = 0.25
 SHOW_AFTER_SECONDS = 0.003
 SMALL_FLOWS_TIMES_LINKS = 1_000_000
 """Up to this, a failure is dealt with on the event loop, which saves two changes of thread."""
@@ -29,14 +30,11 @@ Publish = Callable[[Payloads, float | None, bool], None]
 class Feeder:
     def __init__(self, durable: DurableRouter, topics: Topics, publish: Publish) -> None:
         self.inbox, self.intake = Inbox(), Intake(topics, lambda: durable.router)
-        # Whatever has come is dealt with before each job, so that a queue of them cannot starve it.
-        self.turns = Turns(
-            lambda: self._take_in(durable.whole_network.interval / 4), self._feed_soon
-        )
+        self.turns = Turns(self._before_turn, self._after_turn)
         self._durable, self._publish = durable, publish
         self._oldest_unrouted: float | None = None
         self._failed_at: float | None = None
-        self._has_failures = asyncio.Event()
+        self._has_failures, self._is_behind = asyncio.Event(), asyncio.Event()
         self._feed_is_due = self._show_is_due = self._is_arriving = False
 
     def receive(self, topic: str, payload: bytes, retained: bool) -> bool:
@@ -67,6 +65,42 @@ class Feeder:
             self._publish(payloads, self._failed_at, True)
             await self.turns.run(lambda: self._durable.show(time()))
 
+    async def catch_up(self, queued: Callable[[], int]) -> None:
+        """Send the rest of a large change, then its backups. `queued` is what awaits the broker."""
+        durable = self._durable
+        while await self._is_behind.wait():
+            if not durable.backlog and queued() > BATCH:  # Routes go out before backups are sought.
+                await asyncio.sleep(SLICE_SECONDS)
+                continue
+            async with self.turns.turn():
+                self._is_behind.clear()
+                if not self._has_failures.is_set():
+                    await self._send_a_batch()
+            await asyncio.sleep(0)  # A failure takes the next turn.
+
+    async def _send_a_batch(self) -> None:
+        durable, is_urgent = self._durable, self._durable.backlog.is_urgent
+        payloads = await self.turns.in_thread(lambda: durable.catch_up(time()))
+        self._publish(payloads, self._failed_at if is_urgent else None, is_urgent)
+        if not durable.is_behind:
+            await self.turns.in_thread(lambda: durable.show(time()))
+
+    async def _before_turn(self) -> None:
+        """What has come is dealt with before each job, so that a queue of them cannot starve it."""
+        until = perf_counter() + min(self._durable.whole_network.interval / 4, LONGEST_FEED_SECONDS)
+        self._take_in()
+        while self.inbox and perf_counter() < until:
+            await asyncio.sleep(0)
+            self._take_in()
+
+    def _after_turn(self) -> None:
+        self._note_if_behind()
+        self._feed_soon()
+
+    def _note_if_behind(self) -> None:
+        if self._durable.is_behind:
+            self._is_behind.set()
+
     def _feed_soon(self) -> None:
         if not self._feed_is_due:
             self._feed_is_due = True
@@ -81,12 +115,12 @@ class Feeder:
             return
         self._feed_is_due = False
         if not self.turns.is_away:
-            self._take_in(SLICE_SECONDS)
+            self._take_in()
             if self.inbox:
                 self._feed_soon()
 
-    def _take_in(self, seconds: float) -> None:
-        until, received = perf_counter() + min(seconds, LONGEST_SLICE_SECONDS), None
+    def _take_in(self) -> None:
+        until, received = perf_counter() + SLICE_SECONDS, None
         while self.inbox and perf_counter() < until:
             topic, payload, received = self.inbox.take()
             self._oldest_unrouted = self._oldest_unrouted or received
@@ -100,6 +134,7 @@ class Feeder:
         else:
             self._publish(self._durable.react(time()), received, True)
             self._show_soon()
+            self._note_if_behind()
 
     def _show_soon(self) -> None:
         """After the routes have gone out, and once for a burst of failures."""

@@ -1,7 +1,7 @@
 """Taking turns with the router, which one thread at a time may use."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from time import monotonic
 from typing import TypeVar
@@ -14,7 +14,9 @@ Result = TypeVar("Result")
 class Turns:
     """The event loop has the router, except while a job has taken it to a worker thread."""
 
-    def __init__(self, before_turn: Callable[[], None], after_turn: Callable[[], None]) -> None:
+    def __init__(
+        self, before_turn: Callable[[], Awaitable[None]], after_turn: Callable[[], None]
+    ) -> None:
         self._before_turn, self._after_turn = before_turn, after_turn
         self._lock = asyncio.Lock()
         self._away_since: float | None = None
@@ -36,7 +38,7 @@ class Turns:
     async def turn(self) -> AsyncIterator[None]:
         """For a job that first needs something of the event loop's."""
         async with self._lock:
-            self._before_turn()
+            await self._before_turn()
             try:
                 yield
             finally:

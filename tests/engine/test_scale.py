@@ -193,12 +193,13 @@ def test_no_backup_is_dead_or_drained_while_others_are_owed(seed, monkeypatch):
                 assert drained.isdisjoint(route.backup.path[1:-1])
 
 
-def test_batches_are_the_same_changes():
-    changes = Driven(network := mesh(30)).round(*hub_delays(network))
-    batches = list(changes.batches(400))
-    assert list(map(len, batches)) == [400, 400, 70]
-    assert [route for batch in batches for route in batch] == changes
-    assert [move for batch in batches for move in batch.moves] == list(changes.moves)
+def test_a_change_can_be_read_again_later_by_its_flows():
+    driven = Driven(network := mesh(30))
+    changes = driven.round(*hub_delays(network))
+    assert changes.flows == [route.flow for route in changes]
+    assert driven.router.latest([*changes.flows, "removed"]) == (changes, changes.moves)
+    drained = driven.router.drain("n0")
+    assert driven.router.latest(drained.flows) == (drained, drained.moves)
 
 
 def test_a_small_change_searches_only_for_the_flows_that_it_touches(monkeypatch):

@@ -184,7 +184,8 @@ class RouteChanges(LazyList[Route]):
     """Why, for each of them in the same order."""
     moves: Sequence[RouteChange] = ()
     """Those events in which a path was taken or left, and not only reweighed or backed up anew."""
-    _arrays: tuple[Arcs, Published, Decisions, Bools] | None = None
+    flows: Sequence[str] = ()
+    """Their names, which are far quicker to read than the routes."""
 
     @classmethod
     def of(
@@ -197,17 +198,10 @@ class RouteChanges(LazyList[Route]):
             lambda: decisions.events(arcs.keys, arcs.flow_names), count
         )
         changes.moves = LazyList.made_by(lambda: moved.events(arcs.keys, arcs.flow_names), moves)
-        changes._arrays = arcs, published, decisions, is_move
+        changes.flows = LazyList.made_by(
+            lambda: map(arcs.flow_names.__getitem__, published.flows.tolist()), count
+        )
         return changes
-
-    def batches(self, size: int) -> Iterator["RouteChanges"]:
-        """The same changes, at most `size` at a time. There is always at least one batch."""
-        if not self._arrays or len(self) <= size:
-            yield self
-            return
-        arcs, published, decisions, is_move = self._arrays
-        for at in np.split(np.arange(len(self)), range(size, len(self), size)):
-            yield self.of(arcs, published.take(at), decisions.take(at), is_move[at])
 
 
 def _pieces(count: int) -> Iterator[slice]:

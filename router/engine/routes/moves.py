@@ -93,6 +93,14 @@ class MoveLog:
         newer.sort(key=lambda event: (event.time, index[event.flow]))
         self._latest = (*past.recent(), *newer)[-RECENT_MOVES:]
 
+    def made(self, flows: Ints, revisions: Ints) -> list[RouteChange]:
+        """The last moves of these flows, where they have these revisions."""
+        flows = flows[self._causes["revision"][flows] == revisions]
+        arrays = (each.take(flows, axis=0) for each in (self._causes, self._before, self._after))
+        moves = Decisions._make((flows, *arrays, {}, {}))
+        events = moves.events(self._arcs.keys, self._arcs.flow_names)
+        return list(map(self._written_out.get, flows.tolist(), events))
+
     def past(self) -> PastMoves:
         arrays = duplicate(self._causes), self._before.copy(), self._after.copy()
         last = Decisions(np.arange(len(self._causes)), *arrays, {}, {})

@@ -1,7 +1,8 @@
 """A router whose state outlasts its process: all that the daemon does apart from talking.
 
 One thread at a time may call it. Each method that changes routes has journalled them before it
-returns them for publishing, so a route that anyone has seen survives a crash.
+returns them for publishing, so a route that anyone has seen survives a crash. Of a large change it
+returns only the first, and `catch_up` gives the rest.
 """
 
 import logging
@@ -31,6 +32,7 @@ from router.protocol.routes import Route, RouteChange
 from router.protocol.times import check_time
 from router.service.door import Door
 from router.service.history.recorder import History
+from router.service.state.backlog import BATCH, Backlog
 from router.service.state.opinions import Opinions
 from router.service.state.store import LEARNED, Store
 from router.service.status import ChartPoint, Charts
@@ -65,7 +67,7 @@ class DurableRouter:
         self._options, self._store, self._door = options, store, door
         self.is_following = False
         """Another daemon's routes are in force, and not these."""
-        self._opinions = Opinions()
+        self._opinions, self.backlog = Opinions(), Backlog()
         self.stopwatch = Stopwatch(perf_counter)
         self.whole_network = load_network(options.network_file)
         self.router = self._new_router()
@@ -110,15 +112,27 @@ class DurableRouter:
         return payloads | cleared
 
     def close_round(self, now: float) -> Payloads:
+        has_failures = self.router.has_failures
         changes = self._clocked(now).step(now)
         with self.stopwatch.phase("saving"):
-            payloads = self._commit(changes)
+            payloads = self._commit(changes, is_urgent=has_failures)
         snapshot = self._snapshot(now)
         self.shown = Shown(snapshot, self.whole_network, self._charts.add(snapshot))
         return payloads
 
     def react(self, now: float) -> Payloads:
-        return self._commit(self._clocked(now).react(now))
+        return self._commit(self._clocked(now).react(now), is_urgent=True)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `catch_up` has work. A standby leaves backups to the active daemon."""
+        return bool(self.backlog) or (self.router.owes_backups and not self.is_following)
+
+    def catch_up(self, now: float) -> Payloads:
+        """The next batch of the backlog or, once that is empty, of the backups that are owed."""
+        if self.backlog:
+            return self._journal(*self.router.latest(self.backlog.take()))
+        return self._commit(self._clocked(now).find_backups(now))
 
     def obey(self, command: Command, now: float) -> Payloads:
         payloads = self._commit(self._clocked(now).command(command, now), orders=True)
@@ -172,7 +186,7 @@ class DurableRouter:
         self._revision_lead += max(0, revision - self.least_revision(now))
 
     def show(self, now: float) -> None:
-        """Bring `shown` up to date. All but `react` do this themselves."""
+        """Bring `shown` up to date. All but `react` and `catch_up` do this themselves."""
         self.shown = self.shown._replace(engine=self._snapshot(now))
 
     def _snapshot(self, now: float) -> Snapshot:
@@ -189,7 +203,9 @@ class DurableRouter:
     def _new_router(self) -> Router:
         options = self._options
         network = self.whole_network.shard(options.shard)
-        return Router(network, options.learner, options.seed, self.stopwatch)
+        router = Router(network, options.learner, options.seed, self.stopwatch)
+        router.backup_slices = 1  # `catch_up` does the rest, between rounds.
+        return router
 
     def _restore(
         self, saved: Saved | None, journal: Journal, now: float
@@ -227,19 +243,32 @@ class DurableRouter:
         )
         return gone
 
-    def _commit(self, changes: RouteChanges, *, orders: bool = False) -> Payloads:
-        payloads, outages = {route.flow: _encode(route) for route in changes}, self.router.outages()
+    def _commit(
+        self, changes: RouteChanges, *, orders: bool = False, is_urgent: bool = False
+    ) -> Payloads:
+        """Returns all of a small change, and the first batch of a large one."""
+        if self.is_following:
+            self._opinions.add(changes.moves)
+        if len(changes) <= BATCH:
+            payloads = self._journal(changes, changes.moves, orders=orders)
+        else:
+            self.backlog.add(changes.flows[BATCH:], is_urgent=is_urgent)
+            payloads = self._journal(*self.router.latest(changes.flows[:BATCH]), orders=orders)
+        if not self.is_following:
+            self.history.note_routes(changes)
+        return payloads
+
+    def _journal(
+        self, routes: Iterable[Route], moves: Iterable[RouteChange], *, orders: bool = False
+    ) -> Payloads:
+        payloads, outages = {route.flow: _encode(route) for route in routes}, self.router.outages()
         self._store.journal(
             payloads,
-            None if self.is_following else {move.flow: _encode(move) for move in changes.moves},
+            None if self.is_following else {move.flow: _encode(move) for move in moves},
             self.router.orders if orders else None,
             outages if outages != self._outages else None,
         )
         self._outages = outages
-        if self.is_following:
-            self._opinions.add(changes.moves)
-        else:
-            self.history.note_routes(changes)
         return payloads
 
     def _commit_moves(self, moves: Iterable[RouteChange]) -> None:
