@@ -39,6 +39,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.mesh
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.wire
+	$(BIN)/python -m benchmarks.whatif
 	$(MAKE) bench-packets
 
 bench-packets: $(VENV)/.dev

@@ -11,7 +11,7 @@ from itertools import pairwise
 import pytest
 
 from router.service.mqtt.queues import MAX_QUEUED_BYTES
-from tests.rig import Client, Daemon, command, eventually, fetch, some_broker
+from tests.rig import IS_RABBITMQ, Client, Daemon, command, eventually, fetch, some_broker
 
 pytestmark = pytest.mark.needs("mosquitto")
 DRAIN = {"action": "drain", "node": "b"}
@@ -111,10 +111,12 @@ def test_retained_commands_and_measurements_are_not_taken_for_new(
     daemon = keep(Daemon(network_file, broker.url)).start().ready()
     daemon.rounds_pass(3)
     assert client.route()["state"] == "waiting"
-    assert daemon.metric("router_measurements_rejected_total", reason="retained") == 1
+    is_sent = not IS_RABBITMQ  # To a wildcard.
+    assert daemon.metric("router_measurements_rejected_total", reason="retained") == is_sent
     measure(5, 5, 20, 40, until=[None, None])
 
 
+@pytest.mark.only_mosquitto("RabbitMQ sheds part of a flood itself, so the counts do not add up")
 def test_under_a_flood_the_newest_wins_and_memory_is_bounded(daemon, client, measure):
     measure(30, 30, 20, 40, until=["x"])
     memory, rounds = (
