@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from router.service.state.backlog import BATCH
 from tests.relay import Relay
 from tests.rig import Broker, Client, Daemon, command, eventually, mesh_file
 
@@ -129,3 +130,17 @@ def test_a_broker_that_cannot_do_what_is_needed_is_named_and_routing_goes_on(
     client = keep(Client(strict.port, ROUTE))
     client.send(json.dumps({"src": "a", "dst": "z", "link": "x", "delay_ms": 9}))
     eventually(lambda: client.route()["links"] == ["x"])
+
+
+@pytest.mark.generous_broker
+def test_the_answer_to_a_large_drain_follows_the_last_of_its_routes(tmp_path, broker, client, keep):
+    def through_the_hub(messages):
+        routes = {topic: each for topic, each in messages if topic.startswith("router/routes/")}
+        return sum("n0" in each["path"][1:-1] for each in routes.values())
+
+    links = mesh_file(tmp_path / "mesh.yaml", 60, interval=0.5)
+    keep(Daemon(tmp_path / "mesh.yaml", broker.url)).start().ready()
+    client.send([{**link, "delay_ms": 1 if link["src"] == "n0" else 50} for link in links])
+    eventually(lambda: through_the_hub(client.messages[:]) == 59 * 58 > BATCH, 90)
+    ack = client.ask(action="drain", node="n0")
+    assert through_the_hub(client.messages[: client.messages.index(("router/acks", ack))]) == 0

@@ -21,7 +21,7 @@ from router.service.turns import Turns
 
 MAX_WAITING = 1000
 CLOCKS_DIFFER_SECONDS = 2.0
-UNDECIDED_PAUSE_SECONDS = 0.02
+PAUSE_SECONDS = 0.02
 
 log = logging.getLogger("router.control")
 
@@ -75,7 +75,7 @@ class ControlHandler:
     async def follow_orders(self) -> None:
         while await self._has_orders.wait():
             if self._session.role == "starting":  # It is not yet known whose clock they are by.
-                await asyncio.sleep(UNDECIDED_PAUSE_SECONDS)
+                await asyncio.sleep(PAUSE_SECONDS)
             else:  # Commands first, or one may be refused as done, because another shard did it.
                 await self._commands.join()
                 await self.take_up_orders()
@@ -162,6 +162,8 @@ class ControlHandler:
             log.info("obeyed %r", sentence)
             self.share_orders()  # First, so that no standby has the routes without their cause.
             self._session.send_routes(payloads, ahead=True)
+            while self._durable.backlog.is_urgent:  # The answer follows the last of its routes.
+                await asyncio.sleep(PAUSE_SECONDS)
             self._session.send_ack(command.id, True, sentence, stranded)
 
     def _ignore(self, why: str) -> None:

@@ -135,7 +135,8 @@ class DurableRouter:
         return self._commit(self._clocked(now).find_backups(now))
 
     def obey(self, command: Command, now: float) -> Payloads:
-        payloads = self._commit(self._clocked(now).command(command, now), orders=True)
+        changes = self._clocked(now).command(command, now)
+        payloads = self._commit(changes, orders=True, is_urgent=True)
         self.history.note("command", now, str(command))
         self.show(now)
         return payloads
@@ -150,7 +151,7 @@ class DurableRouter:
         for order in (each for each in self.router.orders if each.issued not in issued):
             self.history.note("command", now, f"{order.command}, as another daemon was told")
         self.show(now)
-        return self._commit(changes, orders=True)
+        return self._commit(changes, orders=True, is_urgent=True)
 
     def adopt_routes(self, pairs: Sequence[tuple[Route, Route]], now: float) -> Payloads:
         """Take the second of each pair, another daemon's route, in place of the first.
