@@ -37,6 +37,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.geometry
 	$(BIN)/python -m benchmarks.mesh
+	$(BIN)/python -m benchmarks.learners
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python -m benchmarks.whatif

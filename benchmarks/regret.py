@@ -1,8 +1,10 @@
-"""Regret against T for the papers' learners, with fitted exponents and bounds.
+"""Regret: of the papers' learners against T, and of every flow of a mesh under attack.
 
-The set is the flow polytope of a 4 × 4 grid. The best point in hindsight comes from Clarabel.
+The papers' set is the flow polytope of a 4 × 4 grid, and the best point in hindsight comes from
+Clarabel. Give `papers` or `mesh` to run only that part.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from itertools import count
 from math import sqrt
@@ -15,7 +17,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import sparse
 
-from benchmarks.timing import duration, header, row, timed
+from benchmarks.timing import duration, header, peak_mb, row, timed
 from router.arrays import Floats
 from router.flow import FlowPolytope
 from router.learners import LEARNERS, Learner, Memory
@@ -23,11 +25,13 @@ from router.learners.costs import Cost
 from router.learners.papers.costs import Congestion, WorstUtilisation
 from router.learners.papers.ofw_smoothed import SmoothedFrankWolfe
 from tests.dags import conservation, grid
+from tests.relays import Relays
 
 DAG, EDGES = grid(4), 24
 FIRST_LINKS = DAG[0] == 0
 HORIZONS = (128, 256, 512, 1024, 2048, 4096)
 SEEDS = range(5)
+ATTACKED_ROUNDS = 2000
 PLOT = Path("docs/images/regret.png")
 
 Rng = np.random.Generator
@@ -141,7 +145,7 @@ def play(case: Case, seed: int) -> tuple[list[float], list[float], float]:
     return regrets, bounds, median(times)
 
 
-def main() -> None:
+def papers() -> None:
     header("Learner", "Costs", "Exponent in theory", "Fitted", "Regret ÷ bound", "Time for a round")
     figure = Figure(figsize=(15, 6.4), layout="constrained")
     for case, axes in zip(
@@ -168,5 +172,19 @@ def main() -> None:
     figure.savefig(PLOT, dpi=90)
 
 
+def mesh() -> None:
+    header("Flows under attack", "Guarded", "Worst regret", "Regret ÷ bound", "A round", "Peak")
+    for nodes in (50, 99):
+        relays = Relays(nodes)
+        times = [timed(relays.round, relays.attack())[0] for _ in range(ATTACKED_ROUNDS)]
+        snapshot = relays.router.snapshot()
+        regrets = snapshot.accounts["regret_ms"]
+        worst = f"{regrets.max():,.0f} ms", f"{np.max(regrets / snapshot.bounds_ms):.2f}"
+        costs = duration(median(times)), f"{peak_mb():.0f} MB"
+        row(f"{len(regrets):,}", f"{len(snapshot.guarded):,}", *worst, *costs)
+
+
 if __name__ == "__main__":
-    main()
+    for part in (mesh, papers):
+        if sys.argv[1:] in ([], [part.__name__]):
+            part()

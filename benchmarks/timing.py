@@ -1,5 +1,6 @@
 """Timing and table rows, shared by the benchmarks."""
 
+import resource
 from collections.abc import Callable, Iterable
 from statistics import median
 from time import perf_counter
@@ -16,6 +17,11 @@ def timed(call: Callable[..., Any], *args: Any) -> tuple[float, Any]:
 def median_seconds(call: Callable[[Any], Any], inputs: Iterable[Any]) -> float:
     """The median over all inputs but the first, which warms up."""
     return median([timed(call, each)[0] for each in inputs][1:])
+
+
+def peak_mb() -> float:
+    """The most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def duration(seconds: float) -> str:

@@ -40,7 +40,7 @@ class Snapshot:
     learners: tuple[str, ...]
     guarded: frozenset[int]
     learner_faults: int
-    """Errors that cost a flow its learning, since the network was last loaded."""
+    """Errors that cost a flow its learning."""
     credits: Floats
     """Earned towards a reroute, and in a second row towards a change of exit."""
     accounts: Records

@@ -51,7 +51,8 @@ def measure(layers: Layers, asks: Asks, costs: Floats) -> tuple[Floats, Floats]:
     shape = asks.hops.max(), len(layers.exit_ranks)
     tables = np.empty(shape, np.int64), np.empty(shape), np.empty(shape), np.empty(shape, bool)
     squares, longest = np.empty((2, len(asks.hops)))
-    _measure(layers, asks, asks.order(), costs, *tables, squares, longest)
+    is_small = len(layers.graph.tails) <= FEW_ARCS
+    _measure(layers, asks, asks.order(), costs, is_small, *tables, squares, longest)
     return np.sqrt(squares), np.sqrt(2 * longest)
 
 
@@ -84,6 +85,7 @@ def _measure(
     asks: Asks,
     order: Ints,
     all_costs: Floats,
+    is_small: bool,
     to_go: Ints,
     potentials: Floats,
     spreads: Floats,
@@ -93,7 +95,6 @@ def _measure(
 ) -> None:
     """A node's potential is its mean cost to go, and its spread its edges' squares about that."""
     graph, goal, cost_row = layers.graph, END, END
-    is_small = len(graph.tails) <= FEW_ARCS
     for k in order:
         source, hops, costs = asks.sources[k], asks.hops[k], all_costs[asks.cost_rows[k]]
         ranks = layers.ranks[layers.rank_rows[asks.goals[k]]]

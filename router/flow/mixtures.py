@@ -97,11 +97,12 @@ class Mixtures(NamedTuple):
         """One of the mixtures, for each of `flows`, which are sorted."""
         own = self.of(flows)
         owners, rows, parts = own.take(own.parts[:, column].nonzero()[0])
-        lengths = (rows != END).sum(axis=1).tolist()
-        walks = [tuple(row[:length]) for row, length in zip(rows.tolist(), lengths, strict=True)]
-        weighted = list(zip(walks, parts[:, column].tolist(), strict=True))
-        ends = owners.searchsorted(flows, "right").tolist()
-        return [dict(weighted[start:end]) for start, end in pairwise([0, *ends])]
+        # By columns, since a list for each walk would keep the garbage collector busy.
+        padded, lengths = zip(*rows.T.tolist(), strict=True), (rows != END).sum(axis=1).tolist()
+        walks = [walk[:length] for walk, length in zip(padded, lengths, strict=True)]
+        weights, ends = parts[:, column].tolist(), owners.searchsorted(flows, "right").tolist()
+        spans = (slice(*span) for span in pairwise([0, *ends]))
+        return [dict(zip(walks[span], weights[span], strict=True)) for span in spans]
 
 
 NO_MIXTURES = Mixtures.blank(np.empty(0, np.int64), np.empty((0, 1), np.int64))

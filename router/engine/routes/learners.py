@@ -1,5 +1,6 @@
 """The flows that have a learner of their own: split ones, guarded ones, and those that name one."""
 
+from operator import index
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ from router.learners.auto.guard import Guard, watch
 from router.network.budget import check_unrolled_edges
 from router.network.model import LEARNER_NAMES
 from router.protocol.routes import Reason
+from router.ranges import COUNT
 
 WEIGHT_ROUNDS_THAT_MATTER = 0.01
 """Weights are announced once the share that has moved, times the rounds since they last were,
@@ -176,11 +178,17 @@ class Learners:
         teacher = self._teacher
         memory, pasts = teacher.memory.take(self.flows), teacher.pasts()
         learners = saved_learners.save(self.flows, memory, self._points, pasts, teacher.terms)
-        return {"guards": Guard.save(self._guards), "learners": learners}
+        return {
+            "guards": Guard.save(self._guards),
+            "learners": learners,
+            "faults": self.faults.count,
+        }
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         Guard.restore(self._guards, saved["guards"], moved.unchanged_flows)
         self._change_guards()
+        self.faults.count = index(saved.get("faults", 0))
+        COUNT.check("faults", self.faults.count)
         if not (saved["learners"] and len(self.flows)):
             return
         state = saved_learners.SavedLearners(saved["learners"], moved, self._goals)

@@ -24,6 +24,7 @@ from router.columns import Columns
 from router.flow.jit import lean_kernel
 from router.flow.mixtures import WEIGHT
 from router.learners.team import Team
+from router.ranges import Amount
 
 GAP_GAIN = 0.25
 """How fast the smoothed gap follows the gap. Higher, and one bad round widens the allowance."""
@@ -43,10 +44,10 @@ class Guard(Columns):
     rounds = 0
     guarded_rounds = 0
     smoothed_gap = 0.0
-    scale = 0.0
+    scale: Amount = 0.0
     """B."""
-    largest_gap = 0.0
-    allowance = 0.0
+    largest_gap: Amount = 0.0
+    allowance: Amount = 0.0
     wanted = False
 
 
