@@ -135,7 +135,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Some flows have more regret than their learner promises.
-          action: "Remove any `step` override. If more flows want guarding than there is room for, add shards. Otherwise report it as a bug."
+          action: "Report it as a bug, with the output of `router explain` for one of those flows."
 
       - alert: RouterRoundsOverrunning
         expr: rate(router_round_overruns_total[5m]) / rate(router_rounds_total[5m]) > 0.1

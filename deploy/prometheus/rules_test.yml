@@ -213,7 +213,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Some flows have more regret than their learner promises.
-              action: "Remove any `step` override. If more flows want guarding than there is room for, add shards. Otherwise report it as a bug."
+              action: "Report it as a bug, with the output of `router explain` for one of those flows."
 
   - name: RouterRoundsOverrunning
     interval: 1m

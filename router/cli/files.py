@@ -11,6 +11,7 @@ from typing import Any
 from router.cli import warn
 from router.errors import InputError
 from router.network import Network, Node
+from router.network.budget import check_unrolled_edges
 from router.network.classes import DEFAULT_CLASS
 from router.network.files import file_errors
 from router.network.graphs import read_graph
@@ -25,6 +26,7 @@ from router.sim.trace import COLUMNS, REQUIRED
 def check(options: Namespace) -> None:
     network = load_network_or_graph(options.file)
     _refuse_hopeless_flows(network, options.file)
+    check_unrolled_edges(network.shard(options.shard))
     ends = ((link.src, link.dst) for link in network.links)
     bundles = Counter(pair if network.directed else frozenset(pair) for pair in ends)
     summary: dict[str, Any] = {

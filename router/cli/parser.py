@@ -38,6 +38,9 @@ def build_parser() -> ArgumentParser:
 
     check = command("check", "files", "validate a network file or a graph file")
     check.add_argument("file", metavar="FILE")
+    check.add_argument(
+        "--shard", type=_shard, default=Shard(), metavar="I/N", help="apply limits to one share"
+    )
     check.add_argument("--json", action="store_true", help="print the summary as JSON")
 
     run = command("run", "serve", "run the daemon")

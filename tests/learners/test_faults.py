@@ -1,8 +1,13 @@
 """Extreme samples, and errors in a learner."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
+from router import Router, load_network
+from router.cli import main
+from router.errors import InputError
 from router.learners import Learner, ogd
 from router.network import Flow
 from router.network.model import LEARNER_NAMES
@@ -93,3 +98,17 @@ def test_a_learner_that_was_saved_unsound_is_the_only_one_to_start_afresh(learne
     heir.now = driven.now
     driven.round(20, 30), heir.round(20, 30)
     assert weights(heir, "after") == pytest.approx(weights(driven, "after"))
+
+
+@pytest.mark.parametrize(
+    ("option", "is_allowed"), [("mode: split", True), ("learner: hedge", False)]
+)
+def test_check_and_the_engine_agree_on_how_many_flows_may_learn(tmp_path, option, is_allowed):
+    nodes = ", ".join(f"n{k}: {{address: 10.0.0.{k + 1}}}" for k in range(99))
+    flows = ", ".join(f"{{src: n{k}, dst: '*', {option}}}" for k in range(8))
+    file = tmp_path / "mesh.yaml"
+    file.write_text(f"nodes: {{{nodes}}}\nlinks: all\nflows: [{flows}]\n")
+    assert (main(["check", str(file)]) == 0) == is_allowed
+    with nullcontext() if is_allowed else pytest.raises(InputError, match="unrolled edges"):
+        Router(load_network(file))
+    assert main(["check", str(file), "--shard", "0/2"]) == 0

@@ -11,7 +11,7 @@ from tests.relays import Relays
 def test_every_flow_of_a_mesh_keeps_within_its_bound():
     relays, rounds = Relays(30), 250
     relays.round()
-    watched = {name: 0.0 for name in ("n2-n3", "n29-n28", "n15-n7")}
+    watched = dict.fromkeys(("n2-n3", "n29-n28", "n15-n7"), 0.0)
     slowed = np.zeros(2)
     for _ in range(rounds):
         attack = relays.attack()

@@ -148,6 +148,9 @@ def _total_metrics(engine: Snapshot) -> Iterator[Metric]:
     yield _counted("reroutes_by_reason_total", "Reroutes of all flows.", "reason", moves)
     yield _counted("orders", "Drains and pins in force.", "action", orders)
     yield _single("flows_guarded", "Flows that auto has handed to OGD.", len(engine.guarded))
+    yield _single(
+        "learner_faults_total", "Errors that cost a flow its learning.", engine.learner_faults
+    )
     yield _single("flows_over_bound", "Flows with regret above its bound.", engine.flows_over_bound)
     yield _single(
         "flows_unconfirmed",
