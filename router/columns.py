@@ -49,10 +49,6 @@ class Columns:
         return cls._default_row.repeat(count)
 
     @classmethod
-    def reset(cls, rows: Records) -> None:
-        rows.view(np.uint8).reshape(len(rows), -1)[:] = cls._default_row.view(np.uint8)
-
-    @classmethod
     def extended(cls, rows: Records, count: int) -> Records:
         """`rows`, with new ones added if there are fewer than `count`."""
         if count <= len(rows):

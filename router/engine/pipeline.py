@@ -68,7 +68,10 @@ class Pipeline:
         failed, estimates = self._take_down_failed()
         if not len(failed):
             return self._refit(estimates, prices.restrictions, NOBODY, backup_slices)
-        is_down, is_hit = np.zeros(len(self.arcs), np.bool_), np.zeros_like(self.finder.has_exits)
+        is_down, is_hit = (
+            np.zeros(len(self.arcs), np.bool_),
+            np.zeros(len(self.arcs.flow_names), np.bool_),
+        )
         is_down[failed] = True
         self.chooser.mark_users(is_down, is_hit)
         self.table.mark_users(is_down, is_hit)
@@ -107,7 +110,7 @@ class Pipeline:
         self.prices = self.tariff.price(self.estimator.current(), self.prices.restrictions)
 
     def snapshot(self, now: float) -> Snapshot:
-        accounts = self.ledger.accounts()
+        accounts, played = self.ledger.accounts(), self.chooser.in_play(self.prices.access)
         return Snapshot(
             time=now,
             as_of=self.collector.as_of,
@@ -115,7 +118,7 @@ class Pipeline:
             finder=self.finder,
             prices=self.prices,
             published=self.table.published(),
-            played=self.chooser.in_play(self.prices.access),
+            played=played._replace(rows=played.rows.copy()),
             calm_rows=self.chooser.calm_rows(),
             moves=self.table.log.past(),
             learners=self.chooser.learner_names,

@@ -16,7 +16,7 @@ NO_BACKUP = 2**62
 TOLL = 2**32
 """What a tolled arc adds to a backup's share, which is more than sharing ever does."""
 BARRED = 2**48
-DETOUR_LIMITS = (1.2, 1.6, 3.0, np.inf)
+DETOUR_LIMITS = (1.12, 1.3, 1.7, 3.0, np.inf)
 """Most backups share nothing and cost little more than the path, and a search that is told to
 expect that is quick. So these multiples are tried in turn. They change the time, not the result."""
 LABEL_WORK = 16

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
@@ -95,12 +94,17 @@ class Arcs:
     def named(self, path: Iterable[int]) -> NamedPath:
         return NamedPath(*names_along(self.keys, path))
 
-    def names_in(self, rows: Ints) -> tuple[list[list[str]], list[list[str | None]]]:
-        """As `names_along` for each row of a table, and several times quicker."""
+    def names_in(self, rows: Ints) -> tuple[list[str], list[str | None], list[int]]:
+        """As `names_along` for each row of a table, and several times quicker.
+
+        Row k has the nodes `[ends[k] : ends[k + 1]]`. Each comes with the id of the link to it.
+        """
         nodes, arcs, ends = flattened(rows, self.tails, self.heads)
-        names, ids = self._names[0].take(nodes).tolist(), self._names[1].take(arcs).tolist()
-        spans = list(pairwise(ends.tolist()))
-        return [names[a:b] for a, b in spans], [ids[a + 1 : b] for a, b in spans]
+        return (
+            self._names[0].take(nodes).tolist(),
+            self._names[1].take(arcs).tolist(),
+            ends.tolist(),
+        )
 
     @cached_property
     def _names(self) -> tuple[np.ndarray, np.ndarray]:

@@ -45,7 +45,8 @@ class Access:
     def allows_more_than(self, other: "Access") -> bool:
         """In any one place."""
         return self != other and bool(
-            (self.ranks < other.ranks).any() or (self.drained < other.drained).any()
+            np.count_nonzero(self.ranks < other.ranks)
+            or np.count_nonzero(self.drained < other.drained)
         )
 
     @cached_property
@@ -56,7 +57,7 @@ class Access:
     @cached_property
     def has_fallbacks(self) -> bool:
         """Whether any arc is neither ordinary nor barred."""
-        return bool(((self.ranks > 0) & (self.ranks < Rank.NEVER.value)).any())
+        return bool(np.count_nonzero(self.ranks & (Rank.NEVER.value - 1)))  # NEVER is a single bit.
 
     @cached_property
     def _content(self) -> bytes:
@@ -122,7 +123,8 @@ class Tariff:
             ranks[drained] = Rank.NEVER
             states[drained] = np.where(IS_OUT[states], states, LinkState.DRAINED.code)[drained]
         drained_nodes = np.zeros(len(self._arcs.is_transit), np.bool_)
-        drained_nodes[list(restrictions.nodes)] = True
+        if restrictions.nodes:
+            drained_nodes[list(restrictions.nodes)] = True
         access = Access(ranks, drained_nodes | ~self._arcs.is_transit, drained_nodes)
         return Prices._make((*figures, states, access, restrictions, estimates))
 

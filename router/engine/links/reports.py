@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from router.arrays import Ints, Records, positions_of, quick_view
-from router.columns import GONE, Columns, duplicate
+from router.columns import GONE, Columns
 from router.engine.links import batch as quick
 from router.engine.links.cadence import (
     ASSUMED_PERIOD_SECONDS,
@@ -23,7 +23,13 @@ from router.engine.links.probes import Probes, Spelling
 from router.engine.links.verdicts import Delay
 from router.engine.saved import Renumbering, SavedPart
 from router.network.arcs import Arcs
-from router.protocol.measurements import Measurement, RejectedError, Rejection, check_figures
+from router.protocol.measurements import (
+    MAX_DELAY_MS,
+    Measurement,
+    RejectedError,
+    Rejection,
+    check_figures,
+)
 from router.ranges import TIME, Amount, AmountOrInfinite, Share, require
 
 
@@ -48,6 +54,7 @@ class Reports(NamedTuple):
 
     tallies: Records
     cadences: Records
+    """Not a copy, so they hold only until the next round closes."""
     chains: Ints
     """The next probe of the same arc."""
     replaced: tuple[int, ...]
@@ -90,10 +97,14 @@ class Collector:
         jitter_ms: float | None,
     ) -> None:
         probe = self._probes.spellings.get(spelling)
-        arc = self._probes.arc_for(*spelling[:3]) if probe is None else 0
-        check_figures(delay_ms, loss, time, sent, jitter_ms, spelling[3])
         if probe is None:
+            arc = self._probes.arc_for(*spelling[:3])
+            check_figures(delay_ms, loss, time, sent, jitter_ms, spelling[3])
             probe = self._enrol(arc, spelling)
+        elif loss or not (
+            time is sent is jitter_ms is None and 0 <= (delay_ms or 0) <= MAX_DELAY_MS
+        ):
+            check_figures(delay_ms, loss, time, sent, jitter_ms, None)
         if delay_ms is None or loss == 1:
             delay_ms = NO_REPLY
         if time is not None:
@@ -164,9 +175,9 @@ class Collector:
             return None
         self.heard_at, self._pause_seconds = now, pause
         self.failing_arcs, self._replaced = set(), ()
-        reports = Reports(duplicate(tallies), duplicate(cadences), chains, replaced)
-        Tally.reset(tallies)
-        return reports
+        self._tables[Tally] = Tally.rows(len(self._tables[Tally]))
+        self._bind_tallies()
+        return Reports(tallies, cadences, chains, replaced)
 
     def is_all_quiet(self, now: float) -> bool:
         """True if even the probe that reports most often is overdue, or none has reported yet."""
@@ -259,8 +270,12 @@ class Collector:
 
     def _bind_views(self) -> None:
         """`observe` runs a million times a second, which NumPy's indexing could not."""
-        tallies, clocks = self._tables[Tally], self._tables[Clock]
+        clocks = self._tables[Clock]
+        self._clock = [quick_view(clocks[name]) for name in ("stamp", "lag_seconds", "delay_ms")]
+        self._bind_tallies()
+
+    def _bind_tallies(self) -> None:
+        tallies = self._tables[Tally]
         self._tally = {name: quick_view(tallies[name]) for name in Tally.defaults}
         self._delays, self._losses = self._tally["delay_ms"], self._tally["loss"]
         self._unanswered = self._tally["unanswered"]
-        self._clock = [quick_view(clocks[name]) for name in ("stamp", "lag_seconds", "delay_ms")]

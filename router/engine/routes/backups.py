@@ -123,13 +123,17 @@ class Backups:
         return np.concatenate(taken)
 
     def _search(self, flows: Ints, routes: Ints, prices: Prices, reach: Floats) -> tuple[Ints, int]:
-        access, rows, old = self._allowed(prices.access), routes[flows], self.rows[flows]
+        access, rows, old = (
+            self._allowed(prices.access),
+            routes.take(flows, 0),
+            self.rows.take(flows, 0),
+        )
         new = self._spares.search(prices.costs, access, flows, rows, reach)
         has_old = np.count_nonzero(old[:, 0] != END)
         shares = self._spares.shares(flows, rows, old) if has_old else np.full(len(old), NO_BACKUP)
         costs = self._finder.class_of, prices.levels, prices.doubts
         better = _weigh(self._reviews, flows, shares, old, new.shares, new.rows, *costs)
-        self.rows, _ = overwrite(self.rows, flows[better], new.rows[better])
+        self.rows, _ = overwrite(self.rows, flows[better], new.rows.take(better, 0))
         self._is_owed[flows] = False
         return better, new.work
 

@@ -35,8 +35,9 @@ class CalmPaths:
         self._exit_prices = np.array([float(flow.price_of_exit) for flow in flows])
         self._has_exits = bool(finder.has_exits.any())
 
-    def rows(self, flows: Ints | None = None) -> Ints:
-        return self._rows.copy() if flows is None else self._rows.take(flows, axis=0)
+    def rows(self, flows: Ints) -> Ints:
+        """For every flow this is not a copy, and it holds only until the next change."""
+        return self._rows if flows is self._finder.everyone else self._rows.take(flows, axis=0)
 
     def mark_users(self, arcs: Bools, flows: Bools) -> None:
         crossing(self._rows, arcs, flows)
@@ -50,7 +51,7 @@ class CalmPaths:
     ) -> Held:
         """Move the flows that must. In a round, which is for all, also those that gain by it."""
         finder, best = self._finder, found.best
-        held = finder.appraise(flows, self._rows.take(flows, axis=0), prices.costs, prices.access)
+        held = finder.appraise(flows, self.rows(flows), prices.costs, prices.access)
         near = finder.to_same_exits(found, held.rows) if self._has_exits else best
         must_move, must_wait = held.ranks == Rank.NEVER.value, None
         if prices.access.has_fallbacks or self._has_exits:
@@ -79,26 +80,28 @@ class CalmPaths:
             target, moving = np.where(to_far[:, None], best.rows, near.rows), moving | to_far
 
         at = positions_of(moving)
-        self._rows, differed = overwrite(self._rows, flows[at], target[at])
-        if len(at := at[differed]):
-            is_first = held.rows[at, 0] == END
-            first, forced, chosen = at[is_first], at[must_move[at] & ~is_first], at[~must_move[at]]
-            if len(first):
-                writer.because(first, Reason.FIRST)
-            if len(forced):
-                writer.obstructed(forced, held.rows[forced], target[forced])
-            if len(chosen):
-                rates = np.where(to_far, self._exit_prices, self._reroute_prices)[chosen]
-                paid = rates * np.where(to_far, best.costs, near.costs)[chosen]
-                writer.cheaper(chosen, held.rows[chosen], target[chosen], paid)
-        return Held(self._rows.take(flows, axis=0), np.where(moving, near.ranks, held.ranks))
+        before, after = held.rows.take(at, axis=0), target.take(at, axis=0)
+        self._rows, differed = overwrite(self._rows, flows[at], after)
+        is_first, is_forced = differed & (before[:, 0] == END), must_move[at]
+        if len(first := at[is_first]):
+            writer.because(first, Reason.FIRST)
+        if len(k := positions_of((differed & is_forced) > is_first)):
+            writer.obstructed(at[k], before.take(k, axis=0), after.take(k, axis=0))
+        if is_round and len(k := positions_of(differed > is_forced)):
+            chosen = at[k]
+            paid = self._reroute_prices[chosen] * near.costs[chosen]
+            if self._has_exits:
+                paid = np.where(to_far[chosen], (self._exit_prices * best.costs)[chosen], paid)
+            writer.cheaper(chosen, before.take(k, axis=0), after.take(k, axis=0), paid)
+        held.ranks[at] = near.ranks[at]
+        return Held(self.rows(flows), held.ranks)
 
     def adopt(self, flows: Ints, rows: Ints) -> None:
         self._rows, _ = overwrite(self._rows, flows, rows)
 
     def save(self) -> SavedPart:
         return {
-            "rows": self.rows(),
+            "rows": self._rows.copy(),
             "patience": Patience.save(self._patience),
             "exit_patience": Patience.save(self._exit_patience),
         }

@@ -59,32 +59,30 @@ class Published(NamedTuple):
         return chain.from_iterable(pieces)
 
     def _routes(self, arcs: Arcs, piece: slice) -> list[Route]:
-        flows, entries = self.flows[piece].tolist(), self.entries[piece].tolist()
-        ways = *arcs.names_in(self.rows[piece]), *arcs.names_in(self.backups[piece])
-        names = arcs.flow_names
+        flows, entries = self.flows[piece].tolist(), self.entries[piece]
+        nodes, ids, ends = arcs.names_in(self.rows[piece])
+        spare_nodes, spare_ids, spare_ends = arcs.names_in(self.backups[piece])
+        # No tuple is kept for each route, as each brings the next garbage collection nearer.
+        columns = [entries[name].tolist() for name in Entry.defaults]
+        spans, names = (ends, ends[1:], spare_ends, spare_ends[1:]), arcs.flow_names
         routes = [
             Route(
                 names[flow],
                 STATES[state],
-                nodes,
-                ids,
-                delay_ms if nodes else None,
-                [WeightedPath(nodes, ids, 1.0)] if nodes else [],
-                NamedPath(spare_nodes, spare_ids) if spare_nodes else None,
+                path := nodes[a:b],
+                links := ids[a + 1 : b],
+                delay_ms if path else None,
+                [WeightedPath(path, links, 1.0)] if path else [],
+                NamedPath(spare_nodes[c:d], spare_ids[c + 1 : d]) if c < d else None,
                 revision,
                 None if isnan(as_of) else as_of,
                 REASONS[reason],
-                is_unconfirmed,
-                is_last_resort,
+                unsure,
+                last,
             )
-            for (
-                flow,
-                (state, reason, revision, as_of, delay_ms, is_unconfirmed, is_last_resort),
-                nodes,
-                ids,
-                spare_nodes,
-                spare_ids,
-            ) in zip(flows, entries, *ways, strict=True)
+            for flow, state, reason, revision, as_of, delay_ms, unsure, last, a, b, c, d in zip(
+                flows, *columns, *spans, strict=False
+            )
         ]
         for flow, route in zip(flows, routes, strict=True) if self.weights else ():
             if weights := self.weights.get(flow):

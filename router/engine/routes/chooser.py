@@ -64,14 +64,17 @@ class Chooser:
         return self._settle(flows, calm, found, prices, writer, is_round=False)
 
     def in_play(self, access: Access) -> Played:
-        """What the flows are using now, with their learners' exact weights."""
-        rows, learners = self._calm.rows(), self._learners
+        """What the flows are using now, with their learners' exact weights.
+
+        Its rows are not a copy, and hold only until the next choice.
+        """
+        rows, learners = self._calm.rows(self._finder.everyone), self._learners
         if len(learners.flows):
-            rows, _ = overwrite(rows, learners.flows, learners.drawn(learners.flows))
+            rows, _ = overwrite(rows.copy(), learners.flows, learners.drawn(learners.flows))
         return Played(rows, learners.shares(), self._pinned, access)
 
     def calm_rows(self) -> Ints:
-        return self._calm.rows()
+        return self._calm.rows(self._finder.everyone).copy()
 
     def weights_of(self, flow: int) -> dict[int, Weights]:
         """The flow with its exact weights, if it is following a learner."""
@@ -81,11 +84,12 @@ class Chooser:
     def mark_users(self, arcs: Bools, flows: Bools) -> None:
         """Mark the flows that use any of these arcs, or would if their pin ended."""
         self._calm.mark_users(arcs, flows)
-        flows[self._learners.using(arcs)] = True
+        if len(self._learners.flows):
+            flows[self._learners.using(arcs)] = True
 
     def plain_rows(self, flows: Ints, prices: Prices) -> Ints:
         """These flows' calm paths, but empty rows for those with a pin or a learner."""
-        rows = self._calm.rows(flows)
+        rows = self._calm.rows(flows).copy()
         if special := [*self._pinned, *prices.restrictions.pins]:
             rows[np.isin(flows, special)] = END
         if len(self._learners.flows):

@@ -101,7 +101,9 @@ class RouteTable:
         former, self._outdated = self._outdated, {}
         if former:
             news[flows.searchsorted(list(former))] |= OUTDATED
-        if reweighed := self._reweigh(flows, choices.weights):
+        if (self._weights or choices.weights) and (
+            reweighed := self._reweigh(flows, choices.weights)
+        ):
             news[flows.searchsorted(reweighed)] |= REWEIGHED
         blocked_ways = rows[:0]
         if any_waits:

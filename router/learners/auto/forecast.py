@@ -23,6 +23,8 @@ STEADY, ROSE, FELL, JUMPED_UP, JUMPED_DOWN, SOARED, PLUNGED = range(SITUATIONS :
 # so that what was learned from noise is not applied to a real shift.
 LAST, FAST, MIDDLE, SLOW, NOISE, MIDDLE_BEYOND, SLOW_BEYOND = range(FEATURES := 7)
 SMOOTHERS = 3
+EXAMPLES_AT_ONCE = 128
+"""They are added to a regression in batches, since sums over those vectorise."""
 
 
 class Tuning(NamedTuple):
@@ -129,9 +131,8 @@ class Forecaster:
     def learn(self, fresh: Bools, samples: Floats) -> None:
         news = find_news(self._rhythms, self._owners, fresh, samples, self._tracks)
         weights = _fit(self._regressions, PRIOR, TUNING.prior_examples)
-        _learn(
-            self._tracks, self._regressions, news, samples, weights, np.empty(FEATURES + 1), TUNING
-        )
+        waiting = np.empty((SITUATIONS, FEATURES + 1, EXAMPLES_AT_ONCE)), np.zeros(SITUATIONS, int)
+        _learn(self._tracks, self._regressions, news, samples, weights, *waiting, TUNING)
 
     def forget(self, links: Ints) -> None:
         self._tracks[links] = Track.rows(1)
@@ -198,7 +199,8 @@ def _learn(
     news: Bools,
     samples: Floats,
     weights: Floats,
-    example: Floats,
+    examples: Floats,
+    counts: Ints,
     tuning: Tuning,
 ) -> None:
     # A huge spike times a small weight still moves a route, so it takes real evidence.
@@ -221,7 +223,7 @@ def _learn(
                 link["smoothers"][k] = sample
             continue
 
-        features, situation, level = link["features"], link["situation"], link["level"]
+        features, situation, level = link["features"], np.uint64(link["situation"]), link["level"]
         size, predicted = 0.0, 0.0
         for k in range(FEATURES):
             size += features[k] ** 2
@@ -229,23 +231,40 @@ def _learn(
         if link["samples"] >= 3 and size > 0:
             scale = 1 / (sqrt(size) + tuning.smallest_size_in_levels * level)
             error = (sample - level - predicted) * scale
+            target = predicted * scale + min(max(error, -largest_error), largest_error)
+            count = np.uint64(counts[situation])
             for k in range(FEATURES):
-                example[k] = features[k] * scale
-            example[FEATURES] = predicted * scale + min(max(error, -largest_error), largest_error)
+                examples[situation, k, count] = features[k] * scale
+            examples[situation, FEATURES, count] = target
             regression = regressions[situation]
             regression["error"] += min(error**2, largest_error**2)
             regression["level_error"] += min(((sample - level) * scale) ** 2, largest_error**2)
-            moments = regression["moments"]
-            for k in range(FEATURES):
-                for other in range(FEATURES + 1):
-                    moments[k, other] += example[k] * example[other]
+            counts[situation] += 1
+            if counts[situation] == EXAMPLES_AT_ONCE:
+                _add_examples(regressions, examples, counts, situation)
 
         _track(link, sample, tuning)
-        situation, expected = link["situation"], link["level"]
+        situation, expected = np.uint64(link["situation"]), link["level"]
         for k in range(FEATURES):
             if k != LAST or situation != SOARED or believed:
                 expected += weights[situation, k] * features[k]
         link["expected"] = max(expected, min(link["level"], sample) / 2)
+    for each in range(SITUATIONS):
+        _add_examples(regressions, examples, counts, np.uint64(each))
+
+
+@lean_reordering_kernel
+def _add_examples(regressions: Records, examples: Floats, counts: Ints, at: np.uint64) -> None:
+    moments = regressions[at]["moments"]
+    for k in range(FEATURES):
+        for other in range(k, FEATURES + 1):
+            total = 0.0
+            for example in range(counts[at]):
+                total += examples[at, k, example] * examples[at, other, example]
+            moments[k, other] += total
+            if other < FEATURES:
+                moments[other, k] = moments[k, other]
+    counts[at] = 0
 
 
 @lean_kernel
