@@ -55,7 +55,8 @@ class Router:
         self.backup_slices = BACKUP_SLICES_IN_A_ROUND
         """A round does as much for owed backups as this many calls of `find_backups` would."""
         self._settings = learner, seed, stopwatch or Stopwatch()
-        self._pipeline, self._definitions = self._new_pipeline(network)
+        self._pipeline = Pipeline(network, *self._settings)
+        self._definitions = definitions_of(network.flows, self._pipeline.chooser.learner_names)
         self._preview: _Preview | None = None
 
     @property
@@ -249,7 +250,7 @@ class Router:
                 handover.restore(self._pipeline, self._definitions, saved)
         except BadStateError:
             least_revision = self.least_revision
-            self._pipeline, _ = self._new_pipeline(self.network)
+            self._pipeline = Pipeline(self.network, *self._settings)
             self.least_revision = least_revision
             raise
         return handover.resume(self._pipeline, journal or Journal(), now)
@@ -259,12 +260,20 @@ class Router:
 
         Raises `InputError`, and then changes nothing.
         """
-        successor, definitions = self._new_pipeline(network)
-        successor.least_revision = self.least_revision
+        return self.become(self.successor(network), now)
+
+    def successor(self, network: Network) -> "Router":
+        """The first half of `apply`, which any thread may do while this router runs."""
+        return Router(network, *self._settings)
+
+    def become(self, successor: "Router", now: float | None = None) -> RouteChanges:
+        """The second half of `apply`. It uses up the successor."""
+        pipeline, definitions = successor._pipeline, successor._definitions
+        pipeline.least_revision = self.least_revision
         saved = handover.save(self._pipeline, self._definitions, with_open_round=True)
-        handover.restore(successor, definitions, saved)
-        changes = handover.resume(successor, Journal(), self._time(now))
-        self._pipeline, self._definitions = successor, definitions
+        handover.restore(pipeline, definitions, saved)
+        changes = handover.resume(pipeline, Journal(), self._time(now))
+        self._pipeline, self._definitions = pipeline, definitions
         return changes
 
     def adopt_routes(self, routes: Iterable[Route], now: float) -> RouteChanges:
@@ -282,10 +291,6 @@ class Router:
         """Give a first revision to the flows that are still waiting for a route."""
         table, arcs = self._pipeline.table, self._pipeline.arcs
         return table.reissue(positions_of(table.revisions() == 0), self.least_revision).routes(arcs)
-
-    def _new_pipeline(self, network: Network) -> tuple[Pipeline, list[str]]:
-        pipeline = Pipeline(network, *self._settings)
-        return pipeline, definitions_of(network.flows, pipeline.chooser.learner_names)
 
     def _time(self, now: float | None) -> float:
         return self._pipeline.now if now is None else now

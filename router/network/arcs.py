@@ -40,12 +40,13 @@ class Arcs:
         self.extra_ms = np.repeat([float(link.extra_ms) for link in network.links], directions)
         self.is_last_resort = np.repeat([link.last_resort for link in network.links], directions)
         self.is_transit = np.array([node.transit for node in network.nodes.values()])
-        self._between: dict[tuple[str, str], list[int]] = defaultdict(list)
+        pairs = self.tails * len(self.node_index) + self.heads
+        self._by_pair = pairs.argsort(kind="stable")
+        self._sorted_pairs = pairs[self._by_pair]
         self._with_id: dict[str | None, list[int]] = defaultdict(list)
-        for arc, (src, dst, link_id) in enumerate(self.keys):
-            self._between[src, dst].append(arc)
-            if link_id:
-                self._with_id[link_id].append(arc)
+        for arc, key in enumerate(self.keys):
+            if key.id:
+                self._with_id[key.id].append(arc)
         self._node_addresses = {str(node.address) for node in network.nodes.values()}
         self._own_addresses = {
             directions * number + back: {str(end) for end in link.addresses}
@@ -60,7 +61,7 @@ class Arcs:
     def matching(self, src: str, dst: str, link_id: str | None) -> list[int]:
         """The arcs between two nodes, named in any way. With no id, all the parallel ones."""
         ends = self.network.node(src) or "", self.network.node(dst) or ""
-        parallel = self._between.get(ends, [])
+        parallel = self._between(*ends)
         exact = [arc for arc in parallel if link_id in (None, self.keys[arc].id)]
         if exact or not link_id:
             return exact
@@ -105,6 +106,13 @@ class Arcs:
             self._names[1].take(arcs).tolist(),
             ends.tolist(),
         )
+
+    def _between(self, src: str, dst: str) -> list[int]:
+        if src not in self.node_index or dst not in self.node_index:
+            return []
+        pair = self.node_index[src] * len(self.node_index) + self.node_index[dst]
+        first, end = self._sorted_pairs.searchsorted((pair, pair + 1))
+        return list(self._by_pair[first:end].tolist())
 
     @cached_property
     def _names(self) -> tuple[np.ndarray, np.ndarray]:

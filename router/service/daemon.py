@@ -7,14 +7,17 @@ a standby would have said, and the reconciler puts it back on the active daemon'
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 from math import inf
 from pathlib import Path
 from time import monotonic, perf_counter, time
 
 from msgspec.structs import replace
 
+from router.engine.router import Router
 from router.engine.warmup import warm_up
 from router.errors import InputError
+from router.network import Network
 from router.protocol.control import Sign, Stance
 from router.protocol.measurements import LEAST_ROUND_SECONDS
 from router.protocol.topics import Topics
@@ -266,21 +269,22 @@ class Daemon:
             return await in_thread_to_the_end(lambda: self.store.write_learned(learned))
 
     async def _reload_on_request(self) -> None:
-        def reload() -> Payloads:
-            payloads = self.durable.reload(time())
+        def reload(network: Network, successor: Router) -> Payloads:
+            payloads = self.durable.reload(network, successor, time())
             self._feeder.intake.forget_old_network()
             return payloads
 
         while await self.reload_wanted.wait():
             self.reload_wanted.clear()
             try:
-                payloads = await self._turns.run(reload)
+                prepared = await in_abandonable_thread(self.durable.prepare_reload)
             except InputError as error:
                 log.error("reload refused, and the old network runs on: %s", error)
                 self._refused_reload = str(error)
                 self.durable.history.note("reload", time(), f"refused a reload: {error}", ok=False)
                 self.instruments.note_reload(succeeded=False)
                 continue
+            payloads = await self._turns.run(partial(reload, *prepared))
             self._refused_reload, self._last_round = "", monotonic()
             self._control.share_network()
             self._control.share_orders()

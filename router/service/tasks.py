@@ -45,17 +45,16 @@ async def in_thread_to_the_end(job: Callable[[], Result]) -> Result:
                 await asyncio.wait([running])
 
 
-async def in_abandonable_thread(job: Callable[[], None]) -> None:
+async def in_abandonable_thread(job: Callable[[], Result]) -> Result:
     """Unlike `asyncio.to_thread`, this does not keep the process from exiting."""
-    outcome: Future[None] = Future()
+    outcome: Future[Result] = Future()
 
     def run() -> None:
         outcome.set_running_or_notify_cancel()
         try:
-            job()
-            outcome.set_result(None)
+            outcome.set_result(job())
         except Exception as error:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    await asyncio.wrap_future(outcome)
+    return await asyncio.wrap_future(outcome)

@@ -4,13 +4,14 @@ Probes are numbered. An arc's first probe has the arc's own number, whatever its
 with one probe to a link needs no more rows than it has arcs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Self
 
 import numpy as np
 
 from router.arrays import Ints
+from router.columns import GONE
 from router.errors import InputError
 from router.network.arcs import AmbiguousLinkError, Arcs
 from router.protocol.measurements import RejectedError, Rejection
@@ -61,8 +62,8 @@ class Probes:
         probe = next((each for each in siblings if self.names[each] in (name, None)), None)
         if is_reused := probe is None and len(siblings) == MAX_PROBES_PER_ARC:
             probe, self.replacements = max(siblings, key=silence), self.replacements + 1
-            for outdated in self._spellings_of.pop(probe, ()):
-                del self.spellings[outdated]
+            for outdated in (*self._spellings_of.pop(probe, ()), self._plain_spelling(probe)):
+                self.spellings.pop(outdated, None)
         elif probe is None:
             probe = self.add(arc)
         assert probe is not None
@@ -70,6 +71,13 @@ class Probes:
         if len(known := self._spellings_of.get(probe, ())) < SPELLINGS_KEPT_PER_PROBE:
             self.spellings[spelling], self._spellings_of[probe] = probe, (*known, spelling)
         return probe, is_reused
+
+    def recall(self, names: Iterable[tuple[int, str | None]]) -> None:
+        """Take probes' saved names. Most spell their link as the network does, so expect that."""
+        for probe, name in names:
+            if probe != GONE and name is not None:
+                self.names[probe] = name
+                self.spellings.setdefault(self._plain_spelling(probe), probe)
 
     def add(self, arc: int) -> int:
         self._further[arc] = (*self._further.get(arc, ()), len(self))
@@ -85,3 +93,6 @@ class Probes:
             for arc, further in self._further.items():
                 self._next[[arc, *further[:-1]]] = further
         return self._next
+
+    def _plain_spelling(self, probe: int) -> Spelling:
+        return *self._arcs.keys[self.arc_of[probe]], self.names[probe] or None

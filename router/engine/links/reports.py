@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from router.arrays import Ints, Records, positions_of, quick_view
-from router.columns import GONE, Columns
+from router.columns import Columns
 from router.engine.links import batch as quick
 from router.engine.links.cadence import (
     ASSUMED_PERIOD_SECONDS,
@@ -210,9 +210,7 @@ class Collector:
         self._make_room(len(self._probes))
         names = msgspec.convert(saved.get("names", []), list[str | None])
         require(len(names) in (0, len(moved.probes)), "names are not one for each probe")
-        for probe, name in zip(moved.probes.tolist(), names, strict=False):
-            if probe != GONE:
-                self._probes.names[probe] = name
+        self._probes.recall(zip(moved.probes.tolist(), names, strict=False))
         kinds = {"tallies": Tally, "clocks": Clock, "cadences": Cadence, "gaps": Gaps}
         for name, kind in kinds.items():
             kind.restore(self._tables[kind], saved[name], moved.probes)

@@ -4,9 +4,10 @@ A *leg* is a flow with one of its exits. Leg k is flow k's first, and further le
 Legs that see the same costs, having one class and avoiding the same links, are searched together.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from router.flow.ranked import BARRED, appraise, least_ranked_paths
 from router.flow.search import END, Demands, build_graph, last_arcs, overwrite, rows_of, sums_along
 from router.flow.searches import NO_REACH, Searches
 from router.network.arcs import Arcs
+
+Key = TypeVar("Key")
 
 
 class Paths(NamedTuple):
@@ -49,32 +52,30 @@ class PathFinder:
         flows, node = arcs.network.flows, arcs.node_index
         self.arcs, self.class_of, self._stopwatch = arcs, class_of, stopwatch
         self.everyone = np.arange(len(flows))
-        self.has_exits = np.array([len(flow.exits) > 1 for flow in flows], np.bool_)
+        exits, impassables = [f.exits for f in flows], [f.impassable for f in flows]
+        counts = np.fromiter(map(len, exits), np.int64, len(flows))
+        self.has_exits = counts > 1
         """The flows with more than one."""
-        legs = [(k, flow.exits[0]) for k, flow in enumerate(flows)]
-        legs += [(k, name) for k, flow in enumerate(flows) for name in flow.exits[1:]]
-        self._flow_of = np.array([flow for flow, _ in legs], np.int64)
-        self.has_further_legs = len(legs) > len(flows)
+        further = [name for k in positions_of(self.has_exits).tolist() for name in exits[k][1:]]
+        self._flow_of = np.concatenate((self.everyone, self.everyone.repeat(counts - 1)))
+        self.has_further_legs = bool(further)
 
-        groups: dict[tuple[int, frozenset[str]], int] = {}
-        origins: dict[tuple[str, frozenset[str], int], int] = {}
-        group_of, origin_of = [], []
-        for flow, kind in zip(flows, class_of.tolist(), strict=True):
-            group_of.append(group := groups.setdefault((kind, flow.avoid_links), len(groups)))
-            origin_of.append(origins.setdefault((flow.src, flow.impassable, group), len(origins)))
+        avoided_links, sources = [f.avoid_links for f in flows], [f.src for f in flows]
+        groups, group_of = _numbered(zip(class_of.tolist(), avoided_links, strict=True))
+        origins, origin_of = _numbered(zip(sources, impassables, group_of, strict=True))
         self._groups = [(kind, arcs.with_ids(link_ids)) for kind, link_ids in groups]
         self._group_of = np.array(group_of, np.int64)[self._flow_of]
         self._graph = build_graph(arcs.tails, arcs.heads, arcs.twins, len(node))
+        own_limits = np.array([flow.max_hops or inf for flow in flows])
+        sinks = chain((each[0] for each in exits), further)
         self._demands = Demands(
             origin=np.array(origin_of, np.uint32)[self._flow_of],
-            sink=np.array([node[name] for _, name in legs], np.uint32),
-            max_hops=np.array([arcs.network.hop_limit(flows[k]) for k, _ in legs], np.int64),
+            sink=np.array([node[name] for name in sinks], np.uint32),
+            max_hops=own_limits.clip(max=arcs.network.longest_path).astype(np.int64)[self._flow_of],
             source=np.array([node[src] for src, _, _ in origins], np.uint32),
             avoided=rows_of([tuple(node[name] for name in names) for _, names, _ in origins]),
         )
-        is_limited = any(
-            flow.impassable or (flow.max_hops or inf) < len(node) - 1 for flow in flows
-        )
+        is_limited = any(impassables) or bool((own_limits < len(node) - 1).any())
         self.searches = Searches(self._graph, self._demands, is_limited=is_limited)
         self._no_costs = np.zeros((class_of.max(initial=0) + 1, len(arcs)))
 
@@ -197,6 +198,13 @@ class PathFinder:
                 arc_costs = arc_costs.copy()
                 arc_costs[avoided] = inf
             yield members, arc_costs
+
+
+def _numbered(keys: Iterable[Key]) -> tuple[list[Key], list[int]]:
+    """The distinct keys, and each key's position among them."""
+    numbers: dict[Key, int] = {}
+    positions = [numbers.setdefault(key, len(numbers)) for key in keys]
+    return list(numbers), positions
 
 
 def with_rows(table: Ints | None, count: int, members: Ints | slice, rows: Ints) -> Ints:

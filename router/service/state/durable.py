@@ -100,10 +100,14 @@ class DurableRouter:
         routes = self._commit_routes(self.router.published())
         return routes | dict.fromkeys(self.removed, b""), revisions
 
-    def reload(self, now: float) -> Payloads:
-        """Raises `InputError` for a bad file, and then changes nothing."""
-        network, before = load_network(self._options.network_file), set(self.router.routes)
-        changes = self._clocked(now).apply(network.shard(self._options.shard), now)
+    def prepare_reload(self) -> tuple[Network, Router]:
+        """Most of a reload, which needs no turn with the router. Raises `InputError`."""
+        network = load_network(self._options.network_file)
+        return network, self.router.successor(network.shard(self._options.shard))
+
+    def reload(self, network: Network, successor: Router, now: float) -> Payloads:
+        before = set(self.router.routes)
+        changes = self._clocked(now).become(successor, now)
         self.whole_network = network
         cleared = dict.fromkeys(self._disown(before, now), b"")
         payloads = self._commit(changes) | self._commit_routes(self.router.reissue_unpublished())
