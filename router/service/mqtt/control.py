@@ -162,7 +162,8 @@ class ControlHandler:
             log.info("obeyed %r", sentence)
             self.share_orders()  # First, so that no standby has the routes without their cause.
             self._session.send_routes(payloads, ahead=True)
-            while self._durable.backlog.is_urgent:  # The answer follows the last of its routes.
+            # The answer follows the last of its routes. Only between turns is no batch in hand.
+            while await self._turns.run(lambda: self._durable.backlog.is_urgent):
                 await asyncio.sleep(PAUSE_SECONDS)
             self._session.send_ack(command.id, True, sentence, stranded)
 
