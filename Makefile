@@ -41,6 +41,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.wire
 	$(BIN)/python -m benchmarks.whatif
+	$(BIN)/python -m benchmarks.history
 	$(MAKE) bench-packets
 
 bench-packets: $(VENV)/.dev

@@ -1,7 +1,9 @@
 """What the history costs a round while it writes, and how quickly a million events are searched."""
 
 import json
+import logging
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -112,7 +114,7 @@ def writing(folder: Path) -> None:
             started = time()
             noting.append(timed(history.note_routes, failure)[0])
             rounds = []
-            while not history.catch_up(0):
+            while history.is_writing:
                 rounds.append(timed(play, None)[0])
             written.append(time() - started)
             busy.append(sum(rounds) / len(rounds))
@@ -125,6 +127,8 @@ def writing(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    logging.disable()
+    sys.setswitchinterval(0.001)  # As the daemon does.
     with TemporaryDirectory() as scratch:
         writing(Path(scratch))
         searching(Path(scratch))

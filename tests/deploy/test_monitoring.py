@@ -56,7 +56,7 @@ def test_every_panel_gets_an_answer_from_a_prometheus_that_scrapes_the_demo(tmp_
     for variable in board["templating"]["list"]:
         series, label = variable["query"].removeprefix("label_values(")[:-1].rsplit(", ", 1)
         assert label in answer(series)[0]
-    needed = {"nodeGraph": {"id", "source", "target"}, "table": {"src", "dst"}}
+    needed = {"nodeGraph": {"id", "source", "target", "mainstat"}, "table": {"src", "dst"}}
     for panel in board["panels"]:
         for target in panel.get("targets", []):
             legend = {

@@ -170,17 +170,19 @@ def test_a_link_near_the_line_is_lossy_once_and_a_lost_ping_is_no_news(history):
     assert [(each.link.id, each.state) for each in events(history, LinkChange)] == [("x", "lossy")]
 
 
-def test_moves_that_a_crash_cut_off_come_back_from_the_journal_once(tmp_path):
+def test_what_a_crash_cut_off_comes_back_from_the_journal_once(tmp_path):
     with closing(History(tmp_path)) as history:
         run = Recorded(history, stars(3))
         run.round(10, 10, 10, 20, 20, 20)
         run.moves += Driven.round(run, None, None, None, 20, 20, 20).moves
         history.note_moves(run.moves[6:8])
     run.moves += Driven.round(run, None, None, None, None, 20, 20).moves
+    run.router.drain("n0", now=run.now)
     for _ in range(2):
         with closing(History(tmp_path)) as history:
-            history.recover(run.moves)
-            assert events(history) == run.moves
+            history.recover(run.moves, run.router.orders, run.now + 1)
+            assert events(history, RouteChange) == run.moves
+            assert events(history, Note) == [Note(run.now, "command", "drain n0")]
 
 
 def test_flows_that_lose_and_regain_their_route_are_logged(history, caplog):
@@ -217,6 +219,17 @@ def test_the_file_stops_growing_and_keeps_the_newest(tmp_path, keep):
     assert history.file.stat().st_size < 1.25 * 2**20
 
 
+def test_a_full_file_gives_up_old_moves_before_commands(tmp_path, keep):
+    run = Recorded(history := keep(closing(History(tmp_path, most_bytes=2**17))), stars(20))
+    history.note("command", run.now, "drain a")
+    for near, far in [(10, 90), (90, 10)] * 12:
+        run.round(*[near] * 20, *[far] * 20, times=3)
+    kept = events(history, RouteChange)
+    assert 0 < len(kept) < len(run.moves) / 2
+    assert kept == run.moves[-len(kept) :]
+    assert incidents(history)[0].text == "drain a"
+
+
 def test_events_wait_in_memory_while_the_disk_is_full(history, keep):
     history.note("start", time.time(), "before")
     assert history.catch_up(30)
@@ -240,7 +253,7 @@ def test_a_folder_that_cannot_be_written_costs_bounded_memory(tmp_path, keep, mo
     history = keep(closing(History(tmp_path / "file" / "state")))
     for k in range(100):
         history.note("command", time.time(), f"drain {k}")
-    assert history.catch_up(30)
+        assert history.catch_up(30)
     assert not history.is_saving
     assert 50 < history.dropped < 100
 
@@ -248,12 +261,12 @@ def test_a_folder_that_cannot_be_written_costs_bounded_memory(tmp_path, keep, mo
 def test_a_disk_that_hangs_holds_up_neither_notes_nor_stopping(history, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(archive.Archive, "write", lambda *_: released.wait())
-    monkeypatch.setattr(recorder, "MOST_QUEUED_EVENTS", 9)
+    monkeypatch.setattr(recorder, "MOST_QUEUED_ROWS", 9)
     monkeypatch.setattr(recorder, "CLOSING_SECONDS", 0.1)
     for _ in range(25):
         history.note("command", time.time(), "drain a")
     history.close()
-    assert (history.catch_up(0), history.dropped) == (False, 15)
+    assert (history.is_writing, history.dropped) == (True, 15)
     released.set()
 
 

@@ -41,9 +41,13 @@ class Archive:
     def last_incident(self) -> int:
         return int(self._value("SELECT max(id) FROM incidents") or 0)
 
-    def last_move_time(self) -> float:
-        newest = "SELECT time FROM batches WHERE type = 'route' ORDER BY id DESC LIMIT 1"
-        return self._value(newest) or -inf
+    def last_times(self) -> dict[str, float]:
+        """Of the last move and the last note that were written."""
+        newest = "SELECT time FROM batches WHERE type = ? ORDER BY id DESC LIMIT 1"
+        database = self._connect()
+        return {
+            name: at for name in ("route", "note") for (at,) in database.execute(newest, [name])
+        }
 
     def flows_moved_at(self, time: float) -> set[str]:
         rows = self._connect().execute("SELECT type, events FROM batches WHERE time = ?", [time])
@@ -75,16 +79,21 @@ class Archive:
                 database.execute("REPLACE INTO facts VALUES ('troubles', ?)", [listing])
 
     def trim(self, now: float) -> None:
-        """Forget the oldest. Their pages are used again, so the file stops growing."""
-        if (self._value("SELECT min(time) FROM batches") or inf) < (
-            now - KEPT_SECONDS - OVERDUE_SECONDS
-        ):
+        """Forget the oldest. Their pages are used again, so the file stops growing.
+
+        While moves are most of a full file, only they are forgotten, so that a busy network does
+        not wipe out its own failures and commands.
+        """
+        oldest = self._value("SELECT min(time) FROM batches") or inf
+        if oldest < now - KEPT_SECONDS - OVERDUE_SECONDS:
             self._forget("time < ?", now - KEPT_SECONDS)
-        while self._used_bytes() > self._most_bytes and (
-            first := self._value("SELECT min(id) FROM batches")
-        ):
+        while self._used_bytes() > self._most_bytes:
+            balance = "SELECT sum(length(events) * iif(type = 'route', 1, -1)) FROM batches"
+            kind = "type = 'route'" if (self._value(balance) or 0) > 0 else "TRUE"
+            if not (first := self._value(f"SELECT min(id) FROM batches WHERE {kind}")):
+                return
             span = (self._value("SELECT max(id) FROM batches") or first) - first
-            self._forget("id <= ?", first + SHARE_FORGOTTEN_WHEN_FULL * span)
+            self._forget(f"{kind} AND id <= ?", first + SHARE_FORGOTTEN_WHEN_FULL * span)
 
     def set_aside_if_damaged(self, error: Exception) -> bool:
         if getattr(error, "sqlite_errorcode", 0) & 0xFF not in DAMAGE:

@@ -1,15 +1,16 @@
 """What the history holds, and what can be asked of it."""
 
-from collections.abc import Iterator
 from math import inf
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from router.protocol.names import LinkKey, NamedLink
+from router.protocol.names import NamedLink, NamedPath
 from router.protocol.routes import Reason, RouteChange
 from router.service.wording import counted, span_text
 
+Hop = tuple[str, str, str | None]
+"""A `LinkKey` as a plain tuple, which is several times quicker to make."""
 NoteKind = Literal["command", "reload", "start", "stop", "takeover", "standby"]
 
 LINK_NEWS = {
@@ -93,9 +94,9 @@ class LinkFilter(NamedTuple):
     ends: tuple[str, str] | None = None
     id: str | None = None
 
-    def matches(self, link: LinkKey) -> bool:
-        has_ends = self.ends in (None, (link.src, link.dst), (link.dst, link.src))
-        return has_ends and self.id in (None, link.id)
+    def matches(self, link: Hop) -> bool:
+        src, dst, link_id = link
+        return self.ends in (None, (src, dst), (dst, src)) and self.id in (None, link_id)
 
 
 class Filter(NamedTuple):
@@ -114,10 +115,13 @@ class Filter(NamedTuple):
         return not self.link or any(map(self.link.matches, links_of(event)))
 
 
-def links_of(event: Event) -> Iterator[LinkKey]:
+def links_of(event: Event) -> set[Hop]:
     """The link that changed or was the cause, and those that a flow left or took."""
-    if not isinstance(event, Note) and event.link:
-        yield event.link.key
-    if isinstance(event, RouteChange):
-        before, after = (set(way.hops() if way else ()) for way in (event.before, event.after))
-        yield from before ^ after
+    links = _hops(event.before) ^ _hops(event.after) if isinstance(event, RouteChange) else set()
+    if not isinstance(event, Note) and (link := event.link):
+        links.add((link.src, link.dst, link.id))
+    return links
+
+
+def _hops(way: NamedPath | None) -> set[Hop]:
+    return set(zip(way.path, way.path[1:], way.links, strict=False)) if way else set()

@@ -14,6 +14,8 @@ from router.service.history.events import Event, Incident, LinkChange, Note
 from router.service.wording import link_text
 
 LONGEST_LULL_SECONDS, LONGEST_INCIDENT_SECONDS = 5.0, 60.0
+MOST_OPEN = 50
+"""Each event is tried against these, so a flood of commands must not make them many."""
 MOST_AT_ONCE = 5
 """Past this many of one kind, the trouble is widespread, and the newest takes the rest."""
 
@@ -122,7 +124,7 @@ class Grouper:
     def place(self, event: Event) -> OpenIncident:
         if event.time != self._time:
             self._time = event.time
-            self._open = [each for each in self._open if not each.is_over(event.time)]
+            self._open = [i for i in self._open[:MOST_OPEN] if not i.is_over(event.time)]
         kind = _kind_of(event)
         if isinstance(event, Note):
             fitting = (each for each in self._open if each.time == event.time and not each.note)

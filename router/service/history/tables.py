@@ -54,10 +54,10 @@ class Batch(NamedTuple):
 
 
 def pack(events: Sequence[Event], incident: int) -> Batch:
-    links = {link for event in events for link in links_of(event)}
+    links = set().union(*map(links_of, events))
     subjects = {_hash("flow", event.flow) for event in events if isinstance(event, RouteChange)}
-    subjects.update(_hash("ends", *sorted(link[:2])) for link in links)
-    subjects.update(_hash("id", link.id) for link in links if link.id)
+    subjects.update(_hash("ends", *sorted((src, dst))) for src, dst, _ in links)
+    subjects.update(_hash("id", link_id) for _, _, link_id in links if link_id)
     packed, listed = zlib.compress(msgspec.json.encode(events)), str(sorted(subjects))
     return Batch(events[0].time, incident, _TYPE_NAMES[type(events[0])], packed, listed)
 

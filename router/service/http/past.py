@@ -1,6 +1,7 @@
 """The JSON behind `router history` and the page's timeline."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby, islice
 from operator import itemgetter
 from time import time
@@ -17,15 +18,13 @@ from router.service.status import Status
 
 MOST_IN_A_REPLY = 100_000
 MOVES_WITH_AN_INCIDENT = 3
-CATCH_UP_SECONDS = 1.0
+CATCH_UP_SECONDS = 5.0
 
 
 def history(daemon: Status, query: Query) -> object:
     """The latest events, oldest first. With `after`, a page of those that follow it."""
     wanted, limit = _filter(daemon, query), _limit(query)
-    daemon.history.catch_up(CATCH_UP_SECONDS)
-    with searching(daemon.history.file) as search:
-        _check_names(daemon, search, wanted)
+    with _searching(daemon, query, wanted) as search:
         if "after" in query:
             found, has_more = _page(search.forwards(wanted, _place(query["after"])), limit)
         else:
@@ -38,15 +37,22 @@ def history(daemon: Status, query: Query) -> object:
 def incidents(daemon: Status, query: Query) -> object:
     """The latest incidents, oldest first, each with the first few of its moves."""
     wanted, limit = _filter(daemon, query), _limit(query)
-    daemon.history.catch_up(CATCH_UP_SECONDS)
-    with searching(daemon.history.file) as search:
-        _check_names(daemon, search, wanted)
+    with _searching(daemon, query, wanted) as search:
         is_notable = query.get("notable") == "true"
         newest = list(islice(search.incidents(wanted, only_notable=is_notable), limit + 1))
         listed = [_summed_up(each, search.moves_in(each, wanted)) for each in newest[:limit]]
         oldest = search.oldest_time()
     listed.sort(key=itemgetter("time", "id"))
     return {"incidents": listed, "more": len(newest) > limit, "oldest": oldest}
+
+
+@contextmanager
+def _searching(daemon: Status, query: Query, wanted: Filter) -> Iterator[Search]:
+    if query.get("wait") != "false":
+        daemon.history.catch_up(CATCH_UP_SECONDS)
+    with searching(daemon.history.file) as search:
+        _check_names(daemon, search, wanted)
+        yield search
 
 
 def _summed_up(incident: Incident, moves: Iterator[Found]) -> dict[str, object]:

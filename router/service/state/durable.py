@@ -90,7 +90,7 @@ class DurableRouter:
         journal = journal._replace(routes=stored(journal.routes), orders=stored(journal.orders))
         changes, revisions = self._restore(saved, journal, now)
         self._disown(revisions, now)
-        self.history.recover(journal.moves)
+        self.history.recover(journal.moves, journal.orders, now)
         self.history.note("start", now, "started")
         self._commit(changes, orders=True)
         self.router.reissue_unpublished()

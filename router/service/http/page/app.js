@@ -24,6 +24,9 @@ async function get(view, query = {}) {
   }
 }
 
+// Waiting for the newest events would hurry their writer, just when routes are going out.
+const search = (view, query) => get(view, { ...query, wait: "false" });
+
 let status = null;
 let watchdog = setTimeout(showSilence, SILENT_AFTER_MS);
 
@@ -57,9 +60,9 @@ async function refreshDetails() {
   const [graph, flow, incidents, moves, past] = await Promise.all([
     status.nodes <= MOST_NODES_DRAWN && get("graph"),
     name && get("flow", { name }),
-    get("incidents", { limit: limits.incidents, notable: scope === "notable", flow: scope === "flow" && name, until: !incident && until }),
-    incident && get("history", { incident, routes: true, limit: limits.moves }),
-    name && at && get("history", { flow: name, until, limit: 1 }),
+    search("incidents", { limit: limits.incidents, notable: scope === "notable", flow: scope === "flow" && name, until: !incident && until }),
+    incident && search("history", { incident, routes: true, limit: limits.moves }),
+    name && at && search("history", { flow: name, until, limit: 1 }),
   ]);
   if (mine !== latestRefresh) return;
   flowShown = name;
