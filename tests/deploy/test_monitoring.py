@@ -62,7 +62,7 @@ def test_every_panel_gets_an_answer_from_a_prometheus_that_scrapes_the_demo(tmp_
             legend = {
                 part.split("}}")[0] for part in target.get("legendFormat", "").split("{{")[1:]
             }
-            for labels in eventually(lambda target=target: answer(target["expr"])):
+            for labels in eventually(lambda target=target: answer(target["expr"]), 60):
                 assert needed.get(panel["type"], legend - {"link"}) <= labels.keys(), panel["title"]
 
     [group] = yaml.safe_load((PROMETHEUS / "rules.yml").read_text())["groups"]

@@ -261,7 +261,7 @@ def test_a_folder_that_cannot_be_written_costs_bounded_memory(tmp_path, keep, mo
 def test_a_disk_that_hangs_holds_up_neither_notes_nor_stopping(history, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(archive.Archive, "write", lambda *_: released.wait())
-    monkeypatch.setattr(recorder, "MOST_QUEUED_ROWS", 9)
+    monkeypatch.setattr(recorder, "MOST_QUEUED_EVENTS", 9)
     monkeypatch.setattr(recorder, "CLOSING_SECONDS", 0.1)
     for _ in range(25):
         history.note("command", time.time(), "drain a")

@@ -1,6 +1,6 @@
 """Turns a series of snapshots into links' changes, and knows since when each has been as it is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import isnan
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from router.arrays import Floats, Ints, Records, positions_of
 from router.engine.links.states import IS_ANSWERING, STATE_NAMES, LinkState
+from router.engine.routes.changes import LazyList
 from router.engine.snapshot import Snapshot
 from router.network.arcs import Arcs
 from router.protocol.names import LinkKey, NamedLink
@@ -62,18 +63,25 @@ class LinkHealth(NamedTuple):
         since = np.where(is_news, snapshot.time, self.since)
         return LinkHealth(self.arcs, np.where(is_news, codes, self.codes), since)
 
-    def changes_from(self, before: "LinkHealth", conditions: Records) -> Iterator[LinkChange]:
+    def changes_from(self, before: "LinkHealth", conditions: Records) -> Sequence[LinkChange]:
+        """They are made only when read, and keep no more than their own rows until then."""
         if before.arcs is not self.arcs:
             before = LinkHealth.of(self.arcs, before.troubles())
-        for arc in positions_of(self.codes != before.codes).tolist():
-            time, link = float(self.since[arc]), conditions[arc]
-            lasted, is_answering = time - float(before.since[arc]), IS_ANSWERING[link["state"]]
-            yield LinkChange(
-                time,
-                NamedLink(*self.arcs.keys[arc]),
-                state=HEALTH_NAMES[self.codes[arc]],
-                was=HEALTH_NAMES[before.codes[arc]],
-                lasted_seconds=None if isnan(lasted) else round(max(0.0, lasted), 3),
-                delay_ms=round(float(link["delay_ms"]), 3) if is_answering else None,
-                loss=round(float(link["loss"]), 4) if is_answering else None,
-            )
+        arcs, keys = positions_of(self.codes != before.codes), self.arcs.keys
+        times, lasted = self.since[arcs], self.since[arcs] - before.since[arcs]
+        columns = arcs, times, self.codes[arcs], before.codes[arcs], lasted, conditions.take(arcs)
+
+        def changes() -> Iterator[LinkChange]:
+            for arc, time, code, old_code, seconds, link in zip(*columns, strict=True):
+                is_answering = IS_ANSWERING[link["state"]]
+                yield LinkChange(
+                    float(time),
+                    NamedLink(*keys[arc]),
+                    state=HEALTH_NAMES[code],
+                    was=HEALTH_NAMES[old_code],
+                    lasted_seconds=None if isnan(seconds) else round(max(0.0, float(seconds)), 3),
+                    delay_ms=round(float(link["delay_ms"]), 3) if is_answering else None,
+                    loss=round(float(link["loss"]), 4) if is_answering else None,
+                )
+
+        return LazyList.made_by(changes, len(arcs))

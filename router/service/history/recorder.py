@@ -30,7 +30,8 @@ from router.service.logs import ThrottledLog
 HEAD_START_SECONDS = 0.02
 REST_PER_SECOND_OF_WORK = 9
 RETRY_SECONDS, CLOSING_SECONDS = 5.0, 5.0
-MOST_QUEUED_ROWS, MOST_UNWRITTEN_BYTES = 2_000_000, 16 * 2**20
+MOST_QUEUED_EVENTS, MOST_UNWRITTEN_BYTES = 2_000_000, 16 * 2**20
+ARCS_TO_AN_EVENT = 10
 LONGEST_NOTE = 1000
 ORDER_LEAD_SECONDS = 0.01
 """An order that closely follows another is stamped a little later than its note."""
@@ -43,7 +44,7 @@ Result = TypeVar("Result")
 class Queued(NamedTuple):
     events: Iterable[Event]
     size: int
-    """How many rows of arrays it keeps in memory: one for each move, or for each arc."""
+    """The memory that it holds, in events."""
     health: LinkHealth | None = None
     """As these events leave it."""
 
@@ -67,7 +68,7 @@ class History:
         self._grouper = Grouper(max(last_incident + 1, int(time() * 1000)))
         self._logbook = Logbook()
         self._queue: deque[Queued] = deque()
-        self._noted = self._handled = self._queued_rows = self._waiters = 0
+        self._noted = self._handled = self._queued_events = self._waiters = 0
         self._progress, self._is_closing = threading.Condition(), False
         self._batches: list[Batch] = []
         self._incidents: dict[int, Incident] = {}
@@ -96,7 +97,7 @@ class History:
         self.health = health = before.after(snapshot)
         if health is not before:
             changes = health.changes_from(before, snapshot.prices.estimates.conditions)
-            self._put(Queued(changes, len(health.codes), health))
+            self._put(Queued(changes, len(changes) + len(health.codes) // ARCS_TO_AN_EVENT, health))
 
     def note(self, kind: NoteKind, time: float, text: str, ok: bool = True) -> None:
         """Routes and links that change at this very `time` are put down to it."""
@@ -125,12 +126,12 @@ class History:
 
     def _put(self, item: Queued) -> None:
         with self._progress:
-            if self._queued_rows > MOST_QUEUED_ROWS:
+            if self._queued_events > MOST_QUEUED_EVENTS:
                 self._drop()
                 return
             self._queue.append(item)
             self._noted += 1
-            self._queued_rows += item.size
+            self._queued_events += item.size
             self._progress.notify_all()
 
     def _drop(self) -> None:
@@ -149,7 +150,7 @@ class History:
             self._attempt(self._save)
             with self._progress:
                 self._handled += len(items)
-                self._queued_rows -= sum(item.size for item in items)
+                self._queued_events -= sum(item.size for item in items)
                 self._progress.notify_all()
         self._logbook.sum_up()
         self._archive.close()
@@ -185,7 +186,7 @@ class History:
 
     def _rest(self, seconds: float) -> None:
         def is_hurried() -> bool:
-            is_behind = self._queued_rows > MOST_QUEUED_ROWS / 4
+            is_behind = self._queued_events > MOST_QUEUED_EVENTS / 4
             return is_behind or self._waiters > 0 or self._is_closing
 
         with self._progress:

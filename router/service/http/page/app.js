@@ -4,6 +4,7 @@ import { byId } from "./dom.js";
 import { showFlow, showFlows } from "./flows.js";
 import { MOST_NODES_DRAWN, showMap } from "./map.js";
 import { showOverview, showSilence } from "./overview.js";
+import { showTiles } from "./tiles.js";
 import { showThen, showTimeline } from "./timeline.js";
 import { chosen, limits, onChange } from "./view.js";
 
@@ -17,7 +18,9 @@ class Silence extends Error {}
 async function get(view, query = {}) {
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
   try {
-    const response = await fetch(`api/${view}?${given}`, { signal: AbortSignal.timeout(GIVE_UP_AFTER_MS) });
+    const response = await fetch(`api/${view}?${given}`, {
+      signal: AbortSignal.timeout(GIVE_UP_AFTER_MS),
+    });
     return await response.json();
   } catch {
     throw new Silence();
@@ -38,6 +41,7 @@ async function refreshStatus() {
   if (answer.error) return showSilence(answer.error);
   status = answer;
   showOverview(status);
+  showTiles(status);
 }
 
 let latestRefresh = 0;
@@ -60,7 +64,12 @@ async function refreshDetails() {
   const [graph, flow, incidents, moves, past] = await Promise.all([
     status.nodes <= MOST_NODES_DRAWN && get("graph"),
     name && get("flow", { name }),
-    search("incidents", { limit: limits.incidents, notable: scope === "notable", flow: scope === "flow" && name, until: !incident && until }),
+    search("incidents", {
+      limit: limits.incidents,
+      notable: scope === "notable",
+      flow: scope === "flow" && name,
+      until: !incident && until,
+    }),
     incident && search("history", { incident, routes: true, limit: limits.moves }),
     name && at && search("history", { flow: name, until, limit: 1 }),
   ]);

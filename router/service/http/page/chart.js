@@ -16,7 +16,10 @@ function ticks(least, most) {
 
 export function drawChart(name, times, allSeries) {
   const series = allSeries.filter(({ values }) => values?.some((value) => value !== null));
-  show(`${name}-key`, series.map(({ tone, label }) => key(tone, label)));
+  show(
+    `${name}-key`,
+    series.map(({ tone, label }) => key(tone, label)),
+  );
   if (times.length < 2 || !series.length) return show(`${name}-chart`);
 
   const { width, height } = byId(`${name}-chart`).getBoundingClientRect();
@@ -27,7 +30,9 @@ export function drawChart(name, times, allSeries) {
   const y = scale(levels[0], levels.at(-1), height - MARGIN.bottom, MARGIN.top);
   const line = (values) =>
     values
-      .map((v, i) => (v === null ? "" : `${(values[i - 1] ?? null) === null ? "M" : "L"}${x(times[i])},${y(v)}`))
+      .map((v, i) =>
+        v === null ? "" : `${(values[i - 1] ?? null) === null ? "M" : "L"}${x(times[i])},${y(v)}`,
+      )
       .join("");
 
   show(
@@ -37,7 +42,11 @@ export function drawChart(name, times, allSeries) {
       svg("text", { x: MARGIN.left - 6, y: y(level) + 4, "text-anchor": "end" }, duration(level)),
     ]),
     svg("text", { x: MARGIN.left, y: height - 3 }, clock(times[0])),
-    svg("text", { x: width - MARGIN.right, y: height - 3, "text-anchor": "end" }, clock(times.at(-1))),
+    svg(
+      "text",
+      { x: width - MARGIN.right, y: height - 3, "text-anchor": "end" },
+      clock(times.at(-1)),
+    ),
     series.toReversed().map(({ tone, values }) => svg("path", { class: tone, d: line(values) })),
   );
 }

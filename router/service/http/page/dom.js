@@ -1,7 +1,9 @@
 // Elements are only ever built here, from nodes and text, so no name can become markup.
 
 const RIGHT_TO_LEFT = String.raw`\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc`;
-const RIGHT_TO_LEFT_RUN = new RegExp(`([${RIGHT_TO_LEFT}](?:[${RIGHT_TO_LEFT}\\d ._-]*[${RIGHT_TO_LEFT}\\d])?)`);
+const RIGHT_TO_LEFT_RUN = new RegExp(
+  `([${RIGHT_TO_LEFT}](?:[${RIGHT_TO_LEFT}\\d ._-]*[${RIGHT_TO_LEFT}\\d])?)`,
+);
 
 // Children may be nested in arrays, and those that are false, null or empty are left out.
 const flattened = (children) => children.flat(Infinity).filter(Boolean);
@@ -15,14 +17,20 @@ function filled(element, attributes, children) {
 // Between two right-to-left names, an arrow would otherwise point from the second to the first.
 const isolated = (child) =>
   typeof child === "string"
-    ? child.split(RIGHT_TO_LEFT_RUN).map((part, k) => (k % 2 ? filled(document.createElement("bdi"), {}, [part]) : part))
+    ? child
+        .split(RIGHT_TO_LEFT_RUN)
+        .map((part, k) => (k % 2 ? filled(document.createElement("bdi"), {}, [part]) : part))
     : child;
 
 export const html = (tag, attributes = {}, ...children) =>
   filled(document.createElement(tag), attributes, flattened(flattened(children).map(isolated)));
 
 export const svg = (tag, attributes = {}, ...children) =>
-  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, flattened(children));
+  filled(
+    document.createElementNS("http://www.w3.org/2000/svg", tag),
+    attributes,
+    flattened(children),
+  );
 
 export const byId = (id) => document.getElementById(id);
 
@@ -49,8 +57,10 @@ function merged(old, model) {
     if (old.data !== model.data && !selectionEnds().includes(old)) old.data = model.data;
     return old;
   }
-  for (const name of old.getAttributeNames()) if (!model.hasAttribute(name)) old.removeAttribute(name);
-  for (const { name, value } of model.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  for (const name of old.getAttributeNames())
+    if (!model.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of model.attributes)
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   mergeChildren(old, model);
   return old;
 }
@@ -66,7 +76,8 @@ function arrange(parent, nodes) {
   nodes.forEach((node, position) => {
     const occupant = () => parent.childNodes[position] ?? null;
     if (occupant() === node) return;
-    if (inUse.some((each) => node.contains(each))) while (occupant() !== node) parent.append(occupant());
+    if (inUse.some((each) => node.contains(each)))
+      while (occupant() !== node) parent.append(occupant());
     else parent.insertBefore(node, occupant());
   });
 }

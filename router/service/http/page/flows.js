@@ -3,7 +3,18 @@
 import { drawChart } from "./chart.js";
 import { html, show } from "./dom.js";
 import { choice, more } from "./view.js";
-import { count, duration, faint, linkName, moment, percent, pill, row, span, way } from "./words.js";
+import {
+  duration,
+  faint,
+  linkName,
+  moment,
+  percent,
+  pill,
+  row,
+  span,
+  total,
+  way,
+} from "./words.js";
 
 const PATHS_SHOWN = 5;
 const LEAST_CHARGE_SHARE = 0.02;
@@ -16,36 +27,67 @@ function marks(route, trafficClass) {
   ];
 }
 
-export function showFlows({ total, flows, classes }, selected, { current }) {
-  const figure = (route) => (route.state === "ok" ? html("span", {}, duration(current && !route.unconfirmed ? route.delay_ms : null)) : pill(route.state));
-  show("flow-list", flows.map((route, k) =>
-    choice({ flow: route.flow }, { class: "entry", "data-key": route.flow, "aria-pressed": route.flow === selected },
-      html("span", { class: "marked" }, html("b", {}, route.flow), marks(route, classes[k])),
-      figure(route),
-      html("small", { class: "faint" }, way(route)))));
-  show("flow-count",
-    total > flows.length && more("flows", `Show more, of ${count(total)}`),
-    !total && "No flow matches.");
+export function showFlows({ total: matches, flows, classes }, selected, { current }) {
+  const figure = (route) =>
+    route.state === "ok"
+      ? html("span", {}, duration(current && !route.unconfirmed ? route.delay_ms : null))
+      : pill(route.state);
+  show(
+    "flow-list",
+    flows.map((route, k) =>
+      choice(
+        { flow: route.flow },
+        { class: "entry", "data-key": route.flow, "aria-pressed": route.flow === selected },
+        html("span", { class: "marked" }, html("b", {}, route.flow), marks(route, classes[k])),
+        figure(route),
+        html("small", { class: "faint" }, way(route)),
+      ),
+    ),
+  );
+  show(
+    "flow-count",
+    matches > flows.length && more("flows", matches),
+    !matches && "No flow matches.",
+  );
 }
 
 // A hop's forecast, and beneath it whatever makes that more than the delay.
 function hopRow(hop) {
-  const causes = { loss: `${percent(hop.loss_estimate)} loss`, jitter: `${duration(hop.jitter_ms)} jitter`, outages: "outages", extra: "extra_ms" };
+  const causes = {
+    loss: `${percent(hop.loss_estimate)} loss`,
+    jitter: `${duration(hop.jitter_ms)} jitter`,
+    outages: "outages",
+    extra: "extra_ms",
+  };
   const charges = Object.entries(hop.charges_ms)
     .filter(([, ms]) => ms >= LEAST_CHARGE_SHARE * hop.forecast_ms)
     .map(([cause, ms]) => ` + ${duration(ms)} for ${causes[cause]}`);
-  return row({},
+  return row(
+    {},
     [
-      html("span", { class: "marked" }, linkName(hop), hop.state !== "up" && pill(hop.state), hop.last_resort && pill("last resort", "warn")),
-      charges.length > 0 && html("small", { class: "faint" }, `${duration(hop.forecast_ms - sum(hop.charges_ms))} delay${charges.join("")}`),
+      html(
+        "span",
+        { class: "marked" },
+        linkName(hop),
+        hop.state !== "up" && pill(hop.state),
+        hop.last_resort && pill("last resort", "warn"),
+      ),
+      charges.length > 0 &&
+        html(
+          "small",
+          { class: "faint" },
+          `${duration(hop.forecast_ms - total(hop.charges_ms))} delay${charges.join("")}`,
+        ),
     ],
     duration(hop.forecast_ms),
-    faint(hop.age_seconds === null ? "no report" : `${span(hop.age_seconds)} old`));
+    faint(hop.age_seconds === null ? "no report" : `${span(hop.age_seconds)} old`),
+  );
 }
 
-const sum = (charges) => Object.values(charges).reduce((total, ms) => total + ms, 0);
-const section = (title, rows) => html("div", { "data-key": title.split(",")[0] }, html("h3", {}, title), html("table", {}, rows));
-const hops = (title, report) => report && section(`${title}, forecast ${duration(report.forecast_ms)}`, report.hops.map(hopRow));
+const section = (title, rows) =>
+  html("div", { "data-key": title.split(",")[0] }, html("h3", {}, title), html("table", {}, rows));
+const hops = (title, report) =>
+  report && section(`${title}, forecast ${duration(report.forecast_ms)}`, report.hops.map(hopRow));
 const isSame = (one, other) => one?.hops.map(linkName).join() === other?.hops.map(linkName).join();
 
 function reasons(story) {
@@ -54,7 +96,11 @@ function reasons(story) {
   return [
     html("p", {}, html("b", {}, `Last change${when}: `), `${story.cause}.`),
     story.staying.map((note) => html("p", {}, html("b", {}, "Now: "), `${note}.`)),
-    route.paths.length > 1 && section("Weights", route.paths.slice(0, PATHS_SHOWN).map((part) => row({}, way(part), percent(part.weight)))),
+    route.paths.length > 1 &&
+      section(
+        "Weights",
+        route.paths.slice(0, PATHS_SHOWN).map((part) => row({}, way(part), percent(part.weight))),
+      ),
     hops("Path", chosen),
     hops("Backup", backup) ?? (chosen && html("h3", {}, "Backup: none")),
     !isSame(backup, runner_up) && hops("Next fastest", runner_up),
@@ -66,11 +112,26 @@ export function showFlow(answer, { current }) {
   const { explanation: story, history = { time: [] } } = answer ?? {};
   if (story) {
     const traits = [story.learner, story.mode, `class ${story.traffic_class}`];
-    show("why-title", html("span", {}, `Why: ${story.route.flow}`), html("small", { class: "faint" }, traits.join(", ")));
-    show("why", !current && html("p", { class: "notice warn" }, "These figures are the last known."), reasons(story));
+    show(
+      "why-title",
+      html("span", {}, `Why: ${story.route.flow}`),
+      html("small", { class: "faint" }, traits.join(", ")),
+    );
+    show(
+      "why",
+      !current && html("p", { class: "notice warn" }, "These figures are the last known."),
+      reasons(story),
+    );
   } else {
     show("why-title", "Why");
-    show("why", html("p", { class: answer ? "notice warn" : "faint" }, answer?.error ?? "No flow is selected."));
+    show(
+      "why",
+      html(
+        "p",
+        { class: answer ? "notice warn" : "faint" },
+        answer?.error ?? "No flow is selected.",
+      ),
+    );
   }
   drawChart("delay", history.time, [
     { tone: "primary", label: "route", values: history.delay_ms },

@@ -4,7 +4,16 @@ import { svg } from "./dom.js";
 
 const HEIGHT = 13;
 export const GAP = 9;
-const AROUND = [[0, -1], [0, 1], [1, 0], [-1, 0], [1, -1], [-1, -1], [1, 1], [-1, 1]];
+const AROUND = [
+  [0, -1],
+  [0, 1],
+  [1, 0],
+  [-1, 0],
+  [1, -1],
+  [-1, -1],
+  [1, 1],
+  [-1, 1],
+];
 
 const ruler = new OffscreenCanvas(1, 1).getContext("2d");
 ruler.font = `12px ${getComputedStyle(document.body).fontFamily}`;
@@ -18,8 +27,11 @@ export function shortened(name, width) {
   return `${letters.join("")}…`;
 }
 
-const covers = (box, [x, y], slack) => Math.abs(box.x - x) < box.width / 2 + slack && Math.abs(box.y - y) < HEIGHT / 2 + slack;
-const collide = (one, other) => Math.abs(one.x - other.x) < (one.width + other.width) / 2 + 3 && Math.abs(one.y - other.y) < HEIGHT + 2;
+const covers = (box, [x, y], slack) =>
+  Math.abs(box.x - x) < box.width / 2 + slack && Math.abs(box.y - y) < HEIGHT / 2 + slack;
+const collide = (one, other) =>
+  Math.abs(one.x - other.x) < (one.width + other.width) / 2 + 3 &&
+  Math.abs(one.y - other.y) < HEIGHT + 2;
 
 export class Labels {
   #placed = [];
@@ -34,10 +46,12 @@ export class Labels {
   near(points, text, attributes, distance = GAP) {
     const width = widthOf(text);
     const boxes = points
-      .flatMap(([x, y]) => AROUND.map(([dx, dy]) => {
-        const gap = dx && dy ? 0.7 * distance : distance;
-        return { x: x + dx * (width / 2 + gap), y: y + dy * (HEIGHT / 2 + gap), width };
-      }))
+      .flatMap(([x, y]) =>
+        AROUND.map(([dx, dy]) => {
+          const gap = dx && dy ? 0.7 * distance : distance;
+          return { x: x + dx * (width / 2 + gap), y: y + dy * (HEIGHT / 2 + gap), width };
+        }),
+      )
       .filter((box) => this.#isFree(box));
     if (!boxes.length) return null;
     const hidden = boxes.map((box) => this.onWires.filter((point) => covers(box, point, 2)).length);
@@ -51,11 +65,21 @@ export class Labels {
     const degrees = (Math.atan2(dy, dx) * 180) / Math.PI;
     const isLeft = Math.abs(degrees) > 90;
     const transform = `translate(${x} ${y}) rotate(${degrees + 180 * isLeft})`;
-    return svg("text", { ...attributes, transform, x: (isLeft ? -1 : 1) * (GAP + widthOf(text) / 2) }, text);
+    return svg(
+      "text",
+      { ...attributes, transform, x: (isLeft ? -1 : 1) * (GAP + widthOf(text) / 2) },
+      text,
+    );
   }
 
   #isFree(box) {
-    const isInside = Math.abs(box.x - this.size.width / 2) <= (this.size.width - box.width) / 2 && Math.abs(box.y - this.size.height / 2) <= (this.size.height - HEIGHT) / 2;
-    return isInside && !this.#placed.some((other) => collide(box, other)) && !this.nodes.some((node) => covers(box, node, 6));
+    const isInside =
+      Math.abs(box.x - this.size.width / 2) <= (this.size.width - box.width) / 2 &&
+      Math.abs(box.y - this.size.height / 2) <= (this.size.height - HEIGHT) / 2;
+    return (
+      isInside &&
+      !this.#placed.some((other) => collide(box, other)) &&
+      !this.nodes.some((node) => covers(box, node, 6))
+    );
   }
 }

@@ -23,7 +23,10 @@ function hopCounts(size, pairs) {
   });
 }
 
-const circle = (size) => Array.from({ length: size }, (_, i) => [Math.cos, Math.sin].map((f) => f((2 * Math.PI * (i + 0.5)) / size)));
+const circle = (size) =>
+  Array.from({ length: size }, (_, i) =>
+    [Math.cos, Math.sin].map((f) => f((2 * Math.PI * (i + 0.5)) / size)),
+  );
 
 // Stress majorisation on hop counts.
 function relaxed(size, pairs) {
@@ -48,7 +51,11 @@ function relaxed(size, pairs) {
 function lyingFlat(points) {
   const mean = (f) => points.reduce((sum, point) => sum + f(point), 0) / points.length;
   const [cx, cy] = [mean(([x]) => x), mean(([, y]) => y)];
-  const angle = Math.atan2(2 * mean(([x, y]) => (x - cx) * (y - cy)), mean(([x, y]) => (x - cx) ** 2 - (y - cy) ** 2)) / 2;
+  const angle =
+    Math.atan2(
+      2 * mean(([x, y]) => (x - cx) * (y - cy)),
+      mean(([x, y]) => (x - cx) ** 2 - (y - cy) ** 2),
+    ) / 2;
   const [cos, sin] = [Math.cos(angle), Math.sin(angle)];
   return points.map(([x, y]) => [x * cos + y * sin, y * cos - x * sin]);
 }
@@ -57,7 +64,9 @@ function fitted(points, { width, height }) {
   const axis = (k, size, margin) => {
     const values = points.map((point) => point[k]);
     const [least, span] = [Math.min(...values), Math.max(...values) - Math.min(...values)];
-    return values.map((v) => (span < 0.1 ? size / 2 : margin + ((v - least) / span) * (size - 2 * margin)));
+    return values.map((v) =>
+      span < 0.1 ? size / 2 : margin + ((v - least) / span) * (size - 2 * margin),
+    );
   };
   const isUpright = Number(height > width);
   const ys = axis(1 - isUpright, height, MARGIN.y);
@@ -71,7 +80,10 @@ export function layOut(size, pairs, { width, height }, room) {
   if (size >= RING_FROM_NODES && neighbourly >= RING_FROM_LINKS_A_NODE * size) {
     const [mostX, mostY] = [width / 2 - room, height / 2 - room];
     const [radiusX, radiusY] = [Math.min(mostX, 2 * mostY), Math.min(mostY, 2 * mostX)];
-    return { bearings: circle(size), points: circle(size).map(([x, y]) => [width / 2 + radiusX * x, height / 2 + radiusY * y]) };
+    return {
+      bearings: circle(size),
+      points: circle(size).map(([x, y]) => [width / 2 + radiusX * x, height / 2 + radiusY * y]),
+    };
   }
   const signature = JSON.stringify([size, pairs]);
   if (signature !== known.signature) known = { signature, points: relaxed(size, pairs) };

@@ -1,95 +1,88 @@
-// The top of the page: the verdict, what is wrong, what is in force, and the totals.
+// The top of the page: the verdict, what is wrong, and what is in force.
 
 import { byId, html, show } from "./dom.js";
 import { limits, more } from "./view.js";
-import { count, counted, faint, linkName, moment, percent, pill, row, span, words } from "./words.js";
+import { counted, faint, linkName, moment, percent, pill, row, span } from "./words.js";
 
-const total = (counts) => Object.values(counts).reduce((sum, each) => sum + each, 0);
-const isAiling = ({ state, problems }) => state !== "ok" || problems.length;
+const LEAST_LOSS_SHOWN = 0.0005;
 
 function showVerdict(tone, text) {
   Object.assign(byId("verdict"), { className: `pill ${tone}`, textContent: text });
   document.title = `${text} · Hindsight Router`;
 }
 
-export function showSilence(excuse) {
-  if (excuse) showVerdict("warn", excuse[0].toUpperCase() + excuse.slice(1));
-  else showVerdict("bad", "The router is not answering");
-  document.body.className = "stale";
+function verdictOf({ troubles: [gravest, ...others], role }) {
+  if (!gravest) return ["good", role === "standby" ? "Standing by" : "Healthy"];
+  const rest = others.length ? ` · ${counted(others.length, "other problem")}` : "";
+  return [gravest.tone, gravest.title + rest];
 }
 
-export function showOverview(status) {
-  const [gravest, ...others] = status.troubles;
-  if (gravest) showVerdict(gravest.tone, gravest.title + (others.length ? ` · ${counted(others.length, "other problem")}` : ""));
-  else showVerdict("good", status.role === "standby" ? "Standing by" : "Healthy");
-  document.body.className = status.current ? "" : "held";
-  show("instance", pill(status.role), ` ${status.instance} · rounds of ${status.interval_seconds} s`);
-  show("notices", troubleCard(status), ordersCard(status));
-  show("tiles", tiles(status));
+function notice(tone, title, detail) {
+  const attributes = { class: `notice ${tone}`, "data-key": title };
+  return html("li", attributes, html("b", {}, title), detail && `: ${detail}`);
 }
 
 // The first few of a list, and a way to the rest.
-function some(list, entries, size = entries.length) {
-  const shown = entries.slice(0, limits[list]);
-  return [shown, size > shown.length && html("li", {}, more(list, `Show more, of ${count(size)}`))];
+function some(list, entries) {
+  const rest = entries.length > limits[list] && html("li", {}, more(list, entries.length));
+  return [entries.slice(0, limits[list]), rest];
 }
 
-function troubleCard(status) {
-  const { troubles, links_in_trouble: ailing, time } = status;
-  const notice = (tone, title, detail) => html("li", { class: `notice ${tone}`, "data-key": title }, html("b", {}, title), detail && `: ${detail}`);
-  const agents = status.agents.filter(isAiling).map(({ node, state, detail, problems }) =>
-    notice(state === "missing" ? "bad" : "warn", `Agent ${node}`, [detail && `${state}, ${detail}`, ...problems].filter(Boolean).join("; ")));
-  const unknown = Object.entries(status.unknown).toReversed().map(([problem, n]) =>
-    notice("warn", problem, `${counted(n, "measurement")} ignored`));
-  if (!(troubles.length || ailing.total || unknown.length)) return null;
+function card(id, title, ...children) {
+  return html("div", { class: "card", id, "data-key": id }, html("h2", {}, title), children);
+}
 
-  const links = ailing.links.map((link) =>
-    row({ "data-key": linkName(link) },
+function agentNotice({ node, state, detail, problems }) {
+  const notes = detail ? [`${state}, ${detail}`, ...problems] : problems;
+  const tone = state === "missing" ? "bad" : "warn";
+  return notes.length ? notice(tone, `Agent ${node}`, notes.join("; ")) : [];
+}
+
+function linkTable({ links, total }, now) {
+  const rows = links.map((link) =>
+    row(
+      { "data-key": linkName(link) },
       html("b", {}, linkName(link)),
       pill(link.state),
-      link.loss >= 0.0005 && `${percent(link.loss)} loss`,
-      link.since && [`for ${span(time - link.since)}`, faint(`, since ${moment(link.since)}`)]));
-  return html("div", { class: "card", id: "trouble", "data-key": "trouble" },
-    html("h2", {}, "What is wrong"),
-    html("ul", {},
-      troubles.map(({ tone, title, detail }) => notice(tone, title, detail)),
-      some("agents", agents),
-      some("unknown", unknown)),
-    ailing.total > 0 && html("div", {},
-      html("table", { id: "ailing-links" }, links),
-      ailing.total > links.length && more("links", `Show more, of ${count(ailing.total)}`)));
+      link.loss >= LEAST_LOSS_SHOWN && `${percent(link.loss)} loss`,
+      link.since && [`for ${span(now - link.since)}`, faint(`, since ${moment(link.since)}`)],
+    ),
+  );
+  return [html("table", { id: "ailing-links" }, rows), total > rows.length && more("links", total)];
+}
+
+function troubleCard({ troubles, links_in_trouble, agents, unknown, time }) {
+  const strangers = Object.entries(unknown).map(([problem, number]) =>
+    notice("warn", problem, `${counted(number, "measurement")} ignored`),
+  );
+  if (!(troubles.length || links_in_trouble.total || strangers.length)) return null;
+  const summary = troubles.map(({ tone, title, detail }) => notice(tone, title, detail));
+  const details = [
+    some("agents", agents.flatMap(agentNotice)),
+    some("unknown", strangers.reverse()),
+  ];
+  const links = linkTable(links_in_trouble, time);
+  return card("trouble", "What is wrong", html("ul", {}, summary), links, html("ul", {}, details));
 }
 
 function ordersCard({ orders, time }) {
+  const endOf = (until) => `for ${span(until - time)} more, until ${moment(until)}`;
   const entries = orders.map(({ order, until }) =>
-    html("li", { class: "notice drained", "data-key": order },
-      html("b", {}, order), until ? `, for ${span(until - time)} more, until ${moment(until)}` : ", until it is undone"));
-  return orders.length > 0 && html("div", { class: "card", id: "orders", "data-key": "orders" },
-    html("h2", {}, "In force"), html("ul", {}, some("orders", entries)));
+    notice("drained", order, until ? endOf(until) : "until it is undone"),
+  );
+  return orders.length > 0 && card("orders", "In force", html("ul", {}, some("orders", entries)));
 }
 
-function tiles(status) {
-  const { flows, links, agents, current, role, standbys } = status;
-  const tile = (title, value, detail, tone = "") =>
-    html("div", { class: `card ${tone}`, "data-key": title }, faint(title), html("strong", {}, value), faint(detail));
-  const listed = (counts) => Object.entries(counts).filter(([, n]) => n).map(([name, n]) => `${count(n)} ${words(name)}`).join(", ");
-  const share = (title, part, whole, exceptions, allIsWell, tone) =>
-    tile(title, `${count(part)} / ${count(whole)}`,
-      current ? listed(exceptions) || allIsWell : "as last known",
-      current ? (listed(exceptions) && tone) : "unknown");
+export function showOverview(status) {
+  const { role, instance, interval_seconds, current } = status;
+  document.body.className = current ? "" : "held";
+  showVerdict(...verdictOf(status));
+  show("instance", pill(role), ` ${instance} · rounds of ${interval_seconds} s`);
+  show("notices", troubleCard(status), ordersCard(status));
+}
 
-  const inStep = agents.length - agents.filter(isAiling).length;
-  const saved = current && status.fewest_hop_ms ? 1 - status.delay_ms / status.fewest_hop_ms : null;
-  const fallbacks = { on_a_last_resort: status.flows_on_last_resort, on_a_silent_link: status.flows_unconfirmed };
-  const cover = role === "standby" ? "this one, ready to take over" : standbys ? "ready to take over" : "none is running";
-  return [
-    share("Flows routed", flows.ok, total(flows), { ...flows, ok: 0, ...fallbacks }, "all have a live path", flows.no_route ? "bad" : "warn"),
-    share("Link directions up", links.up, total(links), { ...links, up: 0, lossy: status.links_lossy }, "all are reporting", "warn"),
-    agents.length > 0 &&
-      tile("Agents in step", `${count(inStep)} / ${count(agents.length)}`,
-        inStep < agents.length ? "see above" : "all on the published routes", inStep < agents.length ? "warn" : ""),
-    tile("Standbys", count(standbys + (role === "standby")), cover),
-    tile("Delay saved now", saved === null ? "–" : percent(saved), "against fewest-hop paths", saved > 0 ? "good" : ""),
-    tile("Measurements", count(status.measurements), `${count(total(status.rejected))} rejected`),
-  ];
+export function showSilence(excuse) {
+  document.body.className = "stale";
+  if (excuse) showVerdict("warn", excuse[0].toUpperCase() + excuse.slice(1));
+  else showVerdict("bad", "The router is not answering");
 }

@@ -2,7 +2,7 @@
 
 import { byId, html, show, svg } from "./dom.js";
 import { choice, choose, chosen, more } from "./view.js";
-import { count, duration, faint, moment, pill, way } from "./words.js";
+import { duration, faint, moment, pill, way } from "./words.js";
 
 const LEAST_STRIP_SECONDS = 60;
 const SNAP_PIXELS = 8;
@@ -14,7 +14,8 @@ const toneOf = ({ ok, stranded, kind }) => (!ok || stranded ? "bad" : kind);
 
 // The moment just after an incident, for the selected flow if it moved, or else for one that did.
 function choiceOf(incident, flow) {
-  const isPlainlyUnmoved = incident.moves.length === incident.flows && !incident.moves.some((move) => move.flow === flow);
+  const isPlainlyUnmoved =
+    incident.moves.length === incident.flows && !incident.moves.some((move) => move.flow === flow);
   const subject = chosen().flow && !isPlainlyUnmoved ? flow : (incident.moves[0]?.flow ?? flow);
   return { incident: incident.id, at: incident.until, flow: subject };
 }
@@ -28,46 +29,86 @@ function drawStrip(incidents, flow, now) {
   const x = (time) => MARGIN + (time - start) * scale;
   const bar = (each) => {
     const size = Math.min(base, 10 + 6 * Math.log10(1 + each.flows));
-    return svg("rect", { class: toneOf(each), x: x(each.time) - 2, y: base - size, width: 4 + x(each.until) - x(each.time), height: size, rx: 1.5 },
-      svg("title", {}, `${moment(each.time)}: ${each.text}`));
+    return svg(
+      "rect",
+      {
+        class: toneOf(each),
+        x: x(each.time) - 2,
+        y: base - size,
+        width: 4 + x(each.until) - x(each.time),
+        height: size,
+        rx: 1.5,
+      },
+      svg("title", {}, `${moment(each.time)}: ${each.text}`),
+    );
   };
-  strip = { timeAt: (left) => start + (left - MARGIN) / scale, marks: incidents.map((each) => ({ x: x(each.time), choice: choiceOf(each, flow) })) };
-  show("strip",
+  strip = {
+    timeAt: (left) => start + (left - MARGIN) / scale,
+    marks: incidents.map((each) => ({ x: x(each.time), choice: choiceOf(each, flow) })),
+  };
+  show(
+    "strip",
     svg("line", { x1: 0, x2: width, y1: base, y2: base }),
     incidents.map(bar),
     at && svg("line", { class: "cursor", x1: x(at), x2: x(at), y1: 0, y2: base + 4 }),
     svg("text", { y: height - 3 }, moment(start)),
-    svg("text", { x: width, y: height - 3, "text-anchor": "end" }, end === now ? "now" : moment(end)));
+    svg(
+      "text",
+      { x: width, y: height - 3, "text-anchor": "end" },
+      end === now ? "now" : moment(end),
+    ),
+  );
 }
 
 const outcomeOf = (move) => (move.after ? way(move.after) : "no route");
 
 function movesOf(incident, moves, flow) {
   const entry = (move) =>
-    choice({ flow: move.flow }, { class: "entry", "data-key": `${move.flow} ${move.revision}`, "aria-pressed": move.flow === flow },
-      html("b", {}, move.flow), pill(move.reason), html("small", {}, outcomeOf(move)));
-  return html("div", { class: "moves" },
+    choice(
+      { flow: move.flow },
+      {
+        class: "entry",
+        "data-key": `${move.flow} ${move.revision}`,
+        "aria-pressed": move.flow === flow,
+      },
+      html("b", {}, move.flow),
+      pill(move.reason),
+      html("small", {}, outcomeOf(move)),
+    );
+  return html(
+    "div",
+    { class: "moves" },
     moves.events.map(entry),
-    moves.more && more("moves", `Show more, of ${count(incident.flows)}`));
+    moves.more && more("moves", incident.flows),
+  );
 }
 
 function incidentEntry(incident, moves, flow) {
   const isOpen = String(incident.id) === chosen().incident;
   const [only] = incident.flows === 1 ? incident.moves : [];
-  return html("li", { "data-key": incident.id },
-    choice(choiceOf(incident, flow), { class: `entry notice ${toneOf(incident)}`, "aria-pressed": isOpen },
+  return html(
+    "li",
+    { "data-key": incident.id },
+    choice(
+      choiceOf(incident, flow),
+      { class: `entry notice ${toneOf(incident)}`, "aria-pressed": isOpen },
       html("b", {}, incident.text),
       html("time", { class: "faint" }, moment(incident.time)),
-      incident.outcome && html("small", {}, incident.outcome, only && faint(`: ${only.flow}, ${outcomeOf(only)}`))),
-    isOpen && moves?.events && movesOf(incident, moves, flow));
+      incident.outcome &&
+        html("small", {}, incident.outcome, only && faint(`: ${only.flow}, ${outcomeOf(only)}`)),
+    ),
+    isOpen && moves?.events && movesOf(incident, moves, flow),
+  );
 }
 
 export function showTimeline({ incidents = [], more: hasMore, error }, moves, flow, { time }) {
   drawStrip(incidents, flow, time);
-  show("reroutes",
+  show(
+    "reroutes",
     incidents.toReversed().map((incident) => incidentEntry(incident, moves, flow)),
-    hasMore && html("li", {}, more("incidents", "Show older")),
-    !incidents.length && html("li", { class: "faint" }, error ?? "Nothing was recorded."));
+    hasMore && html("li", {}, more("incidents")),
+    !incidents.length && html("li", { class: "faint" }, error ?? "Nothing was recorded."),
+  );
 }
 
 function storyOf({ time, before, after, cause, figures }) {
@@ -81,10 +122,20 @@ function storyOf({ time, before, after, cause, figures }) {
 
 export function showThen(then) {
   if (!then && document.activeElement !== byId("moment")) byId("moment").value = "";
-  show("then", then && [
-    html("h3", {}, `${then.flow ?? "No flow"} at ${moment(then.time)}`, choice({ at: null, incident: null }, { class: "link" }, "Back to now")),
-    then.move ? storyOf(then.move) : html("p", {}, then.error ?? "The history has no route for it by then."),
-  ]);
+  show(
+    "then",
+    then && [
+      html(
+        "h3",
+        {},
+        `${then.flow ?? "No flow"} at ${moment(then.time)}`,
+        choice({ at: null, incident: null }, { class: "link" }, "Back to now"),
+      ),
+      then.move
+        ? storyOf(then.move)
+        : html("p", {}, then.error ?? "The history has no route for it by then."),
+    ],
+  );
 }
 
 byId("strip").addEventListener("click", ({ clientX }) => {
@@ -96,4 +147,5 @@ byId("strip").addEventListener("click", ({ clientX }) => {
 
 // To the end of the second that was typed, so that what is listed under it is included.
 byId("moment").addEventListener("change", ({ target }) =>
-  choose({ at: target.value && new Date(target.value) / 1000 + 0.999, incident: null }));
+  choose({ at: target.value && new Date(target.value) / 1000 + 0.999, incident: null }),
+);

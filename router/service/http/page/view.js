@@ -2,11 +2,20 @@
 // can be shared and Back undoes a choice.
 
 import { html } from "./dom.js";
+import { count } from "./words.js";
 
 const GROWTH = 4;
 
 // How many entries of each list are shown.
-export const limits = { links: 6, agents: 6, orders: 6, unknown: 3, flows: 100, incidents: 30, moves: 5 };
+export const limits = {
+  links: 6,
+  agents: 6,
+  orders: 6,
+  unknown: 3,
+  flows: 100,
+  incidents: 30,
+  moves: 5,
+};
 
 export const chosen = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
@@ -18,7 +27,10 @@ export function choose(changes) {
 export const choice = (changes, attributes, ...children) =>
   html("button", { ...attributes, "data-choice": JSON.stringify(changes) }, children);
 
-export const more = (list, label) => html("button", { class: "link", "data-more": list }, label);
+export function more(list, total) {
+  const label = total ? `Show more, of ${count(total)}` : "Show more";
+  return html("button", { class: "link", "data-more": list }, label);
+}
 
 export function onChange(refresh) {
   addEventListener("hashchange", refresh);

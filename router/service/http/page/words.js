@@ -2,9 +2,15 @@
 
 import { html } from "./dom.js";
 
-const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
+const UNITS = [
+  ["d", 86400],
+  ["h", 3600],
+  ["min", 60],
+  ["s", 1],
+];
 
 export const count = (number) => number.toLocaleString("en");
+export const total = (figures) => Object.values(figures).reduce((sum, each) => sum + each, 0);
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const percent = (share) => `${Number((100 * share).toFixed(1))}%`;
 export const words = (name) => name.replaceAll("_", " ");
@@ -30,12 +36,20 @@ export function moment(seconds) {
   return `${date.toLocaleDateString("en-GB", { weekday: "short", day: "numeric", month: "short", year })}, ${clock(seconds)}`;
 }
 
-export const linkName = ({ src, dst, link, both_ways }) => `${src} ${both_ways ? "↔" : "→"} ${dst}${link ? ` [${link}]` : ""}`;
+export const linkName = ({ src, dst, link, both_ways }) =>
+  `${src} ${both_ways ? "↔" : "→"} ${dst}${link ? ` [${link}]` : ""}`;
 
 export const way = ({ path, links }) =>
-  path.map((node, hop) => (hop && links[hop - 1] ? `${node} [${links[hop - 1]}]` : node)).join(" → ");
+  path
+    .map((node, hop) => (hop && links[hop - 1] ? `${node} [${links[hop - 1]}]` : node))
+    .join(" → ");
 
 export const pill = (name, tone = name) => html("span", { class: `pill ${tone}` }, words(name));
 export const faint = (...children) => html("span", { class: "faint" }, children);
 export const key = (tone, label) => html("span", { class: `key ${tone}` }, label);
-export const row = (attributes, ...cells) => html("tr", attributes, cells.map((cell) => html("td", {}, cell)));
+export const row = (attributes, ...cells) =>
+  html(
+    "tr",
+    attributes,
+    cells.map((cell) => html("td", {}, cell)),
+  );

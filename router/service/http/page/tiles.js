@@ -1,0 +1,77 @@
+// The totals.
+
+import { html, show } from "./dom.js";
+import { count, faint, percent, total, words } from "./words.js";
+
+function tile(title, value, detail, tone = "") {
+  const attributes = { class: `card ${tone}`, "data-key": title };
+  return html("div", attributes, faint(title), html("strong", {}, value), faint(detail));
+}
+
+// `exceptions` are counts by name. Any at all give the tile its `tone`, in place of `allIsWell`.
+function shareTile(title, part, whole, { exceptions, allIsWell, tone, current }) {
+  const value = `${count(part)} / ${count(whole)}`;
+  if (!current) return tile(title, value, "as last known", "unknown");
+  const present = Object.entries(exceptions).filter(([, number]) => number);
+  const listed = present.map(([name, number]) => `${count(number)} ${words(name)}`).join(", ");
+  return listed ? tile(title, value, listed, tone) : tile(title, value, allIsWell);
+}
+
+function flowsTile({ flows, flows_on_last_resort, flows_unconfirmed, current }) {
+  const { ok, ...unrouted } = flows;
+  return shareTile("Flows routed", ok, total(flows), {
+    exceptions: {
+      ...unrouted,
+      on_a_last_resort: flows_on_last_resort,
+      on_a_silent_link: flows_unconfirmed,
+    },
+    allIsWell: "all have a live path",
+    tone: flows.no_route ? "bad" : "warn",
+    current,
+  });
+}
+
+function linksTile({ links, links_lossy, current }) {
+  const { up, ...others } = links;
+  return shareTile("Link directions up", up, total(links), {
+    exceptions: { ...others, lossy: links_lossy },
+    allIsWell: "all are reporting",
+    tone: "warn",
+    current,
+  });
+}
+
+function agentsTile({ agents, connected }) {
+  if (!agents.length) return null;
+  const plightOf = ({ state, problems }) =>
+    state === "ok" && problems.length ? "with_problems" : state;
+  const counts = [...Map.groupBy(agents, plightOf)].map(([plight, some]) => [plight, some.length]);
+  const { ok = 0, ...exceptions } = Object.fromEntries(counts);
+  return shareTile("Agents in step", ok, agents.length, {
+    exceptions,
+    allIsWell: "all on the published routes",
+    tone: "warn",
+    current: connected,
+  });
+}
+
+function standbysTile({ role, standbys }) {
+  if (role === "standby") return tile("Standbys", count(standbys + 1), "this daemon is one");
+  return tile("Standbys", count(standbys), standbys ? "ready to take over" : "none is running");
+}
+
+function savingTile({ delay_ms, fewest_hop_ms, current }) {
+  const saved = current && fewest_hop_ms ? 1 - delay_ms / fewest_hop_ms : null;
+  const value = saved === null ? "–" : percent(saved);
+  return tile("Delay saved now", value, "against fewest-hop paths", saved > 0 ? "good" : "");
+}
+
+function measurementsTile({ measurements, rejected }) {
+  return tile("Measurements", count(measurements), `${count(total(rejected))} rejected`);
+}
+
+export function showTiles(status) {
+  const makers = [flowsTile, linksTile, agentsTile, standbysTile, savingTile, measurementsTile];
+  const tiles = makers.map((make) => make(status));
+  show("tiles", tiles);
+}
