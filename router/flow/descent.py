@@ -5,7 +5,7 @@ walks that a flow holds. So the linear step is a search from the source that the
 costs to go cuts short almost at once.
 
 The minimum is the projection of target − rate × costs. It is reached by pairwise Frank-Wolfe: shift
-weight from the dearest walk held to the cheapest until they are level, then look for one cheaper
+weight from dear walks to cheap ones until those held are level, then look for one cheaper
 still. That search also certifies the answer, and what it cannot rule out is reported.
 """
 
@@ -22,7 +22,7 @@ from router.flow.search import END
 
 TO_THE_END = -1.0
 """In place of the share that a Frank-Wolfe step gives its new walk."""
-MOST_NEW_WALKS, MOST_WALKS, SHIFTS_PER_WALK = 16, 1000, 50
+MOST_SEARCHES, MOST_WALKS, EDGES_BETWEEN_SEARCHES = 16, 1000, 1000
 """These cap a flow's time in a round and its memory. What they leave undone is in `shortfalls`."""
 TOLERANCE = 1e-7
 """As a share of the largest difference in price that the round has seen."""
@@ -69,7 +69,7 @@ def descend(
     """`targets` is a weight for each walk. A flow with a rate of 0 stays where it is."""
     hops, nodes, flows = int(asks.hops.max()), len(layers.exit_ranks), len(rates)
     width = max(hops, points.rows.shape[1])
-    room = len(targets) + flows * (MOST_NEW_WALKS if shares[0] == TO_THE_END else 1) + 1
+    room = len(targets) + flows * (MOST_SEARCHES if shares[0] == TO_THE_END else 1) + 1
     owners, rows = np.empty(room, np.int64), np.empty((room, width), np.int64)
     after = Mixtures(owners, rows, np.empty((room, COLUMNS)))
     gains, shortfalls = np.zeros(flows), np.zeros(flows)
@@ -123,30 +123,32 @@ def _descend(
             _pull(work.pulls, rows[end], parts[end, WEIGHT] - targets[walk])
             end += 1
 
-        tolerance, most = 0.0, min(end + MOST_NEW_WALKS, first + MOST_WALKS)
-        shifts = SHIFTS_PER_WALK * (most - first) if share == TO_THE_END else 0
-        while rate > 0:
-            dearest, highest, cheapest, lowest, mean = _prices(work, rows, parts, first, end)
-            tolerance = max(tolerance, TOLERANCE * (highest - lowest), ROUNDING * abs(lowest))
-            if shifts and highest - lowest > tolerance:
-                gains[k] += _shift(work, rows, parts, dearest, cheapest, highest - lowest) / rate
-                shifts -= 1
-                continue
-            limit = lowest - (tolerance if share == TO_THE_END else ROUNDING * abs(lowest))
+        tolerance, searches = 0.0, MOST_SEARCHES if share == TO_THE_END else 1
+        for _ in range(searches if rate > 0 else 0):
+            cheapest, lowest, highest, mean = _prices(work, rows, parts, first, end)
+            limit = lowest - ROUNDING * abs(lowest)
+            if share == TO_THE_END:
+                for _ in range(1 + EDGES_BETWEEN_SEARCHES // ((end - first) * asks.hops[k])):
+                    tolerance = max(tolerance, TOLERANCE * (highest - lowest), ROUNDING * abs(mean))
+                    if highest - lowest <= tolerance:
+                        break
+                    gains[k] += _level(work, rows, parts, first, end, (lowest + highest) / 2) / rate
+                    cheapest, lowest, highest, mean = _prices(work, rows, parts, first, end)
+                # A new walk must offer more than levelling still does, which keeps the walks few.
+                limit = min(lowest - tolerance, mean - (highest - lowest))
             _bound_pulls(work, rows, first, end)
             least = _search(layers, asks, k, ranks, costs, rate, work, limit, rows[end])
-            shortfalls[k], is_new = (mean - least) / rate, least < limit and end < most
-            if is_new:
+            shortfalls[k] = (mean - least) / rate
+            if least < limit and end - first < MOST_WALKS:
                 for column in range(COLUMNS):
                     parts[end, column] = 0.0
                 work.walk_costs[end] = rate * _sum_along(rows[end], costs)
                 cheapest, end = end, end + 1
-            if share != TO_THE_END:
-                for walk in range(first, end):
-                    weight = (1 - share) * parts[walk, WEIGHT] + share * (walk == cheapest)
-                    parts[walk, WEIGHT] = 0.0 if weight < FADED * share else weight
-            if not (is_new and shifts):
+            elif highest - lowest <= tolerance and share == TO_THE_END:
                 break
+            for walk in range(first, end if share != TO_THE_END else first):
+                weight = (1 - share) * parts[walk, WEIGHT] + share * (walk == cheapest)
+                parts[walk, WEIGHT] = 0.0 if weight < FADED * share else weight
 
         for walk in range(first, end):
             owners[walk] = before.owners[starts[k]]
@@ -173,23 +175,49 @@ def _fill_costs(
 
 
 @lean_kernel
+def _price(work: Workspace, rows: Ints, walk: int) -> float:
+    """By the gradient."""
+    price = work.walk_costs[walk]
+    for hop in range(rows.shape[1]):
+        if rows[walk, hop] == END:
+            break
+        price += work.pulls[hop, rows[walk, hop]]
+    return float(price)
+
+
+@lean_kernel
 def _prices(
     work: Workspace, rows: Ints, parts: Floats, first: int, end: int
-) -> tuple[int, float, int, float, float]:
-    """By the gradient: the dearest walk in use and its price, the cheapest held, and the mean."""
-    dearest, highest, cheapest, lowest, mean = first, -np.inf, first, np.inf, 0.0
+) -> tuple[int, float, float, float]:
+    """The cheapest walk held and its price, the highest price of one in use, and the mean."""
+    cheapest, lowest, highest, mean = first, np.inf, -np.inf, 0.0
     for walk in range(first, end):
-        price = work.walk_costs[walk]
-        for hop in range(rows.shape[1]):
-            if rows[walk, hop] == END:
-                break
-            price += work.pulls[hop, rows[walk, hop]]
+        price = _price(work, rows, walk)
         mean += parts[walk, WEIGHT] * price
-        if price > highest and parts[walk, WEIGHT] > 0:
-            dearest, highest = walk, price
+        if parts[walk, WEIGHT] > 0:
+            highest = max(highest, price)
         if price < lowest:
             cheapest, lowest = walk, price
-    return dearest, highest, cheapest, lowest, mean
+    return cheapest, lowest, highest, mean
+
+
+@lean_kernel
+def _level(work: Workspace, rows: Ints, parts: Floats, first: int, end: int, line: float) -> float:
+    """One pass of shifts from walks priced above the line to those below. Returns their gain."""
+    dear, cheap, gain = first, first, 0.0
+    while dear < end and cheap < end:
+        high, low = _price(work, rows, dear), _price(work, rows, cheap)
+        if not (high > line and parts[dear, WEIGHT] > 0):
+            dear += 1
+        elif not low < line:
+            cheap += 1
+        else:
+            gain += _shift(work, rows, parts, dear, cheap, high - low)
+            if parts[dear, WEIGHT] > 0 and _price(work, rows, dear) > line:
+                cheap += 1
+            else:
+                dear += 1
+    return gain
 
 
 @lean_kernel
