@@ -13,16 +13,19 @@ class Relay:
         self._server = socket.create_server(("127.0.0.1", 0))
         self.url = f"mqtt://127.0.0.1:{self._server.getsockname()[1]}"
         self._port, self._rate, self._delay = port, bytes_per_second, retained_delay_seconds
-        self._is_open, self._sockets = threading.Event(), [self._server]
-        self.mend()
+        self._sockets, self._gates, self._is_cut = [self._server], [], False
         _in_thread(self._accept)
 
-    def cut(self):
+    def cut(self, connection=None):
         """Nothing passes, and nobody is told. What was sent meanwhile arrives after `mend`."""
-        self._is_open.clear()
+        self._is_cut = connection is None
+        for gate in self._gates if self._is_cut else [self._gates[connection]]:
+            gate.clear()
 
     def mend(self):
-        self._is_open.set()
+        self._is_cut = False
+        for gate in self._gates:
+            gate.set()
 
     def _accept(self):
         while True:
@@ -34,13 +37,17 @@ class Relay:
             for each in (near, far):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._sockets += near, far
-            _in_thread(self._pass, near, far, 0), _in_thread(self._pass, far, near, self._delay)
+            self._gates.append(gate := threading.Event())
+            if not self._is_cut:
+                gate.set()
+            _in_thread(self._pass, gate, near, far, 0)
+            _in_thread(self._pass, gate, far, near, self._delay)
 
-    def _pass(self, source, sink, retained_delay_seconds):
+    def _pass(self, gate, source, sink, retained_delay_seconds):
         lock, reader = threading.Lock(), source.makefile("rb")
 
         def send(data):
-            self._is_open.wait()
+            gate.wait()
             with lock, suppress(OSError):
                 sink.sendall(data)
 
@@ -52,7 +59,7 @@ class Relay:
                 else:
                     send(data)
                     time.sleep(len(data) / self._rate if self._rate else 0)
-        self._is_open.wait()
+        gate.wait()
         sink.shutdown(socket.SHUT_RDWR)
 
     def __enter__(self):

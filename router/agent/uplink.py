@@ -10,7 +10,7 @@ import msgspec
 
 from router.protocol.agents import AgentReport, PublishedNetwork, Restraint
 from router.protocol.measurements import Measurement
-from router.protocol.names import Shard
+from router.protocol.names import instances
 from router.protocol.routes import Route
 from router.protocol.topics import Topics
 from router.service.door import Door
@@ -21,6 +21,7 @@ from router.service.tasks import together
 
 LONGEST_RETRY_SECONDS = 2.0
 SHARDS_NAMED = 4
+"""An agent is not told how many there are, and any one will do as a sign of a daemon."""
 BATCHES_KEPT = 50
 
 log = logging.getLogger("router.mqtt")
@@ -87,8 +88,8 @@ class Uplink:
     async def _listen(self, connection: Connection) -> None:
         topics, subscribed = self._topics, set[str]()
         # By name as well, since some brokers send a wildcard nothing that they have retained.
-        shards = [Shard(), *(Shard(number, SHARDS_NAMED) for number in range(SHARDS_NAMED))]
-        statuses = [topics.every("status"), *(topics.of("status", s.instance) for s in shards)]
+        named = (topics.of("status", each) for each in instances(SHARDS_NAMED))
+        statuses = [topics.every("status"), *named]
         lasting = {topics.network, topics.restraints, topics.of("agents", self._node), *statuses}
         while True:
             self._topics_changed.clear()

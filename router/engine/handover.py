@@ -56,11 +56,8 @@ def resume(pipeline: Pipeline, journal: Journal, now: float) -> RouteChanges:
     if journal.outages is not None:
         pipeline.collector.presume(pipeline.estimator.adopt_outages(journal.outages))
     revisions, index = pipeline.table.revisions(), pipeline.arcs.flow_index
-    pipeline.adopt(
-        route
-        for route in journal.routes
-        if route.flow in index and route.revision > revisions[index[route.flow]]
-    )
+    newer = (r for r in journal.routes if r.flow in index and r.revision > revisions[index[r.flow]])
+    pipeline.adopt(newer, are_own=True)
     pipeline.reprice()
     return pipeline.refit(now, pipeline.finder.everyone)
 

@@ -85,7 +85,7 @@ class Pipeline:
         self.now = now
         return self._refit(self._take_down_failed()[1], self.orders.restrictions(now), suspects, 0)
 
-    def adopt(self, routes: Iterable[Route]) -> Ints:
+    def adopt(self, routes: Iterable[Route], *, are_own: bool) -> Ints:
         """Take routes that were published before. Returns their flows, sorted, for `refit`."""
         flows, entries, rows, backups, weights = self.table.adopt(routes)
         self.chooser.adopt(flows, rows, weights)
@@ -99,7 +99,12 @@ class Pipeline:
             for arc in path
         }
         delays.pop(END, None)
-        if self.estimator.presume_up(np.array([*delays], np.int64), np.array([*delays.values()])):
+        is_news = False
+        if not are_own:
+            live = np.r_[rows[~entries["unconfirmed"]].ravel(), backups.ravel()]
+            is_news = self.estimator.doubt_the_past(live[live != END], self.collector.probe_arcs)
+        arcs, delays_ms = np.array([*delays], np.int64), np.array([*delays.values()])
+        if self.estimator.presume_up(arcs, delays_ms) or is_news:
             self.reprice()
             flows = self.finder.everyone
         self.collector.presume([], float(np.fmax.reduce(entries["as_of"], initial=-np.inf)))

@@ -276,9 +276,13 @@ class Router:
         self._pipeline, self._definitions = pipeline, definitions
         return changes
 
-    def adopt_routes(self, routes: Iterable[Route], now: float) -> RouteChanges:
-        """Take routes that were published before in place of the router's own."""
-        return self._pipeline.refit(now, self._pipeline.adopt(routes))
+    def adopt_routes(
+        self, routes: Iterable[Route], now: float, moves: Iterable[RouteChange] = ()
+    ) -> RouteChanges:
+        """Take another router's routes in place of these, with the moves that led to them."""
+        flows = self._pipeline.adopt(routes, are_own=False)
+        self._pipeline.table.log.overrule(moves)
+        return self._pipeline.refit(now, flows)
 
     def reissue(self, revisions: Mapping[str, int]) -> Iterator[Route]:
         """Give these flows' routes higher revisions than these, which others have published."""

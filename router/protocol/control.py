@@ -119,7 +119,7 @@ class Sign(Struct, frozen=True):
     revision: int
     """The least that it would give a route now."""
     network: str
-    """A hash of its links and flows."""
+    """A hash of its network file."""
 
     def check(self, now: float) -> None:
         if not all(re.fullmatch("[0-9a-f]{16}", each) for each in (self.daemon, self.seat)):

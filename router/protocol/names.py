@@ -69,3 +69,8 @@ class Shard(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.number}/{self.total}"
+
+
+def instances(shards: int) -> list[str]:
+    """Their names, with that of an unsharded daemon."""
+    return [Shard().instance, *(Shard(number, shards).instance for number in range(shards))]

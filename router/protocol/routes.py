@@ -47,6 +47,7 @@ class Reason(StrEnum):
     LINK_FLAPPING = "link_flapping", "a link that it used keeps going down"
     LINK_SILENT = "link_silent", "a link that it used fell silent"
     LINK_DOWN = "link_down", "a link that it used went down"
+    FOLLOWED = "followed", "another daemon chose it", False
 
 
 class RouteState(StrEnum):

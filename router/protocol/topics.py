@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 from urllib.parse import quote, unquote
 
 from router.errors import InputError
@@ -35,20 +36,19 @@ class Topics:
     def restraints(self) -> str:
         return f"{self.prefix}/restraints"
 
-    def lease(self, instance: str) -> str:
+    def between_daemons(self, name: str, matter: Literal["lease", "flows", "marker"]) -> str:
         """Under `orders`, which an ACL already keeps for what passes between instances."""
-        return f"{self.of('orders', instance)}/lease"
-
-    def marker(self, daemon: str) -> str:
-        return f"{self.of('orders', daemon)}/marker"
+        return f"{self.of('orders', name)}/{matter}"
 
     def parse(self, topic: str) -> tuple[str, str]:
-        """The kind and the name that `of` takes. Both are empty for another program's topic.
+        """The kind, or the matter between daemons, and the name. Empty for others' topics.
 
         A dot and a slash count as the same, since RabbitMQ delivers the one as the other.
         """
         prefix, topic = f"{self.prefix}.".replace("/", "."), topic.replace("/", ".")
         kind, _, name = topic[len(prefix) :].partition(".")
+        if kind == "orders" and (matter := name.partition(".")[2]) in ("lease", "flows", "marker"):
+            kind, name = matter, name.partition(".")[0]
         return (kind, unquote(name)) if topic.startswith(prefix) else ("", "")
 
     def is_urgent(self, topic: str) -> bool:

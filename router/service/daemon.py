@@ -143,17 +143,22 @@ class Daemon:
         durable, now = self.durable, time()
         return Sign(daemon, stance, seat, now, durable.least_revision(now), durable.fingerprint)
 
-    def hear_holder(self, sign: Sign) -> None:
+    def hear_holder(self, sign: Sign, *, is_new: bool) -> None:
         if not self.durable.is_following:
             self.durable.is_following = True
             self.durable.history.note("standby", time(), "stands by, for another daemon is active")
+        if is_new:
+            self.session.offer_orders(self.durable.router.orders)
         self.durable.keep_revisions_above(sign.revision, time())
-        self._control.holder_clock_lead_seconds = sign.time - time()
+        self._control.note_clock(self.session.instance, sign)
         self.session.problems.note(Problem.OTHER_NETWORK, sign.network != self.durable.fingerprint)
 
     async def take_over(self, *, was_standby: bool) -> None:
         await self._control.take_up_orders()
         await self._reconciler.take_over(was_standby=was_standby)
+        if was_standby:
+            await self._control.clear_predecessors_flows()
+        self._control.share_flows()
         self._control.share_network()
         self._control.share_orders()
         self._update_presence()
@@ -290,6 +295,7 @@ class Daemon:
             self._control.share_orders()
             self.session.mirror.keep_only([*self.durable.router.routes, *self.durable.removed])
             self.session.send_routes(payloads)
+            self._control.share_flows()
             self._round_is_wanted.set()  # The old interval may have been far longer.
             self.session.listener.reloaded.set()
             self.instruments.note_reload(succeeded=True)

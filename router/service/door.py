@@ -18,6 +18,9 @@ from router.protocol.measurements import MAX_MESSAGE_BYTES
 from router.protocol.routes import Route
 from router.service.logs import ThrottledLog
 
+MAX_NAME_CHARACTERS = 1000
+"""Far over any flow's, and short enough for a topic."""
+
 Kind = Literal["route", "order", "status", "agent", "network", "state"]
 
 
@@ -56,6 +59,10 @@ class Door:
 
     def sign(self, instance: str, payload: bytes) -> Sign | None:
         return self._one("status", instance, payload, Sign)
+
+    def flows(self, instance: str, payload: bytes) -> list[str]:
+        names = self._decoded("status", instance, payload, list[str]) or []
+        return [name for name in names if 0 < len(name) <= MAX_NAME_CHARACTERS]
 
     def network(self, payload: bytes) -> PublishedNetwork | None:
         """Its description is checked as a file is, when it is built."""

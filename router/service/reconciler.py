@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from time import time
+from typing import NamedTuple
 
 import msgspec
 
 from router.protocol.routes import Route
 from router.service.door import Door
 from router.service.logs import ThrottledLog
-from router.service.mqtt.mirror import NOTHING
+from router.service.mqtt.mirror import NOTHING, Difference
 from router.service.mqtt.session import Session
 from router.service.state.durable import DurableRouter, Payloads
 from router.service.turns import Turns
@@ -19,6 +21,12 @@ FOLLOW_AFTER_SECONDS = 0.1
 """A standby mostly moves when the active daemon does. This lets the active one's word come."""
 CORRECTION_REST_SECONDS = 1.0
 """So that a quarrel with another publisher stays slow."""
+
+
+class Adoption(NamedTuple):
+    taken: Payloads
+    moved: Payloads
+    """The routes that then had to change, such as one over a link that is known to be down."""
 
 
 class Reconciler:
@@ -42,7 +50,7 @@ class Reconciler:
                 await self._correct()
                 continue
             await asyncio.sleep(FOLLOW_AFTER_SECONDS)
-            if self._session.seat.is_following:
+            if self._session.seat.hears_holder:
                 await self._follow()
 
     def after_round(self) -> None:
@@ -51,76 +59,71 @@ class Reconciler:
 
     async def take_over(self, *, was_standby: bool) -> None:
         """Carry on from the routes that are out there. A standby publishes only what is not."""
-        mirror, least_news = self._mirror, self._least_news
+
+        def is_news(own: Route, other: Route) -> bool:
+            return other.revision >= self._least_news.get(own.flow, own.revision + 1)
+
         async with self._turns.turn():
             self.after_round()
-            differences, own = self._take_differences()
-
-            def is_news(mine: Route, theirs: Route) -> bool:
-                return theirs.revision >= least_news.get(mine.flow, mine.revision + 1)
-
-            def adopt() -> tuple[Payloads, Payloads]:
-                news = [pair for pair in self._pairs(own, differences) if is_news(*pair)]
-                outcome = self._adopt(news, differences)
-                self._durable.stop_following(time())
-                return outcome
-
-            adopted, moved = await self._turns.in_thread(adopt)
+            differences = self._mirror.take_differences()
+            taken, moved = await self._turns.in_thread(partial(self._adopt, differences, is_news))
+            self._mirror.table.update(taken | moved)
+            await self._turns.in_thread(lambda: self._durable.stop_following(time()))
         self._least_news = {}
-        mirror.table.update(adopted | moved)
         self._session.begin_publishing()
         if was_standby:
-            self._session.resend_routes([*moved, *(differences.keys() - adopted.keys())])
+            self._session.resend_routes([*moved, *(differences.keys() - taken.keys())])
         else:
-            routed = (flow for flow, payload in mirror.table.items() if payload != NOTHING)
+            routed = (flow for flow, payload in self._mirror.table.items() if payload != NOTHING)
             self._session.resend_routes([*routed, *differences])
 
     async def _follow(self) -> None:
-        def adopt() -> tuple[Payloads, Payloads]:
-            pairs = self._pairs(own, differences)
-            self._least_news.update((theirs.flow, theirs.revision) for _, theirs in pairs)
-            return self._adopt(pairs, differences)
-
         async with self._turns.turn():
-            differences, own = self._take_differences()
-            adopted, moved = await self._turns.in_thread(adopt) if differences else ({}, {})
-        self._mirror.table.update(adopted | moved)
-        self._own_way.update(differences.keys() - adopted.keys(), moved)
+            if not (differences := self._mirror.take_differences()):
+                return
+            adopt = partial(self._adopt, differences, lambda own, other: True)
+            taken, moved = await self._turns.in_thread(adopt)
+        self._mirror.table.update(taken | moved)
+        self._own_way.update(differences.keys() - taken.keys(), moved)
 
     async def _correct(self) -> None:
-        def outbid() -> Payloads:
-            """A subscriber may have taken the other route, and then needs a higher revision."""
-            pairs = self._pairs(own, differences)
-            higher = (theirs for mine, theirs in pairs if theirs.revision >= mine.revision)
-            return self._durable.reissue({each.flow: each.revision for each in higher}, time())
-
         async with self._turns.turn():
-            differences, own = self._take_differences()
-            if not differences:
+            if not (differences := self._mirror.take_differences(even_overwritten=True)):
                 return
-            self._mirror.table.update(await self._turns.in_thread(outbid))
+            reissued = await self._turns.in_thread(partial(self._outbid, differences))
+        self._mirror.table.update(reissued)
         self._session.resend_routes(differences, ahead=True)
         self.routes_corrected += len(differences)
         message = "put right %d retained routes that were not this daemon's, such as %.100r"
         self._log.warn("corrected", message, len(differences), min(differences))
         await asyncio.sleep(CORRECTION_REST_SECONDS)
 
-    def _take_differences(self) -> tuple[Payloads, Payloads]:
-        """The broker's messages, and the table's."""
-        differences = self._mirror.take_differences()
-        return differences, {flow: self._mirror.table[flow] for flow in differences}
-
-    def _pairs(self, own: Payloads, others: Payloads) -> list[tuple[Route, Route]]:
-        """Each flow's two routes, if it still exists and the other's passes the door."""
-        return [
-            (msgspec.json.decode(own[flow], type=Route), theirs)
-            for flow, payload in others.items()
-            if own[flow] != NOTHING and (theirs := self._door.route(flow, payload))
-        ]
+    # In the worker's thread
 
     def _adopt(
-        self, pairs: list[tuple[Route, Route]], payloads: Payloads
-    ) -> tuple[Payloads, Payloads]:
-        """The messages that were taken as they are, and those of routes that then had to move."""
-        adopted = {theirs.flow: payloads[theirs.flow] for _, theirs in pairs}
-        return adopted, self._durable.adopt_routes(pairs, time())
+        self, differences: Mapping[str, Difference], is_wanted: Callable[[Route, Route], bool]
+    ) -> Adoption:
+        pairs = [
+            pair
+            for flow, each in differences.items()
+            for pair in self._pairs(flow, each.own, each.others[-1:])
+            if is_wanted(*pair)
+        ]
+        self._least_news.update((other.flow, other.revision) for _, other in pairs)
+        taken = {other.flow: differences[other.flow].others[-1] for _, other in pairs}
+        witnessed = {flow for flow in taken if differences[flow].is_witnessed}
+        return Adoption(taken, self._durable.adopt_routes(pairs, witnessed, time()))
+
+    def _outbid(self, differences: Mapping[str, Difference]) -> Payloads:
+        """A subscriber may have taken another's route, and then needs a higher revision."""
+        highest: dict[str, int] = {}
+        for flow, each in differences.items():
+            for own, other in self._pairs(flow, each.own, each.others):
+                if other.revision >= highest.get(flow, own.revision):
+                    highest[flow] = other.revision
+        return self._durable.reissue(highest, time())
+
+    def _pairs(self, flow: str, own: bytes, others: Iterable[bytes]) -> list[tuple[Route, Route]]:
+        """A flow's route beside each other one that passes the door. None if it was removed."""
+        routes = (self._door.route(flow, each) for each in others if own != NOTHING)
+        return [(msgspec.json.decode(own, type=Route), other) for other in routes if other]

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -36,13 +36,20 @@ async def until_set(event: asyncio.Event, seconds: float) -> bool:
 
 async def in_thread_to_the_end(job: Callable[[], Result]) -> Result:
     """A thread cannot be cancelled, so a caller that is must still wait for it."""
-    running = asyncio.get_running_loop().run_in_executor(None, job)
+    return await to_the_end(asyncio.get_running_loop().run_in_executor(None, job))
+
+
+async def to_the_end(job: Awaitable[Result]) -> Result:
+    """If the caller is cancelled, that takes effect only once the job is done."""
+    running = asyncio.ensure_future(job)
     try:
         return await asyncio.shield(running)
     finally:
         while not running.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([running])
+        if not running.cancelled():
+            running.exception()  # Or asyncio would log it, if the caller has no more use for it.
 
 
 async def in_abandonable_thread(job: Callable[[], Result]) -> Result:

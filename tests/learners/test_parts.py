@@ -62,7 +62,7 @@ def rounds_to_move(gain, price=0.1, noise=0.0, charge=0.0, doubt=0.0, fresh=True
     levels = np.array([[100.0 + (gain if level_gain is None else level_gain), 100]])
     figures = np.array([[charge, 0.0]]), np.array([[doubt, 0.0]]), np.array([noise, 0.0])
     evidence, cheapest = (
-        Evidence(levels, *figures, np.full(2, fresh)),
+        Evidence(levels, *figures, np.full(2, fresh), np.zeros(2, bool)),
         (np.array([100.0]), np.array([[1]])),
     )
     kinds, prices = np.zeros(1, int), np.array([price])

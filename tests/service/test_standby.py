@@ -1,5 +1,6 @@
 """Two daemons with one prefix and shard. `make soak` times their takeovers."""
 
+import json
 import os
 import signal
 import threading
@@ -11,7 +12,7 @@ import pytest
 from router.protocol.control import Presence, Sign
 from router.service.mqtt.election import LEASE_SECONDS, VACANT_AFTER_SECONDS, Election
 from tests.relay import Relay
-from tests.rig import Daemon, eventually
+from tests.rig import Client, Daemon, command, eventually
 
 pytestmark = pytest.mark.needs("mosquitto")
 STATUS = "router/status/main"
@@ -122,6 +123,48 @@ def test_one_that_comes_back_gets_no_word_in_and_stands_by(
         first.rounds_pass(5)
     assert client.route()["links"] == [None, None]
     assert_revisions_rise(client)
+
+
+def test_one_that_can_speak_but_not_hear_gives_way(
+    network_file, broker, second, client, measure, keep
+):
+    relay = keep(Relay(broker.port))
+    keep(Daemon(network_file, relay.url)).start().ready()
+    measure(30, 30, 20, 40, until=["x"])
+    second().rounds_pass(30)
+    relay.cut(connection=0)
+    assert measure(30, 30, None, 40, until=["y"])["reason"] == "link_down"
+
+
+def test_a_drain_that_only_the_standby_knows_of_is_obeyed(daemon, broker, second, keep):
+    with Client(broker.port, "router/acks") as operator:
+        assert operator.ask(action="drain", node="b")["ok"]
+    daemon.stop(), broker.stop(), broker.start()
+    forgetful = second()
+    daemon.start().ready()
+    eventually(lambda: forgetful.metric("router_orders", action="drain") == 1)
+
+
+def test_a_flow_that_only_the_last_active_daemon_had_is_cleared(daemon, second, client, measure):
+    standby = second()
+    daemon.reload(daemon.network.read_text() + "  - {name: more, src: b, dst: z}\n")
+    measure(30, 30, 20, 40, until=["x"])
+    eventually(lambda: client.route("more")["state"] == "ok" and "another network" in standby.log)
+    daemon.stop()
+    eventually(lambda: client.latest["router/routes/more"] is None)
+
+
+def test_a_standby_tells_of_the_moves_that_it_saw_and_invents_none(daemon, second, client, measure):
+    def history():
+        lines = command("history", "--flow", "f", "--json", "--listen", standby.listen).stdout
+        return [(e["reason"], e["after"]["links"]) for e in map(json.loads, lines.splitlines())]
+
+    measure(30, 30, 20, 40, until=["x"])
+    measure(30, 30, None, 40, until=["y"])
+    standby = second()
+    eventually(lambda: "went down" in command("explain", "f", "--listen", standby.listen).stdout)
+    measure(30, 30, None, None, until=[None, None])
+    assert eventually(history) == [("link_down", [None, None])]
 
 
 def test_a_daemon_that_freezes_alone_carries_on(daemon, client, measure):

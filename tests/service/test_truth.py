@@ -33,7 +33,20 @@ def test_whatever_another_puts_on_a_route_topic_is_put_right(daemon, broker, cli
     assert daemon.metric("router_messages_refused_total", kind="route") == 2
 
 
-def test_presence_is_put_right_too(daemon, client):
+def test_a_revision_is_outbid_though_it_was_overwritten_at_once(daemon, client, measure):
+    route = measure(30, 30, 20, 40, until=["x"])
+    later = route["revision"] + 10**9
+    for wrong in (b"", over(route, "y", revision=later), route):
+        client.send(wrong, ROUTE, retain=True)
+    eventually(lambda: client.route().get("revision", 0) > later)
+
+
+def test_presence_and_orders_are_put_right_too(daemon, client):
+    assert client.ask(action="drain", node="b")["ok"]
+    client.send(b"", "router/orders/main", retain=True)
+    eventually(
+        lambda: [bool(each) for each in client.on("router/orders/main")] == [True, False, True]
+    )
     for wrong in (b"", {"state": "offline", "instance": "main", "shard": "0/1"}):
         eventually(lambda: (client.latest.get("router/status/main") or {}).get("state") == "online")
         seen = len(client.on("router/status/main"))

@@ -63,6 +63,7 @@ class Estimator:
         self._views, self._losses = ProbeView.rows(len(arcs)), Loss.rows(len(arcs))
         self._conditions, self._outages = Condition.rows(len(arcs)), Outages.rows(len(arcs))
         self._beliefs, self._spare_belief = Belief.rows(0), 0
+        self._reported_before_start: Floats | float = -np.inf
         self._forecaster = Forecaster(arcs.tails, len(arcs.node_index))
         self._outage = cache(partial(_outage, arcs))  # The journal lists them at each failure.
 
@@ -125,9 +126,26 @@ class Estimator:
         self._outages["hold_seconds"][held] = 0.0
         conditions["delay_ms"][new] = delays_ms[is_new]
         conditions["grace_seconds"][new] = OVERDUE_IN_PERIODS * period
-        conditions["is_borrowed"][new] = True
+        conditions["is_borrowed"][new] = conditions["is_hearsay"][new] = True
         self._forecaster.assume(new, delays_ms[is_new])
         return True
+
+    def doubt_the_past(self, live: Ints, probe_arcs: Ints) -> bool:
+        """Another router has gone on since this one last ran, and holds these arcs to be live.
+
+        Its word outweighs whatever is known of arcs that have not reported since. Returns whether
+        that is news.
+        """
+        conditions, twins = self._conditions, self._arcs.twins
+        is_unheard = ~(conditions["reported_at"] > self._reported_before_start)
+        is_news = is_unheard & ~conditions["is_hearsay"]
+        conditions["is_hearsay"] |= is_unheard
+        live = np.union1d(live, twins[live][twins[live] != NO_ARC])
+        back = live[is_unheard[live] & IS_OUT[conditions["state"][live]]]
+        conditions["state"][back], conditions["is_reborn"][back] = LinkState.UNMEASURED.code, True
+        probes = positions_of(np.isin(probe_arcs[: len(self._views)], back))
+        self._views["has_failed"][probes], self._views["unanswered"][probes] = False, 0.0
+        return bool(len(back) or is_news.any())
 
     def outages(self) -> list[Outage]:
         out = positions_of(IS_OUT[self._conditions["state"]])
@@ -177,6 +195,7 @@ class Estimator:
         check_beliefs(self._beliefs, owned[owned != NO_BELIEF])
         self._drop_unused_beliefs()
         Condition.restore(self._conditions, saved["conditions"], moved.arcs)
+        self._reported_before_start = np.fmax(self._conditions["reported_at"], -np.inf)
         Outages.restore(self._outages, saved["outages"], moved.arcs)
         began = np.c_[self._outages["uptime_seconds"], self._outages["began"]]
         require(began[:, :-1] >= began[:, 1:], "Outages.began is out of order")

@@ -64,6 +64,8 @@ class Condition(Columns):
     """The figures are those of the opposite direction."""
     is_reborn = False
     """Its next delay starts a new series: it has been out, or changed whose figures it takes."""
+    is_hearsay = False
+    """Its delay is a guess, or may be out of date. Until its next, no flow moves to gain by it."""
     reported_at: Annotated[Any, TIME._replace(also=-np.inf)] = np.nan
     period_seconds: Period = 1.0
     delay_ms: Delay = 0.0
@@ -301,5 +303,6 @@ def advance(
             note_outage(outages[arcs[k]], link["period_seconds"])
         fresh[k], delays[k] = events[k] == REPLY or events[k] == EARLY_REPLY, link["delay_ms"]
         reborn[k] = fresh[k] and (link["is_reborn"] or not is_answering[before])
+        link["is_hearsay"] &= not fresh[k]
         link["state"], link["is_reborn"] = after, link["is_reborn"] and not fresh[k]
     return fresh, reborn, delays

@@ -119,8 +119,9 @@ class CalmPaths:
         patience = self._exit_patience if is_exit else self._patience
         rates = self._exit_prices if is_exit else self._reroute_prices
         estimates = prices.estimates
+        marks = estimates.fresh, estimates.conditions["is_hearsay"].copy()
         noises = estimates.forecast.noises
-        evidence = Evidence(prices.levels, prices.charges, prices.doubts, noises, estimates.fresh)
+        evidence = Evidence(prices.levels, prices.charges, prices.doubts, noises, *marks)
         return worth_moving(patience, self._finder.class_of, rates, held, rival, evidence)
 
     def _awaits_steadiness(self, held: Paths, rival: Paths, prices: Prices) -> Bools:

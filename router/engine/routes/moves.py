@@ -93,6 +93,10 @@ class MoveLog:
         newer.sort(key=lambda event: (event.time, index[event.flow]))
         self._latest = (*past.recent(), *newer)[-RECENT_MOVES:]
 
+    def overrule(self, events: Iterable[RouteChange]) -> None:
+        """These are their flows' last moves, whatever was recorded."""
+        self._written_out.update((self._arcs.flow_index[event.flow], event) for event in events)
+
     def made(self, flows: Ints, revisions: Ints) -> list[RouteChange]:
         """The last moves of these flows, where they have these revisions."""
         flows = flows[self._causes["revision"][flows] == revisions]

@@ -64,6 +64,8 @@ class Evidence(NamedTuple):
     """Its standard error."""
     noises: Floats
     fresh: Bools
+    hearsay: Bools
+    """No gain counts that rests on one of these."""
 
 
 def worth_moving(
@@ -99,6 +101,7 @@ def _weigh(
     doubts: Floats,
     noises: Floats,
     fresh: Bools,
+    hearsay: Bools,
     tuning: Tuning,
     moving: Bools,
 ) -> None:
@@ -112,7 +115,7 @@ def _weigh(
             continue
         price = reroute_prices[flow] * least_costs[flow]
         level_gain = charge_gain = noise_variance = charge_variance = 0.0
-        has_news = False
+        has_news = is_hearsay = False
         for sign, path, other in ((1, held, cheapest), (-1, cheapest, held)):
             for hop in range(path.shape[1]):
                 link = path[flow, hop]
@@ -127,6 +130,9 @@ def _weigh(
                     charge_variance += doubts[kind, link] ** 2
                     noise_variance += noises[link] ** 2
                     has_news |= fresh[link]
+                    is_hearsay |= hearsay[link]
+        if is_hearsay:
+            continue
         doubtful = min(max(charge_gain, 0.0), tuning.doubts_to_clear * sqrt(charge_variance))
         gain, level_gain = gain - doubtful, level_gain - doubtful
         fading = 1 + state["rounds_held"] / tuning.allowance_fades_in_rounds

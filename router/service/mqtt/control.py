@@ -9,18 +9,18 @@ from time import time
 import msgspec
 
 from router.protocol.agents import PublishedNetwork
-from router.protocol.control import MAX_COMMAND_BYTES, Command
+from router.protocol.control import MAX_COMMAND_BYTES, Command, Sign
 from router.service.agents import Reported, restraints_of
 from router.service.answers import outcome, refuse_if_idle
 from router.service.door import Door
 from router.service.instruments import Instruments
 from router.service.logs import ThrottledLog
+from router.service.mqtt.clocks import Clocks
 from router.service.mqtt.session import Session
 from router.service.state.durable import DurableRouter, Payloads
 from router.service.turns import Turns
 
 MAX_WAITING = 1000
-CLOCKS_DIFFER_SECONDS = 2.0
 PAUSE_SECONDS = 0.02
 
 log = logging.getLogger("router.control")
@@ -39,8 +39,8 @@ class ControlHandler:
         self._door, self._instruments = door, instruments
         self.agent_reports: dict[str, Reported] = {}
         self.network_version = ""
-        self.holder_clock_lead_seconds = 0.0
-        """How far the clock of the daemon that this one stands by for is ahead of its own."""
+        self._clocks = Clocks()
+        self._predecessors_flows = b""
         self._commands: asyncio.Queue[bytes] = asyncio.Queue(MAX_WAITING)
         self._orders: dict[str, bytes] = {}
         """The latest message of each instance, which holds all that it knows."""
@@ -55,13 +55,24 @@ class ControlHandler:
             report = self._door.report(name, payload)
             if report and (node := self._durable.whole_network.node(report.node)):
                 self.agent_reports[node] = Reported(report, time())
+        elif kind == "lease":
+            if not retained and (sign := self._door.sign(name, payload)):
+                self.note_clock(name, sign)
+        elif kind == "flows":
+            if name == self._session.instance:
+                self._predecessors_flows = payload
         elif kind == "orders":
-            if payload and (name in self._orders or len(self._orders) < MAX_WAITING):
+            if name in self._orders or len(self._orders) < MAX_WAITING:
                 self._orders[name] = payload
                 self._has_orders.set()
         else:
             return False
         return True
+
+    def note_clock(self, instance: str, sign: Sign) -> None:
+        if sign.daemon != self._session.seat.daemon:
+            name = instance if sign.stance == "holding" else sign.daemon
+            self._clocks.hear(name, sign.daemon, sign.time - time())
 
     async def obey_commands(self) -> None:
         while True:
@@ -81,25 +92,40 @@ class ControlHandler:
                 await self.take_up_orders()
 
     async def take_up_orders(self) -> None:
-        def adopt(messages: dict[str, bytes]) -> Payloads | None:
-            lead, orders = self.holder_clock_lead_seconds, []
-            for instance, payload in messages.items():
-                is_shifted = (
-                    instance == self._session.instance and abs(lead) > CLOCKS_DIFFER_SECONDS
-                )
-                orders += [
-                    each.ending_earlier(lead) if is_shifted else each
-                    for each in self._door.orders(instance, payload)
-                ]
-            return self._durable.adopt_orders(orders, time())
-
-        messages, self._orders = self._orders, {}
+        """Each ends when its sender meant, by this daemon's clock."""
+        messages, self._orders, instance = self._orders, {}, self._session.instance
+        leads = {name: self._clocks.lead_seconds(name, instance) for name in messages}
         self._has_orders.clear()
-        payloads = await self._turns.run(partial(adopt, messages)) if messages else None
+
+        def adopt() -> tuple[Payloads | None, bool]:
+            heard = {name: self._door.orders(name, payload) for name, payload in messages.items()}
+            orders = [o.ending_earlier(leads[name]) for name in heard for o in heard[name]]
+            payloads, known = (
+                self._durable.adopt_orders(orders, time()),
+                self._durable.router.orders,
+            )
+            retained = {order.issued for order in heard.get(instance, known)}
+            return payloads, any(order.issued not in retained for order in known)
+
+        payloads, is_lacking = await self._turns.run(adopt) if messages else (None, False)
+        if payloads is not None or is_lacking:
+            self.share_orders()
         if payloads is not None:
             log.info("took up drains or pins that another daemon was given")
-            self.share_orders()
             self._session.send_routes(payloads, ahead=True)
+
+    async def clear_predecessors_flows(self) -> None:
+        """Those that only the last active daemon had would stay, with nobody to mend them."""
+        payload = self._predecessors_flows
+
+        def disown() -> Payloads:
+            return self._durable.disown(self._door.flows(self._session.instance, payload), time())
+
+        self._session.send_routes(await self._turns.run(disown))
+
+    def share_flows(self) -> None:
+        topic = self._session.topics.between_daemons(self._session.instance, "flows")
+        self._session.send_retained(topic, list(self._session.mirror.table))
 
     def share_orders(self) -> None:
         """Retained orders are how a standby, or a shard that was down, learns of them."""
@@ -165,7 +191,8 @@ class ControlHandler:
             # The answer follows the last of its routes. Only between turns is no batch in hand.
             while await self._turns.run(lambda: self._durable.backlog.is_urgent):
                 await asyncio.sleep(PAUSE_SECONDS)
-            self._session.send_ack(command.id, True, sentence, stranded)
+            async with self._turns.turn():  # Whose batch may still be in the worker's hands.
+                self._session.send_ack(command.id, True, sentence, stranded)
 
     def _ignore(self, why: str) -> None:
         self._instruments.commands.labels("ignored").inc()

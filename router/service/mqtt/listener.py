@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Protocol
 
-from router.protocol.names import Shard
+from router.protocol.names import Shard, instances
 from router.protocol.topics import Topics
 from router.service.mqtt.connection import FILTERS_PER_REQUEST, Connection, batches
+from router.service.mqtt.election import SIGN_SECONDS, VACANT_AFTER_SECONDS
 from router.service.mqtt.mirror import NOTHING, Mirror
 from router.service.mqtt.problems import Problem, Problems
 from router.service.tasks import together, until_set
@@ -47,7 +48,9 @@ class Listener:
         problems: Problems,
     ) -> None:
         self.reloaded = asyncio.Event()
-        self._topics, self._shard, self._marker = topics, shard, topics.marker(daemon)
+        self._topics, self._shard, self._daemon = topics, shard, daemon
+        self._marker = topics.between_daemons(daemon, "marker")
+        self._heard_anything = self._has_heard_signs = False
         self._subscriber, self._mirror, self._problems = subscriber, mirror, problems
         self._subscribed: set[str] = set()
         self._unanswered: set[str] = set()
@@ -58,11 +61,13 @@ class Listener:
 
     def receive(self, topic: str, payload: bytes, retained: bool) -> None:
         kind, name = self._topics.parse(topic)
+        self._heard_anything = True
+        self._has_heard_signs |= kind == "lease" and not retained
         self._is_used |= retained and kind in ("routes", "status")
         if kind == "routes":
             self._hear_route(name, payload, retained)
-        elif kind == "orders" and "." in name:  # It is a lease or a marker.
-            if retained and (kind, name) == self._topics.parse(self._marker):
+        elif kind == "marker":
+            if retained and name == self._daemon:
                 self._marker_came.set()
         elif kind != "status":  # That is for the seat to act on.
             self._subscriber.receive(kind, name, topic, payload, retained)
@@ -102,6 +107,16 @@ class Listener:
                 began_at = monotonic()
                 await self._audit(connection)
                 audit_seconds = (audited_at := monotonic()) - began_at
+
+    async def notice_deafness(self, connection: Connection) -> None:
+        """A sign comes every second. This counts its own sleeps, so that a freeze is but one."""
+        self._has_heard_signs, quiet_sleeps = False, 0
+        while quiet_sleeps * SIGN_SECONDS < VACANT_AFTER_SECONDS:
+            self._heard_anything = False
+            await asyncio.sleep(SIGN_SECONDS)
+            is_quiet = self._has_heard_signs and not self._heard_anything
+            quiet_sleeps = quiet_sleeps + 1 if is_quiet else 0
+        raise connection.error(f"nothing has come for {VACANT_AFTER_SECONDS:g} s")
 
     async def drain(self, connection: Connection) -> None:
         """Give what is already on its way a moment to come."""
@@ -154,6 +169,6 @@ class Listener:
 
     def _instance_topics(self) -> list[str]:
         """Each instance passes on all orders, so these do after a change of shards too."""
-        total = max(2, self._shard.total)
-        shards = [Shard(), *(Shard(number, total) for number in range(total))]
-        return [self._topics.of(kind, s.instance) for kind in ("orders", "status") for s in shards]
+        topics, names = self._topics, instances(max(2, self._shard.total))
+        flows = topics.between_daemons(self._shard.instance, "flows")
+        return [flows, *(topics.of(kind, name) for kind in ("orders", "status") for name in names)]

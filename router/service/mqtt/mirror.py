@@ -2,10 +2,19 @@
 
 import asyncio
 from collections.abc import Iterable
+from typing import NamedTuple
 
 NOTHING = b""
 """What the broker holds for a flow whose route was cleared, or never published."""
-ECHOES_AWAITED = 8
+ECHOES_AWAITED = STRANGERS_KEPT = 8
+
+
+class Difference(NamedTuple):
+    own: bytes
+    others: list[bytes]
+    """What else the broker has had for the flow. The last is what it holds now."""
+    is_witnessed: bool
+    """One of them came as it was published."""
 
 
 class Mirror:
@@ -19,7 +28,10 @@ class Mirror:
         self.heard = 0
         """How many routes have come as they were published, and not as retained ones."""
         self._suspects: set[str] = set()
+        self._witnessed: set[str] = set()
         self._unechoed: dict[str, list[bytes]] = {}
+        self._strangers: dict[str, list[bytes]] = {}
+        """Others' messages since the last `take_differences`."""
 
     @property
     def awaits_echoes(self) -> bool:
@@ -58,6 +70,8 @@ class Mirror:
             self.held[flow] = self.table[flow]
         elif not (retained and payload == self.held.get(flow)):
             self.held[flow] = payload
+            self._strangers[flow] = [*self._strangers.get(flow, ()), payload][-STRANGERS_KEPT:]
+            self._witnessed.update([flow] * (not retained))
             self.suspect([flow])
 
     def hear_nothing(self, flows: Iterable[str]) -> None:
@@ -66,9 +80,16 @@ class Mirror:
             if flow in self.table and flow not in self._unechoed:
                 self.hear(flow, NOTHING, retained=True)
 
-    def take_differences(self) -> dict[str, bytes]:
-        """What the broker holds for each suspect flow, where that is not what the table has."""
-        suspects, self._suspects = self._suspects & self.table.keys(), set()
+    def take_differences(self, *, even_overwritten: bool = False) -> dict[str, Difference]:
+        """Of the flows that are suspect."""
+        suspects, strangers = self._suspects & self.table.keys(), self._strangers
+        witnessed = self._witnessed
+        self._suspects, self._strangers, self._witnessed = set(), {}, set()
         self.differs.clear()
-        held = {flow: self.held.get(flow, NOTHING) for flow in suspects}
-        return {flow: payload for flow, payload in held.items() if payload != self.table[flow]}
+        differences = {}
+        for flow in suspects:
+            own, held = self.table[flow], self.held.get(flow, NOTHING)
+            earlier = [each for each in strangers.get(flow, ()) if each != held]
+            if held != own or (earlier and even_overwritten):
+                differences[flow] = Difference(own, [*earlier, held], flow in witnessed)
+        return differences

@@ -22,8 +22,8 @@ class Problem(Enum):
         " {prefix}/routes/#"
     )
     OTHER_NETWORK = (
-        "the active daemon has other links or flows than this one, whose network file would apply"
-        " after a takeover"
+        "the active daemon has another network file than this one, whose own would apply after a"
+        " takeover"
     )
 
 

@@ -28,7 +28,7 @@ from router.service.tasks import together, until_set
 
 OBJECTION_SECONDS = 0.1
 """A holder answers a claim at once. This is the wait for that, in case its presence was lost."""
-ECHO_SECONDS, SIGN_DEADLINE_SECONDS = 2.0, 10.0
+CLAIM_RETURNS_SECONDS, SIGN_DEADLINE_SECONDS = 2.0, 10.0
 LEAST_SIGN_SECONDS = 0.01
 
 log = logging.getLogger("router.mqtt")
@@ -39,7 +39,7 @@ class Candidate(Protocol):
         """Whether its rounds are closing."""
 
     def sign(self, daemon: str, stance: Stance, seat: str) -> Sign: ...
-    def hear_holder(self, sign: Sign) -> None: ...
+    def hear_holder(self, sign: Sign, *, is_new: bool) -> None: ...
 
 
 class Seat:
@@ -55,18 +55,18 @@ class Seat:
         self.daemon = secrets.token_hex(8)
         self.is_standby = False
         """It has heard another hold the seat since it last did."""
-        self.is_following = False
+        self.hears_holder = False
         """And it has done so on this connection."""
         self._broker, self._shard, self._candidate = broker, shard, candidate
         self._door, self._problems, self._topics = door, problems, topics
-        self._lease = topics.lease(shard.instance)
+        self._lease = topics.between_daemons(shard.instance, "lease")
         self._status = topics.of("status", shard.instance)
         self._election = Election(self.daemon)
         self._seat_id = secrets.token_hex(8)
         """Handed down in signs. If other clients could work it out, they could unseat a holder."""
         self._held: Connection | None = None
         self._held_until = -inf
-        self._is_first_claim = False
+        self._is_first_claim, self._last_holder = False, ""
         self._on_wrong_presence: Callable[[], None] = lambda: None
         self._news, self._echoed = asyncio.Event(), asyncio.Event()
         self._renewed, self._displaced = asyncio.Event(), asyncio.Event()
@@ -94,7 +94,7 @@ class Seat:
                     wait = until_vacant if 0 < until_vacant < SIGN_SECONDS else SIGN_SECONDS
                     await until_set(self._news, 0 if self._may_claim() else wait)
         finally:
-            self.is_following = False
+            self.hears_holder = False
 
     async def hold(
         self, work: Callable[[], Coroutine[Any, Any, None]], on_wrong_presence: Callable[[], None]
@@ -131,7 +131,7 @@ class Seat:
         claimed_at = monotonic()
         self._echoed.clear()
         await self._give_sign(connection, "claiming")
-        is_echoed = await until_set(self._echoed, ECHO_SECONDS)
+        is_echoed = await until_set(self._echoed, CLAIM_RETURNS_SECONDS)
         self._problems.note(Problem.NO_LEASE, not is_echoed)
         await asyncio.sleep(OBJECTION_SECONDS)
         is_unopposed = not self._election.has_holder(now := monotonic())
@@ -194,6 +194,7 @@ class Seat:
                 self._is_first_claim = monotonic() >= self._election.vacant_at()
                 self._echoed.set()
             return
+        is_new = not self.hears_holder or sign.daemon != self._last_holder
         if self._election.hear(sign, monotonic()) and self._held:
             self._news.set()
         if sign.stance != "holding":
@@ -202,7 +203,8 @@ class Seat:
             self._held_until = -inf
             self._displaced.set()
             return
-        if not self.is_following:
+        if not self.hears_holder:
             log.info("standby: another daemon publishes as %s", self._shard.instance)
-        self.is_standby = self.is_following = True
-        self._candidate.hear_holder(sign)
+        self.is_standby = self.hears_holder = True
+        self._last_holder = sign.daemon
+        self._candidate.hear_holder(sign, is_new=is_new)

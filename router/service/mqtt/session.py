@@ -20,11 +20,11 @@ from router.service.mqtt.problems import Problem, Problems
 from router.service.mqtt.queues import Outbox, Outgoing
 from router.service.mqtt.seat import Candidate, Seat
 from router.service.status import Role
-from router.service.tasks import together
+from router.service.tasks import to_the_end, together
 
 LONGEST_RETRY_SECONDS = 5.0
 FLUSH_SECONDS = 2.0
-ECHO_SECONDS = 5.0
+ROUTES_RETURN_SECONDS = 5.0
 ACKS_KEPT = 1000
 
 log = logging.getLogger("router.mqtt")
@@ -50,6 +50,8 @@ class Session:
         self.is_connected = self.is_publishing = False
         self.connections = 0
         self._host = host
+        self._asides = Outbox()
+        """For the little that a standby has to say."""
         self._ack_keys = cycle(range(ACKS_KEPT))
 
     @property
@@ -109,9 +111,15 @@ class Session:
             topic = self.topics.of("status", self.instance)
             self.outbox.put(Outgoing(topic, msgspec.json.encode(self.presence)))
 
-    def send_orders(self, orders: Iterable[Order]) -> None:
-        if listed := list(orders):
-            self.send_retained(self.topics.of("orders", self.instance), listed)
+    def send_orders(self, orders: list[Order]) -> None:
+        if orders:
+            self.send_retained(self.topics.of("orders", self.instance), orders)
+
+    def offer_orders(self, orders: list[Order]) -> None:
+        """From a standby, which may know of some that the active daemon missed."""
+        if orders:
+            topic = self.topics.of("orders", self.seat.daemon)
+            self._asides.put(Outgoing(topic, msgspec.json.encode(orders), retain=False))
 
     def send_retained(self, topic: str, message: object) -> None:
         if self.is_publishing:
@@ -135,7 +143,9 @@ class Session:
                 self.connections += 1
                 log.info("connected to %s as %s", self.broker, self.instance)
                 await together(
-                    self.listener.keep_up(connection, lambda: self.seat.is_following),
+                    self.listener.keep_up(connection, lambda: self.seat.hears_holder),
+                    self.listener.notice_deafness(connection),
+                    self._asides.send_for_ever(connection),
                     self._serve(connection),
                 )
         finally:
@@ -144,7 +154,7 @@ class Session:
     async def _serve(self, listening: Connection) -> None:
         async def publish() -> None:
             await self.listener.drain(listening)
-            await self._host.take_over(was_standby=self.seat.is_standby)
+            await to_the_end(self._host.take_over(was_standby=self.seat.is_standby))
             await together(self.outbox.send_for_ever(self.seat), self._expect_echoes())
 
         await self.seat.win()
@@ -158,5 +168,5 @@ class Session:
         heard_before = self.mirror.heard
         while True:
             was_awaited = self.mirror.awaits_echoes
-            await asyncio.sleep(ECHO_SECONDS)
+            await asyncio.sleep(ROUTES_RETURN_SECONDS)
             self.problems.note(Problem.NO_ROUTES, was_awaited and self.mirror.heard == heard_before)

@@ -6,7 +6,8 @@ returns only the first, and `catch_up` gives the rest.
 """
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import product
@@ -15,6 +16,7 @@ from time import perf_counter, time
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from router.engine.handover import Journal
 from router.engine.links.estimates import Outage
@@ -74,7 +76,7 @@ class DurableRouter:
         self.removed: dict[str, float] = {}
         """When each flow left the network file, oldest first. Its route is kept cleared."""
         self._outages: list[Outage] | None = None
-        self._revision_lead = 0
+        self._revision_lead, self.fingerprint = 0, ""
         self._stored = store.read_learned(), store.read_journal()
         self._show_afresh(self.router.snapshot(time()))
         self.history = History(store.folder)
@@ -109,7 +111,7 @@ class DurableRouter:
         before = set(self.router.routes)
         changes = self._clocked(now).become(successor, now)
         self.whole_network = network
-        cleared = dict.fromkeys(self._disown(before, now), b"")
+        cleared = self.disown(before, now)
         payloads = self._commit(changes) | self._commit_routes(self.router.reissue_unpublished())
         self.history.note("reload", now, "reloaded the network file")
         self._show_afresh(self._snapshot(now))
@@ -157,18 +159,31 @@ class DurableRouter:
         self.show(now)
         return self._commit(changes, orders=True, is_urgent=True)
 
-    def adopt_routes(self, pairs: Sequence[tuple[Route, Route]], now: float) -> Payloads:
+    def adopt_routes(
+        self, pairs: Sequence[tuple[Route, Route]], witnessed: Container[str], now: float
+    ) -> Payloads:
         """Take the second of each pair, another daemon's route, in place of the first.
 
-        Returns those that cannot stand, as they had to be changed.
+        Only the `witnessed` flows moved just now, and enter the history. Returns the routes that
+        cannot stand, as they had to be changed.
         """
         if not pairs:
             return {}
-        changes = self._clocked(now).adopt_routes([theirs for _, theirs in pairs], now)
-        self._commit_routes(theirs for _, theirs in pairs)
-        self._commit_moves(filter(None, (self._opinions.settle(*pair, now) for pair in pairs)))
+        routes = [other for _, other in pairs]
+        moves = [
+            move if move.flow in witnessed else replace(move, time=min(now, move.revision / 1000))
+            for pair in pairs
+            if (move := self._opinions.settle(*pair, now))
+        ]
+        changes = self._clocked(now).adopt_routes(routes, now, moves)
+        self._commit_routes(routes)
+        self._commit_moves(move for move in moves if move.flow in witnessed)
         self.show(now)
         return self._commit(changes)
+
+    def disown(self, flows: Iterable[str], now: float) -> Payloads:
+        """Count those of these that are in no shard here as removed."""
+        return dict.fromkeys(self._disown(flows, now), b"")
 
     def stop_following(self, now: float) -> None:
         if self.is_following:
@@ -201,9 +216,8 @@ class DurableRouter:
     def _show_afresh(self, snapshot: Snapshot) -> None:
         self._charts = Charts(len(self.router.routes))
         self.shown = Shown(snapshot, self.whole_network, ())
-        arcs = snapshot.arcs
-        names = sorted(map(_encode, arcs.keys)), sorted(arcs.flow_names)
-        self.fingerprint = sha256(_encode(names)).hexdigest()[:12]
+        with suppress(OSError):
+            self.fingerprint = sha256(self._options.network_file.read_bytes()).hexdigest()[:12]
 
     def _new_router(self) -> Router:
         options = self._options

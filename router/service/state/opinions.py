@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from router.protocol.names import NamedPath
-from router.protocol.routes import Route, RouteChange
+from router.protocol.routes import Reason, Route, RouteChange
 
 
 class Opinions:
@@ -26,7 +26,9 @@ class Opinions:
             return None
         if opinion and (opinion.after, opinion.reason) == (after, followed.reason):
             return replace(opinion, revision=followed.revision)
-        return RouteChange(now, own.flow, followed.revision, followed.reason, before, after)
+        is_known = followed.reason is not Reason.BACKUP  # Which has taken the place of the move's.
+        reason = followed.reason if is_known else Reason.FOLLOWED
+        return RouteChange(now, own.flow, followed.revision, reason, before, after)
 
     def enforce(self, now: float) -> list[RouteChange]:
         """At a takeover, those that are left become moves."""
