@@ -31,8 +31,8 @@ def test_a_link_that_died_while_it_was_stopped_draws_no_flow():
     standby = active.successor()
     slowly_probed(active, None, times=1)
     follow(standby, active)
-    standby.round(30, 30, ..., 40, times=9)
-    assert (active.via, standby.via) == ("y", "y")
+    standby.round(30, 30, ..., 40, times=20)
+    assert (active.via, standby.via, standby.published) == ("y", "y", [])
 
 
 def test_a_link_that_came_back_while_it_was_stopped_is_kept_until_it_fails_again():

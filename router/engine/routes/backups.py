@@ -133,6 +133,9 @@ class Backups:
         shares = self._spares.shares(flows, rows, old) if has_old else np.full(len(old), NO_BACKUP)
         costs = self._finder.class_of, prices.levels, prices.doubts
         better = _weigh(self._reviews, flows, shares, old, new.shares, new.rows, *costs)
+        if has_old and len(better):  # None is given up for a link that may have died unheard.
+            is_hearsay = np.r_[prices.estimates.conditions["is_hearsay"], False]
+            better = better[(old[better, 0] == END) | ~is_hearsay[new.rows[better]].any(axis=1)]
         self.rows, _ = overwrite(self.rows, flows[better], new.rows.take(better, 0))
         self._is_owed[flows] = False
         return better, new.work
