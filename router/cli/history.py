@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from math import isfinite
@@ -28,7 +29,7 @@ def history(options: Namespace) -> None:
         return
     limit = SHOWN_BY_DEFAULT if options.limit is None else options.limit
     is_detailed = options.flow or options.incident
-    reply = get(options, "history" if is_detailed else "incidents", **query, limit=limit)
+    reply = _search(options, "history" if is_detailed else "incidents", **query, limit=limit)
     entries = reply["events" if is_detailed else "incidents"]
     if reply["more"]:
         print(f"These are the latest {len(entries):,}; see --limit, --since and --until.")
@@ -39,6 +40,13 @@ def history(options: Namespace) -> None:
             print_line(f"{moment(each['time'])}  {_event_text(each)}")
         else:
             _print_incident(each)
+
+
+def _search(options: Namespace, view: str, **query: object) -> Json:
+    reply: Json = get(options, view, **query)
+    if not reply["complete"]:
+        print("router: some of the latest events are not yet on disk", file=sys.stderr)
+    return reply
 
 
 def _query(options: Namespace) -> Json:
@@ -61,11 +69,11 @@ def _query(options: Namespace) -> Json:
 
 def _events(options: Namespace, query: Json) -> Iterator[Json]:
     if options.limit is not None:
-        yield from get(options, "history", **query, limit=options.limit)["events"]
+        yield from _search(options, "history", **query, limit=options.limit)["events"]
         return
-    reply = {"more": True, "after": "start"}
-    while reply["more"]:
-        reply = page = get(options, "history", **query, limit=PAGE, after=reply["after"])
+    page: Json = {"more": True, "after": "start"}
+    while page["more"]:
+        page = _search(options, "history", **query, limit=PAGE, after=page["after"])
         yield from page["events"]
 
 

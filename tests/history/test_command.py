@@ -59,7 +59,8 @@ def test_moves_commands_and_reloads_outlast_a_kill_and_can_be_searched(daemon, c
     assert events(daemon, "--link", "A → z [y]", "--flow", "f", "--since", "1h") == [failover]
     assert api(daemon, f"history?flow=f&until={first['time']}")["events"] == [first]
     assert api(daemon, "history?flow=f&limit=1")["events"] == [failover]
-    assert api(daemon, "history?until=yesterday")["events"] == []
+    long_ago = api(daemon, "history?until=2d")
+    assert (long_ago["events"], long_ago["complete"]) == ([], True)
 
     paged, page = [], {"more": True, "after": "start"}
     while page["more"]:

@@ -5,19 +5,21 @@ import sqlite3
 import threading
 import time
 from contextlib import closing
-from itertools import permutations
+from itertools import permutations, repeat, takewhile
 
 import numpy as np
 import pytest
 
+from router.engine.routes.changes import LazyList, RouteChanges
 from router.network import Flow, Link, Network
 from router.network.model import nodes_of
-from router.protocol.routes import RouteChange
-from router.service.history import archive, recorder
+from router.protocol.routes import Reason, RouteChange
+from router.service.history import archive, backlog, recorder, writer
 from router.service.history.events import Filter, LinkChange, LinkFilter, Note
 from router.service.history.recorder import History
 from router.service.history.search import searching
 from tests.networks import Driven, pings
+from tests.rig import eventually
 
 DAY = 86_400
 
@@ -103,6 +105,33 @@ def test_a_hub_that_fails_link_by_link_and_moves_10_000_flows_is_one_incident(hi
     assert len(caplog.messages) <= 22
     summed = [int(line.split()[0]) if "more links" in line else 1 for line in caplog.messages]
     assert sum(summed) == 202
+
+
+def test_a_failure_is_on_record_while_earlier_moves_are_still_being_written(history, monkeypatch):
+    monkeypatch.setattr(writer, "SAVE_EVERY_SECONDS", 0.01)
+    run = Recorded(history)
+    run.round(10, 20)
+    is_seen = threading.Event()
+    endless = takewhile(lambda _: not is_seen.is_set(), repeat(run.moves[0]))
+    changes = RouteChanges()
+    changes.moves = LazyList.made_by(lambda: endless, 1)
+    history.note_routes(changes)
+    run.round(None, 20)
+
+    def failures():
+        with searching(history.file) as search:
+            return [(i.text, i.flows) for i in search.incidents(Filter()) if i.kind == "failure"]
+
+    assert eventually(failures) == [("a → z [x] went down", 0)]
+    is_seen.set()
+    assert history.catch_up(30)
+    assert failures() == [("a → z [x] went down", 1)]
+
+
+def test_an_event_that_cannot_be_written_is_the_only_one_lost(history):
+    history.note_moves([RouteChange(time.time(), "\udc80", 1, Reason.FIRST, None, None)])
+    history.note("reload", time.time(), "no file \udc80.yaml", ok=False)
+    assert ([each.text for each in events(history)], history.gaps) == (["no file \\udc80.yaml"], 1)
 
 
 def test_unrelated_failures_and_repeated_ones_are_incidents_of_their_own(history):
@@ -191,10 +220,10 @@ def test_flows_that_lose_and_regain_their_route_are_logged(history, caplog):
     for delay in (10, None, None, 10):
         run.round(delay)
     history.close()
-    assert caplog.messages == [
+    assert sorted(caplog.messages, key=lambda line: line.startswith("flow")) == [
         "link a → z went down",
-        "flow f has no route: a link that it used went down: a → z",
         "link a → z came back, after 2 s down",
+        "flow f has no route: a link that it used went down: a → z",
         "flow f has a route again: a → z",
     ]
 
@@ -248,25 +277,27 @@ def test_events_wait_in_memory_while_the_disk_is_full(history, keep):
 
 
 def test_a_folder_that_cannot_be_written_costs_bounded_memory(tmp_path, keep, monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_UNWRITTEN_BYTES", 1000)
+    monkeypatch.setattr(writer, "MOST_UNWRITTEN_BYTES", 1000)
     (tmp_path / "file").touch()
     history = keep(closing(History(tmp_path / "file" / "state")))
     for k in range(100):
         history.note("command", time.time(), f"drain {k}")
         assert history.catch_up(30)
     assert not history.is_saving
-    assert 50 < history.dropped < 100
+    assert 50 < history.gaps < 100
 
 
 def test_a_disk_that_hangs_holds_up_neither_notes_nor_stopping(history, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(archive.Archive, "write", lambda *_: released.wait())
-    monkeypatch.setattr(recorder, "MOST_QUEUED_EVENTS", 9)
+    monkeypatch.setattr(backlog, "MOST_EVENTS", 9)
     monkeypatch.setattr(recorder, "CLOSING_SECONDS", 0.1)
+    history.note("start", time.time(), "started")
+    assert not history.catch_up(0.5)
     for _ in range(25):
         history.note("command", time.time(), "drain a")
     history.close()
-    assert (history.is_writing, history.dropped) == (True, 15)
+    assert (history.is_writing, history.gaps) == (True, 15)
     released.set()
 
 

@@ -11,10 +11,9 @@ from time import time
 import msgspec
 
 from router.protocol.names import LinkKey
-from router.protocol.routes import RouteChange
 from router.service.history.events import Incident
 from router.service.history.links import Troubles
-from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch, unpack
+from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch
 
 KEPT_SECONDS, MOST_BYTES = 30 * 86_400, 256 * 2**20
 OVERDUE_SECONDS = 3600
@@ -40,19 +39,6 @@ class Archive:
 
     def last_incident(self) -> int:
         return int(self._value("SELECT max(id) FROM incidents") or 0)
-
-    def last_times(self) -> dict[str, float]:
-        """Of the last move and the last note that were written."""
-        newest = "SELECT time FROM batches WHERE type = ? ORDER BY id DESC LIMIT 1"
-        database = self._connect()
-        return {
-            name: at for name in ("route", "note") for (at,) in database.execute(newest, [name])
-        }
-
-    def flows_moved_at(self, time: float) -> set[str]:
-        rows = self._connect().execute("SELECT type, events FROM batches WHERE time = ?", [time])
-        events = (event for type_name, packed in rows for event in unpack(type_name, packed))
-        return {event.flow for event in events if isinstance(event, RouteChange)}
 
     def troubles(self) -> Troubles:
         rows = self._connect().execute("SELECT value FROM facts WHERE name = 'troubles'")

@@ -7,6 +7,7 @@ happens at the very instant of a note, such as a command, is that note's doing.
 
 from dataclasses import dataclass, field
 from itertools import count
+from math import inf
 
 from router.protocol.names import LinkKey
 from router.protocol.routes import Reason, RouteChange
@@ -14,8 +15,8 @@ from router.service.history.events import Event, Incident, LinkChange, Note
 from router.service.wording import link_text
 
 LONGEST_LULL_SECONDS, LONGEST_INCIDENT_SECONDS = 5.0, 60.0
-MOST_OPEN = 50
-"""Each event is tried against these, so a flood of commands must not make them many."""
+MOST_REMEMBERED, REMEMBERED_SECONDS = 100, 300.0
+"""Moves may be written well after later events, and must still find their incident."""
 MOST_AT_ONCE = 5
 """Past this many of one kind, the trouble is widespread, and the newest takes the rest."""
 
@@ -51,8 +52,10 @@ class OpenIncident:
     kind: str
     time: float
     until: float
+    reversed_at: float = inf
+    """When one of its links changed in another way, which is the end of it."""
     note: Note | None = None
-    first_move: RouteChange | None = None
+    first_cause: str = ""
     links: dict[LinkKey, str] = field(default_factory=dict)
     """What happened to each."""
     common_nodes: set[str] | None = None
@@ -60,13 +63,22 @@ class OpenIncident:
     stranded: set[str] = field(default_factory=set)
     restored: set[str] = field(default_factory=set)
 
-    def is_over(self, time: float) -> bool:
-        is_recent = abs(time - self.until) <= LONGEST_LULL_SECONDS
-        return not is_recent or time - self.time > LONGEST_INCIDENT_SECONDS
+    @property
+    def is_instant(self) -> bool:
+        return bool(self.note) or self.kind in INSTANT_KINDS
 
-    def takes(self, event: RouteChange | LinkChange, kind: str) -> bool:
-        if self.note or self.kind in INSTANT_KINDS:
-            return event.time == self.time
+    def is_open_at(self, time: float) -> bool:
+        if self.is_instant:
+            return time == self.time
+        is_near = self.time - LONGEST_LULL_SECONDS <= time <= self.until + LONGEST_LULL_SECONDS
+        length = max(time, self.until) - min(time, self.time)
+        return is_near and length <= LONGEST_INCIDENT_SECONDS and time < self.reversed_at
+
+    def takes(self, event: Event, kind: str) -> bool:
+        if isinstance(event, Note):
+            return self.time == event.time and not self.note
+        if self.is_instant:
+            return True
         if self.kind == "recovery" and isinstance(event, RouteChange) and kind in RETURNS:
             return not self.links.keys().isdisjoint(event.after.hops() if event.after else ())
         if event.link and self.common_nodes:
@@ -84,7 +96,7 @@ class OpenIncident:
         if isinstance(event, LinkChange):
             self.links[event.link.key] = event.news
             return
-        self.first_move = self.first_move or event
+        self.first_cause = self.first_cause or TITLES.get(event.reason) or event.cause
         self.flows.add(event.flow)
         if event.after is None:
             self.stranded.add(event.flow)
@@ -100,8 +112,7 @@ class OpenIncident:
         if self.note:
             return self.note.text
         if not self.links:
-            assert self.first_move
-            return TITLES.get(self.first_move.reason, self.first_move.cause)
+            return self.first_cause
         news = " or ".join(dict.fromkeys(self.links.values()))
         links = [
             key for key in self.links if key < key.reversed() or key.reversed() not in self.links
@@ -116,33 +127,39 @@ class OpenIncident:
 
 class Grouper:
     def __init__(self, first_id: int) -> None:
-        self._ids = count(first_id)
+        self._ids, self._time = count(first_id), 0.0
+        self._recent: list[OpenIncident] = []
         self._open: list[OpenIncident] = []
-        """The newest first."""
-        self._time = 0.0
+        """Those of them that could take an event at `_time`, in the order of their claims."""
 
     def place(self, event: Event) -> OpenIncident:
-        if event.time != self._time:
-            self._time = event.time
-            self._open = [i for i in self._open[:MOST_OPEN] if not i.is_over(event.time)]
         kind = _kind_of(event)
-        if isinstance(event, Note):
-            fitting = (each for each in self._open if each.time == event.time and not each.note)
-        else:
-            if isinstance(event, LinkChange):  # Its return ends its failure, and the reverse.
-                link = event.link.key
-                self._open = [i for i in self._open if i.kind == kind or link not in i.links]
-            fitting = (each for each in self._open if each.takes(event, kind))
+        if event.time != self._time:
+            self._go_to(event.time)
+        if isinstance(event, LinkChange):
+            link = event.link.key
+            for each in [i for i in self._open if i.kind != kind and link in i.links]:
+                each.reversed_at = event.time
+                self._open.remove(each)
+        fitting = (each for each in self._open if each.takes(event, kind))
         incident = next(fitting, None) or self._another(kind, event)
         incident.add(event)
         return incident
 
+    def _go_to(self, time: float) -> None:
+        recent = self._recent[-MOST_REMEMBERED:]
+        self._time, self._recent = time, [i for i in recent if i.until > time - REMEMBERED_SECONDS]
+        self._open = [each for each in self._recent if each.is_open_at(time)]
+        self._open.sort(key=lambda each: not each.is_instant)
+
     def _another(self, kind: str, event: Event) -> OpenIncident:
         alike = [each for each in self._open if each.kind == kind and each.common_nodes]
         if len(alike) >= MOST_AT_ONCE and kind not in INSTANT_KINDS:
-            return alike[0]
-        self._open.insert(0, OpenIncident(next(self._ids), kind, event.time, event.time))
-        return self._open[0]
+            return alike[-1]
+        incident = OpenIncident(next(self._ids), kind, event.time, event.time)
+        self._recent.append(incident)
+        self._open.insert(0 if isinstance(event, Note) else len(self._open), incident)
+        return incident
 
 
 def _kind_of(event: Event) -> str:

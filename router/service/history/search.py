@@ -39,10 +39,6 @@ class Search:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def oldest_time(self) -> float | None:
-        [(time,)] = self._database.execute("SELECT min(time) FROM batches")
-        return time and float(time)
-
     def forwards(self, wanted: Filter, after: Place = Place()) -> Iterator[Found]:  # noqa: B008
         wanted = wanted._replace(since=max(wanted.since, after.time))
         return self._events(wanted, "ASC", after)

@@ -202,7 +202,7 @@ def _service_metrics(status: Status) -> Iterator[Metric]:
         "broker_problems", "Things that the broker cannot do.", len(status.broker_problems)
     )
     yield _single("history_ok", "0 while the history cannot be saved.", status.history.is_saving)
-    yield _single("history_gaps_total", "Times that events were left out.", status.history.dropped)
+    yield _single("history_gaps_total", "Times that events were left out.", status.history.gaps)
     yield _single("state_ok", "0 while state cannot be saved.", store.is_saving)
     yield _single("state_write_failures_total", "Failed writes of state.", store.write_failures)
     yield _single("state_files_corrupt", "Files set aside at this start.", store.files_set_aside)

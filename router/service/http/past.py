@@ -1,7 +1,6 @@
 """The JSON behind `router history` and the page's timeline."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import groupby, islice
 from operator import itemgetter
 from time import time
@@ -24,35 +23,40 @@ CATCH_UP_SECONDS = 5.0
 def history(daemon: Status, query: Query) -> object:
     """The latest events, oldest first. With `after`, a page of those that follow it."""
     wanted, limit = _filter(daemon, query), _limit(query)
-    with _searching(daemon, query, wanted) as search:
+    is_complete = _has_caught_up(daemon, query) and daemon.history.is_saving
+    with searching(daemon.history.file) as search:
+        _check_names(daemon, search, wanted)
         if "after" in query:
             found, has_more = _page(search.forwards(wanted, _place(query["after"])), limit)
         else:
             newest = list(islice(search.backwards(wanted), limit + 1))
             found, has_more = newest[:limit][::-1], len(newest) > limit
     after = "{!r},{}".format(*found[-1].place) if found else None
-    return {"events": list(map(_spelt_out, found)), "more": has_more, "after": after}
+    return {
+        "events": list(map(_spelt_out, found)),
+        "more": has_more,
+        "after": after,
+        "complete": is_complete,
+    }
 
 
 def incidents(daemon: Status, query: Query) -> object:
     """The latest incidents, oldest first, each with the first few of its moves."""
     wanted, limit = _filter(daemon, query), _limit(query)
-    with _searching(daemon, query, wanted) as search:
+    is_complete = _has_caught_up(daemon, query) and daemon.history.is_saving
+    with searching(daemon.history.file) as search:
+        _check_names(daemon, search, wanted)
         is_notable = query.get("notable") == "true"
         newest = list(islice(search.incidents(wanted, only_notable=is_notable), limit + 1))
         listed = [_summed_up(each, search.moves_in(each, wanted)) for each in newest[:limit]]
-        oldest = search.oldest_time()
     listed.sort(key=itemgetter("time", "id"))
-    return {"incidents": listed, "more": len(newest) > limit, "oldest": oldest}
+    return {"incidents": listed, "more": len(newest) > limit, "complete": is_complete}
 
 
-@contextmanager
-def _searching(daemon: Status, query: Query, wanted: Filter) -> Iterator[Search]:
-    if query.get("wait") != "false":
-        daemon.history.catch_up(CATCH_UP_SECONDS)
-    with searching(daemon.history.file) as search:
-        _check_names(daemon, search, wanted)
-        yield search
+def _has_caught_up(daemon: Status, query: Query) -> bool:
+    if query.get("wait") == "false":
+        return not daemon.history.is_writing
+    return daemon.history.catch_up(CATCH_UP_SECONDS)
 
 
 def _summed_up(incident: Incident, moves: Iterator[Found]) -> dict[str, object]:

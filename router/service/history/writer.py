@@ -1,0 +1,112 @@
+"""The thread that turns the backlog into lines of the log and rows of the archive.
+
+It lets the routes go out first, and then leaves the interpreter to others for most of the time.
+What the disk will not take waits in memory, up to a limit.
+"""
+
+import logging
+import sqlite3
+from collections.abc import Callable
+from itertools import groupby
+from time import monotonic, time
+from typing import TypeVar
+
+from router.service.history.archive import Archive
+from router.service.history.backlog import Backlog
+from router.service.history.events import Event
+from router.service.history.incidents import Grouper, OpenIncident
+from router.service.history.links import LinkHealth, Troubles
+from router.service.history.logbook import Logbook
+from router.service.history.tables import EVENTS_IN_A_BATCH, Batch, pack
+from router.service.logs import ThrottledLog
+
+HEAD_START_SECONDS = 0.02
+LEAST_STINT_SECONDS, REST_IN_STINTS = 0.002, 9
+LONGEST_REST_SECONDS = 0.25
+"""A stint that seems longer than this allows was mostly spent waiting for the interpreter."""
+SAVE_EVERY_SECONDS, RETRY_SECONDS = 1.0, 5.0
+MOST_UNWRITTEN_BYTES = 16 * 2**20
+
+log = logging.getLogger("router.history")
+Result = TypeVar("Result")
+
+
+class Writer:
+    def __init__(self, archive: Archive, backlog: Backlog) -> None:
+        self.is_saving, self.gaps = True, 0
+        self._archive, self._backlog = archive, backlog
+        self._log, self._logbook = ThrottledLog(log), Logbook()
+        self.stored_troubles: Troubles = self._attempt(archive.troubles) or {}
+        # Ids follow the clock too, so that none is used twice if the file cannot be read just now.
+        last_incident = self._attempt(archive.last_incident) or 0
+        self._grouper = Grouper(max(last_incident + 1, int(time() * 1000)))
+        self._batches: list[Batch] = []
+        self._incidents: set[OpenIncident] = set()
+        self._health: LinkHealth | None = None
+        self._unwritten_bytes = 0
+
+    def run(self) -> None:
+        while self._backlog or not self._backlog.is_closed:
+            self._backlog.wait(RETRY_SECONDS)
+            self._backlog.rest(HEAD_START_SECONDS)
+            self._logbook.write([], monotonic())
+            self._work(until=monotonic() + SAVE_EVERY_SECONDS)
+            self._attempt(self._save)
+            self._backlog.mark_done()
+        self._logbook.sum_up()
+        self._archive.close()
+
+    def note_gap(self, cause: object) -> None:
+        self.gaps += 1
+        self._log.warn("gap", "the history is leaving events out: %s", cause)
+
+    def _work(self, until: float) -> None:
+        stint_began = monotonic()
+        while self._backlog and monotonic() < until:
+            try:
+                events, health = self._backlog.take(EVENTS_IN_A_BATCH)
+                self._health = health or self._health
+                self._logbook.write(events, monotonic())
+                self._pack(events)
+            except Exception as error:  # One bad event must not be the end of the history.
+                self.note_gap(repr(error))
+            if (stint := monotonic() - stint_began) >= LEAST_STINT_SECONDS:
+                self._backlog.rest(min(REST_IN_STINTS * stint, LONGEST_REST_SECONDS))
+                stint_began = monotonic()
+
+    def _pack(self, events: list[Event]) -> None:
+        if self._unwritten_bytes > MOST_UNWRITTEN_BYTES and not self.is_saving:
+            self.note_gap("too many are waiting for the disk")
+            return
+        for _, simultaneous in groupby(events, lambda event: event.time):
+            by_incident: dict[OpenIncident, list[Event]] = {}
+            for event in simultaneous:
+                by_incident.setdefault(self._grouper.place(event), []).append(event)
+            for incident, its_events in by_incident.items():
+                self._batches.append(batch := pack(its_events, incident.id))
+                self._incidents.add(incident)
+                self._unwritten_bytes += len(batch.events) + len(batch.subjects)
+
+    def _save(self) -> None:
+        try:
+            if self._batches or self._health:
+                troubles = self._health.troubles() if self._health else None
+                summaries = (incident.summary() for incident in self._incidents)
+                self._archive.write(self._batches, summaries, troubles)
+                self._batches, self._incidents, self._health = [], set(), None
+                self._unwritten_bytes = 0
+        finally:  # On a full disk, this may make room.
+            self._archive.trim(time())
+
+    def _attempt(self, job: Callable[[], Result]) -> Result | None:
+        try:
+            result = job()
+        except (OSError, ValueError, sqlite3.Error) as error:
+            if self._archive.set_aside_if_damaged(error):
+                return self._attempt(job)
+            self._archive.close()
+            self._log.warn("disk", "cannot save %s: %s; routing goes on", self._archive.file, error)
+            self.is_saving = False
+            return None
+        self.is_saving = True
+        return result
