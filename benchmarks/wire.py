@@ -109,7 +109,7 @@ def intake(folder: Path, broker: Broker, label: str, batch: int, messages: int) 
     row(label, f"{median(rates):,.0f}/s", f"{theirs:,.0f}/s", f"{median(rates) / theirs:.2f}×")
 
 
-def failover(folder: Path, broker: Broker) -> None:
+def failover(folder: Path, broker: Broker, released: Path) -> None:
     """Each trial fails a link on some flow's path, and waits for that flow's new route."""
     rng, file = random.Random(0), folder / "failover.yaml"
     pairs = rng.sample([(f"n{a}", f"n{b}") for a in range(30) for b in range(30) if a != b], 100)
@@ -123,30 +123,31 @@ def failover(folder: Path, broker: Broker) -> None:
 
     with peer("echo", broker, folder) as wire:
         theirs = [trial(wire, "n0", "n1") for _ in range(FAILURES)]
-    ours: list[float] = []
-    while len(ours) < FAILURES:  # A fresh daemon each time, as failures use up the links.
-        with (
-            Broker(folder).start() as fresh,
-            Daemon(file, fresh.url, name=f"f{len(ours)}") as daemon,
-        ):
+
+    def trials(source: Path, name: str) -> Iterator[float]:
+        """A fresh daemon each time, as failures use up the links."""
+        with Broker(folder).start() as fresh, Daemon(file, fresh.url, name=name, cwd=source) as daemon:
             daemon.start().ready()
             wire = Wire(fresh.port, "router/routes/#")
             wire.send(measurement(links))
-            daemon.rounds_pass(2)
+            daemon.rounds_pass(3)
             for flow in 2 * [each["name"] for each in flows]:
                 time.sleep(0.01)  # The page shows a change a moment after its routes go out.
                 story = json.loads(fetch(daemon.port, f"/api/flow?name={flow}")[1])["explanation"]
                 src, dst, *_ = story["route"]["path"]
                 wire.skip_pending()
-                ours.append(trial(wire, src, dst, f'"{flow}"'.encode()))
+                yield trial(wire, src, dst, f'"{flow}"'.encode())
+
+    ours: list[float] = []
+    before: list[float] = []
+    while len(ours) < FAILURES:
+        ours += trials(ROOT, f"new{len(ours)}")
+        before += trials(released, f"old{len(ours)}")
+    header("Link down to new route", "Ours", "Bare aiomqtt", "Ratio", "Release 0.1.0", "Ratio")
     for label, position in (("median", 49), ("p99", 98)):
-        mine, bare = (quantiles(each, n=100)[position] for each in (ours, theirs))
-        row(
-            f"link down to new route, {label}",
-            duration(mine),
-            duration(bare),
-            f"{mine / bare:.2f}×",
-        )
+        mine, bare, old = (quantiles(each, n=100)[position] for each in (ours, theirs, before))
+        peers = duration(bare), f"{mine / bare:.2f}×", duration(old), f"{mine / old:.2f}×"
+        row(label, duration(mine), *peers)
 
 
 def hub_failure(folder: Path, nodes: int = 500) -> None:
@@ -187,7 +188,7 @@ def hub_failure(folder: Path, nodes: int = 500) -> None:
     row(f"to the last of {flows:,}", duration(times[-1] - failed_at))
 
 
-def start_up(folder: Path, broker: Broker) -> None:
+def start_up(folder: Path, broker: Broker, released: Path) -> None:
     mesh_file(folder / "small.yaml", 3, interval=0.1)
 
     def to_first_route(source: Path, name: str) -> float:
@@ -211,28 +212,27 @@ def start_up(folder: Path, broker: Broker) -> None:
             return timed(eventually, is_routed, 180)[0]
 
     header("Start-up", "Ours", "Release 0.1.0", "Speed-up")
-    with checkout() as released:
-        for cache in ("cold", "warm"):
-            pairs = [
-                (to_first_route(ROOT, f"{cache}{k}"), to_first_route(released, f"old-{cache}{k}"))
-                for k in range(1 if cache == "cold" else REPEATS)
-            ]
-            ours, theirs = map(median, zip(*pairs, strict=True))
-            label = f"to the first route, {cache} cache"
-            row(label, duration(ours), duration(theirs), f"{theirs / ours:.1f}×")
-            environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / f"kernels-{ROOT.name}")}
-            subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
-        for arguments in (["--help"], ["check", "backbone"]):
-            ours, theirs = (
-                median(timed(partial(command, *arguments, cwd=source))[0] for _ in range(REPEATS))
-                for source in (ROOT, released)
-            )
-            row(
-                f"`router {' '.join(arguments)}`",
-                duration(ours),
-                duration(theirs),
-                f"{theirs / ours:.1f}×",
-            )
+    for cache in ("cold", "warm"):
+        pairs = [
+            (to_first_route(ROOT, f"{cache}{k}"), to_first_route(released, f"old-{cache}{k}"))
+            for k in range(1 if cache == "cold" else REPEATS)
+        ]
+        ours, theirs = map(median, zip(*pairs, strict=True))
+        label = f"to the first route, {cache} cache"
+        row(label, duration(ours), duration(theirs), f"{theirs / ours:.1f}×")
+        environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / f"kernels-{ROOT.name}")}
+        subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
+    for arguments in (["--help"], ["check", "backbone"]):
+        ours, theirs = (
+            median(timed(partial(command, *arguments, cwd=source))[0] for _ in range(REPEATS))
+            for source in (ROOT, released)
+        )
+        row(
+            f"`router {' '.join(arguments)}`",
+            duration(ours),
+            duration(theirs),
+            f"{theirs / ours:.1f}×",
+        )
 
 
 def main() -> None:
@@ -240,8 +240,9 @@ def main() -> None:
         header("Through Mosquitto", "Ours", "Bare aiomqtt", "Ratio")
         intake(folder, broker, "single measurements", 1, 30_000)
         intake(folder, broker, "batches of 1,000", 1000, 300)
-        failover(folder, broker)
-        start_up(folder, broker)
+        with checkout() as released:
+            start_up(folder, broker, released)
+            failover(folder, broker, released)
         hub_failure(folder)
 
 
