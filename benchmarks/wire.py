@@ -126,7 +126,10 @@ def failover(folder: Path, broker: Broker, released: Path) -> None:
 
     def trials(source: Path, name: str) -> Iterator[float]:
         """A fresh daemon each time, as failures use up the links."""
-        with Broker(folder).start() as fresh, Daemon(file, fresh.url, name=name, cwd=source) as daemon:
+        with (
+            Broker(folder).start() as fresh,
+            Daemon(file, fresh.url, name=name, cwd=source) as daemon,
+        ):
             daemon.start().ready()
             wire = Wire(fresh.port, "router/routes/#")
             wire.send(measurement(links))

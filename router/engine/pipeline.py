@@ -75,7 +75,7 @@ class Pipeline:
         is_down[failed] = True
         self.chooser.mark_users(is_down, is_hit)
         self.table.mark_users(is_down, is_hit)
-        prices = self.tariff.price(estimates, prices.restrictions)
+        prices = self.tariff.price(estimates, prices.restrictions, prices)
         return self._publish(
             self.chooser.repair(positions_of(is_hit), prices), prices, backup_slices
         )

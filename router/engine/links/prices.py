@@ -95,7 +95,8 @@ class Tariff:
         self.class_of = np.array([number[flow.traffic_class] for flow in network.flows], np.int64)
         classes = [network.classes[name] for name in self.names]
         self._rates = np.array([(c.jitter, c.loss_ms, c.loss_delays) for c in classes], np.float64)
-        self._own_ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
+        own_ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
+        self._own_ranks = own_ranks if own_ranks.any() else None
 
     def price(
         self, estimates: LinkEstimates, restrictions: Restrictions, before: Prices | None = None
@@ -103,22 +104,25 @@ class Tariff:
         """`before` only saves time. Its access is kept if no link or drain has changed."""
         delays, levels, _ = estimates.forecast
         states = estimates.conditions["state"]
-        if before and estimates is before.estimates:
-            figures, is_as_before = before[:6], True
+        if before and estimates.forecast is before.estimates.forecast:  # No round has closed.
+            figures = before[:6]
         else:
             figures = (
                 *_price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates),
             )
-            is_as_before = before is not None and not np.count_nonzero(states != _undrained(before))
         if (
             before
-            and is_as_before
+            and (
+                estimates is before.estimates or not np.count_nonzero(states != _undrained(before))
+            )
             and restrictions.arcs.keys() == before.restrictions.arcs.keys()
             and restrictions.nodes.keys() == before.restrictions.nodes.keys()
         ):
             return Prices._make((*figures, before.states, before.access, restrictions, estimates))
         states = states.copy()
-        ranks = np.minimum(STATE_RANKS[states] + self._own_ranks, Rank.NEVER.value)
+        ranks = STATE_RANKS.take(states)
+        if self._own_ranks is not None:
+            ranks = np.minimum(ranks + self._own_ranks, Rank.NEVER.value)
         if drained := list(restrictions.arcs):
             ranks[drained] = Rank.NEVER
             states[drained] = np.where(IS_OUT[states], states, LinkState.DRAINED.code)[drained]

@@ -74,8 +74,9 @@ class Backups:
         access, seen, lost = self._allowed(prices.access), self._access_seen, moved[:0]
         due = _drop(self.rows, self._is_owed, routes, moved)
         is_new = not seen or access != seen[1]
-        if is_new or not choices.is_round:
+        if (is_new or not choices.is_round) and len(moved) < len(choices.flows):
             lost = choices.flows[self.unfit(choices.flows, prices.access)]
+        if len(lost):
             due = np.concatenate((due, _drop(self.rows, self._is_owed, routes, lost)))
         self._access_seen = prices.access, access
         if is_new and (not seen or access.allows_more_than(seen[1])):

@@ -11,12 +11,14 @@ from router.columns import GONE, Columns, code_of, duplicate
 from router.engine.routes.causes import Cause
 from router.engine.routes.changes import REASONS, Decisions
 from router.engine.saved import Renumbering, SavedPart
+from router.flow.jit import kernel
 from router.flow.search import END, overwrite
 from router.network.arcs import NO_ARC, Arcs
 from router.protocol.routes import Reason, RouteChange
 from router.ranges import COUNT, Range, require
 
 RECENT_MOVES = 20
+FIRST = code_of(Reason.FIRST)
 
 
 class Count(Columns):
@@ -72,12 +74,9 @@ class MoveLog:
             written = moves.take(positions_of(np.isin(moves.flows, list(special))))
             events = written.events(self._arcs.keys, self._arcs.flow_names)
             self._written_out.update(zip(written.flows.tolist(), events, strict=True))
-        reasons = moves.causes["reason"]
-        self._counts["reroutes"][moves.flows[rerouted]] += 1
-        self._by_reason += np.bincount(reasons[rerouted], minlength=len(REASONS))
-        notable = positions_of(reasons != code_of(Reason.FIRST))[-RECENT_MOVES:]
+        notable = _count(self._counts, self._by_reason, moves.flows, moves.causes, rerouted)
         if len(notable):
-            latest = moves if len(notable) == len(reasons) else moves.take(notable)
+            latest = moves if len(notable) == len(moves.flows) else moves.take(notable)
             self._latest = (*self._latest[1 - RECENT_MOVES :], latest)
 
     def adopt(self, events: Iterable[RouteChange]) -> None:
@@ -156,3 +155,17 @@ class MoveLog:
         self._causes.put(flows, causes)
         self._before, _ = overwrite(self._before, flows, before)
         self._after, _ = overwrite(self._after, flows, after)
+
+
+@kernel
+def _count(counts: Records, by_reason: Ints, flows: Ints, causes: Records, rerouted: Ints) -> Ints:
+    """Count the reroutes. Returns the positions of the last few moves that are not first routes."""
+    for k in rerouted:
+        counts[flows[k]]["reroutes"] += 1
+        by_reason[causes[k]["reason"]] += 1
+    notable, room = np.empty(RECENT_MOVES, np.int64), RECENT_MOVES
+    for k in range(len(flows) - 1, -1, -1):
+        if room and causes[k]["reason"] != FIRST:
+            room -= 1
+            notable[room] = k
+    return notable[room:]

@@ -20,7 +20,7 @@ from router.service.history.logbook import Logbook
 from router.service.history.tables import EVENTS_IN_A_BATCH, Batch, pack
 from router.service.logs import ThrottledLog
 
-HEAD_START_SECONDS = 0.02
+HEAD_START_SECONDS = 0.25
 LEAST_STINT_SECONDS, REST_IN_STINTS = 0.002, 9
 LONGEST_REST_SECONDS = 0.25
 """A stint that seems longer than this allows was mostly spent waiting for the interpreter."""

@@ -60,7 +60,8 @@ class Outbox:
         self._waiting: OrderedDict[Hashable, Maker] = OrderedDict()
         self._ahead: OrderedDict[Hashable, Maker] = OrderedDict()
         self._in_flight = 0
-        self._has_work, self._is_empty = asyncio.Event(), asyncio.Event()
+        self._idle_senders: deque[asyncio.Future[None]] = deque()
+        self._is_empty = asyncio.Event()
         self._is_empty.set()
 
     def __len__(self) -> int:
@@ -75,9 +76,12 @@ class Outbox:
         A key that is sent both ways must have a `make` that gives its latest message.
         """
         (self._ahead if ahead else self._waiting).update(dict.fromkeys(keys, make))
-        if self:
-            self._has_work.set()
+        if wanted := len(self):
             self._is_empty.clear()
+        while wanted and self._idle_senders:  # Waking them all would delay a lone route.
+            if not (sender := self._idle_senders.pop()).cancelled():
+                sender.set_result(None)
+                wanted -= 1
 
     async def send_for_ever(self, publisher: Publisher) -> None:
         """What is in flight when the connection drops is lost, and must be queued again."""
@@ -89,10 +93,10 @@ class Outbox:
     async def _send(self, publisher: Publisher) -> None:
         while True:
             if not self:
-                self._has_work.clear()
                 if not self._in_flight:
                     self._is_empty.set()
-                await self._has_work.wait()
+                self._idle_senders.append(woken := asyncio.get_running_loop().create_future())
+                await woken
                 continue
             key, make = (self._ahead or self._waiting).popitem(last=False)
             self._waiting.pop(key, None)

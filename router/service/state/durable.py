@@ -6,6 +6,7 @@ returns only the first, and `catch_up` gives the rest.
 """
 
 import logging
+from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -76,6 +77,8 @@ class DurableRouter:
         self.removed: dict[str, float] = {}
         """When each flow left the network file, oldest first. Its route is kept cleared."""
         self._outages: list[Outage] | None = None
+        self._unnoted: deque[RouteChanges] = deque()
+        """They go to the history with the next snapshot, since waking it would delay them."""
         self._revision_lead, self.fingerprint = 0, ""
         self._stored = store.read_learned(), store.read_journal()
         self._show_afresh(self.router.snapshot(time()))
@@ -156,8 +159,9 @@ class DurableRouter:
         issued = {order.issued for order in known}
         for order in (each for each in self.router.orders if each.issued not in issued):
             self.history.note("command", now, f"{order.command}, as another daemon was told")
+        payloads = self._commit(changes, orders=True, is_urgent=True)
         self.show(now)
-        return self._commit(changes, orders=True, is_urgent=True)
+        return payloads
 
     def adopt_routes(
         self, pairs: Sequence[tuple[Route, Route]], witnessed: Container[str], now: float
@@ -178,8 +182,9 @@ class DurableRouter:
         changes = self._clocked(now).adopt_routes(routes, now, moves)
         self._commit_routes(routes)
         self._commit_moves(move for move in moves if move.flow in witnessed)
+        payloads = self._commit(changes)
         self.show(now)
-        return self._commit(changes)
+        return payloads
 
     def disown(self, flows: Iterable[str], now: float) -> Payloads:
         """Count those of these that are in no shard here as removed."""
@@ -210,6 +215,8 @@ class DurableRouter:
         self.shown = self.shown._replace(engine=self._snapshot(now))
 
     def _snapshot(self, now: float) -> Snapshot:
+        while self._unnoted:
+            self.history.note_routes(self._unnoted.popleft())
         self.history.note_links(snapshot := self.router.snapshot(now))
         return snapshot
 
@@ -274,7 +281,7 @@ class DurableRouter:
             self.backlog.add(changes.flows[BATCH:], is_urgent=is_urgent)
             payloads = self._journal(*self.router.latest(changes.flows[:BATCH]), orders=orders)
         if not self.is_following:
-            self.history.note_routes(changes)
+            self._unnoted.append(changes)
         return payloads
 
     def _journal(
