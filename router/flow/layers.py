@@ -73,6 +73,8 @@ def fill_ranks(layers: Layers, goal: int, to_go: Ints) -> None:
                 for at in range(graph.first_out[node], graph.first_out[node + 1]):
                     arc = graph.arcs_out[at]
                     least = min(least, ranks[arc] + to_go[left - 1, graph.heads[arc]])
+                    if least == 0:
+                        break
             to_go[left, node] = least
         for node in layers.avoided[goal]:
             if node != END:
