@@ -47,7 +47,7 @@ def beside_the_release() -> None:
     with checkout() as released:
         for learner in ("ofw", "ogd"):
             turns = [(seconds(ROOT, learner), seconds(released, learner)) for _ in range(TURNS)]
-            ours, theirs = map(median, zip(*turns, strict=True))
+            ours, theirs = map(min, zip(*turns, strict=True))
             row(f"`{learner}`", duration(ours), duration(theirs), f"{theirs / ours:.1f}×")
 
 

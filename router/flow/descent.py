@@ -226,7 +226,7 @@ def _shift(work: Workspace, rows: Ints, parts: Floats, dear: int, cheap: int, ga
     edges = 0
     for hop in range(rows.shape[1]):
         if rows[dear, hop] != rows[cheap, hop]:
-            edges += (rows[dear, hop] != END) + (rows[cheap, hop] != END)
+            edges += 2 - (rows[dear, hop] == END) - (rows[cheap, hop] == END)
     moved = min(parts[dear, WEIGHT], gap / edges)
     parts[dear, WEIGHT] -= moved
     parts[cheap, WEIGHT] += moved

@@ -98,7 +98,7 @@ class Mixtures(NamedTuple):
         own = self.of(flows)
         owners, rows, parts = own.take(own.parts[:, column].nonzero()[0])
         # By columns, since a list for each walk would keep the garbage collector busy.
-        padded, lengths = zip(*rows.T.tolist(), strict=True), (rows != END).sum(axis=1).tolist()
+        padded, lengths = zip(*rows.T.tolist(), strict=True), hops_of(rows).tolist()
         walks = [walk[:length] for walk, length in zip(padded, lengths, strict=True)]
         weights, ends = parts[:, column].tolist(), owners.searchsorted(flows, "right").tolist()
         spans = (slice(*span) for span in pairwise([0, *ends]))
@@ -132,3 +132,7 @@ class Shares(Mapping[int, Weights]):
     @cached_property
     def _members(self) -> frozenset[int]:
         return frozenset(self)
+
+
+def hops_of(rows: Ints) -> Ints:
+    return np.asarray((rows != END).sum(axis=1))

@@ -27,7 +27,7 @@ SCALARS = "rounds", "largest_norm", "squared_norms", "mix_gap"
 """The fields of `Memory` that are kept in the flow's row of `Learning`."""
 
 
-class Room(NamedTuple):
+class Scope(NamedTuple):
     """The walks that a flow may take: those of this rank, up to this many hops."""
 
     access: Access
@@ -50,7 +50,7 @@ class TimedPolytope(FlowPolytope):
 
 
 class Running(NamedTuple):
-    room: Room
+    scope: Scope
     dag: Unrolling
     polytope: FlowPolytope
     learner: Learner[LinearSet]
@@ -66,35 +66,35 @@ class FlowLearner:
         self._running: Running | None = None
 
     def fit(
-        self, room: Room, points: Mixtures, row: np.void, fallback: Ints, priors: Floats
+        self, scope: Scope, points: Mixtures, row: np.void, fallback: Ints, priors: Floats
     ) -> bool:
-        """Make the DAG match the room. False if no DAG of the room holds the fallback.
+        """Make the DAG match the scope. False if no DAG of the scope holds the fallback.
 
         `row` is the flow's of `Learning`, and `priors` what to assume of the past of a new arc.
         """
-        if self._running and self._running.room == room:
+        if self._running and self._running.scope == scope:
             return True
         arcs, path = self._finder.arcs, path_in(fallback)
-        usable, exits = self._finder.ways_of_rank(self._flow, room.access, room.rank)
+        usable, exits = self._finder.ways_of_rank(self._flow, scope.access, scope.rank)
         if not (usable[list(path)].all() and arcs.heads[path[-1]] in exits):
             return False
         limit, src = arcs.network.hop_limit(self._settings), arcs.node_index[self._settings.src]
         is_limited = limit < len(arcs.node_index) - 1
-        dag = unroll(arcs, usable, src, exits, room.hops, limit if is_limited else None)
+        dag = unroll(arcs, usable, src, exits, scope.hops, limit if is_limited else None)
         if self._running and np.array_equal(dag.keys, self._running.dag.keys):
-            self._running = self._running._replace(room=room)
+            self._running = self._running._replace(scope=scope)
         else:
-            self._start(room, dag, points.of(np.array([self._flow])), row, path, priors)
+            self._start(scope, dag, points.of(np.array([self._flow])), row, path, priors)
         return True
 
     def learn(self, costs: Floats, row: np.void) -> WeightedWalks:
         """Returns the new point, as weighted walks."""
         assert self._running
-        room, dag, polytope, learner, walks = self._running
+        scope, dag, polytope, learner, walks = self._running
         learner.learn(Delay(costs[dag.arcs]))
         with self._stopwatch.phase("decomposition"):
             parts = polytope.decompose(learner.point, prefer=walks)
-        self._running = Running(room, dag, polytope, learner, [walk for walk, _ in parts])
+        self._running = Running(scope, dag, polytope, learner, [walk for walk, _ in parts])
         for name in SCALARS:
             row[name] = getattr(learner.memory, name)
         row["bound"] = np.nan if (bound := learner.regret_bound()) is None else bound
@@ -121,7 +121,13 @@ class FlowLearner:
         return twin
 
     def _start(
-        self, room: Room, dag: Unrolling, own: Mixtures, row: np.void, fallback: Path, means: Floats
+        self,
+        scope: Scope,
+        dag: Unrolling,
+        own: Mixtures,
+        row: np.void,
+        fallback: Path,
+        means: Floats,
     ) -> None:
         if (known := self.means()) is not None:
             means = np.where(np.isnan(known), means, known)
@@ -138,4 +144,4 @@ class FlowLearner:
         memory = Memory(point, first_point, means[dag.arcs], **scalars)
         polytope = TimedPolytope(dag, self._stopwatch)
         learner = LEARNERS[self._method](polytope, memory, self._settings.step)
-        self._means, self._running = None, Running(room, dag, polytope, learner, walks)
+        self._means, self._running = None, Running(scope, dag, polytope, learner, walks)

@@ -1,14 +1,12 @@
 """The flows that have a learner of their own: split ones, guarded ones, and those that name one."""
 
 from operator import index
-from typing import NamedTuple
 
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, positions_of
 from router.engine.links.bills import Bill
-from router.engine.links.prices import Prices
-from router.engine.links.states import LinkState
+from router.engine.links.prices import Access, Prices
 from router.engine.regret import Score
 from router.engine.routes import saved_learners
 from router.engine.routes.calm_paths import Held
@@ -16,6 +14,7 @@ from router.engine.routes.causes import CauseWriter
 from router.engine.routes.faults import Faults
 from router.engine.routes.finder import Found, PathFinder
 from router.engine.routes.goals import Goals
+from router.engine.routes.room import Room
 from router.engine.routes.teacher import Lesson, Teacher
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
@@ -30,10 +29,10 @@ from router.flow.mixtures import (
     Mixtures,
     Shares,
     Weights,
+    hops_of,
 )
-from router.flow.ranked import BARRED
-from router.flow.sampling import DUST, redraw
-from router.flow.search import END, path_in, widened
+from router.flow.sampling import redraw
+from router.flow.search import END, path_in
 from router.learners.auto.guard import Guard, watch
 from router.network.budget import check_unrolled_edges
 from router.network.model import LEARNER_NAMES
@@ -44,17 +43,8 @@ WEIGHT_ROUNDS_THAT_MATTER = 0.01
 """Weights are announced once the share that has moved, times the rounds since they last were,
 reaches this: 1% at once, 0.1% after ten rounds. So they are neither chatty nor left stale."""
 LEAST_SHIFT = 1e-4
-
-
-class Room(NamedTuple):
-    """For each of some flows. It may take the walks of its calm path's rank."""
-
-    flows: Ints
-    fallbacks: Ints
-    """The calm paths."""
-    ranks: Ints
-    is_shaky: Bools
-    """Links that are held back are no place to experiment, so these keep to their fallbacks."""
+FEW_HOPS = 3
+"""A flow with no more than this is unrolled in full. Others are as far as their good paths need."""
 
 
 class Learners:
@@ -77,6 +67,8 @@ class Learners:
         """Those that have a learner now."""
         self._goals.enrol(self.flows)
         self._points = NO_MIXTURES
+        self._kept_to: Access | None = None
+        """What all the points are known to obey."""
         self._announced: dict[int, Weights] = {}
         """Of the flows that are spread over several paths."""
 
@@ -94,17 +86,22 @@ class Learners:
         watch(self._guards, score.regrets, paid, score.best)
         released = self._change_guards()
         if len(flows := self.flows):
-            room, before = _room(flows, flows, calm, prices), self._points
-            points, is_barred = self._keep_to(room, before, prices)
-            leaders = self._finder.search(score.totals, prices.access, flows).best.rows
-            hops = np.max([*map(_hops, (found.best.rows[flows], room.fallbacks, leaders))], axis=0)
-            can_learn = (room.ranks == found.best.ranks[flows]) & (room.ranks < BARRED)
+            room, before = self._room(flows, flows, calm, prices), self._points
+            points, is_barred = before, np.zeros(len(before.owners), np.bool_)
+            if prices.access is not self._kept_to or prices.access.has_fallbacks:
+                (points, is_barred), self._kept_to = self._keep_to(room, before), prices.access
+            hops = self._goals.hop_limits[flows]
+            if hops.max() > FEW_HOPS:
+                leaders = self._finder.search(score.totals, prices.access, flows).best.rows
+                good_paths = found.best.rows[flows], room.fallbacks, leaders
+                hops = np.where(hops > FEW_HOPS, np.max([*map(hops_of, good_paths)], axis=0), hops)
+            can_learn = (room.ranks == found.best.ranks[flows]) & room.has_path
             lesson, faults = Lesson(prices, bill, score, calm, self._guards), self.faults.count
             points = self._teacher.teach(flows, points, hops, can_learn & ~room.is_shaky, lesson)
             if self.faults.count > faults:
-                points, _ = self._keep_to(room, points, prices)
+                points, _ = self._keep_to(room, points)
             self._teacher.memory["rounds_unannounced"][flows] += 1
-            self._play(room, before, is_barred, points, flows, writer)
+            self._play(room, before, points, is_barred, writer)
         # An obstacle that moved the calm path in the same round has the better claim.
         if released := [flow for flow in released if writer.is_by_choice(flow)]:
             writer.because(released, Reason.UNGUARDED)
@@ -114,13 +111,10 @@ class Learners:
         if not len(own := self.among(flows)):
             return
         before = self._points.of(own)
-        _, is_hit = self._obstacles(
-            _room(own, flows.searchsorted(own), calm, prices), before, prices
-        )
+        _, is_hit = self._room(own, flows.searchsorted(own), calm, prices).obstacles(before)
         if len(own := own[is_hit | (before.totals(own, before.parts[:, DRAWN]) == 0)]):
-            at, before = flows.searchsorted(own), before.of(own)
-            points, is_barred = self._keep_to(room := _room(own, at, calm, prices), before, prices)
-            self._play(room, before, is_barred, points, at, writer)
+            room, before = self._room(own, flows.searchsorted(own), calm, prices), before.of(own)
+            self._play(room, before, *self._keep_to(room, before), writer)
 
     def among(self, flows: Ints) -> Ints:
         """Those of these flows that have a learner."""
@@ -172,7 +166,7 @@ class Learners:
         )
         self._hold(own, Mixtures.joined([given, anchors]))
         self._teacher.displace(own)
-        np.maximum.at(self._teacher.memory["hops"], given.owners, _hops(given.rows))
+        np.maximum.at(self._teacher.memory["hops"], given.owners, hops_of(given.rows))
 
     def save(self) -> SavedPart:
         teacher = self._teacher
@@ -210,43 +204,22 @@ class Learners:
         self._hold(changing[~self._always_learns[changing]], NO_MIXTURES)
         return list(changing[~self.is_guarded[changing]].tolist())
 
-    def _obstacles(self, room: Room, points: Mixtures, prices: Prices) -> tuple[Bools, Bools]:
-        """The walks that are outside the room, and the flows that have weight to put somewhere."""
-        flows, (owners, rows, parts) = room.flows, points
-        at, ranks = flows.searchsorted(owners), self._finder.ranks_of(owners, rows, prices.access)
-        is_barred = (ranks != room.ranks[at]) | (ranks == BARRED)
-        is_barred |= _hops(rows) > self._goals.hop_limits[owners]
-        if room.is_shaky.any():
-            width = max(rows.shape[1], room.fallbacks.shape[1])
-            is_other = (widened(rows, width) != widened(room.fallbacks, width)[at]).any(axis=1)
-            is_barred |= room.is_shaky[at] & is_other
-        is_short = points.totals(flows, parts[:, WEIGHT] + parts[:, ANCHOR]) < 1.5
-        return is_barred, (is_short & (room.ranks < BARRED)) | (points.totals(flows, is_barred) > 0)
+    def _room(self, flows: Ints, at: Ints, calm: Held, prices: Prices) -> Room:
+        return Room(flows, at, calm, prices, self._finder, self._goals.hop_limits)
 
-    def _keep_to(self, room: Room, points: Mixtures, prices: Prices) -> tuple[Mixtures, Bools]:
-        """With the fallbacks in place of the walks outside the room. Also marks those walks."""
-        is_barred, is_hit = self._obstacles(room, points, prices)
-        if not is_hit.any():
-            return points, is_barred
-        self._teacher.displace(room.flows[is_hit])
-        points, at = points.take(positions_of(~is_barred)), is_hit & (room.ranks < BARRED)
-        fallbacks = Mixtures.blank(room.flows[at], room.fallbacks[at])
-        for column in (WEIGHT, ANCHOR):
-            lacking = 1 - points.totals(room.flows, points.parts[:, column])[at]
-            fallbacks.parts[:, column] = lacking * (lacking > DUST)
-        return Mixtures.joined([points, fallbacks]), is_barred
+    def _keep_to(self, room: Room, points: Mixtures) -> tuple[Mixtures, Bools]:
+        """Also marks the walks that had to go."""
+        is_barred, is_hit = room.obstacles(points)
+        if is_hit.any():
+            self._teacher.displace(room.flows[is_hit])
+            points = room.refit(points, is_barred, is_hit)
+        return points, is_barred
 
     def _play(
-        self,
-        room: Room,
-        before: Mixtures,
-        is_barred: Bools,
-        points: Mixtures,
-        at: Ints,
-        writer: CauseWriter,
+        self, room: Room, before: Mixtures, points: Mixtures, is_barred: Bools, writer: CauseWriter
     ) -> None:
-        """Draw, announce and say why. `at` is where `writer` has the room's flows."""
-        flows, memory = room.flows, self._teacher.memory
+        """Draw, announce and say why. `is_barred` marks walks of `before`."""
+        flows, at, memory = room.flows, room.at, self._teacher.memory
         if is_barred.any():  # Their shares are what the draw moves from.
             barred = before.take(positions_of(is_barred)).cleared([WEIGHT, ANCHOR])
             points = Mixtures.joined([points, barred])
@@ -284,7 +257,7 @@ class Learners:
             writer.obstructed(at[evicted], gone.rows[heaviest], room.fallbacks[evicted])
 
     def _hold(self, flows: Ints, points: Mixtures) -> None:
-        self._points = self._points.replacing(flows, points)
+        self._points, self._kept_to = self._points.replacing(flows, points), None
         self._note_announced(flows)
 
     def _note_announced(self, flows: Ints) -> None:
@@ -295,16 +268,3 @@ class Learners:
                 self._announced[flow] = weights
             else:
                 self._announced.pop(flow, None)
-
-
-def _room(flows: Ints, at: Ints, calm: Held, prices: Prices) -> Room:
-    """`at` is where `calm` has these flows."""
-    rows, ranks = calm.rows[at], calm.ranks[at]
-    is_shaky = ranks > 0
-    if is_shaky.any():
-        is_shaky &= np.append(prices.states == LinkState.HELD_BACK.code, False)[rows].any(axis=1)
-    return Room(flows, rows, ranks, is_shaky)
-
-
-def _hops(rows: Ints) -> Ints:
-    return np.asarray((rows != END).sum(axis=1))

@@ -14,7 +14,7 @@ from router.engine.regret import Score
 from router.engine.routes.calm_paths import Held
 from router.engine.routes.faults import Faults
 from router.engine.routes.finder import PathFinder
-from router.engine.routes.flow_learner import FlowLearner, Room
+from router.engine.routes.flow_learner import FlowLearner, Scope
 from router.engine.routes.goals import Goals
 from router.engine.routes.means import Means, Past
 from router.engine.stopwatch import Stopwatch
@@ -181,9 +181,9 @@ class Teacher:
         columns = flows.tolist(), self._finder.class_of[flows].tolist(), calm.ranks[flows].tolist()
         for flow, kind, rank in zip(*columns, strict=True):
             learner, row = self._alone[flow], self.memory[flow]
-            room = Room(lesson.prices.access, rank, int(row["hops"]))
+            scope = Scope(lesson.prices.access, rank, int(row["hops"]))
             try:
-                if learner.fit(room, points, row, calm.rows[flow], priors[kind]):
+                if learner.fit(scope, points, row, calm.rows[flow], priors[kind]):
                     moved[flow] = learner.learn(lesson.bill.taught[kind], row)
             except Exception:
                 self._faults.note(flow)

@@ -2,5 +2,5 @@
 
 `forecast` and `rhythm` predict each link's delay. `calm` decides when a single flow moves, and
 `settle` how a split one does. `guard` hands a flow to gradient descent if its regret grows too
-fast. All but `settle` work on every link or flow at once.
+fast. Each works on all its links or flows at once.
 """
