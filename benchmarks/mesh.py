@@ -1,22 +1,38 @@
 """A round of the engine on full meshes: beside a script, and as the work grows."""
 
-import resource
+import subprocess
+import sys
 import tracemalloc
 from collections.abc import Iterator
 from itertools import islice, permutations
-from statistics import median
+from pathlib import Path
 
 import numpy as np
 from scipy.sparse.csgraph import dijkstra
 
+from benchmarks.released import ROOT, checkout
 from benchmarks.rules import shortest_paths
-from benchmarks.timing import duration, header, row, timed
+from benchmarks.timing import duration, header, peak_mb, row, timed
 from router import Router
 from router.arrays import Floats
+from router.engine.warmup import compile_kernels
 from router.network import Flow, Link, Network, Node
 
 WARM_UP_ROUNDS, ROUNDS = 20, 60
-SCRIPT_GAIN = 0.164
+SCRIPT_GAIN, TURNS = 0.164, 3
+LAST_ROUNDS = """
+import sys, time
+from benchmarks.mesh import Router, mesh, observe, wandering_delays
+rounds, *shape = map(int, sys.argv[1:])
+router, times = Router(mesh(*shape)), []
+for now, delays in zip(range(rounds), wandering_delays(shape[0])):
+    observe(router, delays)
+    started = time.process_time()
+    router.step(now)
+    times.append(time.process_time() - started)
+print(sorted(times[-60:])[30])
+"""
+"""Prints their median. It runs in either checkout."""
 
 
 def mesh(nodes: int, flows: int | None = None, max_hops: int | None = None) -> Network:
@@ -89,50 +105,50 @@ def beside_the_script() -> None:
     ours, theirs, observing, rendering, routes, paths, moving = np.median(
         samples[WARM_UP_ROUNDS:], axis=0
     )
-    peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     header("9,702 flows", "Ours", "Script", "Ratio")
     row("`Router.step`", duration(ours), duration(theirs), f"{ours / theirs:.2f}×")
     both = ours + rendering
     row("with each changed route made into a message", duration(both), "", f"{both / theirs:.2f}×")
     row("routes changed in a round", f"{routes:,.0f}", f"{paths:,.0f}", f"{routes / paths:.2f}×")
     print(f"\n{moving:.0%} of the best paths change each round. The process peaks at", end=" ")
-    print(f"{peak_mb:.0f} MB, and a round's 9,702 calls of `observe` take {duration(observing)}.")
+    print(f"{peak_mb():.0f} MB, and a round's 9,702 calls of `observe` take {duration(observing)}.")
 
 
-def run(network: Network, learner: str, rounds: int) -> tuple[float, float]:
-    """The median seconds of the last rounds, and the megabytes that the router then holds."""
+def seconds_in(source: Path, shape: tuple[int, ...], rounds: int) -> float:
+    line = [sys.executable, "-c", LAST_ROUNDS, *map(str, (rounds, *shape))]
+    return float(subprocess.check_output(line, cwd=source))
+
+
+def megabytes_held(network: Network, rounds: int) -> float:
     stream = wandering_delays(len(network.nodes))
-
-    def play(router: Router, now: int) -> float:
-        observe(router, next(stream))
-        return timed(router.step, now)[0]
-
-    router = Router(network, learner)
-    seconds = median([play(router, now) for now in range(rounds)][-30:])
     tracemalloc.start()
-    router = Router(network, learner)
+    router = Router(network)
     for now in range(rounds):
-        play(router, now)
+        observe(router, next(stream))
+        router.step(now)
     held_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return seconds, held_bytes / 1e6
+    return held_bytes / 1e6
 
 
 def main() -> None:
+    compile_kernels()
     beside_the_script()
-    header("100 flows, 24-node mesh, `max_hops: 3`", "Time for a round", "Memory")
-    for learner in ("auto", "ofw", "ogd"):
-        seconds, megabytes = run(mesh(24, 100, max_hops=3), learner, 60)
-        row(f"`{learner}`", duration(seconds), f"{megabytes:.1f} MB")
-    header("Growth with `auto`", "Time for a round", "Memory")
-    for label, network, rounds in (
-        ("992 links, 900 flows, 100 rounds", mesh(32, 900), 100),
-        ("ten times the uptime", mesh(32, 900), 1000),
-        ("ten times the links", mesh(100, 900), 100),
-        ("ten times the links and the flows", mesh(100, 9000), 100),
-    ):
-        seconds, megabytes = run(network, "auto", rounds)
-        row(label, duration(seconds), f"{megabytes:.1f} MB")
+    header("A round of `auto`", "Ours", "Release 0.1.0", "Ratio", "Memory")
+    with checkout() as released:
+        for label, shape, rounds in (
+            ("552 links, 100 flows with `max_hops: 3`", (24, 100, 3), 100),
+            ("992 links, 900 flows, 100 rounds", (32, 900), 100),
+            ("ten times the uptime", (32, 900), 1000),
+            ("ten times the links", (100, 900), 100),
+            ("ten times the links and the flows", (100, 9000), 100),
+        ):
+            turns = [
+                [seconds_in(each, shape, rounds) for each in (ROOT, released)] for _ in range(TURNS)
+            ]
+            ours, theirs = np.median(turns, axis=0)
+            memory = f"{megabytes_held(mesh(*shape), rounds):.1f} MB"
+            row(label, duration(ours), duration(theirs), f"{ours / theirs:.2f}×", memory)
 
 
 if __name__ == "__main__":
