@@ -32,6 +32,8 @@ class Learning(Columns):
     """On regret, by the learner's theorem. NaN if it has none."""
     added_bound: Amount = 0.0
     """For what the theorem does not cover: earlier DAGs, and play that was not exactly its own."""
+    is_following = False
+    """Its weights were given to it, and it has announced none of its own since."""
     rounds_unannounced = 0
     draws = 0
 

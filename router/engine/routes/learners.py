@@ -43,6 +43,8 @@ WEIGHT_ROUNDS_THAT_MATTER = 0.01
 """Weights are announced once the share that has moved, times the rounds since they last were,
 reaches this: 1% at once, 0.1% after ten rounds. So they are neither chatty nor left stale."""
 LEAST_SHIFT = 1e-4
+NEAR = 0.02
+"""Two points are near if no more than this share of the weight is on other paths."""
 FEW_HOPS = 3
 """A flow with no more than this is unrolled in full. Others are as far as their good paths need."""
 
@@ -151,22 +153,33 @@ class Learners:
         return bounds
 
     def adopt(self, flows: Ints, rows: Ints, weights: dict[int, Weights]) -> None:
-        """Carry on from points that were published before."""
+        """Carry on from points that were published before, perhaps by another router.
+
+        A learner whose own point is near plays the published one, and loses nothing by it.
+        """
         if not len(own := np.sort(self.among(flows))):
             return
         paths = dict(zip(flows.tolist(), map(path_in, rows), strict=True))
-        routed = [flow for flow in own.tolist() if paths[flow]]
-        points = {flow: list(weights.get(flow, {paths[flow]: 1.0}).items()) for flow in routed}
-        given = Mixtures.listing(points, [WEIGHT, SHARE, ANNOUNCED])
-        given.parts[:, DRAWN] = [path == paths[flow] for flow in routed for path, _ in points[flow]]
-        # `auto`'s anchor is its last point. The others' is their first, which they keep.
-        given.parts[:, ANCHOR] = given.parts[:, WEIGHT] * self._is_auto[given.owners]
-        anchors = self._points.of(own[~self._is_auto[own]]).cleared(
-            [WEIGHT, SHARE, ANNOUNCED, DRAWN]
-        )
-        self._hold(own, Mixtures.joined([given, anchors]))
-        self._teacher.displace(own)
-        np.maximum.at(self._teacher.memory["hops"], given.owners, hops_of(given.rows))
+        points = {k: weights.get(k, {paths[k]: 1.0} if paths[k] else {}) for k in own.tolist()}
+        listed = {flow: list(point.items()) for flow, point in points.items()}
+        given = Mixtures.listing(listed, [WEIGHT, SHARE, ANNOUNCED])
+        given.parts[:, DRAWN] = [path == paths[k] for k, point in points.items() for path in point]
+
+        is_settling = self._is_auto & ~self.is_guarded
+        pairs = zip(self._points.weights(own, WEIGHT), points.values(), strict=True)
+        moved = own[is_settling[own] | [_overlap(*pair) < 1 - NEAR for pair in pairs]]
+        old = self._points.of(own).cleared([SHARE, ANNOUNCED, DRAWN])
+        old = old.cleared([WEIGHT], np.isin(old.owners, moved))
+        given = given.cleared([WEIGHT], ~np.isin(given.owners, moved))
+        # The anchor of `settle` is its last point. The others keep theirs.
+        old = old.cleared([ANCHOR], is_settling[old.owners])
+        given.parts[:, ANCHOR] = given.parts[:, WEIGHT] * is_settling[given.owners]
+        self._hold(own, Mixtures.joined([given, old.take(positions_of(old.parts.sum(axis=1) > 0))]))
+
+        memory = self._teacher.memory
+        self._teacher.displace(moved)
+        memory["is_following"][own] = True
+        np.maximum.at(memory["hops"], given.owners, hops_of(given.rows))
 
     def save(self) -> SavedPart:
         teacher = self._teacher
@@ -236,6 +249,7 @@ class Learners:
         if not announces.any():
             return
         memory["rounds_unannounced"][flows[announces]] = 0
+        memory["is_following"][flows[announces]] = False
         self._note_announced(flows[announces])
 
         old, new, is_guarded = before.drawn(flows), after.drawn(flows), self.is_guarded[flows]
@@ -268,3 +282,7 @@ class Learners:
                 self._announced[flow] = weights
             else:
                 self._announced.pop(flow, None)
+
+
+def _overlap(one: Weights, other: Weights) -> float:
+    return sum(min(weight, other.get(path, 0.0)) for path, weight in one.items())

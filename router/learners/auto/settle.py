@@ -16,6 +16,9 @@ FIRST_STEP = 0.2
 """Steps are in units of one over the flow's delay. The first soon adapts, so it matters little."""
 LEAST_STEP, LARGEST_STEP = 0.001, 30.0
 """Only there so that the step can always recover. A flow at work is far from both."""
+FOLLOWING_STEP = 0.02
+"""The most for a flow that follows another router. Its own moves reach no link, so none proves
+uphill, and its step would grow until it took over and stampeded."""
 SHRINK = 0.6
 """What an uphill move does to the step. It must outweigh `GROW`, or stampedes never die down."""
 GROW = 1.1
@@ -33,6 +36,7 @@ def learn_together(team: Team) -> None:
     is_uphill, is_downhill = slopes > LEVEL_SLOPE * paid, slopes < -LEVEL_SLOPE * paid
     steps = np.where(team.memory["relative_step"] > 0, team.memory["relative_step"], FIRST_STEP)
     steps *= np.where(is_uphill, SHRINK, np.where(is_downhill, GROW, 1.0))
-    team.memory["relative_step"] = steps = steps.clip(LEAST_STEP, LARGEST_STEP)
+    largest = np.where(team.memory["is_following"], FOLLOWING_STEP, LARGEST_STEP)
+    team.memory["relative_step"] = steps = steps.clip(LEAST_STEP, largest)
     rates = np.where(team.steps > 0, team.steps, steps / np.where(paid > 0, paid, np.inf))
     team.project(weights + MOMENTUM * team.for_walks(~is_uphill) * last_moves, rates)
