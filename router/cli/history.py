@@ -44,7 +44,8 @@ def history(options: Namespace) -> None:
 
 def _search(options: Namespace, view: str, **query: object) -> Json:
     reply: Json = get(options, view, **query)
-    if not reply["complete"]:
+    is_last = not ("after" in query and reply["more"])
+    if is_last and not reply["complete"]:
         print("router: some of the latest events are not yet on disk", file=sys.stderr)
     return reply
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.needs("chromium", "mosquitto")
 HOSTILE = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
 DESK, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 640}
 DEAD = {"delay_ms": None}
-CONTRAST = """pill => {
+CONTRAST = """pills => pills.map((pill) => {
   const pen = new OffscreenCanvas(1, 1).getContext("2d");
   const [dark, light] = ["color", "backgroundColor"].map((name) => {
     pen.fillStyle = getComputedStyle(pill)[name];
@@ -26,7 +26,7 @@ CONTRAST = """pill => {
     return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
   }).sort();
   return light / dark;
-}"""  # noqa: E501
+})"""  # noqa: E501
 INK = """labels => labels.map((label) => {
   const { x, y, width, height } = label.getBBox();
   const along = Array.from({ length: width / 3 }, (_, k) => new DOMPoint(x + 3 * k, y + height / 2));
@@ -125,7 +125,7 @@ def test_two_sites_show_what_is_wrong_and_what_happened(visit, two_sites, client
     expect(timeline.locator("> li").first).to_contain_text(re.compile("came back.*3 flows got a"))
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
-        assert min(each.evaluate(CONTRAST) for each in page.locator(".pill").all()) >= 4.5
+        assert min(page.locator(".pill").evaluate_all(CONTRAST)) >= 4.5
 
     timeline.locator("button", has_text="3 flows lost the route").click()
     expect(page.locator("#then")).to_contain_text(re.compile(r"voice at .*No route.*went down"))
@@ -135,6 +135,11 @@ def test_two_sites_show_what_is_wrong_and_what_happened(visit, two_sites, client
     page.goto(f"{page.url.partition('#')[0]}#flow=voice&at={first['time']}")
     expect(page.locator("#then")).to_contain_text(re.compile(r"office \[mpls\].*first measure"))
     expect(page.locator("#map-title")).to_contain_text("Network at")
+    page.fill("#moment", "2020-01-01T03:12")
+    expect(page.locator("#then")).to_contain_text(re.compile(r"2020, 03:12:00.*no route for it"))
+    page.get_by_text("Back to now").click()
+    page.locator("#strip rect.first").click(force=True)
+    expect(page.locator("#then")).to_contain_text("voice at")
 
     assert client.ask(action="drain", node="relay", expires_in=86_400)["ok"]
     expect(page.locator("#orders")).to_contain_text(re.compile(r"more, until \w+,? \d+ \w+"))
