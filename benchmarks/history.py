@@ -1,5 +1,6 @@
 """What the history costs a round while it writes, and how quickly a million events are searched."""
 
+import gc
 import json
 import logging
 import random
@@ -108,6 +109,7 @@ def writing(folder: Path) -> None:
 
     play(1.0)
     failure = play(None)
+    gc.freeze()  # As the daemon does.
     noting, written, busy, idle = [], [], [], []
     with closing(History(folder / "writing")) as history:
         for _ in range(7):

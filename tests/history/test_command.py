@@ -7,7 +7,7 @@ import signal
 import time
 
 from tests.conftest import NETWORK
-from tests.rig import command, eventually, fetch
+from tests.rig import Daemon, command, eventually, fetch
 
 
 def history(daemon, *arguments, **options):
@@ -74,6 +74,19 @@ def test_moves_commands_and_reloads_outlast_a_kill_and_can_be_searched(daemon, c
     line = rf"{minute}:\d\d  f: a -\[y\]→ z \(40.*was a → b → z.*went down: a → b$"
     assert re.search(line, told), told
     assert re.search(r"a . b.*; 1 flow moved\n +f: a -\[y\]→ z", history(daemon).stdout)
+
+
+def test_a_standby_that_takes_over_has_the_moves_that_it_followed(daemon, broker, measure, keep):
+    second = keep(Daemon(daemon.network, broker.url, name="second")).start().ready()
+    for delay_ms, links in ((10, [None, None]), (None, ["x"])):
+        revision = measure(delay_ms, 10, 30, 40, until=links)["revision"]
+        eventually(lambda seen=revision: api(second, "flows")["flows"][0]["revision"] >= seen)
+    assert command("status", "--listen", second.listen).stdout.startswith("main: online, standby\n")
+    daemon.stop(signal.SIGKILL)
+    eventually(lambda: second.role == "active")
+    kept = events(second)
+    assert [each["kind"] for each in kept if "ok" in each] == ["start", "standby", "takeover"]
+    assert [each["reason"] for each in kept if each["kind"] == "route"] == ["first", "link_down"]
 
 
 def test_a_mistaken_search_says_what_is_wrong(daemon):

@@ -77,6 +77,14 @@ class Backlog:
                 lambda: self._waiters or self.is_closed or self._size > MOST_EVENTS / 4, seconds
             )
 
+    def settle(self, seconds: float, tries: int) -> None:
+        """Rest until nothing has been added for this long."""
+        for _ in range(tries):
+            added = self._added
+            self.rest(seconds)
+            if self._added == added:
+                return
+
     def take(self, count: int) -> tuple[list[Event], LinkHealth | None]:
         """Up to `count` events of one entry, with its health if they are its last."""
         lane = next(filter(None, self._lanes.values()))

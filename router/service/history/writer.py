@@ -20,7 +20,9 @@ from router.service.history.logbook import Logbook
 from router.service.history.tables import EVENTS_IN_A_BATCH, Batch, pack
 from router.service.logs import ThrottledLog
 
-HEAD_START_SECONDS = 0.25
+LULL_SECONDS, MOST_LULLS = 0.03, 8
+"""Writing waits for a lull, since one failure is often followed by more. It does not wait long,
+since a kill loses what the journal has already replaced."""
 LEAST_STINT_SECONDS, REST_IN_STINTS = 0.002, 9
 LONGEST_REST_SECONDS = 0.25
 """A stint that seems longer than this allows was mostly spent waiting for the interpreter."""
@@ -48,7 +50,7 @@ class Writer:
     def run(self) -> None:
         while self._backlog or not self._backlog.is_closed:
             self._backlog.wait(RETRY_SECONDS)
-            self._backlog.rest(HEAD_START_SECONDS)
+            self._backlog.settle(LULL_SECONDS, MOST_LULLS)
             self._logbook.write([], monotonic())
             self._work(until=monotonic() + SAVE_EVERY_SECONDS)
             self._attempt(self._save)
