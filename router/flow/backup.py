@@ -85,12 +85,19 @@ def backup_paths(
         whole, label = _penalise(graph, paths, k, penalties, np.int64(1)), np.int64(-1)
         if banned[k] != END:
             penalties[0][banned[k]], whole = penalties[0][banned[k]] + BARRED, np.int64(BARRED)
-        for detour in DETOUR_LIMITS:
-            limit = (np.int64(0), detour * guide[sink]) if detour < np.inf else (whole, 0.0)
-            label, scanned = _search(inbound, guide, ends, penalties, limit, scratch)
+        for attempt in range(len(DETOUR_LIMITS) + 1):
+            limit, floor = (whole, 0.0), 0.0
+            if attempt < len(DETOUR_LIMITS):
+                limit = np.int64(0), DETOUR_LIMITS[attempt] * guide[sink]
+            if attempt == len(DETOUR_LIMITS) - 1:
+                limit, floor = (
+                    (np.int64(0), np.inf),
+                    _least_way_out(graph, costs, penalties[0], ends[0]),
+                )
+            label, scanned = _search(inbound, guide, floor, ends, penalties, limit, scratch)
             while label == len(scratch[0]):
                 scratch = np.empty(2 * label, LABEL), np.empty(2 * label, np.int64), scratch[2]
-                label, scanned = _search(inbound, guide, ends, penalties, limit, scratch)
+                label, scanned = _search(inbound, guide, floor, ends, penalties, limit, scratch)
             work += scanned
             if label >= 0:
                 break
@@ -142,9 +149,23 @@ def _penalise(
 
 
 @lean_kernel
+def _least_way_out(graph: Graph, costs: Floats, penalties: Ints, source: int) -> float:
+    """The cheapest first arc that shares nothing.
+
+    Where the path runs through a hub, so do all the guide's distances, and this says far more.
+    """
+    least = np.inf
+    for position in range(graph.first_out[source], graph.first_out[source + 1]):
+        if penalties[graph.arcs_out[position]] == 0:
+            least = min(least, costs[graph.arcs_out[position]])
+    return least
+
+
+@lean_kernel
 def _search(
     inbound: Inbound,
     guide: Floats,
+    floor: float,
     ends: tuple[int, int, int],
     penalties: tuple[Ints, Ints],
     limit: tuple[np.int64, float],
@@ -152,7 +173,8 @@ def _search(
 ) -> tuple[np.int64, int]:
     """The label of the best path under `limit`, and the work that it took.
 
-    The label is -1 if there is none, and len(labels) if they ran out.
+    No way from the source costs less than `floor`. The label is -1 if there is none, and
+    len(labels) if they ran out.
     """
     source, node, max_hops = ends
     (arc_penalty, node_penalty), (labels, waiting, fewest_hops) = penalties, scratch
@@ -174,7 +196,9 @@ def _search(
                 tail, cost = inbound.tails[position], rest_cost + inbound.costs[position]
                 if cost + guide[tail] >= ceiling:
                     continue
-                arc, estimate = inbound.arcs[position], cost + guide[tail]
+                arc, estimate = inbound.arcs[position], cost
+                if tail != source:
+                    estimate += max(guide[tail], floor)
                 shared = rest_shared + arc_penalty[arc] + node_penalty[tail] * (tail != source)
                 if (shared, estimate) >= limit:
                     continue
