@@ -78,9 +78,9 @@ def test_moves_commands_and_reloads_outlast_a_kill_and_can_be_searched(daemon, c
 
 def test_a_standby_that_takes_over_has_the_moves_that_it_followed(daemon, broker, measure, keep):
     second = keep(Daemon(daemon.network, broker.url, name="second")).start().ready()
-    for delay_ms, links in ((10, [None, None]), (None, ["x"])):
-        revision = measure(delay_ms, 10, 30, 40, until=links)["revision"]
-        eventually(lambda seen=revision: api(second, "flows")["flows"][0]["revision"] >= seen)
+    for moves, (delay_ms, links) in enumerate([(10, [None, None]), (None, ["x"])], 1):
+        measure(delay_ms, 10, 30, 40, until=links)
+        eventually(lambda moves=moves: len(api(second, "history?flow=f")["events"]) >= moves)
     assert command("status", "--listen", second.listen).stdout.startswith("main: online, standby\n")
     daemon.stop(signal.SIGKILL)
     eventually(lambda: second.role == "active")
