@@ -27,6 +27,8 @@ from router.ranges import COUNT
 
 DELAY, COST, TAUGHT, DOUBT = range(4)
 RECENT_ROUNDS = 300
+ROUNDING = 1e-15
+"""Of a total, in each round. It matters only once the total holds absurd delays."""
 EXCUSED_DOUBTS = 2.0
 """`calm` does not move for a gain within the doubt of two paths' charges. That is at most this many
 times the doubt of the path that it holds, and the guard must not count it."""
@@ -225,6 +227,6 @@ def _enter(
             account["realised_regret_ms"] += drawn[flow, COST] - rise
             account["gap_ms"] += gap
             account["saved_ms"] += fewest_hops[flow] - cost
-            account["excused_ms"] += cost - paid[flow]
+            account["excused_ms"] += cost - paid[flow] + ROUNDING * least_after[flow]
             account["excused_ms"] += min(max(gap, 0.0), EXCUSED_DOUBTS * mean[flow, DOUBT])
     return paid

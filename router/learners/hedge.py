@@ -18,17 +18,20 @@ from router.flow import Polytope
 from router.learners.costs import Cost
 from router.learners.learner import Learner
 
-ROUNDING = 1e-14
+ROUNDING, NEGLIGIBLE = 1e-14, 1e-6
 
 
 class Hedge(Learner[Polytope]):
     def learn(self, cost: Cost) -> None:
         memory = self.memory
         _, before = self._weigh()
-        paid = float(self._record(cost) @ self.point)
+        gradient = self._record(cost)
+        paid, spread = float(gradient @ self.point), self.domain.gradient_norm(gradient)
+        spread *= self.domain.diameter
         memory.point, after = self._weigh()
-        above_mix = paid - (after - before)
-        if not self.step and above_mix > ROUNDING * abs(after):
+        # After huge costs the totals have few digits left, but the spread is still exact.
+        above_mix = min(paid - (after - before), spread)
+        if not self.step and above_mix > min(ROUNDING * abs(after), NEGLIGIBLE * spread):
             memory.mix_gap += above_mix
             memory.point, _ = self._weigh()
 

@@ -31,6 +31,18 @@ def test_extreme_samples_break_no_learner_and_no_bound(name):
         assert_valid(driven.route, driven.network.flows[0], keys_of(driven.network))
 
 
+@pytest.mark.parametrize("name", ["hedge", "ogd-lazy", "ogd", "ofw"])
+@pytest.mark.parametrize("attack_ms", [0.01, 5])
+def test_absurd_delays_on_every_path_leave_a_learner_proof_against_attack(name, attack_ms):
+    driven = Driven("ab:x ab:y bz", name)
+    driven.round(1e12, 1e12, 1e12, times=300)
+    for _ in range(300):
+        is_on_x = driven.weight("x") >= 0.5
+        driven.round(10 + attack_ms * is_on_x, 10 + attack_ms * (not is_on_x), 10)
+        assert driven.regret <= driven.bound < 2000
+    assert driven.regret < 300
+
+
 def test_a_split_flow_on_a_path_of_next_to_no_delay_routes_on_and_starts_again():
     driven = Driven(mode="split")
     driven.round(1e-120, 20, times=5)
