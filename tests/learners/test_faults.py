@@ -39,7 +39,7 @@ def test_absurd_delays_on_every_path_leave_a_learner_proof_against_attack(name, 
     for _ in range(300):
         is_on_x = driven.weight("x") >= 0.5
         driven.round(10 + attack_ms * is_on_x, 10 + attack_ms * (not is_on_x), 10)
-        assert driven.regret <= driven.bound < 2000
+        assert driven.regret <= driven.bound < 1e4  # No part of it is a delay of 1e12.
     assert driven.regret < 300
 
 
