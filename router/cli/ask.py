@@ -3,7 +3,7 @@
 import json
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from itertools import chain
@@ -12,10 +12,13 @@ from urllib.parse import urlencode
 
 from router.cli import CommandError
 from router.cli.display import figure, moment, print_line, print_table
+from router.cli.parser import DAEMON_LISTEN, LINK_HELP, TWIN_PORT
 from router.errors import InputError
 from router.protocol.names import LinkKey, path_text
-from router.service.wording import counted, link_text, span_text
+from router.protocol.whatif import Target
+from router.protocol.wording import counted, link_text, span_text
 
+ARROWS = {"->", "<->", "→", "↔", "–"}
 LINK_HEADINGS = (
     "link",
     "state",
@@ -37,6 +40,8 @@ def status(options: Namespace) -> None:
         return
     for line in chain(_verdict(summary), _counts(summary), _notices(summary, options.limit)):
         print_line(line)
+    if summary["role"] == "standby":
+        print(f"To ask the active daemon, see --listen{_twin_hint(options)}.")
     print()
     rows = (
         [f["flow"], _state(f), figure(f["delay_ms"]), path_text(f["path"], f["links"]), f["reason"]]
@@ -136,6 +141,21 @@ def _print_links(reports: list[dict[str, Any]]) -> None:
     print_table(LINK_HEADINGS, rows, range(2, len(LINK_HEADINGS)))
 
 
+def link_from(words: Sequence[str]) -> Target:
+    """What `--link` names. The daemon takes one word, or a pasted line, apart by its own names."""
+    if len(words) == 1 or not ARROWS.isdisjoint(words):
+        return Target(link=" ".join(words))
+    if len(words) > 3:
+        raise InputError(f"--link takes {LINK_HELP}")
+    return Target(None, *words)
+
+
+def _twin_hint(options: Namespace) -> str:
+    host, port = options.listen
+    is_default = f"{host}:{port}" == DAEMON_LISTEN
+    return f" (a second daemon with default options is on port {TWIN_PORT})" * is_default
+
+
 def get(options: Namespace, view: str, **query: object) -> Any:
     host, port = options.listen
     connection = HTTPConnection(host, port, timeout=15)
@@ -144,7 +164,8 @@ def get(options: Namespace, view: str, **query: object) -> Any:
         response = connection.getresponse()
         body = json.load(response)
     except (OSError, HTTPException, ValueError) as error:
-        raise CommandError(f"no router answers at {host}:{port} ({error}); see --listen") from None
+        problem = f"no router answers at {host}:{port} ({error})"
+        raise CommandError(f"{problem}; see --listen{_twin_hint(options)}") from None
     finally:
         connection.close()
     if response.status != HTTPStatus.OK:

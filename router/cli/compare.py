@@ -159,3 +159,6 @@ def _report_gains(learner: str, gains: list[Gain], limit: int) -> None:
         gain_ms = sum(gain.gain_ms or 0 for gain in compared) / len(compared)
         share = f" ({gain_ms / fixed_ms:.1%})" if fixed_ms else ""
         print(f"\nThe mean gain is {figure(gain_ms)} ms{share}.")
+    if any(gain.fixed.down or gain.routed.down for gain in gains):
+        fixed, routed = 100 * np.mean([(each.fixed.down, each.routed.down) for each in gains], 0)
+        print(f"The mean flow is down {figure(routed)}% of the time, in place of {figure(fixed)}%.")

@@ -1,7 +1,6 @@
 """`router history`."""
 
 import json
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -9,14 +8,12 @@ from math import isfinite
 from time import time
 from typing import Any
 
-from router.cli.ask import get
+from router.cli.ask import get, link_from
 from router.cli.display import figure, moment, print_line
-from router.errors import InputError
 from router.protocol.names import path_text
 from router.service.history.times import window
 
 SHOWN_BY_DEFAULT, PAGE = 50, 5000
-DECORATION = re.compile(r"\s*(?:<?->|→|↔|\[|\])\s*")
 
 Json = dict[str, Any]
 
@@ -56,15 +53,9 @@ def _query(options: Namespace) -> Json:
     ends = window(options.since, options.until, time())
     for name, end in zip(("since", "until"), ends, strict=True):
         query[name] = f"@{end!r}" if isfinite(end) else None
-    match [part for word in options.link or () for part in DECORATION.split(word) if part]:
-        case []:
-            pass
-        case [link]:
-            query |= {"link": link}
-        case [src, dst, *link] if len(link) < 2:
-            query |= {"src": src, "dst": dst, "link": "".join(link)}
-        case _:
-            raise InputError("--link takes a link's id, or its two ends and perhaps its id")
+    if options.link:
+        link = link_from(options.link)
+        query |= {"src": link.src, "dst": link.dst, "link": link.link}
     return {name: value for name, value in query.items() if value}
 
 

@@ -10,6 +10,8 @@ from router.network.model import INPUT_FORMATS, LEARNER_NAMES
 from router.protocol.names import Shard
 
 DAEMON_LISTEN, AGENT_LISTEN = "127.0.0.1:9477", "127.0.0.1:9478"
+TWIN_PORT = 9479
+"""For a second daemon that is started like the first on one machine. An agent has 9478."""
 SCENARIO_NAMES = ("steady", "drifting", "outage", "adversarial", "congested")
 NETWORK_HELP = "a network file, or one of first, two-sites, cloud-mesh, backbone, branches"
 LINK_HELP = "a link's id, or its two ends and perhaps its id"
@@ -102,7 +104,7 @@ def build_parser() -> ArgumentParser:
     explain.add_argument("flow", metavar="FLOW")
     history = command("history", "history", "list what happened, and why")
     history.add_argument("--flow", metavar="NAME", help="only this flow's events")
-    history.add_argument("--link", nargs="+", metavar="WORD", help=LINK_HELP)
+    history.add_argument("--link", action="extend", nargs="+", metavar="WORD", help=LINK_HELP)
     history.add_argument("--since", metavar="WHEN", help="as in 03:12, yesterday or 2h")
     history.add_argument("--until", metavar="WHEN", help="in the same forms")
     history.add_argument("--incident", type=_natural, metavar="ID", help="only this one's events")

@@ -11,7 +11,7 @@ from time import strftime
 
 from router.cli.connect import broker_from, state_home
 from router.cli.display import console, figure
-from router.cli.parser import DAEMON_LISTEN
+from router.cli.parser import DAEMON_LISTEN, TWIN_PORT
 from router.cli.stopping import stop_on_signal
 from router.network.loader import locate
 from router.protocol.names import path_text
@@ -25,8 +25,6 @@ from router.service.state.store import FolderInUseError
 from router.sim.demo import run_demo
 
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
-TWIN_PORT = 9479
-"""For a second daemon that is started like the first on one machine. An agent has 9478."""
 COLOURS = {Reason.LINK_DOWN: "red", Reason.FASTER: "green", Reason.REBALANCED: "cyan"}
 
 log = logging.getLogger("router")

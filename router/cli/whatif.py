@@ -2,16 +2,16 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Sequence
 
 import msgspec
 
-from router.cli.ask import get
+from router.cli.ask import get, link_from
 from router.cli.control import command_from
 from router.cli.display import figure, print_table
 from router.errors import InputError
 from router.protocol.names import NamedPath, path_text
 from router.protocol.whatif import Effect, Outlook, Ranking, Target, WeakPoint
+from router.protocol.wording import counted
 
 WOULD = {
     Effect.NO_ROUTE: "be left with no route",
@@ -27,11 +27,11 @@ def whatif(options: Namespace) -> None:
         case [src, dst], [[link]]:  # As `drain` reads it.
             targets = [Target(src=src, dst=dst, link=link)]
         case [], links:
-            targets = list(map(_link, links))
+            targets = list(map(link_from, links))
         case [node], links:
-            targets = [Target(node), *map(_link, links)]
+            targets = [Target(node), *map(link_from, links)]
         case [src, dst], links:
-            targets = list(map(_link, [[src, dst], *links]))
+            targets = list(map(link_from, [[src, dst], *links]))
         case _:
             raise InputError(
                 "whatif takes a node or a link's two ends; add more by --node or --link"
@@ -44,12 +44,6 @@ def dry_run(options: Namespace) -> None:
     _ask(options, "drain", [Target(drain.node, drain.src, drain.dst, drain.link)])
 
 
-def _link(words: Sequence[str]) -> Target:
-    if len(words) > 3:
-        raise InputError("--link takes a link's id, or its two ends and perhaps its id")
-    return Target(None, *words) if words[1:] else Target(link=words[0])
-
-
 def _ask(options: Namespace, action: str, targets: list[Target]) -> None:
     listed = msgspec.json.encode(targets).decode()
     reply = get(options, "whatif", action=action, targets=listed, limit=options.limit)
@@ -57,7 +51,7 @@ def _ask(options: Namespace, action: str, targets: list[Target]) -> None:
         print(json.dumps(reply))
         return
     if targets:
-        what = " and ".join(map(str, targets))
+        what = " and ".join(map(str, msgspec.convert(reply["targets"], list[Target])))
         premise = f"If {what} failed" if action == "fail" else f"With {what} drained"
         _print_outlook(premise, msgspec.convert(reply, Outlook))
     else:
@@ -73,7 +67,7 @@ def _print_outlook(premise: str, outlook: Outlook) -> None:
     print(f"{premise}:")
     for effect, count in outlook.effects.items():
         if count:
-            print(f"  {count:,} flow{'s' * (count > 1)} would {WOULD[effect]}")
+            print(f"  {counted(count, 'flow')} would {WOULD[effect]}")
     rows = (
         [
             each.flow + f" ({each.share:.0%} of it)" * (each.share < 1),

@@ -8,6 +8,7 @@ from msgspec import Struct
 from router.errors import InputError
 from router.protocol.names import LinkKey
 from router.protocol.times import check_time
+from router.protocol.wording import span_text
 
 MAX_COMMAND_BYTES = 64 * 2**10
 LONGEST_EXPIRY_SECONDS = 10 * 365 * 86_400
@@ -53,7 +54,7 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     def __str__(self) -> str:
         way = f" to {' → '.join(self.path)}" if self.path else ""
-        expiry = f" for {self.expires_in:g} s" if self.expires_in else ""
+        expiry = f" for {span_text(self.expires_in, exact_under=120)}" if self.expires_in else ""
         return f"{self.action} {self.target}{way}{expiry}"
 
 

@@ -179,7 +179,9 @@ def test_replay_says_what_each_flow_would_have_gained(tmp_path, capsys):
     assert main(["replay", *map(str, (network, trace, "--gains", gains)), "--learner=auto"]) == 0
     output = " ".join(capsys.readouterr().out.split())
     assert "f 20.0 30.0 → 10.0 1 → 0 10.0 → 0 0 near 0 5 → 5 0 → 0 0 → 0 0" in output
-    assert output.endswith("The mean gain is 10.0 ms (57.1%).")
+    assert output.endswith(
+        "The mean gain is 10.0 ms (57.1%). The mean flow is down 0% of the time, in place of 5%."
+    )
     assert json.loads(gains.read_text().splitlines()[0])["fixed_path"]["links"] == ["y"]
 
 

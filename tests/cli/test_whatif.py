@@ -18,6 +18,7 @@ def test_whatif_and_a_dry_run_answer_and_change_nothing(daemon, client, measure,
     assert (impact["after"]["links"], impact["delay_after_ms"]) == (["y"], 40)
     assert "no route" in cli("whatif", "--node", "b", "--link", "x", "--link", "y")[1]
     assert "a – z [x] failed, no route would change" in cli("whatif", "a", "z", "--link", "x")[1]
+    assert cli("whatif", "--link", "a", "–", "z", "[x]") == cli("whatif", "a", "z", "--link", "x")
     assert cli("whatif")[1].startswith("None of the 3 links and relays in use would strand")
     assert cli("whatif", "mars") == (2, "router: unknown node 'mars'; expected one of: a, b, z\n")
     assert "With b drained:\n  1 flow would move" in cli("drain", "b", "--dry-run")[1]

@@ -6,6 +6,7 @@ import re
 import signal
 import time
 
+from router.cli import ask, main
 from tests.conftest import NETWORK
 from tests.rig import Daemon, command, eventually, fetch
 
@@ -57,6 +58,7 @@ def test_moves_commands_and_reloads_outlast_a_kill_and_can_be_searched(daemon, c
 
     assert failover in events(daemon, "--link", "b", "a"), "a link that has left the file"
     assert events(daemon, "--link", "A → z [y]", "--flow", "f", "--since", "1h") == [failover]
+    assert failover in api(daemon, "history?link=a-b")["events"]
     assert api(daemon, f"history?flow=f&until={first['time']}")["events"] == [first]
     assert api(daemon, "history?flow=f&limit=1")["events"] == [failover]
     long_ago = api(daemon, "history?until=2d")
@@ -87,6 +89,18 @@ def test_a_standby_that_takes_over_has_the_moves_that_it_followed(daemon, broker
     kept = events(second)
     assert [each["kind"] for each in kept if "ok" in each] == ["start", "standby", "takeover"]
     assert [each["reason"] for each in kept if each["kind"] == "route"] == ["first", "link_down"]
+
+
+def test_status_says_where_a_second_daemon_listens(daemon, broker, keep, monkeypatch, capsys):
+    second = keep(Daemon(daemon.network, broker.url, name="second")).start().ready()
+    monkeypatch.setattr(ask, "DAEMON_LISTEN", second.listen)
+    assert main(["status", "--listen", daemon.listen]) == 0
+    assert "on port 9479" not in capsys.readouterr().out
+    assert main(["status", "--listen", second.listen]) == 0
+    assert "on port 9479" in capsys.readouterr().out
+    second.stop(signal.SIGKILL)
+    assert main(["status", "--listen", second.listen]) == 1
+    assert "on port 9479" in capsys.readouterr().err
 
 
 def test_a_mistaken_search_says_what_is_wrong(daemon):

@@ -105,6 +105,8 @@ def test_two_sites_show_what_is_wrong_and_what_happened(visit, two_sites, client
         ("office", "branch", "mpls"): 77,
     }
     page, daemon, probes = visit(two_sites, {key: {"delay_ms": ms} for key, ms in slow.items()})
+    spans = "async (all) => all.map((await import('./words.js')).span)"
+    assert page.evaluate(spans, [-1, 42, 5399.6, 86_400]) == ["0 s", "42 s", "1 h 30 min", "1 d"]
     why, ailing, timeline = map(page.locator, ("#why", "#ailing-links tr", "#reroutes"))
     expect(page.locator("#map .caption.primary")).to_have_text("mpls 10 ms")
     expect(why.locator("[data-key=Backup]")).to_contain_text("branch → office [broadband]")

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from router.protocol.names import NamedLink, NamedPath
 from router.protocol.routes import Reason, RouteChange
-from router.service.wording import counted, span_text
+from router.protocol.wording import counted, span_text
 
 Hop = tuple[str, str, str | None]
 """A `LinkKey` as a plain tuple, which is several times quicker to make."""

@@ -11,8 +11,8 @@ from math import inf
 
 from router.protocol.names import LinkKey
 from router.protocol.routes import Reason, RouteChange
-from router.service.history.events import Event, Incident, LinkChange, Note
-from router.service.wording import link_text
+from router.protocol.wording import link_text
+from router.service.history.events import LINK_NEWS, Event, Incident, LinkChange, Note
 
 LONGEST_LULL_SECONDS, LONGEST_INCIDENT_SECONDS = 5.0, 60.0
 MOST_REMEMBERED, REMEMBERED_SECONDS = 100, 300.0
@@ -40,6 +40,11 @@ KIND_OF_REASON = {
 }
 TITLES = {Reason.FIRST: "the first measurements came", Reason.FASTER: "other paths became faster"}
 """For the reasons whose own sentence fits only one flow."""
+STATE_OF_REASON = {
+    Reason.LINK_DOWN: "down",
+    Reason.LINK_SILENT: "silent",
+    Reason.LINK_LOSSY: "lossy",
+}
 LINKS_NAMED = 2
 INSTANT_KINDS = ("command", "reload")
 RETURNS = (Reason.FASTER, Reason.LEFT_LAST_RESORT)
@@ -96,7 +101,7 @@ class OpenIncident:
         if isinstance(event, LinkChange):
             self.links[event.link.key] = event.news
             return
-        self.first_cause = self.first_cause or TITLES.get(event.reason) or event.cause
+        self.first_cause = self.first_cause or _title(event)
         self.flows.add(event.flow)
         if event.after is None:
             self.stranded.add(event.flow)
@@ -160,6 +165,13 @@ class Grouper:
         self._recent.append(incident)
         self._open.insert(0 if isinstance(event, Note) else len(self._open), incident)
         return incident
+
+
+def _title(move: RouteChange) -> str:
+    """For an incident with no link's change in it, as when a kill kept that from being written."""
+    if move.link and move.reason in STATE_OF_REASON:
+        return f"{move.link.key} {LINK_NEWS[STATE_OF_REASON[move.reason]]}"
+    return TITLES.get(move.reason) or move.cause
 
 
 def _kind_of(event: Event) -> str:

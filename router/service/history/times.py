@@ -21,7 +21,7 @@ UNIT_SECONDS = {
     **dict.fromkeys(("w", "week", "weeks"), 7 * 86_400),
 }
 FIELDS = ("year", "month", "day", "hour", "minute", "second")
-DAYS_AGO = {"today": 0, "yesterday": 1}
+DAYS_AGO = {"today": 0, "yesterday": 1, "tomorrow": -1}
 
 _AMOUNT = rf"(\d+(?:[.,]\d+)?|an?\b) ?({'|'.join(UNIT_SECONDS)})(?![a-z]) ?"
 _AGO = re.compile(rf"(?:-|now ?- ?|last )?((?:{_AMOUNT})+)(?:ago)?")
@@ -54,6 +54,8 @@ def _period(typed: str, now: float, after: float | None = None) -> Period:
     text = " ".join(typed.lower().split())
     if text == "now":
         return Period(now, now)
+    if text == "0":  # The one short number that needs no unit: the start of Unix time.
+        return Period(0, 0)
     try:
         if len(text) > LONGEST_TEXT or (text.isdecimal() and len(text) < 8):
             raise ValueError

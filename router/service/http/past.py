@@ -9,10 +9,12 @@ from msgspec.structs import asdict
 
 from router.errors import InputError, unknown
 from router.protocol.routes import RouteChange
+from router.protocol.whatif import Target
 from router.service.history.events import Filter, Incident, LinkChange, LinkFilter
 from router.service.history.search import Found, Place, Search, searching
 from router.service.history.times import window
 from router.service.http.query import Query, limit_of, no_such_flow, whole_number
+from router.service.http.typed_links import link_meant
 from router.service.status import Status
 
 MOST_IN_A_REPLY = 100_000
@@ -25,7 +27,7 @@ def history(daemon: Status, query: Query) -> object:
     wanted, limit = _filter(daemon, query), _limit(query)
     is_complete = _has_caught_up(daemon, query) and daemon.history.is_saving
     with searching(daemon.history.file) as search:
-        _check_names(daemon, search, wanted)
+        wanted = _with_known_names(daemon, search, wanted)
         if "after" in query:
             found, has_more = _page(search.forwards(wanted, _place(query["after"])), limit)
         else:
@@ -45,7 +47,7 @@ def incidents(daemon: Status, query: Query) -> object:
     wanted, limit = _filter(daemon, query), _limit(query)
     is_complete = _has_caught_up(daemon, query) and daemon.history.is_saving
     with searching(daemon.history.file) as search:
-        _check_names(daemon, search, wanted)
+        wanted = _with_known_names(daemon, search, wanted)
         is_notable = query.get("notable") == "true"
         newest = list(islice(search.incidents(wanted, only_notable=is_notable), limit + 1))
         listed = [_summed_up(each, search.moves_in(each, wanted)) for each in newest[:limit]]
@@ -114,17 +116,25 @@ def _filter(daemon: Status, query: Query) -> Filter:
     )
 
 
-def _check_names(daemon: Status, search: Search, wanted: Filter) -> None:
+def _with_known_names(daemon: Status, search: Search, wanted: Filter) -> Filter:
     """A name that the network lacks is a mistake, unless the history remembers it."""
     arcs, flow, link = daemon.engine.arcs, wanted.flow, wanted.link
+
+    def is_known(link: LinkFilter) -> bool:
+        return any(map(link.matches, arcs.keys)) or any(search.backwards(Filter(link=link)))
+
     if flow and flow not in arcs.flow_index and not any(search.backwards(Filter(flow=flow))):
         raise no_such_flow(daemon, flow)
-    if not link or any(map(link.matches, arcs.keys)) or any(search.backwards(Filter(link=link))):
-        return
+    if not link or is_known(link):
+        return wanted
+    if not link.ends:
+        meant = link_meant(daemon.whole_network, Target(link=link.id))
+        if not (meant.src and meant.dst):
+            problem = unknown("link id", link.id or "", {key.id for key in arcs.keys if key.id})
+            raise InputError(f"a link is named by its id or its two ends: {problem}")
+        if is_known(link := LinkFilter((meant.src, meant.dst), meant.link)):
+            return wanted._replace(link=link)
     for name in link.ends or ():
         if name not in arcs.node_index:
             raise InputError(unknown("node", name, arcs.node_index))
-    if link.ends:
-        raise InputError("the network has no such link")
-    problem = unknown("link id", link.id or "", {key.id for key in arcs.keys if key.id})
-    raise InputError(f"{problem}; a link can also be named by its two ends")
+    raise InputError("the network has no such link")

@@ -11,9 +11,9 @@ from router.arrays import Bools, Floats, Ints, positions_of
 from router.engine.links.states import IS_ANSWERING
 from router.engine.routes.changes import NO_ROUTE, WAITING
 from router.network.arcs import NO_ARC
+from router.protocol.wording import counted, span_text
 from router.service.history.links import HEALTH_NAMES, UNMEASURED, LinkHealth
 from router.service.status import Status
-from router.service.wording import counted, span_text
 
 GRAVEST_FIRST = ("down", "silent", "lossy", "held_back", "unmeasured")
 PLACES = np.array([[*GRAVEST_FIRST, name].index(name) for name in HEALTH_NAMES])

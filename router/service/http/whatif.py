@@ -7,6 +7,7 @@ import msgspec
 from router.engine.whatif import if_drained, if_failed, weak_points
 from router.errors import InputError
 from router.protocol.whatif import Target
+from router.service.http.typed_links import link_meant
 from router.service.status import Status
 
 
@@ -20,6 +21,8 @@ def answer(daemon: Status, query: Mapping[str, str], limit: int) -> object:
         targets.append(Target(**named))
     if (action := query.get("action", "fail")) not in ("fail", "drain"):
         raise InputError("action must be fail or drain")
+    if action == "fail":  # A dry run takes only what the drain itself would.
+        targets = [link_meant(daemon.whole_network, each) for each in targets]
     foresee = if_drained if action == "drain" else if_failed
     found = foresee(daemon.engine, targets, limit) if targets else weak_points(daemon.engine, limit)
-    return {"shard": str(daemon.shard), **msgspec.structs.asdict(found)}
+    return {"shard": str(daemon.shard), "targets": targets, **msgspec.structs.asdict(found)}

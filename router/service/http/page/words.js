@@ -21,9 +21,13 @@ export function duration(ms) {
   return `${Number(value.toPrecision(3)).toLocaleString("en")} ${unit}`;
 }
 
+// In the two largest units.
 export function span(seconds) {
-  const [unit, size] = UNITS.find(([, each]) => Math.round(seconds) >= each) ?? UNITS.at(-1);
-  return `${Math.max(0, Math.round(seconds / size))} ${unit}`;
+  const whole = Math.max(0, Math.round(seconds));
+  const first = UNITS.findIndex(([, size]) => whole >= size || size === 1);
+  const [[unit, size], [smallUnit, smallSize] = []] = UNITS.slice(first);
+  const rest = smallUnit && Math.floor((whole % size) / smallSize);
+  return `${Math.floor(whole / size)} ${unit}${rest ? ` ${rest} ${smallUnit}` : ""}`;
 }
 
 export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");

@@ -13,12 +13,16 @@ def link_text(link: LinkKey, both_ways: bool) -> str:
     return str(link).replace(" → ", " ↔ ", both_ways)
 
 
-def span_text(seconds: float) -> str:
+def span_text(seconds: float, exact_under: float = 0) -> str:
     """In the two largest units.
 
     >>> [span_text(each) for each in (0.25, 42, 3725, 86_400)]
     ['0.2 s', '42 s', '1 h 2 min', '1 d']
+    >>> [span_text(each, exact_under=120) for each in (0.25, 90, 120)]
+    ['0.25 s', '90 s', '2 min']
     """
+    if seconds < exact_under:
+        return f"{seconds:g} s"
     if seconds < 10:
         return f"{round(seconds, 1):g} s"
     left, parts = round(seconds), list[str]()
