@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from tests.rig import Broker, Client, Daemon, Process, command, eventually, fetc
 
 TOPIC = b"router/measurements/bench"
 COMPILE = "from router.engine.warmup import compile_kernels; compile_kernels()"
-REPEATS, FAILURES = 5, 1000
+REPEATS, FAILURES, SETTLING_SECONDS = 5, 1000, 15
 
 
 def packet(kind: int, body: bytes) -> bytes:
@@ -154,7 +154,10 @@ def failover(folder: Path, broker: Broker, released: Path) -> None:
 
 
 def hub_failure(folder: Path, nodes: int = 500) -> None:
-    """Every flow of a mesh goes by way of a hub, which fails. Every link is probed each round."""
+    """Every flow of a mesh goes by way of a hub, which fails.
+
+    Every link is probed each round, and the daemon is still busy sending its first routes.
+    """
     rng, file, flows = random.Random(0), folder / "hub.yaml", nodes * (nodes - 1)
     links = mesh_file(file, nodes)
     spokes = links[: nodes - 1]
@@ -167,28 +170,25 @@ def hub_failure(folder: Path, nodes: int = 500) -> None:
         while not is_over.wait(1):
             wire.send(rest + (down if has_failed.is_set() else up))
 
-    def arrivals(wire: Wire, count: int, is_wanted: Callable[[bytes], bool]) -> list[float]:
-        """When each flow first had such a route."""
-        times: dict[bytes, float] = {}
-        while len(times) < count:
-            if is_wanted(route := wire.wait_for()):
-                times.setdefault(route[: route.index(b",")], time.perf_counter())
-        return list(times.values())
+    def read_for(wire: Wire, seconds: float, wanted: bytes) -> int:
+        until, count = time.perf_counter() + seconds, 0
+        while time.perf_counter() < until:
+            count += wanted in wire.wait_for()
+        return count
 
     with Broker(folder).start() as broker, Daemon(file, broker.url, name="hub") as daemon:
         wire = Wire(broker.port, "router/routes/#")
         threading.Thread(target=probe, args=[Wire(broker.port, "nothing")], daemon=True).start()
         daemon.start()
-        arrivals(wire, flows, lambda route: b'"backup":{' in route)
+        wire.wait_for(b'"ok"')
+        read_for(wire, SETTLING_SECONDS, b"")
         has_failed.set()
-        failed_at = time.perf_counter()
-        wire.send(down)
-        times = arrivals(wire, flows, lambda route: b'"n0"' not in route.partition(b"backup")[0])
+        first, _ = timed(lambda: (wire.send(down), wire.wait_for(b"link_down")))
+        rate = read_for(wire, SETTLING_SECONDS, b"link_down") / SETTLING_SECONDS
         is_over.set()
         assert daemon.metric("router_broker_connections_total") == 1
-    header(f"The hub of a {nodes}-node mesh fails, in rounds of 1 s", "Time")
-    row("to the first new route", duration(times[0] - failed_at))
-    row(f"to the last of {flows:,}", duration(times[-1] - failed_at))
+    header("A hub fails, in rounds of 1 s", "To the first new route", "The rest follow at")
+    row(f"{nodes} nodes, {flows:,} flows", duration(first), f"{rate:,.0f}/s")
 
 
 def start_up(folder: Path, broker: Broker, released: Path) -> None:
