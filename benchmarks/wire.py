@@ -168,7 +168,7 @@ def hub_failure(folder: Path, nodes: int = 500) -> None:
 
     def probe(wire: Wire) -> None:
         while not is_over.wait(1):
-            wire.send(rest + (down if has_failed.is_set() else up))
+            wire.send((down if has_failed.is_set() else up) + rest)
 
     def read_for(wire: Wire, seconds: float, wanted: bytes) -> int:
         until, count = time.perf_counter() + seconds, 0

@@ -59,11 +59,15 @@ class Feeder:
     async def react_to_failures(self) -> None:
         """Of a network that is too large for the event loop to do it."""
         while await self._has_failures.wait():
-            async with self.turns.turn():
-                self._has_failures.clear()
-                payloads = await self.turns.in_thread(lambda: self._durable.react(time()))
+            async with self.turns.turn(is_hurried=True):
+                await self._react()
+
+    async def _react(self) -> None:
+        if self._has_failures.is_set():
+            self._has_failures.clear()
+            payloads = await self.turns.in_thread(lambda: self._durable.react(time()))
             self._publish(payloads, self._failed_at, True)
-            await self.turns.run(lambda: self._durable.show(time()))
+            await self.turns.in_thread(lambda: self._durable.show(time()))
 
     async def catch_up(self, queued: Callable[[], int]) -> None:
         """Send the rest of a large change, then its backups. `queued` is what awaits the broker."""
@@ -74,9 +78,11 @@ class Feeder:
                 continue
             async with self.turns.turn():
                 self._is_behind.clear()
-                if not self._has_failures.is_set():
+                await self._react()
+                until = perf_counter() + LONGEST_FEED_SECONDS
+                await self._send_a_batch()
+                while durable.backlog.is_urgent and perf_counter() < until:
                     await self._send_a_batch()
-            await asyncio.sleep(0)  # A failure takes the next turn.
 
     async def _send_a_batch(self) -> None:
         durable, is_urgent = self._durable, self._durable.backlog.is_urgent

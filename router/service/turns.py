@@ -35,10 +35,11 @@ class Turns:
             return await self.in_thread(job)
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """For a job that first needs something of the event loop's."""
+    async def turn(self, *, is_hurried: bool = False) -> AsyncIterator[None]:
+        """For a job that first needs something of the event loop's. Hurry skips `before_turn`."""
         async with self._lock:
-            await self._before_turn()
+            if not is_hurried:
+                await self._before_turn()
             try:
                 yield
             finally:
