@@ -21,7 +21,8 @@ from tests.rig import Broker, Client, Daemon, Process, command, eventually, fetc
 
 TOPIC = b"router/measurements/bench"
 COMPILE = "from router.engine.warmup import compile_kernels; compile_kernels()"
-REPEATS, FAILURES, SETTLING_SECONDS = 5, 1000, 15
+REPEATS, FAILURES = 5, 1000
+SETTLING_SECONDS, COUNTING_SECONDS = 30, 10
 
 
 def packet(kind: int, body: bytes) -> bytes:
@@ -184,7 +185,7 @@ def hub_failure(folder: Path, nodes: int = 500) -> None:
         read_for(wire, SETTLING_SECONDS, b"")
         has_failed.set()
         first, _ = timed(lambda: (wire.send(down), wire.wait_for(b"link_down")))
-        rate = read_for(wire, SETTLING_SECONDS, b"link_down") / SETTLING_SECONDS
+        rate = read_for(wire, COUNTING_SECONDS, b"link_down") / COUNTING_SECONDS
         is_over.set()
         assert daemon.metric("router_broker_connections_total") == 1
     header("A hub fails, in rounds of 1 s", "To the first new route", "The rest follow at")

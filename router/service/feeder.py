@@ -18,7 +18,7 @@ from router.service.turns import Turns
 
 SLICE_SECONDS = 0.02
 """The longest that reading the socket and feeding the router keep each other waiting."""
-LONGEST_FEED_SECONDS = 0.25
+LONGEST_FEED_SECONDS, LONGEST_GIVING_WAY_SECONDS = 0.25, 2.0
 SHOW_AFTER_SECONDS = 0.003
 SMALL_FLOWS_TIMES_LINKS = 1_000_000
 """Up to this, a failure is dealt with on the event loop, which saves two changes of thread."""
@@ -76,6 +76,10 @@ class Feeder:
             if not durable.backlog and queued() > BATCH:  # Routes go out before backups are sought.
                 await asyncio.sleep(SLICE_SECONDS)
                 continue
+            # Measurements come first, short of a flood, since a failure may be among them.
+            until = perf_counter() + LONGEST_GIVING_WAY_SECONDS
+            while self.inbox and not durable.backlog.is_urgent and perf_counter() < until:
+                await asyncio.sleep(SLICE_SECONDS)
             async with self.turns.turn():
                 self._is_behind.clear()
                 await self._react()
