@@ -8,7 +8,7 @@ import logging
 import sqlite3
 from collections.abc import Callable
 from itertools import groupby
-from time import monotonic, time
+from time import monotonic, thread_time, time
 from typing import TypeVar
 
 from router.service.history.archive import Archive
@@ -24,8 +24,8 @@ LULL_SECONDS, MOST_LULLS = 0.03, 8
 """Writing waits for a lull, since one failure is often followed by more. It does not wait long,
 since a kill loses what the journal has already replaced."""
 LEAST_STINT_SECONDS, REST_IN_STINTS = 0.002, 9
-LONGEST_REST_SECONDS = 0.25
-"""A stint that seems longer than this allows was mostly spent waiting for the interpreter."""
+"""In CPU time. Waiting for a core or the interpreter earns no rest, or a busy machine would fall
+behind, and a kill would lose more."""
 SAVE_EVERY_SECONDS, RETRY_SECONDS = 1.0, 5.0
 MOST_UNWRITTEN_BYTES = 16 * 2**20
 
@@ -63,7 +63,7 @@ class Writer:
         self._log.warn("gap", "the history is leaving events out: %s", cause)
 
     def _work(self, until: float) -> None:
-        stint_began = monotonic()
+        stint_began = thread_time()
         while self._backlog and monotonic() < until:
             try:
                 events, health = self._backlog.take(EVENTS_IN_A_BATCH)
@@ -72,9 +72,9 @@ class Writer:
                 self._pack(events)
             except Exception as error:  # One bad event must not be the end of the history.
                 self.note_gap(repr(error))
-            if (stint := monotonic() - stint_began) >= LEAST_STINT_SECONDS:
-                self._backlog.rest(min(REST_IN_STINTS * stint, LONGEST_REST_SECONDS))
-                stint_began = monotonic()
+            if (stint := thread_time() - stint_began) >= LEAST_STINT_SECONDS:
+                self._backlog.rest(REST_IN_STINTS * stint)
+                stint_began = thread_time()
 
     def _pack(self, events: list[Event]) -> None:
         if self._unwritten_bytes > MOST_UNWRITTEN_BYTES and not self.is_saving:

@@ -1,0 +1,22 @@
+import time
+
+from router.service.history.archive import Archive
+from router.service.history.backlog import Backlog
+from router.service.history.events import Note
+from router.service.history.writer import REST_IN_STINTS, Writer
+
+
+def test_time_spent_waiting_for_a_core_earns_no_rest(tmp_path):
+    def held_up(at):
+        time.sleep(0.02)
+        yield Note(at, "command", "drain a")
+
+    backlog, rests = Backlog(), []
+    backlog.rest, backlog.settle = rests.append, lambda *_: None
+    for at in range(10):
+        backlog.add("notes", held_up(time.time() + at), 1)
+    backlog.close()
+    began = time.thread_time()
+    Writer(Archive(tmp_path / "history.db"), backlog).run()
+    assert backlog.is_done
+    assert sum(rests) <= REST_IN_STINTS * (time.thread_time() - began)
