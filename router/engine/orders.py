@@ -125,7 +125,7 @@ class OrderBook:
             src, dst = self._node(command.src or ""), self._node(command.dst or "")
             spelt = Command(command.action, src=src, dst=dst, link=command.link)
         if not self.covered(spelt):
-            raise InputError("the network has no such link")
+            raise InputError(f"the network has no such link as {spelt.target}")
         return spelt
 
     def _pin(self, command: Command) -> Command:

@@ -129,7 +129,7 @@ def test_a_failure_is_on_record_while_earlier_moves_are_still_being_written(hist
 
 
 def test_an_event_that_cannot_be_written_is_the_only_one_lost(history, caplog):
-    caplog.set_level("CRITICAL", "router.history")  # xdist cannot pass on a log that holds this.
+    caplog.set_level("CRITICAL")  # xdist cannot pass on a log that holds this.
     history.note_moves([RouteChange(time.time(), "\udc80", 1, Reason.FIRST, None, None)])
     history.note("reload", time.time(), "no file \udc80.yaml", ok=False)
     assert ([each.text for each in events(history)], history.gaps) == (["no file \\udc80.yaml"], 1)

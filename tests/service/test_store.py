@@ -167,3 +167,23 @@ def test_a_corrupt_file_that_cannot_be_set_aside_is_a_message(folder, monkeypatc
     router, _ = resumed(folder)
     assert router.routes["pinned"].links == ["y"]
     assert "cannot be set aside (Read-only file system)" in caplog.text
+
+
+def test_moves_that_a_kill_kept_from_the_history_are_all_in_the_journal(folder):
+    def moves_journalled(*rounds):
+        store = Store(folder)
+        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Door())
+        durable.resume(2000.0)
+        durable.history.close()  # As if its thread had no turn before the kill.
+        for now, dead in enumerate(rounds, 2001):
+            for link in "xy":
+                durable.router.observe("a", "z", None if link == dead else 9, link=link)
+            durable.close_round(now)
+            durable.history.note("command", now, "unwritten")
+        store.close()
+        journal, _ = (store := Store(folder)).read_journal()
+        store.close()
+        return sorted(move.time for move in journal.moves if move.flow == "plain")
+
+    assert moves_journalled("x", "y", "x", "y") == [2001, 2002, 2003, 2004]
+    assert moves_journalled(None) != [2001, 2002, 2003, 2004]

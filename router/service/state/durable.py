@@ -121,6 +121,8 @@ class DurableRouter:
         return payloads | cleared
 
     def close_round(self, now: float) -> Payloads:
+        if self.history.is_saving and not (self.history.is_writing or self._unnoted):
+            self._store.note_moves_recorded()
         has_failures = self.router.has_failures
         changes = self._clocked(now).step(now)
         with self.stopwatch.phase("saving"):

@@ -14,10 +14,11 @@ import fcntl
 import io
 import logging
 import os
+import secrets
 import sqlite3
 import time
 import zipfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -38,6 +39,7 @@ from router.service.status import Storage
 FORMAT_VERSION = 2
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 JOURNAL, LEARNED = "journal.db", "learned.zip"
+MOST_SUPERSEDED_MOVES = 100_000
 _NUMPY_ARRAY = 1
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS entries (kind, name, value, PRIMARY KEY (kind, name)) WITHOUT ROWID"
@@ -60,6 +62,10 @@ class Store:
         self.learned_saved_at = 0.0
         self._database: sqlite3.Connection | None = None
         self._unwritten: dict[tuple[str, str], bytes | None] = {}
+        self._unrecorded: dict[str, bytes] = {}
+        """Each flow's last move, if the history may not have it yet."""
+        self._superseded: deque[str] = deque()
+        """The entries for such moves that a later one has replaced."""
         self._log = ThrottledLog(log)
         self._lock: int | None = None
         try:
@@ -89,14 +95,18 @@ class Store:
         if (self.folder / JOURNAL).exists():
             with self._setting_aside(JOURNAL):
                 values: dict[str, list[bytes]] = defaultdict(list)
-                for kind, value in self._connect().execute("SELECT kind, value FROM entries"):
+                for kind, name, value in self._connect().execute("SELECT * FROM entries"):
                     values[kind].append(value)
+                    self._superseded += [name] * (kind == "superseded")
                 decode = msgspec.json.decode
                 outages = [decode(value, type=list[Outage]) for value in values["outages"]]
                 removed = (decode(value, type=tuple[float, str]) for value in values["removed"])
                 journal = Journal(
                     [decode(value, type=Route) for value in values["route"]],
-                    [decode(value, type=RouteChange) for value in values["move"]],
+                    [
+                        decode(value, type=RouteChange)
+                        for value in values["superseded"] + values["move"]
+                    ],
                     [
                         order
                         for value in values["orders"]
@@ -129,11 +139,19 @@ class Store:
         """Record all of this or none of it. Routes and moves are by flow."""
         unwritten = self._unwritten
         unwritten.update((("route", flow), payload) for flow, payload in routes.items())
-        unwritten.update((("move", flow), payload) for flow, payload in (moves or {}).items())
+        if moves:
+            self._keep_superseded(moves)
+            unwritten.update((("move", flow), payload) for flow, payload in moves.items())
         for kind, facts in (("orders", orders), ("outages", outages)):
             if facts is not None:
                 unwritten[kind, ""] = msgspec.json.encode(facts)
         self._write_journal()
+
+    def note_moves_recorded(self) -> None:
+        """The history has every move so far, so each flow's last is all that need stay here."""
+        self._unrecorded = {}
+        while self._superseded:
+            self._forget(("superseded", self._superseded.pop()))
 
     def forget_flows(self, flows: Iterable[str], removed_at: Mapping[str, float | None]) -> None:
         """Drop these flows' routes. Note when others were removed or, with None, forget it."""
@@ -176,6 +194,18 @@ class Store:
                 draft.unlink(missing_ok=True)
             self.learned_saved_at = time.time()
         return len(packed)
+
+    def _keep_superseded(self, moves: Mapping[str, bytes]) -> None:
+        for flow in self._unrecorded.keys() & moves.keys():
+            self._superseded.append(name := secrets.token_hex(8))
+            self._unwritten["superseded", name] = self._unrecorded[flow]
+        while len(self._superseded) > MOST_SUPERSEDED_MOVES:
+            self._forget(("superseded", self._superseded.popleft()))
+        self._unrecorded.update(moves)
+
+    def _forget(self, key: tuple[str, str]) -> None:
+        if self._unwritten.pop(key, None) is None:
+            self._unwritten[key] = None
 
     def _write_journal(self) -> None:
         if unwritten := self._unwritten:
