@@ -36,6 +36,7 @@ class Probes:
         self._spellings_of: dict[int, tuple[Spelling, ...]] = {}
         self._further: dict[int, tuple[int, ...]] = {}
         self._next: Ints | None = None
+        self._arc_array: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.arc_of)
@@ -83,8 +84,14 @@ class Probes:
         self._further[arc] = (*self._further.get(arc, ()), len(self))
         self.arc_of.append(arc)
         self.names.append(None)
-        self._next = None
+        self._next = self._arc_array = None
         return len(self) - 1
+
+    def arcs(self) -> Ints:
+        """`arc_of` as an array, which is replaced and never changed."""
+        if self._arc_array is None:
+            self._arc_array = np.array(self.arc_of)
+        return self._arc_array
 
     def chains(self) -> Ints:
         """For each probe, the next one of the same arc, or `NO_PROBE`."""

@@ -84,7 +84,7 @@ class Collector:
 
     @property
     def probe_arcs(self) -> Ints:
-        return np.array(self._probes.arc_of)
+        return self._probes.arcs()
 
     def observe(
         self,
