@@ -190,7 +190,7 @@ def main() -> None:
         "Mesh of 99": small_changes(mesh(99), wandering_delays(99)),
         "Mesh of 500": small_changes(mesh(500), wandering_delays(500)),
     }
-    header("The engine is held by", *columns)
+    header("A call takes", *columns)
     for label in columns["Mesh of 99"]:
         row(label, *(duration(column[label]) for column in columns.values()))
     on_all_cores(hub, routers)
