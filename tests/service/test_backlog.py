@@ -35,7 +35,9 @@ def test_a_route_that_waits_its_turn_is_sent_as_it_is_by_then(tmp_path, monkeypa
     assert {flow: json.loads(route)["revision"] for flow, route in sent.items()} == {
         route.flow: route.revision for route in journal.routes
     }
-    assert len(journal.moves) == 72
+    moves = [(move.flow, move.reason) for move in journal.moves]
+    assert len(moves) == len(set(moves))
+    assert {flow for flow, reason in moves if reason == "link_down"} == sent.keys()
     engine.history.close()
     store.close()
 

@@ -197,6 +197,8 @@ class Store:
 
     def _keep_superseded(self, moves: Mapping[str, bytes]) -> None:
         for flow in self._unrecorded.keys() & moves.keys():
+            if self._unrecorded[flow] == moves[flow]:  # A backlog can bring a move a second time.
+                continue
             self._superseded.append(name := secrets.token_hex(8))
             self._unwritten["superseded", name] = self._unrecorded[flow]
         while len(self._superseded) > MOST_SUPERSEDED_MOVES:
