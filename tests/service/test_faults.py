@@ -116,14 +116,15 @@ def test_retained_commands_and_measurements_are_not_taken_for_new(
     measure(5, 5, 20, 40, until=[None, None])
 
 
-@pytest.mark.only_mosquitto("RabbitMQ sheds part of a flood itself, so the counts do not add up")
 def test_under_a_flood_the_newest_wins_and_memory_is_bounded(daemon, client, measure):
     measure(30, 30, 20, 40, until=["x"])
     memory, rounds = (
         daemon.metric("process_resident_memory_bytes"),
         daemon.metric("router_rounds_total"),
     )
-    batch = json.dumps([{"src": "a", "dst": "z", "link": k, "delay_ms": 20} for k in "xy"] * 5000)
+    delays = {"x": 20, "y": 40}  # As before, so that only the last message can move the flow.
+    batch = [{"src": "a", "dst": "z", "link": k, "delay_ms": ms} for k, ms in delays.items()]
+    batch = json.dumps(batch * 5000)
     daemon.process.send_signal(signal.SIGSTOP)  # Then it all arrives faster than it can be decoded.
     for _ in range(300):
         client.send(batch)

@@ -23,7 +23,8 @@ async def main():
     stopping.STOP_SECONDS = float(input())
     stopping.stop_on_signal(print)
     print(flush=True)
-    time.sleep(600)
+    for _ in range(6000):
+        time.sleep(0.01)
 
 asyncio.run(main())
 """
