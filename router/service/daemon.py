@@ -136,6 +136,9 @@ class Daemon:
         if self._feeder.receive(topic, payload, retained) and self.session.topics.is_urgent(topic):
             self._round_is_wanted.set()
 
+    def is_outdated(self, flow: str) -> bool:
+        return self.durable.backlog.has_urgent(flow)
+
     def is_fit(self) -> bool:
         return max(self._overdue_seconds(), self._turns.away_seconds) < UNREADY_AFTER_SECONDS
 

@@ -24,6 +24,7 @@ def test_a_route_that_waits_its_turn_is_sent_as_it_is_by_then(tmp_path, monkeypa
         engine.router.observe(**link, delay_ms=None)
     batches = [engine.react(3)]
     assert engine.backlog.is_urgent
+    assert all(engine.backlog.has_urgent(flow) for flow in sent.keys() - batches[0].keys())
     while engine.is_behind:
         batches.append(engine.catch_up(4))
     for batch in batches:

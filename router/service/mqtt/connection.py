@@ -23,6 +23,7 @@ KEEPALIVE_SECONDS = 15
 CONNECT_SECONDS, ANSWER_SECONDS, GOODBYE_SECONDS = 10.0, 20.0, 2.0
 ASK_AGAIN_SECONDS = 1.0
 FIRST_RETRY_SECONDS = 0.1
+MESSAGES_PER_TURN = 50
 FILTERS_PER_REQUEST = 250
 """Their retained messages fit in Mosquitto's default queue of 1,000, past which it drops."""
 
@@ -46,12 +47,14 @@ class Connection:
     ) -> None:
         """`name` is for errors, and the settings are aiomqtt's."""
         self._name, self._will, self._retained_at = name, will, -inf
+        self._received = 0
         connection = self
 
         class Handover(asyncio.Queue[aiomqtt.Message]):
             """Skips aiomqtt's queue, which is unbounded and costs more than a measurement does."""
 
             def put_nowait(self, message: aiomqtt.Message) -> None:
+                connection._received += 1
                 if message.retain:
                     connection._retained_at = monotonic()
                 if on_message:
@@ -67,6 +70,8 @@ class Connection:
             max_inflight_messages=0,  # Callers keep their own limit, which a heartbeat may pass.
             socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
         )
+        self._paho = paho = self._client._client
+        paho.loop_read = partial(self._read_on, paho.loop_read)  # type: ignore[method-assign]
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Connection"]:
@@ -108,6 +113,17 @@ class Connection:
     ) -> None:
         """Returns once the broker has it."""
         await self._within(seconds, self._client.publish(topic, payload, qos=1, retain=retain))
+
+    def _read_on(self, read: Callable[[], int]) -> Any:
+        """paho reads one message in a turn of the loop, in which another connection may send 20.
+
+        Their echoes would pile up, with measurements behind them.
+        """
+        for _ in range(MESSAGES_PER_TURN):
+            received, failure = self._received, read()
+            if failure or self._received == received:
+                break
+        return failure
 
     async def _within(self, seconds: float, exchange: Awaitable[Answer]) -> Answer:
         try:
@@ -164,7 +180,7 @@ class Connection:
 
     def _cut(self) -> bool:
         """aiomqtt leaves the socket open if the broker does not answer. False if there is none."""
-        wire = self._client._client.socket()
+        wire = self._paho.socket()
         if isinstance(wire, socket.socket):
             with suppress(OSError):
                 socket.socket.shutdown(wire, socket.SHUT_RDWR)

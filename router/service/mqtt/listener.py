@@ -91,7 +91,9 @@ class Listener:
             message = "%d retained routes, such as %r, are for no flow here, and are left alone"
             log.warning(message, self._strays, self._a_stray)
 
-    async def keep_up(self, connection: Connection, is_following: Callable[[], bool]) -> None:
+    async def keep_up(
+        self, connection: Connection, is_following: Callable[[], bool], unsent: Callable[[], int]
+    ) -> None:
         audited_at, audit_seconds, heard, was_burst = monotonic(), 0.0, self._mirror.heard, False
         while True:
             is_reloaded = await until_set(self.reloaded, BURST_SECONDS)
@@ -103,7 +105,7 @@ class Listener:
             may_have_missed = is_following() and (is_reloaded or was_burst > is_burst)
             heard, was_burst = self._mirror.heard, is_burst
             rest = max(LEAST_AUDIT_REST_SECONDS, REST_IN_AUDITS * audit_seconds)
-            if may_have_missed or monotonic() > audited_at + rest:
+            if may_have_missed or (monotonic() > audited_at + rest and not unsent()):
                 began_at = monotonic()
                 await self._audit(connection)
                 audit_seconds = (audited_at := monotonic()) - began_at

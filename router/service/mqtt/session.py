@@ -31,6 +31,9 @@ log = logging.getLogger("router.mqtt")
 
 
 class Host(Candidate, Subscriber, Protocol):
+    def is_outdated(self, flow: str) -> bool:
+        """Whether the route that it gave is unfit for use, and another is on its way."""
+
     async def take_over(self, *, was_standby: bool) -> None:
         """Take up what the broker holds, call `Session.begin_publishing`, and say all there is."""
 
@@ -95,7 +98,7 @@ class Session:
         last = list(flows)[-1:]
 
         def make(flow: str) -> Outgoing | None:
-            if flow not in self.mirror.table:
+            if flow not in self.mirror.table or (not ahead and self._host.is_outdated(flow)):
                 return None
             on_sent = on_last_sent if flow in last else None
             return Outgoing(
@@ -143,7 +146,9 @@ class Session:
                 self.connections += 1
                 log.info("connected to %s as %s", self.broker, self.instance)
                 await together(
-                    self.listener.keep_up(connection, lambda: self.seat.hears_holder),
+                    self.listener.keep_up(
+                        connection, lambda: self.seat.hears_holder, lambda: len(self.outbox)
+                    ),
                     self.listener.notice_deafness(connection),
                     self._asides.send_for_ever(connection),
                     self._serve(connection),

@@ -25,6 +25,9 @@ class Backlog:
         """Whether the next batch is."""
         return bool(self._queues[True])
 
+    def has_urgent(self, flow: str) -> bool:
+        return flow in self._waiting[True]
+
     def add(self, flows: Iterable[str], *, is_urgent: bool) -> None:
         waiting = self._waiting[is_urgent]
         self._queues[is_urgent].extend(new := list(filterfalse(waiting.__contains__, flows)))
