@@ -1,8 +1,7 @@
 """Every command and option."""
 
 import re
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
-from importlib.metadata import version
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
 from math import inf
 from pathlib import Path
 
@@ -17,11 +16,21 @@ NETWORK_HELP = "a network file, or one of first, two-sites, cloud-mesh, backbone
 LINK_HELP = "a link's id, or its two ends and perhaps its id"
 
 
+class _ShowVersion(Action):
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # It would be a quarter of every command's start.
+
+        print(version("hindsight-router"))
+        parser.exit()
+
+
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="router", description="Link delays in over MQTT; fast, calm routes out."
     )
-    parser.add_argument("--version", action="version", version=version("hindsight-router"))
+    parser.add_argument(
+        "--version", action=_ShowVersion, nargs=0, help="print the version and exit"
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
     def command(name: str, module: str, summary: str, function: str = "") -> ArgumentParser:

@@ -180,6 +180,8 @@ class Network:
         """The fewest hops to each node that can be reached."""
         hops, queue, stops = {src: 0}, [src], self._without_transit.union(impassable)
         for node in queue:
+            if len(hops) == len(self.nodes):  # On a mesh, that is after the first.
+                break
             for _, neighbour, link_id in self._leaving[node]:
                 if neighbour not in hops and link_id not in avoid_links:
                     hops[neighbour] = hops[node] + 1
