@@ -116,6 +116,7 @@ def test_retained_commands_and_measurements_are_not_taken_for_new(
     measure(5, 5, 20, 40, until=[None, None])
 
 
+@pytest.mark.only_mosquitto("RabbitMQ sheds part of a flood itself, so the counts do not add up")
 def test_under_a_flood_the_newest_wins_and_memory_is_bounded(daemon, client, measure):
     measure(30, 30, 20, 40, until=["x"])
     memory, rounds = (
