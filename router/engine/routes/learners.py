@@ -241,7 +241,8 @@ class Learners:
         rounds = np.maximum(memory["rounds_unannounced"][flows], 1)
         patience = np.maximum(WEIGHT_ROUNDS_THAT_MATTER / rounds, LEAST_SHIFT)
         patience[must_announce] = -1.0
-        memory["draws"][flows] += 1
+        # One with nothing to draw from is not counted, or a start would change all later draws.
+        memory["draws"][flows] += np.subtract(*points.spans(flows)) != 0
         dice = self._goals.seeds[flows] + memory["draws"][flows]
         with self._stopwatch.phase("decomposition"):
             after, announces = redraw(points, flows, self._goals.graph.tails, dice, patience)

@@ -72,6 +72,7 @@ class Connection:
         )
         self._paho = paho = self._client._client
         paho.loop_read = partial(self._read_on, paho.loop_read)  # type: ignore[method-assign]
+        paho.on_socket_register_write = partial(self._write_soon, asyncio.get_running_loop())
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Connection"]:
@@ -124,6 +125,15 @@ class Connection:
             if failure or self._received == received:
                 break
         return failure
+
+    def _write_soon(self, loop: asyncio.AbstractEventLoop, *_: object) -> None:
+        """As aiomqtt does, but minding that the socket may close before the loop gets to it."""
+
+        def watch() -> None:
+            if (wire := self._paho.socket()) is not None:
+                loop.add_writer(wire.fileno(), self._paho.loop_write)
+
+        loop.call_soon_threadsafe(watch)
 
     async def _within(self, seconds: float, exchange: Awaitable[Answer]) -> Answer:
         try:
