@@ -174,8 +174,9 @@ def main() -> None:
         dark_seconds = max(stream.dark_seconds() for stream in streams)
         counts.update(witness.counts, datagrams_sent=sum(len(each.sent_at) for each in streams))
         counts["datagrams_lost"] = sum(each.lost for each in streams)
-        logs = (each.log for each in (*soak.daemons, *lab.agents.values()))
-        counts["tracebacks"] = sum(log.count("Traceback") for log in logs)
+        logs = "".join(each.log for each in (*soak.daemons, *lab.agents.values()))
+        counts["tracebacks"] = logs.count("Traceback")
+        print(logs.partition("Traceback")[2][:3000], file=sys.stderr)
     header("Soak", "Count")
     for name, count in sorted(counts.items(), key=lambda item: -item[1]):
         row(name.replace("_", " "), f"{count:,}")
