@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 from pathlib import Path
 from time import monotonic, time
 
@@ -26,6 +25,7 @@ from router.protocol.routes import Route
 from router.protocol.topics import Topics
 from router.service.logs import ThrottledLog
 from router.service.mqtt.broker import Broker
+from router.service.tasks import until_set
 
 REVIEW_SECONDS = 1.0
 """Holds and drains end with no message, so paths are chosen again this often."""
@@ -183,9 +183,7 @@ class Agent:
         while True:
             self._needs_paths.clear()
             await self._install_paths()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(REVIEW_SECONDS):
-                    await self._needs_paths.wait()
+            await until_set(self._needs_paths, REVIEW_SECONDS)
 
     async def _install_paths(self) -> None:
         assert self._neighbours

@@ -14,6 +14,7 @@ from router.protocol.control import Ack, Command
 from router.protocol.topics import Topics
 from router.service.mqtt.broker import Broker
 from router.service.mqtt.connection import BrokerError
+from router.service.tasks import until_set
 
 ACK_SECONDS = 5.0
 
@@ -71,8 +72,7 @@ async def _exchange(broker: Broker, topics: Topics, command: Command) -> list[Ac
     async with broker.connect(on_message) as connection:
         await connection.subscribe([topics.acks], qos=1)
         await connection.publish(topics.control, msgspec.json.encode(command))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(all_answered.wait(), ACK_SECONDS)
+        await until_set(all_answered, ACK_SECONDS)
     return acks
 
 

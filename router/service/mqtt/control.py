@@ -191,8 +191,7 @@ class ControlHandler:
             # The answer follows the last of its routes. Only between turns is no batch in hand.
             while await self._turns.run(lambda: self._durable.backlog.is_urgent):
                 await asyncio.sleep(PAUSE_SECONDS)
-            async with self._turns.turn():  # Whose batch may still be in the worker's hands.
-                self._session.send_ack(command.id, True, sentence, stranded)
+            self._session.send_ack(command.id, True, sentence, stranded)
 
     def _ignore(self, why: str) -> None:
         self._instruments.commands.labels("ignored").inc()
