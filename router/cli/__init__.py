@@ -8,6 +8,7 @@ from importlib import import_module
 
 from router.cli.parser import build_parser
 from router.errors import InputError
+from router.heap import long_lived
 
 
 class CommandError(Exception):
@@ -25,7 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     module, function = options.handler
     try:
-        getattr(import_module(f"router.cli.{module}"), function)(options)
+        with long_lived():
+            handler = getattr(import_module(f"router.cli.{module}"), function)
+        handler(options)
         sys.stdout.flush()
     except (InputError, CommandError) as error:
         warn(str(error))

@@ -38,7 +38,7 @@ def build_parser() -> ArgumentParser:
         subparser.set_defaults(handler=(module, function or name))
         return subparser
 
-    demo = command("demo", "serve", "run a broker, simulated probes and the daemon")
+    demo = command("demo", "demo", "run a broker, simulated probes and the daemon")
     demo.add_argument("--duration", type=_positive, metavar="SECONDS", help="stop after this long")
     demo.add_argument("--network", default="backbone", help=NETWORK_HELP)
     _add_listen(demo, "where to serve the status page and metrics")

@@ -19,6 +19,7 @@ from uuid import uuid4
 import numba
 import numpy as np
 from numba.core.caching import CompileResultCacheImpl, NullCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 
@@ -38,7 +39,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
         return Path(self._format.locator.get_cache_path())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # numba would load all that it can compile, which takes 0.3 s.
         if self._format:
             with suppress(OSError, EOFError, pickle.UnpicklingError):
                 packed = pickle.loads(self._file(signature, context.codegen()).read_bytes())

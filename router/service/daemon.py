@@ -242,8 +242,9 @@ class Daemon:
 
     async def _close_round(self) -> None:
         def close() -> tuple[bool, Payloads, dict[str, float]]:
-            has_failures = self.durable.router.has_failures
-            return has_failures, self.durable.close_round(time()), self.durable.stopwatch.take()
+            durable, has_failures = self.durable, self.durable.router.has_failures
+            payloads = durable.close_round(time(), len(self.session.outbox))
+            return has_failures, payloads, durable.stopwatch.take()
 
         has_failures, payloads, phases = await self._turns.run(close)
         self._publish(payloads, self._feeder.take_oldest_unrouted(), has_failures)

@@ -12,7 +12,6 @@ from router.protocol.measurements import MAX_MESSAGE_BYTES, Rejection
 from router.protocol.topics import Topics
 from router.service.mqtt.intake import Intake
 from router.service.mqtt.queues import Inbox
-from router.service.state.backlog import BATCH
 from router.service.state.durable import DurableRouter, Payloads
 from router.service.turns import Turns
 
@@ -73,7 +72,7 @@ class Feeder:
         """Send the rest of a large change, then its backups. `queued` is what awaits the broker."""
         durable = self._durable
         while await self._is_behind.wait():
-            if not durable.backlog and queued() > BATCH:  # Routes go out before backups are sought.
+            if not durable.backlog and queued():  # Routes go out before backups are sought.
                 await asyncio.sleep(SLICE_SECONDS)
                 continue
             # Measurements come first, short of a flood, since a failure may be among them.

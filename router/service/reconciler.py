@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import chain, filterfalse
 from time import time
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from router.service.logs import ThrottledLog
 from router.service.mqtt.mirror import NOTHING, Difference
 from router.service.mqtt.session import Session
 from router.service.state.durable import DurableRouter, Payloads
+from router.service.tasks import in_slices
 from router.service.turns import Turns
 
 FOLLOW_AFTER_SECONDS = 0.1
@@ -65,21 +67,25 @@ class Reconciler:
 
         async with self._turns.turn():
             self.after_round()
-            differences = self._mirror.take_differences()
+            differences = await self._mirror.take_differences()
             taken, moved = await self._turns.in_thread(partial(self._adopt, differences, is_news))
             self._mirror.table.update(taken | moved)
             await self._turns.in_thread(lambda: self._durable.stop_following(time()))
         self._least_news = {}
         self._session.begin_publishing()
         if was_standby:
-            self._session.resend_routes([*moved, *(differences.keys() - taken.keys())])
+            await self._resend(chain(moved, filterfalse(taken.__contains__, differences)))
         else:
-            routed = (flow for flow, payload in self._mirror.table.items() if payload != NOTHING)
-            self._session.resend_routes([*routed, *differences])
+            table = self._mirror.table
+            await self._resend(flow for flow in list(table) if table.get(flow) or flow in differences)
+
+    async def _resend(self, flows: Iterable[str], *, ahead: bool = False) -> None:
+        async for some in in_slices(flows):
+            self._session.resend_routes(some, ahead=ahead)
 
     async def _follow(self) -> None:
         async with self._turns.turn():
-            if not (differences := self._mirror.take_differences()):
+            if not (differences := await self._mirror.take_differences()):
                 return
             adopt = partial(self._adopt, differences, lambda own, other: True)
             taken, moved = await self._turns.in_thread(adopt)
@@ -88,11 +94,11 @@ class Reconciler:
 
     async def _correct(self) -> None:
         async with self._turns.turn():
-            if not (differences := self._mirror.take_differences(even_overwritten=True)):
+            if not (differences := await self._mirror.take_differences(even_overwritten=True)):
                 return
             reissued = await self._turns.in_thread(partial(self._outbid, differences))
         self._mirror.table.update(reissued)
-        self._session.resend_routes(differences, ahead=True)
+        await self._resend(differences, ahead=True)
         self.routes_corrected += len(differences)
         message = "put right %d retained routes that were not this daemon's, such as %.100r"
         self._log.warn("corrected", message, len(differences), min(differences))

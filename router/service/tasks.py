@@ -2,11 +2,16 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
+ITEMS_IN_A_SLICE = 2000
+"""A few milliseconds' worth."""
+
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -32,6 +37,20 @@ async def until_set(event: asyncio.Event, seconds: float) -> bool:
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
+
+
+def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+async def in_slices(items: Iterable[Item]) -> AsyncIterator[list[Item]]:
+    """For long work on the event loop, which gets on with other things between slices."""
+    for number, some in enumerate(batches(items, ITEMS_IN_A_SLICE)):
+        if number:
+            await asyncio.sleep(0)
+        yield some
 
 
 async def in_thread_to_the_end(job: Callable[[], Result]) -> Result:

@@ -7,7 +7,6 @@ swallow a cancellation.
 import asyncio
 import logging
 import random
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -18,12 +17,13 @@ from typing import Any, TypeVar
 import aiomqtt
 
 from router.service.mqtt.tls import with_cure
+from router.service.mqtt.wire import Wire
+from router.service.tasks import batches
 
 KEEPALIVE_SECONDS = 15
 CONNECT_SECONDS, ANSWER_SECONDS, GOODBYE_SECONDS = 10.0, 20.0, 2.0
 ASK_AGAIN_SECONDS = 1.0
 FIRST_RETRY_SECONDS = 0.1
-MESSAGES_PER_TURN = 50
 FILTERS_PER_REQUEST = 250
 """Their retained messages fit in Mosquitto's default queue of 1,000, past which it drops."""
 
@@ -47,14 +47,12 @@ class Connection:
     ) -> None:
         """`name` is for errors, and the settings are aiomqtt's."""
         self._name, self._will, self._retained_at = name, will, -inf
-        self._received = 0
         connection = self
 
         class Handover(asyncio.Queue[aiomqtt.Message]):
             """Skips aiomqtt's queue, which is unbounded and costs more than a measurement does."""
 
             def put_nowait(self, message: aiomqtt.Message) -> None:
-                connection._received += 1
                 if message.retain:
                     connection._retained_at = monotonic()
                 if on_message:
@@ -68,11 +66,9 @@ class Connection:
             queue_type=Handover,
             logger=_LIBRARY_LOG,
             max_inflight_messages=0,  # Callers keep their own limit, which a heartbeat may pass.
-            socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
         )
-        self._paho = paho = self._client._client
-        paho.loop_read = partial(self._read_on, paho.loop_read)  # type: ignore[method-assign]
-        paho.on_socket_register_write = partial(self._write_soon, asyncio.get_running_loop())
+        self._paho: Any = self._client._client
+        self._put_on_wire(asyncio.get_running_loop())
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Connection"]:
@@ -97,7 +93,7 @@ class Connection:
     async def subscribe(self, topic_filters: Iterable[str], qos: int) -> list[str]:
         """Returns the filters that the broker refused."""
         refused = []
-        for batch in batches(topic_filters):
+        for batch in batches(topic_filters, FILTERS_PER_REQUEST):
             wanted = [(each, qos) for each in batch]
             codes = await self._insist(partial(self._client.subscribe, wanted))
             refused += [
@@ -106,7 +102,7 @@ class Connection:
         return refused
 
     async def unsubscribe(self, topic_filters: Iterable[str]) -> None:
-        for batch in batches(topic_filters):
+        for batch in batches(topic_filters, FILTERS_PER_REQUEST):
             await self._insist(partial(self._client.unsubscribe, batch))
 
     async def publish(
@@ -115,25 +111,19 @@ class Connection:
         """Returns once the broker has it."""
         await self._within(seconds, self._client.publish(topic, payload, qos=1, retain=retain))
 
-    def _read_on(self, read: Callable[[], int]) -> Any:
-        """paho reads one message in a turn of the loop, in which another connection may send 20.
+    def _put_on_wire(self, loop: asyncio.AbstractEventLoop) -> None:
+        paho = self._paho
+        connect, read_a_packet = paho._create_socket, paho.loop_read
 
-        Their echoes would pile up, with measurements behind them.
-        """
-        for _ in range(MESSAGES_PER_TURN):
-            received, failure = self._received, read()
-            if failure or self._received == received:
-                break
-        return failure
+        def read_all() -> None:
+            if wire := paho.socket():
+                wire.fill()
+                while wire.has_news and paho.socket():
+                    read_a_packet()
 
-    def _write_soon(self, loop: asyncio.AbstractEventLoop, *_: object) -> None:
-        """As aiomqtt does, but minding that the socket may close before the loop gets to it."""
-
-        def watch() -> None:
-            if (wire := self._paho.socket()) is not None:
-                loop.add_writer(wire.fileno(), self._paho.loop_write)
-
-        loop.call_soon_threadsafe(watch)
+        paho._create_socket, paho.loop_read = lambda: Wire(connect(), loop), read_all
+        # Without these, paho writes each packet at once, and the wire does the waiting.
+        paho.on_socket_register_write = paho.on_socket_unregister_write = None
 
     async def _within(self, seconds: float, exchange: Awaitable[Answer]) -> Answer:
         try:
@@ -190,21 +180,14 @@ class Connection:
 
     def _cut(self) -> bool:
         """aiomqtt leaves the socket open if the broker does not answer. False if there is none."""
-        wire = self._paho.socket()
-        if isinstance(wire, socket.socket):
-            with suppress(OSError):
-                socket.socket.shutdown(wire, socket.SHUT_RDWR)
+        if wire := self._paho.socket():
+            wire.cut()
         return wire is not None
 
     async def _cut_off_when_lost(self, cutoff: asyncio.Timeout) -> None:
         with suppress(aiomqtt.MqttError):
             await anext(self._client.messages)  # Nothing is ever queued, so this only raises.
         cutoff.reschedule(0)
-
-
-def batches(topic_filters: Iterable[str]) -> list[list[str]]:
-    listed, size = list(topic_filters), FILTERS_PER_REQUEST
-    return [listed[start : start + size] for start in range(0, len(listed), size)]
 
 
 async def keep_trying(

@@ -6,17 +6,18 @@ that overflows its queue. So whatever has not come is asked for by name, a few a
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import filterfalse
 from time import monotonic
 from typing import Protocol
 
 from router.protocol.names import Shard, instances
 from router.protocol.topics import Topics
-from router.service.mqtt.connection import FILTERS_PER_REQUEST, Connection, batches
+from router.service.mqtt.connection import FILTERS_PER_REQUEST, Connection
 from router.service.mqtt.election import SIGN_SECONDS, VACANT_AFTER_SECONDS
 from router.service.mqtt.mirror import NOTHING, Mirror
 from router.service.mqtt.problems import Problem, Problems
-from router.service.tasks import together, until_set
+from router.service.tasks import batches, together, until_set
 
 MARKER_SECONDS = 3.0
 DRAIN_SECONDS = 0.5
@@ -80,12 +81,12 @@ class Listener:
         await self._subscribe(connection, [topics.control, topics.every("orders")], qos=1)
         await self._subscribe(connection, [topics.every("routes")], qos=0)
         await self._round_trip(connection)
-        unheard = [topics.of("routes", flow) for flow in mirror.table if flow not in mirror.held]
+        unheard = list(filterfalse(mirror.held.__contains__, mirror.table))
         first, rest = unheard[:FILTERS_PER_REQUEST], unheard[FILTERS_PER_REQUEST:]
         others = [*self._instance_topics(), *self._subscriber.retained_topics()]
-        await self._fetch_whole(connection, [*first, *others])
+        await self._fetch_whole(connection, [*self._route_topics(first), *others])
         if rest and self._is_used:
-            await self._fetch_whole(connection, rest)
+            await self._fetch_whole(connection, self._route_topics(rest))
         await self._follow_filters(connection)
         if self._strays:
             message = "%d retained routes, such as %r, are for no flow here, and are left alone"
@@ -133,8 +134,7 @@ class Listener:
 
     async def _audit(self, connection: Connection) -> None:
         self._unanswered = set(self._mirror.table)
-        for flows in batches(self._mirror.table):
-            await self._fetch(connection, [self._topics.of("routes", flow) for flow in flows])
+        await self._fetch(connection, self._route_topics(list(self._mirror.table)))
         if self._unanswered and await self._await_marker(connection):
             self._mirror.hear_nothing(self._unanswered)
 
@@ -143,7 +143,7 @@ class Listener:
         await self._await_marker(connection)
 
     async def _fetch(self, connection: Connection, topics: Iterable[str]) -> None:
-        for batch in batches(topics):
+        for batch in batches(topics, FILTERS_PER_REQUEST):
             await connection.subscribe(batch, qos=0)
             await connection.unsubscribe(batch)
 
@@ -168,6 +168,9 @@ class Listener:
 
     async def _subscribe(self, connection: Connection, filters: Iterable[str], qos: int) -> None:
         self._problems.note_refused(await connection.subscribe(filters, qos))
+
+    def _route_topics(self, flows: Iterable[str]) -> Iterator[str]:
+        return (self._topics.of("routes", flow) for flow in flows)
 
     def _instance_topics(self) -> list[str]:
         """Each instance passes on all orders, so these do after a change of shards too."""

@@ -2,16 +2,19 @@
 
 import asyncio
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
+
+from router.service.tasks import in_slices
 
 NOTHING = b""
 """What the broker holds for a flow whose route was cleared, or never published."""
 ECHOES_AWAITED = STRANGERS_KEPT = 8
 
 
-class Difference(NamedTuple):
+class Difference(Struct, gc=False):
     own: bytes
-    others: list[bytes]
+    others: tuple[bytes, ...]
     """What else the broker has had for the flow. The last is what it holds now."""
     is_witnessed: bool
     """One of them came as it was published."""
@@ -39,8 +42,9 @@ class Mirror:
 
     def keep_only(self, flows: Iterable[str]) -> None:
         for flow in self.table.keys() - flows:
-            for by_flow in (self.table, self.held, self._unechoed):
+            for by_flow in (self.table, self.held, self._unechoed, self._strangers):
                 by_flow.pop(flow, None)
+            self._witnessed.discard(flow)
 
     def begin(self) -> None:
         """For a new connection, on which nothing has been heard."""
@@ -80,16 +84,16 @@ class Mirror:
             if flow in self.table and flow not in self._unechoed:
                 self.hear(flow, NOTHING, retained=True)
 
-    def take_differences(self, *, even_overwritten: bool = False) -> dict[str, Difference]:
+    async def take_differences(self, *, even_overwritten: bool = False) -> dict[str, Difference]:
         """Of the flows that are suspect."""
-        suspects, strangers = self._suspects & self.table.keys(), self._strangers
-        witnessed = self._witnessed
-        self._suspects, self._strangers, self._witnessed = set(), {}, set()
         self.differs.clear()
         differences = {}
-        for flow in suspects:
-            own, held = self.table[flow], self.held.get(flow, NOTHING)
-            earlier = [each for each in strangers.get(flow, ()) if each != held]
-            if held != own or (earlier and even_overwritten):
-                differences[flow] = Difference(own, [*earlier, held], flow in witnessed)
+        async for flows in in_slices(list(self._suspects)):
+            self._suspects.difference_update(flows)
+            for flow in filter(self.table.__contains__, flows):
+                own, held = self.table[flow], self.held.get(flow, NOTHING)
+                earlier = [each for each in self._strangers.pop(flow, ()) if each != held]
+                if held != own or (earlier and even_overwritten):
+                    differences[flow] = Difference(own, (*earlier, held), flow in self._witnessed)
+            self._witnessed.difference_update(flows)
         return differences

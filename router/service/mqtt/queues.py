@@ -3,11 +3,12 @@
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable
+from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 from router.service.tasks import together
 
-PUBLISHES_IN_FLIGHT = 20
+PUBLISHES_IN_FLIGHT, KEYS_IN_A_TURN = 20, 200
 MAX_QUEUED_MESSAGES = 100_000
 MAX_QUEUED_BYTES = 48 * 2**20
 
@@ -91,7 +92,9 @@ class Outbox:
         await self._is_empty.wait()
 
     async def _send(self, publisher: Publisher) -> None:
-        while True:
+        for turn in count(1):
+            if turn % KEYS_IN_A_TURN == 0:  # Long runs of them may have nothing left to send.
+                await asyncio.sleep(0)
             if not self:
                 if not self._in_flight:
                     self._is_empty.set()

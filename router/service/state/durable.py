@@ -27,6 +27,7 @@ from router.engine.saved import Saved
 from router.engine.snapshot import Snapshot
 from router.engine.stopwatch import Stopwatch
 from router.errors import InputError
+from router.heap import long_lived
 from router.network import Network
 from router.network.loader import load_network
 from router.protocol.control import Command, Order
@@ -107,8 +108,9 @@ class DurableRouter:
 
     def prepare_reload(self) -> tuple[Network, Router]:
         """Most of a reload, which needs no turn with the router. Raises `InputError`."""
-        network = load_network(self._options.network_file)
-        return network, self.router.successor(network.shard(self._options.shard))
+        with long_lived():
+            network = load_network(self._options.network_file)
+            return network, self.router.successor(network.shard(self._options.shard))
 
     def reload(self, network: Network, successor: Router, now: float) -> Payloads:
         before = set(self.router.routes)
@@ -120,7 +122,9 @@ class DurableRouter:
         self._show_afresh(self._snapshot(now))
         return payloads | cleared
 
-    def close_round(self, now: float) -> Payloads:
+    def close_round(self, now: float, unsent: int = 0) -> Payloads:
+        """`unsent` routes await the broker. If many do, no time goes to backups."""
+        self.router.backup_slices = 0 if self.backlog or unsent > BATCH else 1
         if self.history.is_saving and not (self.history.is_writing or self._unnoted):
             self._store.note_moves_recorded()
         has_failures = self.router.has_failures
@@ -231,9 +235,7 @@ class DurableRouter:
     def _new_router(self) -> Router:
         options = self._options
         network = self.whole_network.shard(options.shard)
-        router = Router(network, options.learner, options.seed, self.stopwatch)
-        router.backup_slices = 1  # `catch_up` does the rest, between rounds.
-        return router
+        return Router(network, options.learner, options.seed, self.stopwatch)
 
     def _restore(
         self, saved: Saved | None, journal: Journal, now: float

@@ -19,8 +19,9 @@ import sqlite3
 import time
 import zipfile
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -40,10 +41,15 @@ FORMAT_VERSION = 2
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 JOURNAL, LEARNED = "journal.db", "learned.zip"
 MOST_SUPERSEDED_MOVES = 100_000
+ROWS_IN_A_STATEMENT = 333
+"""SQLite before 3.32 takes 999 values at most."""
 _NUMPY_ARRAY = 1
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS entries (kind, name, value, PRIMARY KEY (kind, name)) WITHOUT ROWID"
 )
+_DELETE = "DELETE FROM entries WHERE (kind, name) IN (SELECT * FROM (VALUES {}))"
+
+Row = tuple[str | bytes, ...]
 
 log = logging.getLogger("router.state")
 
@@ -213,9 +219,9 @@ class Store:
         if unwritten := self._unwritten:
             with self._surviving(JOURNAL), self._connect() as database:
                 rows = [(*key, value) for key, value in unwritten.items() if value]
-                database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
-                if gone := [key for key, value in unwritten.items() if not value]:
-                    database.executemany("DELETE FROM entries WHERE kind = ? AND name = ?", gone)
+                _execute_for(database, "REPLACE INTO entries VALUES {}", rows)
+                gone = [key for key, value in unwritten.items() if not value]
+                _execute_for(database, _DELETE, gone)
             if JOURNAL not in self.failing:
                 unwritten.clear()
 
@@ -279,6 +285,14 @@ class Store:
                 self._database.close()
                 self._database = None
             self.set_aside(name, error)
+
+
+def _execute_for(database: sqlite3.Connection, statement: str, rows: Sequence[Row]) -> None:
+    """`executemany` lets go of the GIL at each row, and a busy event loop is slow to return it."""
+    for first in range(0, len(rows), ROWS_IN_A_STATEMENT):
+        some = rows[first : first + ROWS_IN_A_STATEMENT]
+        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        database.execute(statement.format(marks), [*chain.from_iterable(some)])
 
 
 def _upgrade_journal(database: sqlite3.Connection) -> None:
