@@ -43,6 +43,8 @@ class Pipeline:
         self.table = RouteTable(finder)
         self.prices = tariff.price(self.estimator.current(), self.orders.restrictions(0.0))
         self.now, self.least_revision = 0.0, 0
+        self.failed = NOBODY
+        """The arcs that the last `react` took down."""
         self._stopwatch = stopwatch
 
     def step(self, now: float, backup_slices: int) -> RouteChanges:
@@ -65,14 +67,12 @@ class Pipeline:
 
     def react(self, now: float, backup_slices: int) -> RouteChanges:
         self.now, prices = now, self.prices
-        failed, estimates = self._take_down_failed()
-        if not len(failed):
+        self.failed, estimates = self._take_down_failed()
+        if not len(self.failed):
             return self._refit(estimates, prices.restrictions, NOBODY, backup_slices)
-        is_down, is_hit = (
-            np.zeros(len(self.arcs), np.bool_),
-            np.zeros(len(self.arcs.flow_names), np.bool_),
-        )
-        is_down[failed] = True
+        is_down = np.zeros(len(self.arcs), np.bool_)
+        is_hit = np.zeros(len(self.arcs.flow_names), np.bool_)
+        is_down[self.failed] = True
         self.chooser.mark_users(is_down, is_hit)
         self.table.mark_users(is_down, is_hit)
         prices = self.tariff.price(estimates, prices.restrictions, prices)

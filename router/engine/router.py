@@ -205,6 +205,10 @@ class Router:
     def outages(self) -> list[Outage]:
         return self._pipeline.estimator.outages()
 
+    def new_outages(self) -> list[Outage]:
+        """Ask straight after `react`, for those that it found."""
+        return self._pipeline.estimator.outages(self._pipeline.failed)
+
     def published(self) -> Iterator[Route]:
         """Every route as it was last returned."""
         return self._pipeline.table.published().routes(self._pipeline.arcs)

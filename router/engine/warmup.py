@@ -12,8 +12,8 @@ from router.network import Flow, Link, Network
 from router.network.model import nodes_of
 from router.protocol.measurements import Measurement
 
-MOST_INTERPRETED_WORK = 300_000
-"""In steps of a search, which take a microsecond or two when interpreted."""
+MOST_INTERPRETED_WORK = 1_000_000
+"""In steps of a search, of a microsecond or two each. At twice this, compiling is as quick."""
 INTERPRETED_ROW_WORK, LEARNER_IN_ORIGINS = 50, 30
 """What a round spends on each arc and flow, and what a learner costs beside a search."""
 _SQUARE = tuple(Link(*ends) for ends in ("ab", "bc", "cd", "ac", "bd"))

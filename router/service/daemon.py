@@ -274,7 +274,7 @@ class Daemon:
 
     async def _save(self) -> int:
         async with self._save_lock:
-            learned = await self._turns.run(self.durable.router.save)
+            learned = await self._turns.run(self.durable.save)
             return await in_thread_to_the_end(lambda: self.store.write_learned(learned))
 
     async def _reload_on_request(self) -> None:

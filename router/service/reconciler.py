@@ -77,7 +77,9 @@ class Reconciler:
             await self._resend(chain(moved, filterfalse(taken.__contains__, differences)))
         else:
             table = self._mirror.table
-            await self._resend(flow for flow in list(table) if table.get(flow) or flow in differences)
+            await self._resend(
+                flow for flow in list(table) if table.get(flow) or flow in differences
+            )
 
     async def _resend(self, flows: Iterable[str], *, ahead: bool = False) -> None:
         async for some in in_slices(flows):

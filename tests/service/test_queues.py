@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from router.service.mqtt import queues
+from router.service.mqtt.connection import BrokerError
 from router.service.mqtt.queues import PUBLISHES_IN_FLIGHT, Inbox, Outbox, Outgoing
 
 
@@ -10,11 +11,21 @@ class SlowBroker:
     """Acknowledges nothing until it is told to."""
 
     def __init__(self):
-        self.received, self.may_answer = [], asyncio.Event()
+        self.received, self.unanswered, self.may_answer = [], [], False
 
-    async def publish(self, topic, payload, *, retain):
+    def post(self, topic, payload, retain, on_ack):
         self.received.append((topic, payload))
-        await self.may_answer.wait()
+        self.unanswered.append(on_ack)
+        if self.may_answer:
+            asyncio.get_running_loop().call_soon(self.answer)
+
+    def answer(self):
+        self.may_answer = True
+        while self.unanswered:
+            self.unanswered.pop(0)()
+
+    def error(self, cause):
+        return BrokerError(cause)
 
 
 def sent(fill, meanwhile=lambda outbox, broker: None):
@@ -24,7 +35,7 @@ def sent(fill, meanwhile=lambda outbox, broker: None):
         sending = asyncio.create_task(outbox.send_for_ever(broker))
         await asyncio.sleep(0.01)
         meanwhile(outbox, broker)
-        broker.may_answer.set()
+        broker.answer()
         await outbox.emptied()
         sending.cancel()
         return broker.received
@@ -60,6 +71,35 @@ def test_a_message_in_flight_is_followed_by_the_newest_and_few_are_in_flight():
     assert [payload for topic, payload in received if topic == "0"] == [b"old", b"new"]
     assert [payload for topic, payload in received if topic == "99"] == [b"new"]
     assert sorted(done) == list(range(99))
+
+
+def test_a_broker_that_never_answers_is_given_up_though_more_keeps_coming(monkeypatch):
+    monkeypatch.setattr(queues, "ANSWER_SECONDS", 0.05)
+
+    async def main():
+        outbox = Outbox()
+        sending = asyncio.create_task(outbox.send_for_ever(SlowBroker()))
+        while not sending.done():
+            outbox.put(Outgoing("a", b"1"))
+            await asyncio.sleep(0)
+        await sending
+
+    with pytest.raises(BrokerError, match="no answer"):
+        asyncio.run(main())
+
+
+def test_a_long_run_of_keys_with_nothing_to_send_leaves_the_event_loop_its_turns():
+    async def main():
+        outbox, broker = Outbox(), SlowBroker()
+        outbox.put_all(range(10 * queues.KEYS_IN_A_TURN), lambda _: None)
+        sending, turns = asyncio.create_task(outbox.send_for_ever(broker)), 0
+        while outbox:
+            turns += 1
+            await asyncio.sleep(0)
+        sending.cancel()
+        return turns
+
+    assert asyncio.run(main()) >= 10
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_QUEUED_MESSAGES", 3), ("MAX_QUEUED_BYTES", 30)])

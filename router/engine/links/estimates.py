@@ -33,6 +33,8 @@ from router.network.arcs import NO_ARC, Arcs
 from router.protocol.names import NamedLink
 from router.ranges import require
 
+STATE_NAMES = [state.name for state in LinkState]
+
 
 class LinkEstimates(NamedTuple):
     conditions: Records
@@ -54,7 +56,7 @@ class Outage(Struct, frozen=True):
 
 
 def _outage(arcs: Arcs, arc: int, state: int, is_borrowed: bool) -> Outage:
-    return Outage(NamedLink(*arcs.keys[arc]), list(LinkState)[state].name, not is_borrowed)
+    return Outage(NamedLink(*arcs.keys[arc]), STATE_NAMES[state], not is_borrowed)
 
 
 class Estimator:
@@ -65,7 +67,7 @@ class Estimator:
         self._beliefs, self._spare_belief = Belief.rows(0), 0
         self._reported_before_start: Floats | float = -np.inf
         self._forecaster = Forecaster(arcs.tails, len(arcs.node_index))
-        self._outage = cache(partial(_outage, arcs))  # The journal lists them at each failure.
+        self._outage = cache(partial(_outage, arcs))  # The journal lists them in each round.
 
     def current(self) -> LinkEstimates:
         fresh = np.zeros(len(self._arcs), np.bool_)
@@ -98,12 +100,10 @@ class Estimator:
 
     def newly_failed(self, open_round: Reports, suspects: Iterable[int]) -> Ints:
         """The arcs that a round shows to be down before it has closed. Changes nothing."""
-        probes = self._tables_for(open_round)
-        failed = verdicts.find_failed(np.fromiter(suspects, np.int64), probes, self._arcs.twins)
-        states = self._conditions["state"][failed]
-        return np.array(
-            sorted({*failed[NEXT_STATES[states, FAILURE] != states].tolist()}), np.int64
-        )
+        probes, links = self._tables_for(open_round), (self._conditions, NEXT_STATES)
+        arcs, twins = np.fromiter(suspects, np.int64), self._arcs.twins
+        failed = verdicts.find_failed(arcs, probes, twins, *links)
+        return np.array(sorted({*failed.tolist()}), np.int64)
 
     def take_down(self, failed: Ints, suspects: set[int], before: LinkEstimates) -> LinkEstimates:
         """Act on `newly_failed`."""
@@ -147,8 +147,9 @@ class Estimator:
         self._views["has_failed"][probes], self._views["unanswered"][probes] = False, 0.0
         return bool(len(back) or is_news.any())
 
-    def outages(self) -> list[Outage]:
-        out = positions_of(IS_OUT[self._conditions["state"]])
+    def outages(self, among: Ints | None = None) -> list[Outage]:
+        """`among` must all be out."""
+        out = positions_of(IS_OUT[self._conditions["state"]]) if among is None else among
         columns = (self._conditions[name][out].tolist() for name in ("state", "is_borrowed"))
         return list(map(self._outage, out.tolist(), *columns))
 

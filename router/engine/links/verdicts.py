@@ -256,8 +256,10 @@ def _has_current_probe(cadences: Records, chains: Ints, probe: int) -> bool:
 
 
 @kernel
-def find_failed(arcs: Ints, probes: ProbeTables, twins: Ints) -> Ints:
-    """Those of `arcs` that an open round already shows to be down, and any that follow them."""
+def find_failed(
+    arcs: Ints, probes: ProbeTables, twins: Ints, conditions: Records, next_states: Ints
+) -> Ints:
+    """Those of `arcs` that an open round shows to have gone down, and any that follow them."""
     views, counts, beliefs, tallies, cadences, chains = probes
     failed, count = np.empty(2 * len(arcs), np.int64), 0
     for arc in arcs:
@@ -282,7 +284,11 @@ def find_failed(arcs: Ints, probes: ProbeTables, twins: Ints) -> Ints:
             probe = chains[probe]
         if twins[arc] != NO_ARC and probe == NO_PROBE:
             failed[count], count = twins[arc], count + 1
-    return failed[:count]
+    news = 0
+    for k in range(count):
+        failed[news], state = failed[k], conditions[failed[k]]["state"]
+        news += next_states[state, FAILURE] != state
+    return failed[:news]
 
 
 @kernel

@@ -1,7 +1,7 @@
 """One connection to the broker, in which every exchange has a deadline.
 
 This is the only file that knows aiomqtt. Its own timeouts are all off: on Python 3.11 they can
-swallow a cancellation.
+swallow a cancellation. Messages pass straight to and from paho, the client within it.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import aiomqtt
+from paho.mqtt.client import MQTTMessage
 
 from router.service.mqtt.tls import with_cure
 from router.service.mqtt.wire import Wire
@@ -47,27 +48,18 @@ class Connection:
     ) -> None:
         """`name` is for errors, and the settings are aiomqtt's."""
         self._name, self._will, self._retained_at = name, will, -inf
-        connection = self
-
-        class Handover(asyncio.Queue[aiomqtt.Message]):
-            """Skips aiomqtt's queue, which is unbounded and costs more than a measurement does."""
-
-            def put_nowait(self, message: aiomqtt.Message) -> None:
-                if message.retain:
-                    connection._retained_at = monotonic()
-                if on_message:
-                    on_message(message.topic.value, message.payload, message.retain)
-
+        self._on_message = on_message
+        self._on_acks: dict[int, Callable[[], None]] = {}
         self._client = aiomqtt.Client(
             **settings,
             will=will and aiomqtt.Will(*will, qos=1, retain=True),
             keepalive=KEEPALIVE_SECONDS,
             timeout=inf,
-            queue_type=Handover,
             logger=_LIBRARY_LOG,
             max_inflight_messages=0,  # Callers keep their own limit, which a heartbeat may pass.
         )
         self._paho: Any = self._client._client
+        self._paho.on_message, self._paho.on_publish = self._receive, self._receive_ack
         self._put_on_wire(asyncio.get_running_loop())
 
     @asynccontextmanager
@@ -109,7 +101,27 @@ class Connection:
         self, topic: str, payload: bytes, *, retain: bool = False, seconds: float = ANSWER_SECONDS
     ) -> None:
         """Returns once the broker has it."""
-        await self._within(seconds, self._client.publish(topic, payload, qos=1, retain=retain))
+        is_acked = asyncio.Event()
+        self.post(topic, payload, retain, is_acked.set)
+        await self._within(seconds, is_acked.wait())
+
+    def post(self, topic: str, payload: bytes, retain: bool, on_ack: Callable[[], None]) -> None:
+        """As `publish`, for a caller that has many to send and keeps its own deadline."""
+        receipt = self._paho.publish(topic, payload, 1, retain)
+        if receipt.rc:
+            raise self.error("the connection was lost")
+        self._on_acks[receipt.mid] = on_ack
+
+    def _receive(self, _client: object, _data: object, message: MQTTMessage) -> None:
+        """In place of aiomqtt's queue, which is unbounded and costs more than a measurement."""
+        if message.retain:
+            self._retained_at = monotonic()
+        if self._on_message:
+            self._on_message(message.topic, message.payload, message.retain)
+
+    def _receive_ack(self, _client: object, _data: object, number: int, *_: object) -> None:
+        if on_ack := self._on_acks.pop(number, None):
+            on_ack()
 
     def _put_on_wire(self, loop: asyncio.AbstractEventLoop) -> None:
         paho = self._paho

@@ -2,13 +2,17 @@
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterable
-from itertools import count
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple
 
-from router.service.tasks import together
+from router.service.mqtt.connection import ANSWER_SECONDS, Connection
+from router.service.tasks import until_set
 
-PUBLISHES_IN_FLIGHT, KEYS_IN_A_TURN = 20, 200
+PUBLISHES_IN_FLIGHT = 20
+KEYS_IN_A_TURN = 1000
+"""A long run of keys may turn out to have nothing left to send."""
 MAX_QUEUED_MESSAGES = 100_000
 MAX_QUEUED_BYTES = 48 * 2**20
 
@@ -46,10 +50,6 @@ class Outgoing(NamedTuple):
     on_sent: Callable[[], None] | None = None
 
 
-class Publisher(Protocol):
-    async def publish(self, topic: str, payload: bytes, *, retain: bool) -> None: ...
-
-
 Maker = Callable[[Any], Outgoing | None]
 """Makes the message for a key when its turn comes, if there is still one to send."""
 
@@ -60,9 +60,9 @@ class Outbox:
     def __init__(self) -> None:
         self._waiting: OrderedDict[Hashable, Maker] = OrderedDict()
         self._ahead: OrderedDict[Hashable, Maker] = OrderedDict()
-        self._in_flight = 0
-        self._idle_senders: deque[asyncio.Future[None]] = deque()
-        self._is_empty = asyncio.Event()
+        self._in_flight: deque[float] = deque()
+        """When each was posted. The broker acknowledges them in that order."""
+        self._is_stirred, self._is_empty = asyncio.Event(), asyncio.Event()
         self._is_empty.set()
 
     def __len__(self) -> int:
@@ -77,35 +77,47 @@ class Outbox:
         A key that is sent both ways must have a `make` that gives its latest message.
         """
         (self._ahead if ahead else self._waiting).update(dict.fromkeys(keys, make))
-        if wanted := len(self):
+        if self:
             self._is_empty.clear()
-        while wanted and self._idle_senders:  # Waking them all would delay a lone route.
-            if not (sender := self._idle_senders.pop()).cancelled():
-                sender.set_result(None)
-                wanted -= 1
+            self._is_stirred.set()
 
-    async def send_for_ever(self, publisher: Publisher) -> None:
+    async def send_for_ever(
+        self, connection: Connection, until_allowed: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         """What is in flight when the connection drops is lost, and must be queued again."""
-        await together(*(self._send(publisher) for _ in range(PUBLISHES_IN_FLIGHT)))
+        in_flight = self._in_flight
+        in_flight.clear()
+        while True:
+            if until_allowed:
+                await until_allowed()
+            self._is_stirred.clear()
+            self._post_some(connection)
+            if self and len(in_flight) < PUBLISHES_IN_FLIGHT:
+                await asyncio.sleep(0)
+            elif not in_flight:
+                self._is_empty.set()
+                await self._is_stirred.wait()
+            elif (seconds_left := in_flight[0] + ANSWER_SECONDS - monotonic()) > 0:
+                await until_set(self._is_stirred, seconds_left)
+            else:
+                raise connection.error(f"no answer in {ANSWER_SECONDS:g} s")
 
     async def emptied(self) -> None:
         await self._is_empty.wait()
 
-    async def _send(self, publisher: Publisher) -> None:
-        for turn in count(1):
-            if turn % KEYS_IN_A_TURN == 0:  # Long runs of them may have nothing left to send.
-                await asyncio.sleep(0)
-            if not self:
-                if not self._in_flight:
-                    self._is_empty.set()
-                self._idle_senders.append(woken := asyncio.get_running_loop().create_future())
-                await woken
-                continue
+    def _post_some(self, connection: Connection) -> None:
+        for _ in range(KEYS_IN_A_TURN):
+            if not self or len(self._in_flight) == PUBLISHES_IN_FLIGHT:
+                return
             key, make = (self._ahead or self._waiting).popitem(last=False)
             self._waiting.pop(key, None)
             if message := make(key):
-                self._in_flight += 1
-                await publisher.publish(message.topic, message.payload, retain=message.retain)
-                self._in_flight -= 1
-                if message.on_sent:
-                    message.on_sent()
+                on_ack = partial(self._note_ack, message)
+                connection.post(message.topic, message.payload, message.retain, on_ack)
+                self._in_flight.append(monotonic())
+
+    def _note_ack(self, message: Outgoing) -> None:
+        self._in_flight.popleft()
+        self._is_stirred.set()
+        if message.on_sent:
+            message.on_sent()

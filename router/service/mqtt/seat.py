@@ -64,7 +64,8 @@ class Seat:
         self._election = Election(self.daemon)
         self._seat_id = secrets.token_hex(8)
         """Handed down in signs. If other clients could work it out, they could unseat a holder."""
-        self._held: Connection | None = None
+        self._is_seated = False
+        """It has the seat's connection, though its lease may have run out."""
         self._held_until = -inf
         self._is_first_claim, self._last_holder = False, ""
         self._on_wrong_presence: Callable[[], None] = lambda: None
@@ -97,29 +98,32 @@ class Seat:
             self.hears_holder = False
 
     async def hold(
-        self, work: Callable[[], Coroutine[Any, Any, None]], on_wrong_presence: Callable[[], None]
+        self,
+        work: Callable[[Connection], Coroutine[Any, Any, None]],
+        on_wrong_presence: Callable[[], None],
     ) -> None:
-        """Do the work, which may `publish`, until the seat is lost. That raises `BrokerError`."""
+        """Work on the seat's connection until the seat is lost, which raises `BrokerError`."""
         shard, self._on_wrong_presence = self._shard, on_wrong_presence
         gone = Presence("offline", shard.instance, str(shard), daemon=self.daemon)
         will = self._status, msgspec.json.encode(gone)
         self._displaced.clear()
         async with self._broker.connect(self._receive, will, self._seat_id) as connection:
             try:
-                self._held = connection
+                self._is_seated = True
                 await self._listen(connection)
                 await self._renew(connection, "holding", retain=True)  # For the seat's id.
-                await together(self._keep(connection), self._yield_to_another(connection), work())
+                await together(
+                    self._keep(connection), self._yield_to_another(connection), work(connection)
+                )
             finally:
-                self._held, self._held_until = None, -inf
+                self._is_seated, self._held_until = False, -inf
                 self._election = Election(self.daemon)
 
-    async def publish(self, topic: str, payload: bytes, *, retain: bool) -> None:
+    async def until_held(self) -> None:
         """One that wakes from a freeze waits here, until it knows that the seat is still its."""
-        while not (self._held and self.is_held):
+        while not self.is_held:
             self._renewed.clear()
             await self._renewed.wait()
-        await self._held.publish(topic, payload, retain=retain)
 
     def _may_claim(self) -> bool:
         return monotonic() >= self._election.vacant_at() and self._candidate.is_fit()
@@ -174,13 +178,13 @@ class Seat:
         if self._topics.parse(topic)[0] == "status":
             self._hear_presence(self._door.presence(instance, payload))
         elif sign := self._door.sign(instance, payload):
-            if sign.stance == "holding" and not self._held:
+            if sign.stance == "holding" and not self._is_seated:
                 self._seat_id = sign.seat
             if not retained:
                 self._hear_sign(sign)
 
     def _hear_presence(self, presence: Presence | None) -> None:
-        if self._held:
+        if self._is_seated:
             if not (presence and presence.state == "online" and presence.daemon == self.daemon):
                 self._on_wrong_presence()
         elif presence:
@@ -195,11 +199,11 @@ class Seat:
                 self._echoed.set()
             return
         is_new = not self.hears_holder or sign.daemon != self._last_holder
-        if self._election.hear(sign, monotonic()) and self._held:
+        if self._election.hear(sign, monotonic()) and self._is_seated:
             self._news.set()
         if sign.stance != "holding":
             return
-        if self._held:
+        if self._is_seated:
             self._held_until = -inf
             self._displaced.set()
             return

@@ -157,10 +157,11 @@ class Session:
             self.is_connected = False
 
     async def _serve(self, listening: Connection) -> None:
-        async def publish() -> None:
+        async def publish(speaking: Connection) -> None:
             await self.listener.drain(listening)
             await to_the_end(self._host.take_over(was_standby=self.seat.is_standby))
-            await together(self.outbox.send_for_ever(self.seat), self._expect_echoes())
+            sending = self.outbox.send_for_ever(speaking, self.seat.until_held)
+            await together(sending, self._expect_echoes())
 
         await self.seat.win()
         try:

@@ -20,7 +20,6 @@ import msgspec
 from msgspec.structs import replace
 
 from router.engine.handover import Journal
-from router.engine.links.estimates import Outage
 from router.engine.router import Router
 from router.engine.routes.changes import RouteChanges
 from router.engine.saved import Saved
@@ -77,7 +76,6 @@ class DurableRouter:
         self.router = self._new_router()
         self.removed: dict[str, float] = {}
         """When each flow left the network file, oldest first. Its route is kept cleared."""
-        self._outages: list[Outage] | None = None
         self._unnoted: deque[RouteChanges] = deque()
         """They go to the history with the next snapshot, since waking it would delay them."""
         self._revision_lead, self.fingerprint = 0, ""
@@ -135,8 +133,14 @@ class DurableRouter:
         self.shown = Shown(snapshot, self.whole_network, self._charts.add(snapshot))
         return payloads
 
+    def save(self) -> Saved:
+        self._store.checkpoint()
+        return self.router.save()
+
     def react(self, now: float) -> Payloads:
-        return self._commit(self._clocked(now).react(now), is_urgent=True)
+        changes = self._clocked(now).react(now)
+        self._store.add_outages(self.router.new_outages())
+        return self._release(changes, is_urgent=True)
 
     @property
     def is_behind(self) -> bool:
@@ -276,6 +280,10 @@ class DurableRouter:
     def _commit(
         self, changes: RouteChanges, *, orders: bool = False, is_urgent: bool = False
     ) -> Payloads:
+        self._store.set_outages(self.router.outages())
+        return self._release(changes, orders=orders, is_urgent=is_urgent)
+
+    def _release(self, changes: RouteChanges, *, orders: bool = False, is_urgent: bool) -> Payloads:
         """Returns all of a small change, and the first batch of a large one."""
         if self.is_following:
             self._opinions.add(changes.moves)
@@ -291,14 +299,12 @@ class DurableRouter:
     def _journal(
         self, routes: Iterable[Route], moves: Iterable[RouteChange], *, orders: bool = False
     ) -> Payloads:
-        payloads, outages = {route.flow: _encode(route) for route in routes}, self.router.outages()
+        payloads = {route.flow: _encode(route) for route in routes}
         self._store.journal(
             payloads,
             None if self.is_following else {move.flow: _encode(move) for move in moves},
             self.router.orders if orders else None,
-            outages if outages != self._outages else None,
         )
-        self._outages = outages
         return payloads
 
     def _commit_moves(self, moves: Iterable[RouteChange]) -> None:

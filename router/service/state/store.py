@@ -43,10 +43,16 @@ JOURNAL, LEARNED = "journal.db", "learned.zip"
 MOST_SUPERSEDED_MOVES = 100_000
 ROWS_IN_A_STATEMENT = 333
 """SQLite before 3.32 takes 999 values at most."""
+WRITES_WORTH_A_CHECKPOINT = 100
 _NUMPY_ARRAY = 1
 _TABLE = (
     "CREATE TABLE IF NOT EXISTS entries (kind, name, value, PRIMARY KEY (kind, name)) WITHOUT ROWID"
 )
+_SETTINGS = """
+    PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 10000;
+"""
+"""A checkpoint waits for the disk, so it is left to `Store.checkpoint` where possible."""
+_SELECT = "SELECT * FROM entries ORDER BY kind, name"
 _DELETE = "DELETE FROM entries WHERE (kind, name) IN (SELECT * FROM (VALUES {}))"
 
 Row = tuple[str | bytes, ...]
@@ -68,10 +74,16 @@ class Store:
         self.learned_saved_at = 0.0
         self._database: sqlite3.Connection | None = None
         self._unwritten: dict[tuple[str, str], bytes | None] = {}
+        self._writes = 0
+        """Since the last checkpoint."""
         self._unrecorded: dict[str, bytes] = {}
         """Each flow's last move, if the history may not have it yet."""
         self._superseded: deque[str] = deque()
         """The entries for such moves that a later one has replaced."""
+        self._outages: list[Outage] | None = None
+        """The last whole list of them, unless more have been added since."""
+        self._outage_additions = 0
+        """Each is an entry, named by its number."""
         self._log = ThrottledLog(log)
         self._lock: int | None = None
         try:
@@ -101,9 +113,11 @@ class Store:
         if (self.folder / JOURNAL).exists():
             with self._setting_aside(JOURNAL):
                 values: dict[str, list[bytes]] = defaultdict(list)
-                for kind, name, value in self._connect().execute("SELECT * FROM entries"):
+                for kind, name, value in self._connect().execute(_SELECT):
                     values[kind].append(value)
                     self._superseded += [name] * (kind == "superseded")
+
+                self._outage_additions = len(values["outages"])
                 decode = msgspec.json.decode
                 outages = [decode(value, type=list[Outage]) for value in values["outages"]]
                 removed = (decode(value, type=tuple[float, str]) for value in values["removed"])
@@ -118,7 +132,7 @@ class Store:
                         for value in values["orders"]
                         for order in decode(value, type=list[Order])
                     ],
-                    outages[0] if outages else None,
+                    [*chain(*outages)] if outages else None,
                 )
                 return journal, {flow: at for at, flow in sorted(removed)}
         return Journal(), {}
@@ -140,7 +154,6 @@ class Store:
         routes: Mapping[str, bytes],
         moves: Mapping[str, bytes] | None = None,
         orders: list[Order] | None = None,
-        outages: list[Outage] | None = None,
     ) -> None:
         """Record all of this or none of it. Routes and moves are by flow."""
         unwritten = self._unwritten
@@ -148,10 +161,23 @@ class Store:
         if moves:
             self._keep_superseded(moves)
             unwritten.update((("move", flow), payload) for flow, payload in moves.items())
-        for kind, facts in (("orders", orders), ("outages", outages)):
-            if facts is not None:
-                unwritten[kind, ""] = msgspec.json.encode(facts)
+        if orders is not None:
+            unwritten["orders", ""] = msgspec.json.encode(orders)
         self._write_journal()
+
+    def set_outages(self, outages: list[Outage]) -> None:
+        """They are written with the next call of `journal`."""
+        if outages != self._outages:
+            self._outages, self._unwritten["outages", ""] = outages, msgspec.json.encode(outages)
+            for number in range(self._outage_additions):
+                self._unwritten["outages", str(number)] = None
+            self._outage_additions = 0
+
+    def add_outages(self, outages: list[Outage]) -> None:
+        """As `set_outages`, at a cost that does not grow with those that are out already."""
+        if outages:
+            self._unwritten["outages", str(self._outage_additions)] = msgspec.json.encode(outages)
+            self._outages, self._outage_additions = None, self._outage_additions + 1
 
     def note_moves_recorded(self) -> None:
         """The history has every move so far, so each flow's last is all that need stay here."""
@@ -167,6 +193,13 @@ class Store:
                 None if at is None else msgspec.json.encode((at, flow))
             )
         self._write_journal()
+
+    def checkpoint(self) -> None:
+        """Move the journal's log into its file, at a time when no route is waiting for that."""
+        if self._database and self._writes >= WRITES_WORTH_A_CHECKPOINT:
+            self._writes = 0
+            with suppress(sqlite3.Error):  # The log is as good. If the disk is bad, writes say so.
+                self._database.execute("PRAGMA wal_checkpoint").fetchone()
 
     def set_aside(self, name: str, damage: Exception) -> None:
         path = self.folder / name
@@ -217,11 +250,12 @@ class Store:
 
     def _write_journal(self) -> None:
         if unwritten := self._unwritten:
+            self._writes += 1
             with self._surviving(JOURNAL), self._connect() as database:
                 rows = [(*key, value) for key, value in unwritten.items() if value]
                 _execute_for(database, "REPLACE INTO entries VALUES {}", rows)
-                gone = [key for key, value in unwritten.items() if not value]
-                _execute_for(database, _DELETE, gone)
+                if len(rows) < len(unwritten):
+                    _execute_for(database, _DELETE, [k for k, v in unwritten.items() if not v])
             if JOURNAL not in self.failing:
                 unwritten.clear()
 
@@ -244,7 +278,7 @@ class Store:
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 [version] = database.execute("PRAGMA user_version").fetchone()
                 self._check_version(JOURNAL, version)
-                database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+                database.executescript(_SETTINGS)
                 if version < FORMAT_VERSION:
                     _upgrade_journal(database)
             except BaseException:
