@@ -142,15 +142,15 @@ def failover(folder: Path, broker: Broker, released: Path) -> None:
                 wire.skip_pending()
                 yield trial(wire, src, dst, f'"{flow}"'.encode())
 
-    ours: list[float] = []
-    before: list[float] = []
-    while len(ours) < FAILURES:
-        ours += trials(ROOT, f"new{len(ours)}")
-        before += trials(released, f"old{len(ours)}")
+    both: list[tuple[float, float]] = []
+    while len(both) < FAILURES:  # By turns, so that a slow spell of the machine hits both alike.
+        new, old = trials(ROOT, f"new{len(both)}"), trials(released, f"old{len(both)}")
+        both += zip(new, old, strict=True)
+    ours, before = zip(*both, strict=True)
     header("Link down to new route", "Ours", "Bare aiomqtt", "Ratio", "Release 0.1.0", "Ratio")
     for label, position in (("median", 49), ("p99", 98)):
-        mine, bare, old = (quantiles(each, n=100)[position] for each in (ours, theirs, before))
-        peers = duration(bare), f"{mine / bare:.2f}×", duration(old), f"{mine / old:.2f}×"
+        mine, bare, was = (quantiles(each, n=100)[position] for each in (ours, theirs, before))
+        peers = duration(bare), f"{mine / bare:.2f}×", duration(was), f"{mine / was:.2f}×"
         row(label, duration(mine), *peers)
 
 

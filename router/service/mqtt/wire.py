@@ -24,7 +24,7 @@ class Wire:
         self.fileno, self.setblocking = connected.fileno, connected.setblocking
         self._socket, self._loop = connected, loop
         self._unread, self._unread_bytes, self._has_ended = BytesIO(), 0, False
-        self._unsent, self._awaits_room = bytearray(), False
+        self._unsent, self._is_gathering, self._awaits_room = bytearray(), False, False
         self._call_soon = loop.call_soon_threadsafe
 
     @property
@@ -61,9 +61,12 @@ class Wire:
         return taken
 
     def send(self, packet: bytes) -> int:
-        is_first = not self._unsent
+        """The first in a turn of the loop goes at once, and the rest together at its end."""
         self._unsent += packet
-        if is_first:  # Only the very first packet comes from another thread.
+        if not (self._is_gathering or self._awaits_room):
+            self._is_gathering = True
+            self._write()
+            # Only the connection's very first packet comes from another thread.
             call_soon, self._call_soon = self._call_soon, self._loop.call_soon
             call_soon(self._flush)
         return len(packet)
@@ -75,6 +78,7 @@ class Wire:
         self._socket.close()
 
     def _flush(self) -> None:
+        self._is_gathering = False
         self._write()
         self._await_room(bool(self._unsent))
 
