@@ -1,16 +1,15 @@
 """Writes `history.db`, and keeps it within its age and size. One thread at a time may use it."""
 
-import logging
 import sqlite3
 from collections.abc import Iterable
 from contextlib import suppress
 from math import inf
 from pathlib import Path
-from time import time
 
 import msgspec
 
 from router.protocol.names import LinkKey
+from router.service import corrupt
 from router.service.history.events import Incident
 from router.service.history.links import Troubles
 from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch
@@ -20,8 +19,6 @@ OVERDUE_SECONDS = 3600
 """Forgetting reads all of `subjects`, so it waits until there is this much to forget."""
 SHARE_FORGOTTEN_WHEN_FULL = 0.1
 DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-
-log = logging.getLogger("router.history")
 
 
 class Archive:
@@ -82,16 +79,15 @@ class Archive:
             self._forget(f"{kind} AND id <= ?", first + SHARE_FORGOTTEN_WHEN_FULL * span)
 
     def set_aside_if_damaged(self, error: Exception) -> bool:
+        """True if the error meant a corrupt file, and that is now out of the way."""
         if getattr(error, "sqlite_errorcode", 0) & 0xFF not in DAMAGE:
             return False
         self.close()
-        aside = f"{self.file}.corrupt-{int(time())}"
-        for suffix in ("", "-wal", "-shm"):
-            with suppress(OSError):
-                Path(f"{self.file}{suffix}").replace(f"{aside}{suffix}")
-        if was_moved := not self.file.exists():
-            log.error("%s is corrupt (%s); set aside as %s", self.file, error, Path(aside).name)
-        return was_moved
+        try:
+            corrupt.set_aside(self.file, error)
+        except OSError:
+            return False
+        return True
 
     def _forget(self, condition: str, limit: float) -> None:
         with self._connect() as database:

@@ -33,6 +33,7 @@ from router.engine.saved import Saved
 from router.errors import InputError
 from router.protocol.control import Order
 from router.protocol.routes import Route, RouteChange
+from router.service import corrupt
 from router.service.logs import ThrottledLog
 from router.service.state import format1
 from router.service.status import Storage
@@ -203,17 +204,13 @@ class Store:
 
     def set_aside(self, name: str, damage: Exception) -> None:
         path = self.folder / name
-        aside = path.with_name(f"{name}.corrupt-{int(time.time())}")
         try:
-            for suffix in ("", "-wal"):
-                with suppress(FileNotFoundError):
-                    Path(f"{path}{suffix}").replace(f"{aside}{suffix}")
+            corrupt.set_aside(path, damage)
         except OSError as error:
             message = "%s is corrupt (%s), and cannot be set aside (%s); starting without it"
             log.error(message, path, damage, error.strerror)
         else:
             self.files_set_aside += 1
-            log.error("%s is corrupt (%s); set aside as %s", path, damage, aside.name)
 
     def write_learned(self, learned: Saved) -> int:
         """Returns the size in bytes."""
