@@ -18,9 +18,12 @@ from router.network.graphs import read_graph
 from router.network.loader import load_network_or_graph
 from router.network.table import Table
 from router.network.template import network_file
+from router.protocol.wording import counted, first_few
 from router.sim.inferred import network_seen_in
 from router.sim.recording import Recording, looks_like_atlas
 from router.sim.trace import COLUMNS, REQUIRED
+
+MOST_NODES_NAMED = 12
 
 
 def check(options: Namespace) -> None:
@@ -43,11 +46,9 @@ def check(options: Namespace) -> None:
         print(json.dumps(summary))
         return
     kind = "directed" if network.directed else "undirected"
-    counts = f"{_some(len(network.nodes), 'node')}, {_some(summary['links'], f'{kind} link')}"
-    print(f"{options.file}: {counts}, {_some(len(network.flows), 'flow')}")
-    print(
-        f"  nodes: {', '.join(list(network.nodes)[:12])}{', …' if len(network.nodes) > 12 else ''}"
-    )
+    counts = f"{counted(len(network.nodes), 'node')}, {counted(summary['links'], f'{kind} link')}"
+    print(f"{options.file}: {counts}, {counted(len(network.flows), 'flow')}")
+    print(f"  nodes: {first_few(list(network.nodes), MOST_NODES_NAMED)}")
     if summary["parallel_links"]:
         print(
             f"  {summary['parallel_links']} links are parallel; their measurements need a link id"
@@ -92,17 +93,17 @@ def _refuse_hopeless_flows(network: Network, file: str) -> None:
 
 def _policy_notes(network: Network) -> Iterator[str]:
     if count := sum(link.last_resort for link in network.links):
-        yield f"{_some(count, 'link')} only as a last resort"
+        yield f"{counted(count, 'link')} only as a last resort"
     if count := sum(not node.transit for node in network.nodes.values()):
-        yield f"{_some(count, 'node')} with no transit"
+        yield f"{counted(count, 'node')} with no transit"
     if count := sum(len(flow.exits) > 1 for flow in network.flows):
-        yield f"{_some(count, 'flow')} with a choice of exits"
+        yield f"{counted(count, 'flow')} with a choice of exits"
     for name, count in Counter(flow.traffic_class for flow in network.flows).items():
         if name != DEFAULT_CLASS:
-            yield f"{_some(count, 'flow')} of class {name}"
+            yield f"{counted(count, 'flow')} of class {name}"
     idle = [flow.name for flow in network.flows if not network.carried_by(flow)]
     if 0 < len(idle) < len(network.flows):
-        yield f"{_some(len(idle), 'flow')} with no prefix to carry, such as {idle[0]!r}"
+        yield f"{counted(len(idle), 'flow')} with no prefix to carry, such as {idle[0]!r}"
 
 
 def _islands(network: Network) -> int:
@@ -112,10 +113,6 @@ def _islands(network: Network) -> int:
         unseen.difference_update(both_ways.hops_from(unseen.pop()))
         islands += 1
     return islands
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _is_trace(path: Path) -> bool:

@@ -1,13 +1,13 @@
 """`router history`."""
 
 import json
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from math import isfinite
 from time import time
 from typing import Any
 
+from router.cli import warn
 from router.cli.ask import get, link_from
 from router.cli.display import figure, moment, print_line
 from router.protocol.names import path_text
@@ -43,7 +43,7 @@ def _search(options: Namespace, view: str, **query: object) -> Json:
     reply: Json = get(options, view, **query)
     is_last = not ("after" in query and reply["more"])
     if is_last and not reply["complete"]:
-        print("router: some of the latest events are not yet on disk", file=sys.stderr)
+        warn("some of the latest events are not yet on disk")
     return reply
 
 

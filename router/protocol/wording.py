@@ -1,5 +1,7 @@
 """Counts, links and lengths of time, as people read them."""
 
+from collections.abc import Sequence
+
 from router.protocol.names import LinkKey
 
 UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
@@ -7,6 +9,16 @@ UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """For a list that may be too long for a sentence.
+
+    >>> first_few(["a", "b"]), first_few(["a", "b", "c", "d", "e"])
+    ('a, b', 'a, b, c and 2 more')
+    """
+    left_out = len(names) - most
+    return ", ".join(names[:most]) + (f" and {left_out:,} more" if left_out > 0 else "")
 
 
 def link_text(link: LinkKey, both_ways: bool) -> str:

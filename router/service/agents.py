@@ -9,8 +9,11 @@ from router.engine.routes.changes import OK
 from router.engine.snapshot import Snapshot
 from router.protocol.agents import AgentReport, Restraint
 from router.protocol.names import NamedLink
+from router.protocol.wording import first_few
 
 BEHIND_AFTER_SECONDS = 5.0
+LONGEST_GRACE_SECONDS = 60.0
+"""From an agent's last report, in case revisions come from a clock that runs ahead of this one."""
 AgentState = Literal["ok", "fallback", "behind", "missing"]
 
 
@@ -71,34 +74,27 @@ def _judge(
         return AgentStatus(
             node, "missing", "it has gone offline" if heard else "it has never reported", []
         )
-    report, flows = (
-        heard.report,
-        {name: each for name, each in heard.report.flows.items() if name in routes},
-    )
+    report = heard.report
+    flows = {name: each for name, each in report.flows.items() if name in routes}
     if report.network != version:
         return AgentStatus(node, "behind", "it has another version of the network", report.problems)
     # A revision is a time in milliseconds. An agent that keeps up reports each one within a second.
+    latest = heard.at + LONGEST_GRACE_SECONDS
     outdated = [
         name
         for name, each in flows.items()
         if each.revision < routes[name][0]
-        and now - min(routes[name][0] / 1000, heard.at + 60) > BEHIND_AFTER_SECONDS
+        and now - min(routes[name][0] / 1000, latest) > BEHIND_AFTER_SECONDS
     ]
     if outdated:
-        return AgentStatus(
-            node, "behind", f"it lacks the latest route of {_some(outdated)}", report.problems
-        )
+        detail = f"it lacks the latest route of {first_few(outdated)}"
+        return AgentStatus(node, "behind", detail, report.problems)
     own = [
         name
         for name, each in flows.items()
         if each.source != "route" and (each.paths or routes[name][1] == OK)
     ]
     if own:
-        return AgentStatus(
-            node, "fallback", f"it is not on the published route of {_some(own)}", report.problems
-        )
+        detail = f"it is not on the published route of {first_few(own)}"
+        return AgentStatus(node, "fallback", detail, report.problems)
     return AgentStatus(node, "ok", "", report.problems)
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"

@@ -7,8 +7,9 @@ from router.engine.snapshot import Snapshot
 from router.errors import InputError
 from router.protocol.control import Command
 from router.protocol.names import NamedPath
+from router.protocol.wording import first_few
 
-NAMED_IN_A_SENTENCE = 10
+MOST_NAMED = 10
 UNUSABLE = {each.code: each.name.lower() for each in (LinkState.DOWN, LinkState.DRAINED)}
 
 
@@ -44,7 +45,7 @@ def refuse_if_idle(command: Command, snapshot: Snapshot) -> None:
         else restrictions.arcs.keys() & book.covered(spelt)
     ):
         drains = [str(o.command) for o in restrictions.in_force if o.command.action == "drain"]
-        others = f"in force: {_some(drains)}" if drains else "nothing is"
+        others = f"in force: {first_few(drains, MOST_NAMED)}" if drains else "nothing is"
         raise InputError(f"{spelt.target} is not drained; {others}")
 
 
@@ -54,13 +55,8 @@ def outcome(command: Command, before: Snapshot, after: Snapshot) -> tuple[str, l
     names = after.arcs.flow_names
     stranded = [names[flow] for flow in (was_routed > is_routed).nonzero()[0].tolist()]
     if stranded:
-        return f"{command}; this leaves no route for {_some(stranded)}", stranded
+        return f"{command}; this leaves no route for {first_few(stranded, MOST_NAMED)}", stranded
     is_waiting = command.action == "pin" and (
         after.arcs.flow_index[command.flow or ""] not in after.played.pinned
     )
     return f"{command}{'; it takes hold once that path is live' * is_waiting}", []
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - NAMED_IN_A_SENTENCE
-    return ", ".join(names[:NAMED_IN_A_SENTENCE]) + (f" and {more:,} more" if more > 0 else "")

@@ -11,7 +11,7 @@ from router.arrays import Bools, Floats, Ints, positions_of
 from router.engine.links.states import IS_ANSWERING
 from router.engine.routes.changes import NO_ROUTE, WAITING
 from router.network.arcs import NO_ARC
-from router.protocol.wording import counted, span_text
+from router.protocol.wording import counted, first_few, span_text
 from router.service.history.links import HEALTH_NAMES, UNMEASURED, LinkHealth
 from router.service.status import Status
 
@@ -19,7 +19,6 @@ GRAVEST_FIRST = ("down", "silent", "lossy", "held_back", "unmeasured")
 PLACES = np.array([[*GRAVEST_FIRST, name].index(name) for name in HEALTH_NAMES])
 """By code. The states that are no trouble share the last."""
 LATE_AFTER_ROUNDS, LATE_AFTER_SECONDS = 3, 3.0
-FLOWS_NAMED = 3
 
 
 class Trouble(Struct):
@@ -120,9 +119,8 @@ def _of_flows(daemon: Status) -> Iterator[Trouble]:
     ]
     for tone, plight, marks in kinds:
         if len(flows := positions_of(marks)):
-            names = ", ".join(engine.arcs.flow_names[flow] for flow in flows[:FLOWS_NAMED])
-            rest = f" and {len(flows) - FLOWS_NAMED:,} more" * (len(flows) > FLOWS_NAMED)
-            yield Trouble(tone, f"{counted(len(flows), 'flow')} {plight}", names + rest)
+            names = [engine.arcs.flow_names[flow] for flow in flows.tolist()]
+            yield Trouble(tone, f"{counted(len(flows), 'flow')} {plight}", first_few(names))
     if count := engine.flows_over_bound:
         yield Trouble("warn", f"{counted(count, 'flow')} with regret above its bound")
 
