@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from router.network.document import UNPRINTABLE
+from router.protocol.names import UNPRINTABLE
 
 UNWRAPPED_WIDTH = 10_000
 

@@ -15,9 +15,9 @@ from router.cli.stopping import stop_on_signal
 from router.errors import InputError
 from router.network import Network
 from router.network.arcs import Arcs
-from router.network.document import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.network.loader import load_network
 from router.protocol.measurements import MAX_MESSAGE_BYTES, Measurement, Rejection
+from router.protocol.names import is_name
 from router.protocol.topics import Topics
 from router.service.mqtt.broker import Broker
 from router.service.mqtt.connection import keep_trying
@@ -110,7 +110,7 @@ class Recorder:
         """A link that the network lacks is recorded, since the file may yet be put right."""
         spelling = measurement.src, measurement.dst, measurement.link
         for name in (name for name in spelling if name is not None):
-            if not name.strip() or len(name) > MAX_NAME_CHARACTERS or UNPRINTABLE.search(name):
+            if not is_name(name):
                 self._skip(Rejection.MALFORMED, topic, f"nothing can be named {name[:80]!r}")
                 return False
         if len(self._checked) < MOST_NAMES_CHECKED:

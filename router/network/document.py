@@ -5,7 +5,6 @@ silently replace the first. Here a value has no type until the reader asks for o
 """
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,9 @@ import yaml
 
 from router.errors import InputError, unknown
 from router.network.files import MAX_NESTING, read_bytes
+from router.protocol.names import MAX_NAME_CHARACTERS, is_name
 
 MAX_VALUES = 3_000_000
-MAX_NAME_CHARACTERS = 255
-UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
 Loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -41,16 +39,16 @@ class Value:
     def error(self, cause: str) -> InputError:
         return InputError.at(self.keys or self.file, self.line, cause)
 
-    def plain(self, *, is_name: bool = False) -> Any:
+    def plain(self, *, is_text: bool = False) -> Any:
         """The inverse of `document_of`. A name is text even if it reads `null`."""
         if isinstance(self.content, dict):
             names = ("name", "src", "dst")
             return {
-                key: each.plain(is_name=key.lower() in names) for key, each in self.content.items()
+                key: each.plain(is_text=key.lower() in names) for key, each in self.content.items()
             }
         if isinstance(self.content, list):
-            return [each.plain(is_name=True) for each in self.content]
-        return None if self.is_null and not is_name else self.content
+            return [each.plain(is_text=True) for each in self.content]
+        return None if self.is_null and not is_text else self.content
 
     def is_word(self, word: str) -> bool:
         return isinstance(self.content, str) and self.content.lower() == word
@@ -61,8 +59,7 @@ class Value:
         return self.content
 
     def name(self, what: str) -> str:
-        name = self.text(what)
-        if len(name) > MAX_NAME_CHARACTERS or UNPRINTABLE.search(name):
+        if not is_name(name := self.text(what)):
             limit = MAX_NAME_CHARACTERS
             raise self.error(f"{what} must be at most {limit} characters, and no control ones")
         return name

@@ -6,9 +6,10 @@ from typing import Any
 
 from router.errors import unknown
 from router.network.addresses import AddressPlan, read_prefixes
-from router.network.document import MAX_NAME_CHARACTERS, Value, one_or_more
+from router.network.document import Value, one_or_more
 from router.network.model import LEARNER_NAMES, MODES, Flow, Network
 from router.network.sites import node_named
+from router.protocol.names import MAX_NAME_CHARACTERS
 
 MAX_FLOWS = 250_000
 MAX_EXITS = 64

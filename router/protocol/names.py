@@ -1,10 +1,20 @@
-"""How messages name links, paths and shards."""
+"""What may be a name, and how messages name links, paths and shards."""
 
+import re
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
 from msgspec import Struct
+
+MAX_NAME_CHARACTERS = 255
+MAX_FLOW_NAME_CHARACTERS = 3 * MAX_NAME_CHARACTERS + 2
+"""A pattern makes `<name>-<src>-<dst>`."""
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]+")
+
+
+def is_name(text: str) -> bool:
+    return bool(text.strip()) and len(text) <= MAX_NAME_CHARACTERS and not UNPRINTABLE.search(text)
 
 
 class LinkKey(NamedTuple):

@@ -15,11 +15,9 @@ from router.errors import InputError
 from router.protocol.agents import AgentReport, PublishedNetwork, Restraint
 from router.protocol.control import Order, Presence, Sign
 from router.protocol.measurements import MAX_MESSAGE_BYTES
+from router.protocol.names import MAX_FLOW_NAME_CHARACTERS
 from router.protocol.routes import Route
 from router.service.logs import ThrottledLog
-
-MAX_NAME_CHARACTERS = 1000
-"""Far over any flow's, and short enough for a topic."""
 
 Kind = Literal["route", "order", "status", "agent", "network", "state"]
 
@@ -48,7 +46,7 @@ class Door:
         return self._if_named("agent", node, report and report.node, report)
 
     def orders(self, instance: str, payload: bytes) -> list[Order]:
-        """One that is bad costs no other."""
+        """A bad order is refused alone, and the rest are kept."""
         entries = self._decoded("order", instance, payload, list[msgspec.Raw]) or []
         orders = (self._one("order", instance, bytes(each), Order) for each in entries)
         return [order for order in orders if order]
@@ -62,7 +60,7 @@ class Door:
 
     def flows(self, instance: str, payload: bytes) -> list[str]:
         names = self._decoded("status", instance, payload, list[str]) or []
-        return [name for name in names if 0 < len(name) <= MAX_NAME_CHARACTERS]
+        return [name for name in names if 0 < len(name) <= MAX_FLOW_NAME_CHARACTERS]
 
     def network(self, payload: bytes) -> PublishedNetwork | None:
         """Its description is checked as a file is, when it is built."""
@@ -106,5 +104,5 @@ class Door:
     ) -> Message | None:
         if message is None or claimed == name:
             return message
-        self.refuse(kind, name, f"it is on the topic of another than {claimed!r}")
+        self.refuse(kind, name, f"it is about {claimed!r}, which is not its topic's name")
         return None

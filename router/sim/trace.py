@@ -10,10 +10,10 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from router.errors import InputError
-from router.network.document import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.network.files import CutShortError, read_lines
 from router.network.table import LINK_COLUMNS, TIME_HEADINGS, Table
 from router.protocol.measurements import Measurement
+from router.protocol.names import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.sim.cells import Cells
 
 COLUMNS = {

@@ -1,10 +1,14 @@
+import json
+
 import pytest
 
-from router import load_network
+from router import build_network, load_network
 from router.errors import InputError
 from router.network import Link
 from router.network.arcs import Arcs
 from router.network.loader import bundled_networks
+from router.protocol.names import MAX_NAME_CHARACTERS
+from router.service.door import Door
 
 CLEAN = """\
 links:
@@ -277,3 +281,10 @@ def test_link_addresses_that_no_tunnel_could_use_are_refused(load, back, cause):
     opposite = f"{{src: b, dst: a, addresses: {back.split(', ')}}}"
     with pytest.raises(InputError, match=cause):
         load(f"directed: true\nflows: all\nlinks: [{there}, {opposite}]")
+
+
+def test_the_longest_name_that_a_pattern_makes_is_let_in_from_another_daemon():
+    name, src, dst = (letter * MAX_NAME_CHARACTERS for letter in "nab")
+    flows = [{"name": name, "src": src, "dst": "*"}]
+    [flow] = build_network({"links": [{"src": src, "dst": dst}], "flows": flows}).flows
+    assert Door().flows("main", json.dumps([flow.name, f"{flow.name}x"]).encode()) == [flow.name]

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from router.errors import unknown
-from router.network.document import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.network.model import Link, Network, Node
-from router.protocol.names import LinkKey
+from router.protocol.names import MAX_NAME_CHARACTERS, UNPRINTABLE, LinkKey, is_name
 
 
 class Edge(NamedTuple):
@@ -86,7 +85,7 @@ def text_of(value: object) -> str | None:
 
 
 def _checked(id_: str) -> str:
-    if not id_.strip() or len(id_) > MAX_NAME_CHARACTERS or UNPRINTABLE.search(id_):
+    if not is_name(id_):
         limit = f"from 1 to {MAX_NAME_CHARACTERS} characters, and no control ones"
         raise ValueError(f"the id {id_[:80]!r} must have {limit}")
     return id_
