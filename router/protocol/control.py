@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from router.errors import InputError
-from router.protocol.names import LinkKey
+from router.protocol.names import LinkKey, path_text
 from router.protocol.times import check_time
 from router.protocol.wording import span_text
 
@@ -44,6 +44,8 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
             raise InputError(f"{self.action} takes a flow")
         if self.action != "pin" and (self.path or self.links):
             raise InputError(f"{self.action} takes no path")
+        if self.links and not self.path:
+            raise InputError("to pin a flow to links, name the nodes of its path too")
         if self.path and self.links and len(self.links) != len(self.path) - 1:
             raise InputError("links needs one id, or null, for each hop")
 
@@ -53,7 +55,9 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         return self.node or self.flow or (str(link) if self.src else f"[{self.link}]")
 
     def __str__(self) -> str:
-        way = f" to {' → '.join(self.path)}" if self.path else ""
+        way = ""
+        if self.path:
+            way = f" to {path_text(self.path, self.links or [None] * (len(self.path) - 1))}"
         expiry = f" for {span_text(self.expires_in, exact_under=120)}" if self.expires_in else ""
         return f"{self.action} {self.target}{way}{expiry}"
 
@@ -114,11 +118,11 @@ class Sign(Struct, frozen=True):
     daemon: str
     stance: Stance
     seat: str
-    """Of the client id that the holder connects under."""
+    """Goes into the client id that the active daemon connects under."""
     time: float
     """By its own clock."""
     revision: int
-    """The least that it would give a route now."""
+    """The least revision that it would give a route now."""
     network: str
     """A hash of its network file."""
 

@@ -50,6 +50,11 @@ def test_a_command_says_how_long_as_a_person_would(seconds, said):
     assert str(Command("drain", node="lon", expires_in=seconds)) == f"drain lon for {said}"
 
 
+def test_pins_over_parallel_links_read_apart():
+    pins = (Command("pin", flow="f", path=["a", "z"], links=ids) for ids in (["x"], ["y"], None))
+    assert list(map(str, pins)) == ["pin f to a -[x]→ z", "pin f to a -[y]→ z", "pin f to a → z"]
+
+
 def test_moves_recovered_without_their_links_change_still_read_as_its_failure():
     way = NamedPath(["a", "b"], [None])
     move = RouteChange(1.0, "f", 1, Reason.LINK_DOWN, way, None, link=NamedLink("a", "b"))

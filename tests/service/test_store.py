@@ -60,7 +60,7 @@ def assert_whole(router, store):
     }
     assert [str(order.command) for order in snapshot.prices.restrictions.in_force] == [
         "drain b",
-        "pin pinned to a → z",
+        "pin pinned to a -[y]→ z",
     ]
     assert snapshot.accounts["rounds"][0] == 49
     assert router.save().parts["choices"]["learners"]["memory"]["rounds"][0] == 50

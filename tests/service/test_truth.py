@@ -90,6 +90,7 @@ def test_a_command_that_can_have_no_effect_is_refused(daemon, broker, client, me
     assert refusal(action="undrain", node="b") == "b is not drained; nothing is"
     assert refusal(action="unpin", flow="f") == "'f' is not pinned"
     assert "a → z [y] is down" in refusal(action="pin", flow="f", path=["a", "z"], links=["y"])
+    assert "name the nodes of its path" in refusal(action="pin", flow="f", links=["x"])
     assert "unknown field `nod`" in refusal(action="drain", nod="b")
     assert refusal(action="drain", src="a", dst="z") is None
     assert refusal(action="undrain", node="a") == "a is not drained; in force: drain a → z"
