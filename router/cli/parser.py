@@ -7,6 +7,7 @@ from pathlib import Path
 
 from router.network.model import INPUT_FORMATS, LEARNER_NAMES
 from router.protocol.names import Shard
+from router.protocol.times import span_seconds
 
 DAEMON_LISTEN, AGENT_LISTEN = "127.0.0.1:9477", "127.0.0.1:9478"
 TWIN_PORT = 9479
@@ -39,7 +40,7 @@ def build_parser() -> ArgumentParser:
         return subparser
 
     demo = command("demo", "demo", "run a broker, simulated probes and the daemon")
-    demo.add_argument("--duration", type=_positive, metavar="SECONDS", help="stop after this long")
+    demo.add_argument("--duration", type=_duration, metavar="TIME", help="stop after this long")
     demo.add_argument("--network", default="backbone", help=NETWORK_HELP)
     _add_listen(demo, "where to serve the status page and metrics")
 
@@ -201,7 +202,7 @@ def _add_order(parser: ArgumentParser, action: str) -> None:
             dest="expires_in",
             type=_duration,
             metavar="TIME",
-            help="as in 90s, 30m, 2h, 1d",
+            help="as in 90s, 1h30m or 2d",
         )
     _add_broker(parser)
 
@@ -275,6 +276,8 @@ def _count(text: str) -> int:
 
 
 def _duration(text: str) -> float:
-    seconds_in = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-    unit = text[-1:] if text[-1:] in seconds_in else ""
-    return _positive(text.removesuffix(unit)) * seconds_in.get(unit, 1)
+    """A bare number is in seconds."""
+    seconds = span_seconds(f"{text}s" if re.fullmatch(r"[\d.]+", text) else text)
+    if not (seconds and seconds < inf):
+        raise ArgumentTypeError(f"{text!r} is not a length of time, such as 90s, 1h30m or 2d")
+    return seconds

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from router.cli import main
-from router.cli.parser import SCENARIO_NAMES
+from router.cli.parser import SCENARIO_NAMES, build_parser
 from router.sim.scenarios import SCENARIOS
 from tests.rig import ROUTER, Client, command, eventually, program
 
@@ -112,6 +112,18 @@ def test_a_simulated_trace_replays_to_the_same_figures(cli, tmp_path, scenario):
 def test_bad_usage_exits_2_without_a_traceback(arguments):
     result = command(*arguments)
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+
+
+@pytest.mark.parametrize("typed", ["5400", "5400s", "90m", "90 min", "1.5H", "1h30m"])
+def test_a_length_of_time_is_typed_as_the_history_takes_it(typed):
+    assert build_parser().parse_args(["drain", "a", "--for", typed]).expires_in == 5400
+
+
+@pytest.mark.parametrize("typed", ["0m", "1h30", "1,500s", "soon", "-5m"])
+def test_a_doubtful_length_of_time_is_refused(typed, capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["drain", "a", f"--for={typed}"])
+    assert "is not a length of time" in capsys.readouterr().err
 
 
 def test_publish_sends_a_trace(daemon, broker, client, trace):

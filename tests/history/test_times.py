@@ -79,6 +79,8 @@ def test_a_window_covers_both_its_ends_whole(since, until, meant):
     [
         ("01/02/2026", None, "either way round"),
         ("03:12 IST", None, "time zone IST"),
+        ("1h30", None, "a time of day or a length"),
+        ("1,500s", None, "not a time"),
         ("1h", "2h", "later than"),
         *(
             (each, None, "not a time")

@@ -10,21 +10,14 @@ from dateutil import parser, tz
 from dateutil.relativedelta import relativedelta
 
 from router.errors import InputError
+from router.protocol.times import span_seconds
 
 FORMS = "03:12, yesterday, 2h, 'monday 9am' or 2026-03-01T03:12Z"
 LONGEST_TEXT = 100
-UNIT_SECONDS = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
-    **dict.fromkeys(("d", "day", "days"), 86_400),
-    **dict.fromkeys(("w", "week", "weeks"), 7 * 86_400),
-}
 FIELDS = ("year", "month", "day", "hour", "minute", "second")
 DAYS_AGO = {"today": 0, "yesterday": 1, "tomorrow": -1}
 
-_AMOUNT = rf"(\d+(?:[.,]\d+)?|an?\b) ?({'|'.join(UNIT_SECONDS)})(?![a-z]) ?"
-_AGO = re.compile(rf"(?:-|now ?- ?|last )?((?:{_AMOUNT})+)(?:ago)?")
+_AROUND_A_SPAN = re.compile(r"^(?:-|now ?- ?|last )|ago$")
 _EPOCH = re.compile(r"(?:@(?=-?\d)|(?=\d{9}))(-?\d{1,11}(?:\.\d+)?)|(\d{13})")
 _NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)[./-](\d\d?)(?![\d:])")
 
@@ -62,18 +55,14 @@ def _period(typed: str, now: float, after: float | None = None) -> Period:
         if found := _EPOCH.fullmatch(text):
             instant = float(found[1]) if found[1] else int(found[2]) / 1000
             return Period(instant, instant)
-        if found := _AGO.fullmatch(re.sub(r"^last (?=[a-z])", "1 ", text)):
-            instant = now - sum(_seconds(*each) for each in re.findall(_AMOUNT, found[1]))
-            return Period(instant, instant)
+        span = _AROUND_A_SPAN.sub("", re.sub(r"^last (?=[a-z])", "1 ", text))
+        if (seconds_ago := span_seconds(span)) is not None:
+            return Period(now - seconds_ago, now - seconds_ago)
         return _calendar_period(text, now, after)
     except InputError:
         raise
     except (ValueError, OverflowError, OSError):
         raise InputError(f"{typed[:LONGEST_TEXT]!r} is not a time; try {FORMS}") from None
-
-
-def _seconds(amount: str, unit: str) -> float:
-    return (1 if amount.isalpha() else float(amount.replace(",", "."))) * UNIT_SECONDS[unit]
 
 
 def _calendar_period(text: str, now: float, after: float | None) -> Period:
@@ -83,6 +72,8 @@ def _calendar_period(text: str, now: float, after: float | None) -> Period:
     found = _NUMERIC_DATE.search(text)
     if found and int(found[1]) != int(found[2]) and max(map(int, found.groups())) <= 12:
         raise InputError(f"in {text!r} the day and the month could be either way round; use Y-M-D")
+    if re.fullmatch(r"\d+ ?h ?\d+", text):
+        raise InputError(f"{text!r} could be a time of day or a length; write 01:30 or 1h30m")
     text = text.removeprefix("last ").replace("noon", "12:00").replace("midnight", "00:00").upper()
 
     def read(default: datetime) -> datetime:
