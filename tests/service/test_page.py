@@ -178,6 +178,40 @@ def test_on_a_phone_nothing_stale_looks_live(visit, two_sites, broker, keep):
     assert "Traceback" not in daemon.log
 
 
+def test_a_tab_in_the_background_keeps_a_true_title(visit, two_sites):
+    page, daemon, probes = visit(two_sites)
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
+    probes.say["branch", "office", "lte"] = DEAD
+    expect(page).to_have_title(re.compile("^1 link down"))
+    daemon.stop()
+    expect(page).to_have_title(re.compile("^The router is not answering"))
+
+
+def test_an_old_incident_stays_in_the_list_when_it_is_opened(visit, two_sites, client):
+    page, daemon, _ = visit(two_sites)
+    [first] = json.loads(fetch(daemon.port, "/api/history?flow=voice")[1])["events"]
+    for action in ("drain", "undrain") * 16:
+        assert client.ask(action=action, node="relay")["ok"]
+    old = page.locator("#reroutes button", has_text="the first measurements came")
+    expect(page.locator("[data-more=incidents]")).to_be_visible()
+    expect(old).to_have_count(0)
+    page.evaluate(f"location.hash = 'at={first['time']}'")
+    old.click()
+    expect(page.locator("#reroutes .moves .entry")).to_have_count(3)
+    page.get_by_text("Back to now").click()
+    expect(old).to_have_count(0)
+
+
+def test_the_axis_of_a_steady_delay_has_labels_that_differ(visit, two_sites):
+    page, _, _ = visit(two_sites)
+    labels = page.evaluate("""async () => {
+      const values = [100.01, 100.04];
+      (await import("./chart.js")).drawChart("delay", [0, 1], [{ tone: "", label: "x", values }]);
+      return [...document.querySelectorAll("#delay-chart text")].map((each) => each.textContent);
+    }""")
+    assert len(set(labels)) == len(labels) > 3
+
+
 def test_a_mesh_of_40_is_legible_and_all_of_it_is_within_reach(visit, tmp_path, client):
     names = ["חיפה", "אילת", "Łódź", "São Paulo", HOSTILE, *(f"site-number-{k}" for k in range(35))]
     links = [{"src": a, "dst": b} for a, b in combinations(names, 2)]

@@ -6,10 +6,10 @@ import { MOST_NODES_DRAWN, showMap } from "./map.js";
 import { showOverview, showSilence } from "./overview.js";
 import { showTiles } from "./tiles.js";
 import { showThen, showTimeline } from "./timeline.js";
-import { chosen, limits, onChange } from "./view.js";
+import { chosen, limits, onChange, timelineEnd } from "./view.js";
 
 const POLL_MS = 1000;
-const SILENT_AFTER_MS = 2400;
+const ANSWER_DUE_MS = 1400;
 const GIVE_UP_AFTER_MS = 15000;
 
 class Silence extends Error {}
@@ -31,13 +31,15 @@ async function get(view, query = {}) {
 const search = (view, query) => get(view, { ...query, wait: "false" });
 
 let status = null;
-let watchdog = setTimeout(showSilence, SILENT_AFTER_MS);
+let watchdog = null;
 
-// It waits for nothing else, so that a slow drawing is never taken for a silent router.
+// It waits for nothing else, so that a slow drawing is never taken for a silent router. The
+// watchdog runs only while a question is unanswered, since a background tab may ask once a minute.
 async function refreshStatus() {
+  watchdog ??= setTimeout(showSilence, ANSWER_DUE_MS);
   const answer = await get("status", { limit: limits.links });
   clearTimeout(watchdog);
-  watchdog = setTimeout(showSilence, SILENT_AFTER_MS);
+  watchdog = null;
   if (answer.error) return showSilence(answer.error);
   status = answer;
   showOverview(status);
@@ -54,13 +56,14 @@ function flowToShow({ flows }) {
   return chosen().flow ?? standing.flow;
 }
 
+// A background tab shows only its title, which needs none of this.
 async function refreshDetails() {
-  if (!status) return;
+  if (!status || document.hidden) return;
   const mine = ++latestRefresh;
   const flows = await get("flows", { match: byId("search").value, limit: limits.flows });
   if (flows.error) return;
   const [name, { at, incident }, scope] = [flowToShow(flows), chosen(), byId("scope").value];
-  const until = at && `@${at}`;
+  const asTime = (seconds) => seconds && `@${seconds}`;
   const [graph, flow, incidents, moves, past] = await Promise.all([
     status.nodes <= MOST_NODES_DRAWN && get("graph"),
     name && get("flow", { name }),
@@ -68,10 +71,10 @@ async function refreshDetails() {
       limit: limits.incidents,
       notable: scope === "notable",
       flow: scope === "flow" && name,
-      until: !incident && until,
+      until: asTime(timelineEnd()),
     }),
     incident && search("history", { incident, routes: true, limit: limits.moves }),
-    name && at && search("history", { flow: name, until, limit: 1 }),
+    name && at && search("history", { flow: name, until: asTime(at), limit: 1 }),
   ]);
   if (mine !== latestRefresh) return;
   flowShown = name;
@@ -92,7 +95,7 @@ const patiently = (refresh) => () =>
 async function keepUp(refresh) {
   for (;;) {
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-    if (!document.hidden) await patiently(refresh)();
+    await patiently(refresh)();
   }
 }
 

@@ -4,9 +4,11 @@ import { byId, show, svg } from "./dom.js";
 import { clock, duration, key } from "./words.js";
 
 const MARGIN = { left: 56, right: 6, top: 8, bottom: 20 };
+// Labels have three figures, so on a narrower range they would all read the same.
+const LEAST_RANGE_SHARE = 0.04;
 
 function ticks(least, most) {
-  const rough = (most - least || Math.abs(most) || 1) / 3;
+  const rough = (Math.max(most - least, LEAST_RANGE_SHARE * Math.abs(most)) || 1) / 3;
   const decade = 10 ** Math.floor(Math.log10(rough));
   const step = decade * [1, 2, 5, 10].find((multiple) => multiple * decade >= rough);
   const first = Math.floor(least / step);

@@ -7,7 +7,8 @@ import { counted, faint, linkName, moment, percent, pill, row, span } from "./wo
 const LEAST_LOSS_SHOWN = 0.0005;
 
 function showVerdict(tone, text) {
-  Object.assign(byId("verdict"), { className: `pill ${tone}`, textContent: text });
+  const verdict = Object.assign(byId("verdict"), { className: `pill ${tone}` });
+  if (verdict.textContent !== text) verdict.textContent = text; // A screen reader says each change.
   document.title = `${text} · Hindsight Router`;
 }
 

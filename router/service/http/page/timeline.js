@@ -1,7 +1,7 @@
 // The incidents, as a strip and as a list, and the selected flow's path at a chosen moment.
 
 import { byId, html, show, svg } from "./dom.js";
-import { choice, choose, chosen, more } from "./view.js";
+import { choice, choose, chosen, more, timelineEnd } from "./view.js";
 import { duration, faint, moment, pill, way } from "./words.js";
 
 const LEAST_STRIP_SECONDS = 60;
@@ -11,19 +11,20 @@ const MARGIN = 4;
 let strip = { timeAt: null, marks: [] };
 
 const toneOf = ({ ok, stranded, kind }) => (!ok || stranded ? "bad" : kind);
+const goingTo = (at) => ({ at, incident: null, end: null });
 
 // The moment just after an incident, for the selected flow if it moved, or else for one that did.
 function choiceOf(incident, flow) {
   const isPlainlyUnmoved =
     incident.moves.length === incident.flows && !incident.moves.some((move) => move.flow === flow);
   const subject = chosen().flow && !isPlainlyUnmoved ? flow : (incident.moves[0]?.flow ?? flow);
-  return { incident: incident.id, at: incident.until, flow: subject };
+  return { incident: incident.id, at: incident.until, flow: subject, end: timelineEnd() ?? null };
 }
 
 function drawStrip(incidents, flow, now) {
   const { width, height } = byId("strip").getBoundingClientRect();
-  const { at, incident } = chosen();
-  const end = at && !incident ? Number(at) : now;
+  const { at } = chosen();
+  const end = Number(timelineEnd() ?? now);
   const start = Math.min(incidents[0]?.time ?? end, end - LEAST_STRIP_SECONDS);
   const [scale, base] = [(width - 2 * MARGIN) / (end - start), height - 18];
   const x = (time) => MARGIN + (time - start) * scale;
@@ -129,7 +130,7 @@ export function showThen(then) {
         "h3",
         {},
         `${then.flow ?? "No flow"} at ${moment(then.time)}`,
-        choice({ at: null, incident: null }, { class: "link" }, "Back to now"),
+        choice(goingTo(null), { class: "link" }, "Back to now"),
       ),
       then.move
         ? storyOf(then.move)
@@ -142,10 +143,10 @@ byId("strip").addEventListener("click", ({ clientX }) => {
   const left = clientX - byId("strip").getBoundingClientRect().left;
   const [nearest] = strip.marks.toSorted((a, b) => Math.abs(a.x - left) - Math.abs(b.x - left));
   if (nearest && Math.abs(nearest.x - left) <= SNAP_PIXELS) choose(nearest.choice);
-  else if (strip.timeAt) choose({ at: strip.timeAt(left).toFixed(3), incident: null });
+  else if (strip.timeAt) choose(goingTo(strip.timeAt(left).toFixed(3)));
 });
 
 // To the end of the second that was typed, so that what is listed under it is included.
 byId("moment").addEventListener("change", ({ target }) =>
-  choose({ at: target.value && new Date(target.value) / 1000 + 0.999, incident: null }),
+  choose(goingTo(target.value && new Date(target.value) / 1000 + 0.999)),
 );

@@ -19,6 +19,13 @@ export const limits = {
 
 export const chosen = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
+// The timeline ends at the chosen moment, or stays where it was while an incident in it is open.
+// Nothing means now.
+export function timelineEnd() {
+  const { at, incident, end } = chosen();
+  return incident ? end : at;
+}
+
 export function choose(changes) {
   const choices = Object.entries({ ...chosen(), ...changes }).filter(([, value]) => value);
   location.hash = new URLSearchParams(choices);
