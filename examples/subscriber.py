@@ -9,12 +9,19 @@ import json
 import math
 import os
 from hashlib import sha256
+from urllib.parse import quote
 
 import aiomqtt
 
 
 def digest(text: str) -> int:
     return int.from_bytes(sha256(text.encode()).digest()[:8])
+
+
+def route_topic(flow: str) -> str:
+    """By name, since a broker may drop some of the thousands of routes that a wildcard asks for."""
+    letters = (c if c.isprintable() and c not in "/+#%" else quote(c, safe="") for c in flow)
+    return f"router/routes/{''.join(letters)}"
 
 
 class Follower:
@@ -25,7 +32,7 @@ class Follower:
 
     def on_route(self, route: dict) -> None:
         """Routes are sent again on each connect, and may overtake one another between shards."""
-        if route["flow"] == self.flow and route["revision"] > self.route["revision"]:
+        if route["revision"] > self.route["revision"]:
             self.route = route
 
     def on_status(self, status: dict) -> None:
@@ -54,11 +61,11 @@ async def follow(follower: Follower, host: str, port: int) -> None:
     login = {key: os.environ.get(f"ROUTER_MQTT_{key.upper()}") for key in ("username", "password")}
     shown = None
     async with aiomqtt.Client(host, port, **login) as client:
-        await client.subscribe([("router/routes/+", 1), ("router/status/+", 1)])
+        await client.subscribe([(route_topic(follower.flow), 1), ("router/status/+", 1)])
         async for message in client.messages:
             if not message.payload:  # A retained message was cleared.
                 continue
-            is_route = message.topic.matches("router/routes/+")
+            is_route = message.topic.matches("router/routes/#")
             (follower.on_route if is_route else follower.on_status)(json.loads(message.payload))
             if shown != (shown := (follower.route["revision"], follower.is_watched)):
                 print(follower.route["state"], "" if follower.is_watched else "(not watched)")

@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 from collections import Counter
@@ -8,7 +9,9 @@ import pytest
 from examples import other_sets
 from examples.subscriber import Follower
 from router.protocol.names import Shard
-from tests.rig import ROOT, Process, eventually
+from router.protocol.topics import Topics
+from router.sim.embedded import free_port
+from tests.rig import ROOT, Broker, Client, Process, eventually
 
 
 @pytest.mark.parametrize("task", other_sets.TASKS)
@@ -52,6 +55,20 @@ def test_the_subscriber_follows_a_real_daemon(tmp_path, daemon, broker, measure,
     eventually(lambda: "takes ['a', 'z'] ['x']" in subscriber.log)
     daemon.stop()
     eventually(lambda: subscriber.log.splitlines()[-4] == "ok (not watched)")
+
+
+@pytest.mark.needs("mosquitto")
+def test_the_subscriber_finds_its_route_among_more_than_the_broker_queues(tmp_path, keep):
+    port, flow = free_port(), "a/b+ 100%"
+    keep(Broker(tmp_path, f"listener {port} 127.0.0.1\nallow_anonymous true", port)).start()
+    client = keep(Client(port))
+    for other in range(2000):
+        payload = json.dumps(route(1, y=1.0) | {"flow": str(other)})
+        client.paho.publish(f"router/routes/{other}", payload, qos=1, retain=True)
+    client.send(route(1, x=1.0) | {"flow": flow}, Topics().of("routes", flow), retain=True)
+    line = [sys.executable, ROOT / "examples/subscriber.py", flow, "--port", port]
+    subscriber = keep(Process(line, tmp_path / "subscriber.log")).start()
+    eventually(lambda: "takes ['a', 'z'] ['x']" in subscriber.log, 10)
 
 
 def test_the_manuals_python_runs(capsys):
