@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 from pathlib import Path
 from time import monotonic, time
 
@@ -25,7 +26,7 @@ from router.protocol.routes import Route
 from router.protocol.topics import Topics
 from router.service.logs import ThrottledLog
 from router.service.mqtt.broker import Broker
-from router.service.tasks import until_set
+from router.service.tasks import in_thread_to_the_end, until_set
 
 REVIEW_SECONDS = 1.0
 """Holds and drains end with no message, so paths are chosen again this often."""
@@ -254,7 +255,7 @@ class Agent:
     async def _keep_saving(self) -> None:
         while await self._needs_saving.wait():
             self._needs_saving.clear()
-            await asyncio.to_thread(self._save, self._memory())
+            await in_thread_to_the_end(partial(self._save, self._memory()))
             await asyncio.sleep(SAVE_GAP_SECONDS)
 
     def _memory(self) -> Memory:
