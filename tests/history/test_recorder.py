@@ -315,3 +315,12 @@ def test_a_corrupt_file_is_set_aside_and_a_newer_one_is_left_alone(tmp_path):
     with closing(History(tmp_path)) as history:
         history.note("start", time.time(), "started again")
     assert (history.is_saving, history.file.read_bytes()) == (False, stored)
+
+
+def test_a_damaged_batch_is_an_error_that_a_search_can_report(history):
+    history.note("start", time.time(), "started")
+    assert events(history)
+    with closing(sqlite3.connect(history.file)) as database, database:
+        database.execute("UPDATE batches SET events = x'0000'")
+    with pytest.raises(sqlite3.Error, match="damaged"):
+        events(history)

@@ -5,6 +5,7 @@ batches that mention each flow and link, by a hash of its name. A reader checks 
 unpacks, so two names with one hash cost only time.
 """
 
+import sqlite3
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -63,7 +64,11 @@ def pack(events: Sequence[Event], incident: int) -> Batch:
 
 
 def unpack(type_name: str, packed: bytes) -> Sequence[Event]:
-    return _DECODERS[type_name].decode(zlib.decompress(packed))
+    """SQLite does not notice damage inside a value, so that is raised as its error here."""
+    try:
+        return _DECODERS[type_name].decode(zlib.decompress(packed))
+    except zlib.error as error:
+        raise sqlite3.DatabaseError(f"some events are damaged ({error})") from None
 
 
 def subjects_of(wanted: Filter) -> list[int]:
