@@ -15,12 +15,12 @@ pytestmark = [pytest.mark.namespaces, pytest.mark.needs("nft", "setpriv")]
 
 FIREWALL = ROOT / "deploy/agent/firewall.nft"
 UNIT = (ROOT / "deploy/systemd/router-agent.service").read_text().replace("\\\n", "")
-HOOKS = "".join(
-    f"chain {hook} {{ type filter hook {hook} priority filter; policy drop;"
-    f" jump hindsight_{hook}; }}\n"
-    for hook in ("input", "output", "forward")
+OUTPUT_CHAIN = (
+    "chain output { type filter hook output priority filter; policy drop; jump hindsight_output; }"
 )
-RULES = f'flush ruleset\ninclude "{FIREWALL}"\ntable inet filter {{\n{HOOKS}}}\n'
+[MANUALS_RULES] = re.findall(r"```nft\n(.+?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
+RULES = MANUALS_RULES.replace("/etc/router/firewall.nft", str(FIREWALL))
+RULES += f"table inet filter {{\n{OUTPUT_CHAIN}\n}}\n"
 NETWORK = """
 nodes:
   shop: {address: 100.64.0.1, prefixes: [10.1.0.0/24]}
@@ -97,3 +97,5 @@ def test_a_host_reaches_an_exit_through_the_firewalls_even_once_the_units_stop(t
     assert eventually(lambda: seen_from(b"running")) == "192.0.2.1"
     assert [agent.stop(signal.SIGTERM) for agent in agents] == [0, 0]
     assert eventually(lambda: seen_from(b"stopped")) == "192.0.2.1"
+    shop.run("nft -f -", RULES)
+    assert eventually(lambda: seen_from(b"firewall loaded again"), 5) == "192.0.2.1"
