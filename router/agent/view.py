@@ -54,7 +54,7 @@ class View:
         self._spoken_for: set[int] = set()
         """The node's own links, once it has tested them."""
         self._overruled_at: dict[int, float] = {}
-        """For those of them of which the far end's word stands, and differs."""
+        """Of those links, the ones that the far end has contradicted, and since when."""
         self.digest = 0
         if earlier:
             for notice in earlier.notices():
@@ -132,7 +132,7 @@ class View:
         return link.since + link.hold_seconds
 
     def said_of(self, key: LinkKey) -> Notice | None:
-        """By the end that `key` leaves from."""
+        """The latest notice from the end that `key` leaves from."""
         return self._notices.get(self._ends[key])
 
     def mtus(self) -> Mtus:
@@ -142,7 +142,7 @@ class View:
         return Mtus(min(sure, default=None), min(over_ipv6, default=None))
 
     def _last_word(self, link: int) -> Notice:
-        """Of two with one serial, one that says it is down."""
+        """The later of its two ends' notices. In a tie, the one that says it is down."""
         both = filter(None, map(self._notices.get, (2 * link, 2 * link + 1)))
         return max(both, key=lambda notice: (notice.serial, notice.delay_ms))
 

@@ -48,7 +48,7 @@ class LinkWatch:
         self.round_trip = 0.0
         self.is_last_resort = is_last_resort
         self.busy_period = BUSY_PERIOD
-        """While it has traffic and all is well."""
+        """Between probes, while the link has traffic and all is well."""
         self._number, self._sent_at = first_number, dict[int, float]()
         self._unanswered: deque[float] = deque()
         """When the probes since the last one answered were sent."""

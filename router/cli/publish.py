@@ -123,7 +123,7 @@ def _decoded(options: Namespace) -> Iterator[Batch]:
 
 
 def _messages(options: Namespace) -> Iterator[tuple[int, str | RejectedError]]:
-    """A pipe has one to a line, since the next may be long in coming. A file's JSON is free."""
+    """A pipe has one to a line, as the next may be long in coming. A JSON file has any layout."""
     lines = read_lines(options.file, MAX_FILE_BYTES)
     if options.file == STANDARD_INPUT or not options.format.endswith("json"):
         return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
@@ -164,7 +164,7 @@ class _Reader:
         threading.Thread(target=self._read, args=[batches], daemon=True).start()
 
     async def next(self) -> Batch:
-        """All that is waiting, so that a link's recovery arrives with its failure. Then empty."""
+        """All that waits, so that a link's recovery arrives with its failure. Empty at the end."""
         batch: Batch = []
         while self._last is None and len(batch) < BATCH and not (batch and self._queue.empty()):
             if (item := await self._queue.get()) and isinstance(item, list):

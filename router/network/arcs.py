@@ -122,9 +122,8 @@ class Arcs:
     def path_for(self, flow: int, way: NamedPath) -> Path:
         """The inverse of `named`. Empty if a link is missing, or the flow may not go that way."""
         hops = way.hops()
-        if self.network.objection(self.network.flows[flow], way) or not self.index.keys() >= {
-            *hops
-        }:
+        is_missing = not self.index.keys() >= set(hops)
+        if is_missing or self.network.objection(self.network.flows[flow], way):
             return ()
         return tuple(self.index[hop] for hop in hops)
 

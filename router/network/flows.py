@@ -110,7 +110,7 @@ def _matching(
 
 
 def _made_up_name(name: str | None, src: str, dst: str | tuple[str, ...]) -> str:
-    """A pattern's name stands for a list of exits."""
+    """With a list of exits, a pattern's own name takes their place."""
     if isinstance(dst, str):
         return f"{name}-{src}-{dst}" if name else f"{src}-{dst}"
     return f"{name}-{src}" if name else "-".join((src, *dst))[: 2 * MAX_NAME_CHARACTERS]

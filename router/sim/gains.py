@@ -1,4 +1,4 @@
-"""What each flow gains over a fixed route: its path of fewest hops, as a network has by itself.
+"""What each flow gains over a fixed route: its path of fewest hops, as plain routing gives.
 
 Of several such paths it is given the one that has been fastest, so that no gain comes from a poor
 choice among equals. As in `Run`, the routes chosen in one round meet the links of the next.

@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     size: int
     """The memory that it holds, in events."""
     health: LinkHealth | None
-    """As its events leave it."""
+    """The links' health after its events."""
 
 
 class Backlog:
@@ -64,7 +64,7 @@ class Backlog:
             self.is_closed = True
             self._change.notify_all()
 
-    # For the one who takes
+    # The rest is for the writer's thread.
 
     def wait(self, seconds: float) -> None:
         with self._change:

@@ -58,7 +58,7 @@ class OpenIncident:
     time: float
     until: float
     reversed_at: float = inf
-    """When one of its links changed in another way, which is the end of it."""
+    """When one of its links changed in another way, such as coming back. That ends it."""
     note: Note | None = None
     first_cause: str = ""
     links: dict[LinkKey, str] = field(default_factory=dict)
@@ -135,7 +135,7 @@ class Grouper:
         self._ids, self._time = count(first_id), 0.0
         self._recent: list[OpenIncident] = []
         self._open: list[OpenIncident] = []
-        """Those of them that could take an event at `_time`, in the order of their claims."""
+        """The recent ones that could take an event at `_time`. The first that fits gets it."""
 
     def place(self, event: Event) -> OpenIncident:
         kind = _kind_of(event)

@@ -26,7 +26,7 @@ Troubles = Mapping[LinkKey, tuple[str, float]]
 
 
 class LinkHealth(NamedTuple):
-    """For each arc, its position in `HEALTH_NAMES` and since when. NaN is since before records."""
+    """For each arc, its position in `HEALTH_NAMES` and since when. NaN if that is not known."""
 
     arcs: Arcs
     codes: Ints

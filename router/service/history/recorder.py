@@ -24,7 +24,7 @@ from router.service.history.writer import Writer
 CLOSING_SECONDS = 5.0
 LONGEST_NOTE = 1000
 ARCS_TO_AN_EVENT = 10
-"""The health of this many takes about as much memory."""
+"""The health of this many arcs takes about as much memory as one event."""
 ORDER_LEAD_SECONDS = 0.01
 """An order that closely follows another is stamped a little later than its note."""
 

@@ -24,8 +24,8 @@ LULL_SECONDS, MOST_LULLS = 0.03, 8
 """Writing waits for a lull, since one failure is often followed by more. It does not wait long,
 since a kill loses what the journal has already replaced."""
 LEAST_STINT_SECONDS, REST_IN_STINTS = 0.002, 9
-"""In CPU time. Waiting for a core or the interpreter earns no rest, or a busy machine would fall
-behind, and a kill would lose more."""
+"""After each stint of work it rests this many times as long. Stints are in CPU time: if waiting
+for a core counted, a busy machine would fall behind, and a kill would lose more."""
 SAVE_EVERY_SECONDS, RETRY_SECONDS = 1.0, 5.0
 MOST_UNWRITTEN_BYTES = 16 * 2**20
 

@@ -26,6 +26,7 @@ from router.service.status import Status
 MAX_FLOWS, MAX_LINKS = 250, 500
 MAX_LINKS_IN_A_TROUBLE = 50
 MAX_SERIES = 5000
+"""What those limits keep an instance under, as docs/metrics.md promises."""
 
 
 class StatusCollector(Collector):

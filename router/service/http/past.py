@@ -25,7 +25,7 @@ CATCH_UP_SECONDS = 5.0
 def history(daemon: Status, query: Query) -> object:
     """The latest events, oldest first. With `after`, a page of those that follow it."""
     wanted, limit = _filter(daemon, query), _limit(query)
-    is_complete = _has_caught_up(daemon, query) and daemon.history.is_saving
+    is_complete = _is_all_written(daemon, query)
     with searching(daemon.history.file) as search:
         wanted = _with_known_names(daemon, search, wanted)
         if "after" in query:
@@ -45,7 +45,7 @@ def history(daemon: Status, query: Query) -> object:
 def incidents(daemon: Status, query: Query) -> object:
     """The latest incidents, oldest first, each with the first few of its moves."""
     wanted, limit = _filter(daemon, query), _limit(query)
-    is_complete = _has_caught_up(daemon, query) and daemon.history.is_saving
+    is_complete = _is_all_written(daemon, query)
     with searching(daemon.history.file) as search:
         wanted = _with_known_names(daemon, search, wanted)
         is_notable = query.get("notable") == "true"
@@ -55,10 +55,11 @@ def incidents(daemon: Status, query: Query) -> object:
     return {"incidents": listed, "more": len(newest) > limit, "complete": is_complete}
 
 
-def _has_caught_up(daemon: Status, query: Query) -> bool:
+def _is_all_written(daemon: Status, query: Query) -> bool:
+    """Waits for the writer, unless the query says not to."""
     if query.get("wait") == "false":
-        return not daemon.history.is_writing
-    return daemon.history.catch_up(CATCH_UP_SECONDS)
+        return not daemon.history.is_writing and daemon.history.is_saving
+    return daemon.history.catch_up(CATCH_UP_SECONDS) and daemon.history.is_saving
 
 
 def _summed_up(incident: Incident, moves: Iterator[Found]) -> dict[str, object]:

@@ -17,7 +17,7 @@ from router.service.status import Status
 
 GRAVEST_FIRST = ("down", "silent", "lossy", "held_back", "unmeasured")
 PLACES = np.array([[*GRAVEST_FIRST, name].index(name) for name in HEALTH_NAMES])
-"""By code. The states that are no trouble share the last."""
+"""For each health code, its place in `GRAVEST_FIRST`, or the one after if it is no trouble."""
 LATE_AFTER_ROUNDS, LATE_AFTER_SECONDS = 3, 3.0
 
 
@@ -42,7 +42,7 @@ class LinksInTrouble(NamedTuple):
 
     arcs: Ints
     both_ways: Bools
-    """For every arc, as are the rest."""
+    """This and the fields below have a row for every arc of the network."""
     codes: Ints
     since: Floats
     loss: Floats

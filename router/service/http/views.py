@@ -26,7 +26,7 @@ from router.service.http.troubles import (
     links_in_trouble,
     troubles,
 )
-from router.service.http.whatif import answer
+from router.service.http.whatif import whatif
 from router.service.status import Status
 
 NO_PATH = NamedPath([], [])
@@ -119,10 +119,6 @@ def flow(daemon: Status, query: Query) -> object:
         raise no_such_flow(daemon, name)
     chart = daemon.chart(engine.arcs.flow_index[name])
     return {"explanation": explain(engine, name), "history": chart}
-
-
-def whatif(daemon: Status, query: Query) -> object:
-    return answer(daemon, query, limit_of(query))
 
 
 def _reroute(move: RouteChange) -> dict[str, object]:

@@ -1,17 +1,16 @@
 """`/api/whatif`."""
 
-from collections.abc import Mapping
-
 import msgspec
 
 from router.engine.whatif import if_drained, if_failed, weak_points
 from router.errors import InputError
 from router.protocol.whatif import Target
+from router.service.http.query import Query, limit_of
 from router.service.http.typed_links import link_meant
 from router.service.status import Status
 
 
-def answer(daemon: Status, query: Mapping[str, str], limit: int) -> object:
+def whatif(daemon: Status, query: Query) -> object:
     """For the target that the query names and those in `targets`; with none, the ranking."""
     try:
         targets = msgspec.json.decode(query.get("targets", "[]"), type=list[Target])
@@ -23,6 +22,6 @@ def answer(daemon: Status, query: Mapping[str, str], limit: int) -> object:
         raise InputError("action must be fail or drain")
     if action == "fail":  # A dry run takes only what the drain itself would.
         targets = [link_meant(daemon.whole_network, each) for each in targets]
-    foresee = if_drained if action == "drain" else if_failed
+    foresee, limit = if_drained if action == "drain" else if_failed, limit_of(query)
     found = foresee(daemon.engine, targets, limit) if targets else weak_points(daemon.engine, limit)
     return {"shard": str(daemon.shard), "targets": targets, **msgspec.structs.asdict(found)}
