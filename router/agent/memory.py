@@ -1,17 +1,16 @@
 """What an agent keeps on disk, so that it can start with no broker."""
 
 import logging
-import os
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from router.agent.paths import Choice
-from router.errors import InputError
 from router.protocol.agents import PublishedNetwork, Restraint
 from router.protocol.frames import Notice
 from router.protocol.routes import Route
+from router.service.files import check_format, replacing
 
 FORMAT_VERSION = 1
 FILE = "agent.json"
@@ -38,11 +37,8 @@ def recall(folder: Path) -> Memory:
     """A damaged file is no reason to leave a node dark."""
     try:
         content = (folder / FILE).read_bytes()
-        if (version := msgspec.json.decode(content, type=Versioned).format) > FORMAT_VERSION:
-            raise InputError(
-                f"{folder / FILE}: written by a newer release (format {version});"
-                " upgrade, or move it away"
-            )
+        version = msgspec.json.decode(content, type=Versioned).format
+        check_format(folder / FILE, version, FORMAT_VERSION)
         return msgspec.json.decode(content, type=Memory)
     except FileNotFoundError:
         pass
@@ -54,8 +50,5 @@ def recall(folder: Path) -> Memory:
 def keep(folder: Path, memory: Memory) -> None:
     """Whole or not at all. Raises `OSError`."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (draft := folder / f"{FILE}.new").open("wb") as file:
+    with replacing(folder / FILE) as file:
         file.write(msgspec.json.encode(memory))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(folder / FILE)

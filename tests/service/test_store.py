@@ -15,7 +15,8 @@ from router.errors import InputError
 from router.service.door import Door
 from router.service.state import format1
 from router.service.state.durable import DurableRouter, RoutingOptions
-from router.service.state.store import FORMAT_VERSION, JOURNAL, LEARNED, Store
+from router.service.state.entries import FORMAT_VERSION
+from router.service.state.store import JOURNAL, LEARNED, Store
 
 FORMAT_1 = Path(__file__).parent / "state-format-1"
 """Written by release 0.1.0. Every later one must open it whole."""
@@ -187,3 +188,21 @@ def test_moves_that_a_kill_kept_from_the_history_are_all_in_the_journal(folder):
 
     assert moves_journalled("x", "y", "x", "y") == [2001, 2002, 2003, 2004]
     assert moves_journalled(None) != [2001, 2002, 2003, 2004]
+
+
+def test_links_that_fail_between_rounds_are_out_after_a_kill_until_a_round_has_them_back(folder):
+    def out_after(*jobs):
+        store = Store(folder)
+        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Door())
+        durable.resume(2000.0)
+        for job, link, delay_ms in jobs:
+            durable.router.observe("a", "z", delay_ms, link=link)
+            job(durable, 2001.0)
+        durable.history.close()
+        store.close()
+        return {outage.link.id for outage in resumed(folder, 2002.0)[0].outages()}
+
+    react, close_round = DurableRouter.react, DurableRouter.close_round
+    assert out_after((react, "x", None), (react, "y", None)) == {"dead", "x", "y"}
+    assert out_after((close_round, "x", 9)) == {"dead", "y"}
+    assert out_after((react, "x", None), (close_round, "x", 9)) == {"dead", "y"}

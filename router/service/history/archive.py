@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from router.protocol.names import LinkKey
-from router.service import corrupt
+from router.service import files
 from router.service.history.events import Incident
 from router.service.history.links import Troubles
 from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch
@@ -84,7 +84,7 @@ class Archive:
             return False
         self.close()
         try:
-            corrupt.set_aside(self.file, error)
+            files.set_aside(self.file, error)
         except OSError:
             return False
         return True

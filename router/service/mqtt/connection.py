@@ -117,7 +117,7 @@ class Connection:
         if message.retain:
             self._retained_at = monotonic()
         if self._on_message:
-            self._on_message(message.topic, message.payload, message.retain)
+            self._on_message(message.topic, bytes(message.payload), message.retain)
 
     def _receive_ack(self, _client: object, _data: object, number: int, *_: object) -> None:
         if on_ack := self._on_acks.pop(number, None):

@@ -18,11 +18,12 @@ import secrets
 import sqlite3
 import time
 import zipfile
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -33,30 +34,18 @@ from router.engine.saved import Saved
 from router.errors import InputError
 from router.protocol.control import Order
 from router.protocol.routes import Route, RouteChange
-from router.service import corrupt
+from router.service import files
 from router.service.logs import ThrottledLog
 from router.service.state import format1
+from router.service.state.entries import FORMAT_VERSION, Entries
 from router.service.status import Storage
 
-FORMAT_VERSION = 2
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 JOURNAL, LEARNED = "journal.db", "learned.zip"
 MOST_SUPERSEDED_MOVES = 100_000
-ROWS_IN_A_STATEMENT = 333
-"""SQLite before 3.32 takes 999 values at most."""
-WRITES_WORTH_A_CHECKPOINT = 100
 _NUMPY_ARRAY = 1
-_TABLE = (
-    "CREATE TABLE IF NOT EXISTS entries (kind, name, value, PRIMARY KEY (kind, name)) WITHOUT ROWID"
-)
-_SETTINGS = """
-    PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 10000;
-"""
-"""A checkpoint waits for the disk, so it is left to `Store.checkpoint` where possible."""
-_SELECT = "SELECT * FROM entries ORDER BY kind, name"
-_DELETE = "DELETE FROM entries WHERE (kind, name) IN (SELECT * FROM (VALUES {}))"
 
-Row = tuple[str | bytes, ...]
+Value = TypeVar("Value")
 
 log = logging.getLogger("router.state")
 
@@ -73,10 +62,8 @@ class Store:
         self.files_set_aside = 0
         self.failing: set[str] = set()
         self.learned_saved_at = 0.0
-        self._database: sqlite3.Connection | None = None
-        self._unwritten: dict[tuple[str, str], bytes | None] = {}
-        self._writes = 0
-        """Since the last checkpoint."""
+        self._entries = Entries(folder / JOURNAL)
+        self._unwritten = self._entries.unwritten
         self._unrecorded: dict[str, bytes] = {}
         """Each flow's last move, if the history may not have it yet."""
         self._superseded: deque[str] = deque()
@@ -97,12 +84,10 @@ class Store:
                 raise InputError(f"{folder}: {cause}") from None
 
     def close(self) -> None:
-        if self._database:
-            with suppress(sqlite3.Error):
-                self._database.close()
+        self._entries.close()
         if self._lock is not None:
             os.close(self._lock)
-        self._database = self._lock = None
+        self._lock = None
 
     @property
     def storage(self) -> Storage:
@@ -113,35 +98,19 @@ class Store:
         """With when each flow that is gone was removed, oldest first."""
         if (self.folder / JOURNAL).exists():
             with self._setting_aside(JOURNAL):
-                values: dict[str, list[bytes]] = defaultdict(list)
-                for kind, name, value in self._connect().execute(_SELECT):
-                    values[kind].append(value)
-                    self._superseded += [name] * (kind == "superseded")
-
-                self._outage_additions = len(values["outages"])
-                decode = msgspec.json.decode
-                outages = [decode(value, type=list[Outage]) for value in values["outages"]]
-                removed = (decode(value, type=tuple[float, str]) for value in values["removed"])
-                journal = Journal(
-                    [decode(value, type=Route) for value in values["route"]],
-                    [
-                        decode(value, type=RouteChange)
-                        for value in values["superseded"] + values["move"]
-                    ],
-                    [
-                        order
-                        for value in values["orders"]
-                        for order in decode(value, type=list[Order])
-                    ],
-                    [*chain(*outages)] if outages else None,
-                )
-                return journal, {flow: at for at, flow in sorted(removed)}
+                self._take_lock()
+                entries = self._entries.read()
+                self._superseded += entries["superseded"]
+                self._outage_additions = len(entries["outages"])
+                removed = sorted(_decoded(entries["removed"], tuple[float, str]))
+                return _journal_in(entries), {flow: at for at, flow in removed}
         return Journal(), {}
 
     def read_learned(self) -> Saved | None:
         if (self.folder / LEARNED).exists():
             with self._setting_aside(LEARNED), zipfile.ZipFile(self.folder / LEARNED) as archive:
-                self._check_version(LEARNED, version := int(archive.read("version")))
+                version = int(archive.read("version"))
+                files.check_format(self.folder / LEARNED, version, FORMAT_VERSION)
                 packed = archive.read("learned.msgpack")
                 if version == 1:
                     return format1.saved_from(
@@ -196,16 +165,12 @@ class Store:
         self._write_journal()
 
     def checkpoint(self) -> None:
-        """Move the journal's log into its file, at a time when no route is waiting for that."""
-        if self._database and self._writes >= WRITES_WORTH_A_CHECKPOINT:
-            self._writes = 0
-            with suppress(sqlite3.Error):  # The log is as good. If the disk is bad, writes say so.
-                self._database.execute("PRAGMA wal_checkpoint").fetchone()
+        self._entries.checkpoint()
 
     def set_aside(self, name: str, damage: Exception) -> None:
         path = self.folder / name
         try:
-            corrupt.set_aside(path, damage)
+            files.set_aside(path, damage)
         except OSError as error:
             message = "%s is corrupt (%s), and cannot be set aside (%s); starting without it"
             log.error(message, path, damage, error.strerror)
@@ -215,19 +180,14 @@ class Store:
     def write_learned(self, learned: Saved) -> int:
         """Returns the size in bytes."""
         packed = msgspec.msgpack.encode(learned, enc_hook=_pack_array)
-        draft = self.folder / f"{LEARNED}.new"
         with self._surviving(LEARNED):
             self._take_lock()
-            try:
-                with draft.open("wb") as file:
-                    with zipfile.ZipFile(file, "w") as archive:
-                        archive.writestr("version", str(FORMAT_VERSION))
-                        archive.writestr("learned.msgpack", packed)
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(self.folder / LEARNED)
-            finally:
-                draft.unlink(missing_ok=True)
+            with (
+                files.replacing(self.folder / LEARNED) as file,
+                zipfile.ZipFile(file, "w") as zipped,
+            ):
+                zipped.writestr("version", str(FORMAT_VERSION))
+                zipped.writestr("learned.msgpack", packed)
             self.learned_saved_at = time.time()
         return len(packed)
 
@@ -246,15 +206,10 @@ class Store:
             self._unwritten[key] = None
 
     def _write_journal(self) -> None:
-        if unwritten := self._unwritten:
-            self._writes += 1
-            with self._surviving(JOURNAL), self._connect() as database:
-                rows = [(*key, value) for key, value in unwritten.items() if value]
-                _execute_for(database, "REPLACE INTO entries VALUES {}", rows)
-                if len(rows) < len(unwritten):
-                    _execute_for(database, _DELETE, [k for k, v in unwritten.items() if not v])
-            if JOURNAL not in self.failing:
-                unwritten.clear()
+        if self._unwritten:
+            with self._surviving(JOURNAL):
+                self._take_lock()
+                self._entries.write()
 
     def _take_lock(self) -> None:
         if self._lock is None:
@@ -266,28 +221,6 @@ class Store:
                 os.close(descriptor)
                 raise
             self._lock = descriptor
-
-    def _connect(self) -> sqlite3.Connection:
-        if self._database is None:
-            self._take_lock()
-            database = sqlite3.connect(self.folder / JOURNAL, check_same_thread=False)
-            try:
-                database.execute("PRAGMA locking_mode = EXCLUSIVE")
-                [version] = database.execute("PRAGMA user_version").fetchone()
-                self._check_version(JOURNAL, version)
-                database.executescript(_SETTINGS)
-                if version < FORMAT_VERSION:
-                    _upgrade_journal(database)
-            except BaseException:
-                database.close()
-                raise
-            self._database = database
-        return self._database
-
-    def _check_version(self, name: str, version: int) -> None:
-        if version > FORMAT_VERSION:
-            cause = f"written by a newer release (format {version}); upgrade, or move it away"
-            raise InputError(f"{self.folder / name}: {cause}")
 
     @contextmanager
     def _surviving(self, name: str) -> Iterator[None]:
@@ -312,31 +245,23 @@ class Store:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF in _DISK_FAULTS:
                 log.error("cannot read %s (%s); starting without it", path, error)
                 return
-            if self._database and name == JOURNAL:
-                self._database.close()
-                self._database = None
+            if name == JOURNAL:
+                self._entries.close()
             self.set_aside(name, error)
 
 
-def _execute_for(database: sqlite3.Connection, statement: str, rows: Sequence[Row]) -> None:
-    """`executemany` lets go of the GIL at each row, and a busy event loop is slow to return it."""
-    for first in range(0, len(rows), ROWS_IN_A_STATEMENT):
-        some = rows[first : first + ROWS_IN_A_STATEMENT]
-        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-        database.execute(statement.format(marks), [*chain.from_iterable(some)])
+def _journal_in(entries: Mapping[str, Mapping[str, bytes]]) -> Journal:
+    outages = _decoded(entries["outages"], list[Outage])
+    return Journal(
+        _decoded(entries["route"], Route),
+        _decoded(entries["superseded"], RouteChange) + _decoded(entries["move"], RouteChange),
+        [*chain(*_decoded(entries["orders"], list[Order]))],
+        [*chain(*outages)] if outages else None,
+    )
 
 
-def _upgrade_journal(database: sqlite3.Connection) -> None:
-    """Make a new journal, or bring one of format 1 up to date, in one transaction."""
-    with database:
-        database.execute("BEGIN")
-        database.execute(_TABLE)
-        for (dead,) in database.execute("SELECT value FROM entries WHERE kind = 'dead'").fetchall():
-            outages = msgspec.json.encode(format1.outages_from(dead))
-            database.execute(
-                "UPDATE entries SET kind = 'outages', value = ? WHERE kind = 'dead'", [outages]
-            )
-        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+def _decoded(values: Mapping[str, bytes], kind: type[Value]) -> list[Value]:
+    return [msgspec.json.decode(value, type=kind) for value in values.values()]
 
 
 def _pack_array(array: object) -> msgspec.msgpack.Ext:

@@ -1,0 +1,44 @@
+"""What all files of state have in common: they are written whole, and never destroyed."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from time import time
+from typing import BinaryIO
+
+from router.errors import InputError
+
+SQLITE_COMPANIONS = ("-wal", "-shm")
+
+log = logging.getLogger("router.state")
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[BinaryIO]:
+    """What the block writes takes the file's place, whole or not at all. Raises `OSError`."""
+    draft = file.with_name(f"{file.name}.new")
+    try:
+        with draft.open("wb") as opened:
+            yield opened
+            opened.flush()
+            os.fsync(opened.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_format(file: Path, version: int, newest_known: int) -> None:
+    if version > newest_known:
+        cause = f"written by a newer release (format {version}); upgrade, or move it away"
+        raise InputError(f"{file}: {cause}")
+
+
+def set_aside(file: Path, damage: Exception) -> None:
+    """Rename a corrupt file, so that a new one can begin. Raises `OSError`."""
+    aside = file.with_name(f"{file.name}.corrupt-{int(time())}")
+    for suffix in ("", *SQLITE_COMPANIONS):
+        with suppress(FileNotFoundError):
+            Path(f"{file}{suffix}").replace(f"{aside}{suffix}")
+    log.error("%s is corrupt (%s); set aside as %s", file, damage, aside.name)

@@ -1,0 +1,106 @@
+"""The journal's file: values by kind and name, in SQLite. Each write is all or nothing."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+
+from router.service.files import check_format
+from router.service.state import format1
+
+FORMAT_VERSION = 2
+ROWS_IN_A_STATEMENT = 333
+"""SQLite before 3.32 takes 999 values at most."""
+WRITES_WORTH_A_CHECKPOINT = 100
+
+_TABLE = (
+    "CREATE TABLE IF NOT EXISTS entries (kind, name, value, PRIMARY KEY (kind, name)) WITHOUT ROWID"
+)
+_SETTINGS = """
+    PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 10000;
+"""
+"""A checkpoint waits for the disk, so it is left to `Entries.checkpoint` where possible."""
+_REPLACE = "REPLACE INTO entries VALUES {}"
+_DELETE = "DELETE FROM entries WHERE (kind, name) IN (SELECT * FROM (VALUES {}))"
+
+
+class Entries:
+    """Its methods raise `sqlite3.Error`, and keep what they could not write for the next try."""
+
+    def __init__(self, file: Path) -> None:
+        self.unwritten: dict[tuple[str, str], bytes | None] = {}
+        """By kind and name. None deletes an entry."""
+        self._file = file
+        self._database: sqlite3.Connection | None = None
+        self._writes_since_checkpoint = 0
+
+    def read(self) -> dict[str, dict[str, bytes]]:
+        """By kind, and then in the order of their names."""
+        entries: dict[str, dict[str, bytes]] = defaultdict(dict)
+        for kind, name, value in self._connect().execute("SELECT * FROM entries ORDER BY 1, 2"):
+            entries[kind][name] = value
+        return entries
+
+    def write(self) -> None:
+        changes = self.unwritten.items()
+        self._writes_since_checkpoint += 1
+        with self._connect() as database:
+            _execute_for(database, _REPLACE, [(*key, value) for key, value in changes if value])
+            _execute_for(database, _DELETE, [key for key, value in changes if not value])
+        self.unwritten.clear()
+
+    def checkpoint(self) -> None:
+        """Move SQLite's log into the file, at a time when no route is waiting for that."""
+        if self._database and self._writes_since_checkpoint >= WRITES_WORTH_A_CHECKPOINT:
+            self._writes_since_checkpoint = 0
+            with suppress(sqlite3.Error):  # The log is as good. If the disk is bad, writes say so.
+                self._database.execute("PRAGMA wal_checkpoint").fetchone()
+
+    def close(self) -> None:
+        if self._database:
+            with suppress(sqlite3.Error):
+                self._database.close()
+        self._database = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._database is None:
+            database = sqlite3.connect(self._file, check_same_thread=False)
+            try:
+                database.execute("PRAGMA locking_mode = EXCLUSIVE")
+                [version] = database.execute("PRAGMA user_version").fetchone()
+                check_format(self._file, version, FORMAT_VERSION)
+                database.executescript(_SETTINGS)
+                if version < FORMAT_VERSION:
+                    _upgrade(database)
+            except BaseException:
+                database.close()
+                raise
+            self._database = database
+        return self._database
+
+
+def _execute_for(
+    database: sqlite3.Connection, statement: str, rows: Sequence[tuple[str | bytes, ...]]
+) -> None:
+    """`executemany` lets go of the GIL at each row, and a busy event loop is slow to return it."""
+    for first in range(0, len(rows), ROWS_IN_A_STATEMENT):
+        some = rows[first : first + ROWS_IN_A_STATEMENT]
+        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        database.execute(statement.format(marks), [*chain.from_iterable(some)])
+
+
+def _upgrade(database: sqlite3.Connection) -> None:
+    """Make a new journal, or bring one of format 1 up to date, in one transaction."""
+    with database:
+        database.execute("BEGIN")
+        database.execute(_TABLE)
+        for (dead,) in database.execute("SELECT value FROM entries WHERE kind = 'dead'").fetchall():
+            outages = msgspec.json.encode(format1.outages_from(dead))
+            database.execute(
+                "UPDATE entries SET kind = 'outages', value = ? WHERE kind = 'dead'", [outages]
+            )
+        database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
