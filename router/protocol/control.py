@@ -55,9 +55,7 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         return self.node or self.flow or (str(link) if self.src else f"[{self.link}]")
 
     def __str__(self) -> str:
-        way = ""
-        if self.path:
-            way = f" to {path_text(self.path, self.links or [None] * (len(self.path) - 1))}"
+        way = f" to {path_text(self.path, self.links or ())}" if self.path else ""
         expiry = f" for {span_text(self.expires_in, exact_under=120)}" if self.expires_in else ""
         return f"{self.action} {self.target}{way}{expiry}"
 

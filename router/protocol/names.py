@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from hashlib import sha256
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -60,7 +61,7 @@ def path_text(nodes: Sequence[str], ids: Sequence[str | None]) -> str:
     """As in `ams -[fibre]→ lon → nyc`."""
     hops = (
         f" -[{id_}]→ {node}" if id_ else f" → {node}"
-        for node, id_ in zip(nodes[1:], ids, strict=True)
+        for node, id_ in zip(nodes[1:], chain(ids, repeat(None)), strict=False)
     )
     return "".join([*nodes[:1], *hops])
 

@@ -8,6 +8,7 @@ from router.cli import main
 from router.engine.warmup import compile_kernels
 
 def signatures():
+    gc.unfreeze()
     return sum(len(each.signatures) for each in gc.get_objects() if isinstance(each, Dispatcher))
 
 compile_kernels()

@@ -125,13 +125,11 @@ class Connection:
 
     def _put_on_wire(self, loop: asyncio.AbstractEventLoop) -> None:
         paho = self._paho
-        connect, read_a_packet = paho._create_socket, paho.loop_read
+        connect, take_a_packet = paho._create_socket, paho.loop_read
 
         def read_all() -> None:
             if wire := paho.socket():
-                wire.fill()
-                while wire.has_news and paho.socket():
-                    read_a_packet()
+                wire.read(take_a_packet)
 
         paho._create_socket, paho.loop_read = lambda: Wire(connect(), loop), read_all
         # Without these, paho writes each packet at once, and the wire does the waiting.

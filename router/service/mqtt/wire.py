@@ -7,10 +7,13 @@ round runs in another thread, getting it back takes a millisecond.
 import asyncio
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from io import BytesIO
+from time import perf_counter
 
-BYTES_PER_TURN = 2**16
+BYTES_IN_A_READ = 2**16
+READING_SECONDS = 0.005
 """Reading then gives way to the rest of the event loop."""
 
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -27,24 +30,13 @@ class Wire:
         self._unsent, self._is_gathering, self._awaits_room = bytearray(), False, False
         self._call_soon = loop.call_soon_threadsafe
 
-    @property
-    def has_news(self) -> bool:
-        """Whether `recv` has bytes to give, or the end of them."""
-        return self._unread_bytes > 0 or self._has_ended
-
-    def fill(self) -> None:
-        """Read what has come. All that was read before must have been taken."""
-        chunks, size = [], 0
-        while size < BYTES_PER_TURN and not self._has_ended:
-            try:
-                chunk = self._socket.recv(BYTES_PER_TURN)
-            except _NOT_NOW:
-                break
-            except OSError:
-                chunk = b""
-            chunks.append(chunk)
-            size, self._has_ended = size + len(chunk), not chunk
-        self._unread, self._unread_bytes = BytesIO(b"".join(chunks)), size
+    def read(self, take_a_packet: Callable[[], object]) -> None:
+        """`take_a_packet` must `recv`, and `close` if that gives the end."""
+        until = perf_counter() + READING_SECONDS
+        while self.fileno() >= 0 and (
+            self._unread_bytes or (perf_counter() < until and self._fill())
+        ):
+            take_a_packet()
 
     def cut(self) -> None:
         """End the connection, which the reader then notices."""
@@ -76,6 +68,17 @@ class Wire:
         self._unsent.clear()
         self._await_room(False)
         self._socket.close()
+
+    def _fill(self) -> bool:
+        """False if nothing has come, not even the end."""
+        try:
+            chunk = self._socket.recv(BYTES_IN_A_READ)
+        except _NOT_NOW:
+            return False
+        except OSError:
+            chunk = b""
+        self._unread, self._unread_bytes, self._has_ended = BytesIO(chunk), len(chunk), not chunk
+        return True
 
     def _flush(self) -> None:
         self._is_gathering = False
