@@ -36,9 +36,9 @@ class Descent(NamedTuple):
     points: Mixtures
     """Their owners are in no order."""
     gains: Floats
-    """For each flow that went to the end, how far its objective fell, over its rate."""
+    """For each flow that was projected, the fall in its objective, divided by its rate."""
     shortfalls: Floats
-    """And its duality gap, over its rate: what stopping there can add to its regret."""
+    """Its duality gap, divided likewise: what stopping there can add to its regret."""
 
 
 class Workspace(NamedTuple):

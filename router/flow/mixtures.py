@@ -25,7 +25,7 @@ point as played, with no loops and no slivers; that as last published; and the o
 
 
 class Mixtures(NamedTuple):
-    """Nobody changes one. A walk may be listed twice, and its parts then add up."""
+    """Its methods return new tables. A walk may be listed twice, and its parts then add up."""
 
     owners: Ints
     """Each walk's flow, rising."""

@@ -46,7 +46,8 @@ def prepare(graph: Graph, costs: Floats, flows: int, start: int) -> tuple[Roads,
     if flows < FLOWS_WORTH_LANDMARKS:
         return roads, np.empty((nodes, 0))
     dearest = np.where(roads.costs < np.inf, DEAREST_IN_USUAL_COSTS * usual, np.inf)
-    capped, nowhere = roads._replace(costs=np.minimum(roads.costs, dearest)), 0 * graph.closed > 0
+    capped = roads._replace(costs=np.minimum(roads.costs, dearest))
+    nowhere = np.zeros_like(graph.closed)
     heights, apart = np.empty((2 * LANDMARKS, nodes)), np.empty(nodes)
     spread(capped, FORWARDS, start, nowhere, apart)
     for away, back in heights.reshape(LANDMARKS, 2, nodes):
@@ -140,7 +141,7 @@ def _meet(
             _open(visits[node], flow, 0.0, np.bool_(True))
     for side in range(2):
         visit = visits[ends[side]]
-        _open(visit, flow, _lean(heights, ends[side], ends), np.bool_(False))
+        _open(visit, flow, _potential(heights, ends[side], ends), np.bool_(False))
         visit["cost"][side] = 0.0
         _push(*heaps[side], np.int64(0), (1 - 2 * side) * visit["lean"], ends[side])
     best, middle, ahead, behind = np.inf, END, np.int64(1), np.int64(1)
@@ -155,7 +156,7 @@ def _meet(
                 head = roads.ends[side, position]
                 visit, through = visits[head], here["cost"][side] + roads.costs[side, position]
                 if visit["flow"] != flow:
-                    _open(visit, flow, _lean(heights, head, ends), closed[head])
+                    _open(visit, flow, _potential(heights, head, ends), closed[head])
                 if through < visit["cost"][side] and not visit["is_done"][side]:
                     visit["cost"][side], visit["arc"][side] = through, roads.arcs[side, position]
                     size = _push(keys, nodes, size, through + (1 - 2 * side) * visit["lean"], head)
@@ -173,8 +174,8 @@ def _open(visit: np.void, flow: int, lean: float, is_barred: np.bool_) -> None:
 
 
 @lean_kernel
-def _lean(heights: Floats, node: np.uint32, ends: tuple[np.uint32, np.uint32]) -> float:
-    """Half of how much farther a node is from the sink than from the source, by their bounds."""
+def _potential(heights: Floats, node: np.uint32, ends: tuple[np.uint32, np.uint32]) -> float:
+    """For A*: half of the node's bound to the sink, less half of its bound from the source."""
     behind = ahead = 0.0
     for k in range(heights.shape[1]):
         behind = max(behind, heights[node, k] - heights[ends[0], k])

@@ -25,14 +25,6 @@ class GreedyProjection(Learner[Polytope]):
     def regret_bound(self) -> float:
         return float(_bound(self.domain.diameter, self.memory.squared_norms, self.step or 0))
 
-    def dynamic_regret_bound(self, distance: float) -> float:
-        """With a fixed step, the bound against a comparator that moves `distance` in all."""
-        if not self.step:
-            raise ValueError("the dynamic bound is for a fixed step")
-        diameter = self.domain.diameter
-        travel = (7 * diameter**2 / 4 + distance * diameter) / self.step
-        return travel + self.step * self.memory.squared_norms / 2
-
 
 def learn_together(team: Team) -> None:
     diameters, squared_norms = team.note_gradient(), team.memory["squared_norms"]

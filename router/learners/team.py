@@ -18,12 +18,13 @@ from router.ranges import LARGEST_AMOUNT, Amount, Range
 
 
 class Learning(Columns):
-    """For each flow that has a learner. The first four are as in `Memory`."""
+    """For each flow that has a learner. The first three are as in `Memory`."""
 
     rounds = 0
     largest_norm: Amount = 0.0
     squared_norms: Amount = 0.0
     mix_gap: Amount = 0.0
+    """Δ for `hedge`, and M for the guard."""
     relative_step: Amount = 0.0
     """For `settle`: its step times the flow's delay, or 0 before the first."""
     hops = 0
@@ -34,6 +35,10 @@ class Learning(Columns):
     """For what the theorem does not cover: earlier DAGs, and play that was not exactly its own."""
     is_following = False
     """Its weights were given to it, and it has announced none of its own since."""
+    fixed_step: Amount = np.nan
+    """The flow's `step`, or 0, in the last round."""
+    rounds_since_step = 2**60
+    """For `settle`. The default stands for never."""
     rounds_unannounced = 0
     draws = 0
 

@@ -1,5 +1,7 @@
 """Large networks: their own searches, backups that follow, and work in proportion to a change."""
 
+import gc
+import weakref
 from dataclasses import replace
 from ipaddress import ip_address
 from itertools import permutations
@@ -9,10 +11,11 @@ import numpy as np
 import pytest
 from scipy.sparse.csgraph import floyd_warshall
 
-from router import Router
+from router import Router, build_network
 from router.engine.routes import backups
 from router.flow import cores, dense, search, searches
 from router.network import Flow, Link, Network, Node
+from tests.engine import test_bad_state
 from tests.networks import Driven, assert_valid, hops_of, keys_of
 
 
@@ -229,3 +232,34 @@ def test_agents_that_come_with_a_reload_shorten_routes_that_they_cannot_carry():
     addressed = {n: Node(n, address=ip_address(f"192.0.2.{k + 1}")) for k, n in enumerate(names)}
     [route] = driven.router.apply(replace(driven.network, nodes=addressed))
     assert (route.path, route.backup) == (["n0", "n15"], None)
+
+
+def test_links_that_keep_coming_back_leave_no_flow_without_its_backup(monkeypatch):
+    """Each return makes all the flows that can have no backup, which come first, owed a search."""
+    monkeypatch.setattr(backups, "SLICE_WORK", 200)
+    stubs = [{"src": f"s{k}", "dst": "a"} for k in range(30)]
+    steady = [*stubs, *({"src": src, "dst": dst} for src, dst in ("ab", "bc", "ac"))]
+    flapping = [{"src": "x", "dst": f"y{k}"} for k in range(40)]
+    flows = [*stubs, {"name": "last", "src": "a", "dst": "c"}]
+    router = Router(build_network({"links": steady + flapping, "flows": flows}))
+    router.backup_slices = 1
+    for now, out in enumerate(flapping):
+        for link in steady + flapping:
+            router.observe(**link, delay_ms=None if link is out else 5)
+        router.step(now)
+    assert router.routes["last"].backup
+
+
+def test_the_engine_that_a_reload_replaces_is_freed_with_no_help_from_the_collector():
+    """The daemon keeps the collector away from it."""
+    driven = Driven(test_bad_state.NETWORK)
+    test_bad_state.play(driven.router, np.random.default_rng(0), 0, 12)
+    old = driven.router._pipeline
+    parts = [weakref.ref(each) for each in (old, old.arcs, old.finder, old.estimator, old.chooser)]
+    gc.disable()
+    try:
+        driven.router.apply(driven.network)
+        del old
+        assert [part() for part in parts] == [None] * len(parts)
+    finally:
+        gc.enable()

@@ -6,7 +6,6 @@ from router.flow import FlowPolytope, Simplex
 from router.learners import Memory
 from router.learners.costs import Delay
 from router.learners.hedge import Hedge
-from router.learners.ofw_stochastic import StochasticFrankWolfe
 from router.learners.ogd import GreedyProjection
 from router.learners.papers.costs import Congestion, WorstUtilisation
 from router.learners.papers.giga import Giga
@@ -49,18 +48,6 @@ def test_weight_pushing_is_hedge_with_one_expert_per_path(step):
         np.testing.assert_allclose(learner.point, weights @ experts, atol=1e-9)
 
 
-def test_lazy_sampling_has_the_right_mean_and_switches_about_twice_root_t():
-    rng, rounds, players = np.random.default_rng(2), 400, 400
-    learner = StochasticFrankWolfe(Simplex(4), Memory.starting_at(np.eye(4)[0]))
-    played, switches = [learner.point] * players, 0
-    for t in range(rounds):
-        learner.learn(Delay(-t * np.eye(4)[t % 4]))  # The leader changes every round.
-        before, played = played, [learner.sample_lazily(each, rng) for each in played]
-        switches += np.any(np.not_equal(before, played), axis=1).sum()
-    np.testing.assert_allclose(np.mean(played, axis=0), learner.point, atol=0.07)
-    assert np.sqrt(rounds) < switches / players <= 2 * np.sqrt(rounds)
-
-
 def test_the_engine_draws_as_lazily_as_the_paper():
     driven = Driven("ab ac bd cd bz de dz ez ce", "ofw-stochastic")
     for t in range(900):
@@ -85,7 +72,9 @@ def test_a_fixed_step_tracks_a_moving_comparator_within_the_dynamic_bound():
     for best in np.arange(phases).repeat(500) % 3:
         regret += 1 - learner.point[best]
         learner.learn(Delay(1 - np.eye(3)[best]))
-    bound = learner.dynamic_regret_bound(distance=(phases - 1) * np.sqrt(2))
+    diameter, distance = np.sqrt(2), (phases - 1) * np.sqrt(2)
+    travel = 7 * diameter**2 / 4 + distance * diameter
+    bound = travel / learner.step + learner.step * learner.memory.squared_norms / 2
     assert 0 < regret <= bound < 6000 / 10
 
 

@@ -1,9 +1,9 @@
 """What a round cost on each arc, now that its delays are known.
 
 Learners and bounds remember the largest cost that they have seen, so one wild sample could cripple
-them for good. They are therefore shown at most 1.25 times the arc's recent peak. A real rise lifts
-the peak with each report and is soon seen in full, and what a flow paid above that is added to its
-bound.
+them for good. They are therefore shown at most 1.25 times the arc's recent peak, or the median
+arc's cost if that is higher. A real rise lifts the peak with each report and is soon seen in full,
+and what a flow paid above that is added to its bound.
 """
 
 from typing import NamedTuple

@@ -86,7 +86,7 @@ class Backups:
         if choices.is_round:
             costs = self._finder.class_of, prices.levels, choices.found.best.costs
             _review(self._reviews, self._is_owed, self.rows, *costs)
-        queue = np.concatenate((due, positions_of(self._is_owed))) if slices else due
+        queue = np.concatenate((due, self._longest_owed_first())) if slices else due
         self._is_owed[due] = True
         reach = choices.found.reach if choices.is_round or len(queue) == len(due) else NO_REACH
         taken = self._serve(queue, len(due), slices, routes, prices, reach)
@@ -104,6 +104,11 @@ class Backups:
         """What was owed is not saved, since `renew` starts by looking at all that could gain."""
         Review.restore(self._reviews, saved, moved.unchanged_flows)
 
+    def _longest_owed_first(self) -> Ints:
+        """In their own order, links that keep coming back would starve the last flows."""
+        owed = positions_of(self._is_owed)
+        return owed[np.argsort(-self._reviews["rounds_since"][owed], kind="stable")]
+
     def _serve(
         self, queue: Ints, due: int, slices: int, routes: Ints, prices: Prices, reach: Floats
     ) -> Ints:
@@ -111,7 +116,7 @@ class Backups:
 
         Returns the positions of those that took a new backup.
         """
-        if due * len(prices.access.closed) > SLICE_WORK:
+        if due * len(prices.access.closed) > SLICE_WORK:  # A search touches every node.
             return queue[:0]
         taken, done, work = [queue[:0]], 0, 0
         size = 1 + SLICE_WORK // self._finder.searches.work_per_origin

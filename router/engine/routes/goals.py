@@ -1,6 +1,5 @@
 """Learning flows' policies, as arrays. Flows that differ only in their source share a goal."""
 
-from functools import cached_property
 from hashlib import sha256
 
 import numpy as np
@@ -10,7 +9,7 @@ from router.engine.links.prices import Access
 from router.engine.links.states import Rank
 from router.engine.routes.finder import PathFinder
 from router.flow.layers import Asks, Layers
-from router.flow.search import END, Graph, build_graph, last_arcs, rows_of
+from router.flow.search import END, last_arcs, rows_of
 from router.network.arcs import Path
 
 DRAINED_EXIT = Rank.DRAINED_EXIT.value
@@ -21,6 +20,7 @@ class Goals:
 
     def __init__(self, finder: PathFinder, seed: int) -> None:
         self._arcs, self._class_of, self._seed = finder.arcs, finder.class_of, seed
+        self._searches = finder.searches
         flows = len(finder.everyone)
         self._goal_of = np.full(flows, END)
         self._sources, self.hop_limits, self.seeds = np.zeros((3, flows), np.int64)
@@ -52,14 +52,9 @@ class Goals:
         for row, link_ids in zip(self._is_banned, self._bans, strict=True):
             row[self._arcs.with_ids(link_ids)] = True
 
-    @cached_property
-    def graph(self) -> Graph:
-        arcs = self._arcs
-        return build_graph(arcs.tails, arcs.heads, arcs.twins, len(arcs.node_index))
-
     def layers(self, access: Access) -> Layers:
         ranks = np.where(self._is_banned, Rank.NEVER.value, access.ranks)
-        graph, exit_ranks = self.graph._replace(closed=access.closed), access.drained * DRAINED_EXIT
+        graph, exit_ranks = self._searches.closing(access.closed), access.drained * DRAINED_EXIT
         return Layers(graph, ranks, exit_ranks, self._ban_of, self._exits, self._avoided)
 
     def asks(self, flows: Ints, ranks: Ints, hops: Ints) -> Asks:

@@ -15,7 +15,7 @@ from router.engine.routes.faults import Faults
 from router.engine.routes.finder import Found, PathFinder
 from router.engine.routes.goals import Goals
 from router.engine.routes.room import Room
-from router.engine.routes.teacher import Lesson, Teacher
+from router.engine.routes.teacher import Hearing, Lesson, Teacher
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
 from router.errors import InputError, unknown
@@ -46,7 +46,7 @@ LEAST_SHIFT = 1e-4
 NEAR = 0.02
 """Two points are near if no more than this share of the weight is on other paths."""
 FEW_HOPS = 3
-"""A flow with no more than this is unrolled in full. Others are as far as their good paths need."""
+"""A flow whose hop limit is at most this may use every hop. Others get what good paths need."""
 
 
 class Learners:
@@ -97,6 +97,7 @@ class Learners:
                 leaders = self._finder.search(score.totals, prices.access, flows).best.rows
                 good_paths = found.best.rows[flows], room.fallbacks, leaders
                 hops = np.where(hops > FEW_HOPS, np.max([*map(hops_of, good_paths)], axis=0), hops)
+            # A flow learns only while its calm path has the best rank, and no link held back.
             can_learn = (room.ranks == found.best.ranks[flows]) & room.has_path
             lesson, faults = Lesson(prices, bill, score, calm, self._guards), self.faults.count
             points = self._teacher.teach(flows, points, hops, can_learn & ~room.is_shaky, lesson)
@@ -176,10 +177,9 @@ class Learners:
         given.parts[:, ANCHOR] = given.parts[:, WEIGHT] * is_settling[given.owners]
         self._hold(own, Mixtures.joined([given, old.take(positions_of(old.parts.sum(axis=1) > 0))]))
 
-        memory = self._teacher.memory
         self._teacher.displace(moved)
-        memory["is_following"][own] = True
-        np.maximum.at(memory["hops"], given.owners, hops_of(given.rows))
+        self._teacher.memory["is_following"][own] = True
+        self._teacher.cover(given)
 
     def save(self) -> SavedPart:
         teacher = self._teacher
@@ -188,12 +188,14 @@ class Learners:
         return {
             "guards": Guard.save(self._guards),
             "learners": learners,
+            "hearings": Hearing.save(teacher.hearings),
             "faults": self.faults.count,
         }
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         Guard.restore(self._guards, saved["guards"], moved.unchanged_flows)
         self._change_guards()
+        Hearing.restore(self._teacher.hearings, saved["hearings"], moved.arcs)
         self.faults.count = index(saved.get("faults", 0))
         COUNT.check("faults", self.faults.count)
         if not (saved["learners"] and len(self.flows)):
@@ -215,6 +217,7 @@ class Learners:
         self._goals.enrol(changing)
         self._teacher.forget(changing)
         self._hold(changing[~self._always_learns[changing]], NO_MIXTURES)
+        self._teacher.cover(self._points.of(changing))
         return list(changing[~self.is_guarded[changing]].tolist())
 
     def _room(self, flows: Ints, at: Ints, calm: Held, prices: Prices) -> Room:
@@ -241,11 +244,13 @@ class Learners:
         rounds = np.maximum(memory["rounds_unannounced"][flows], 1)
         patience = np.maximum(WEIGHT_ROUNDS_THAT_MATTER / rounds, LEAST_SHIFT)
         patience[must_announce] = -1.0
-        # One with nothing to draw from is not counted, or a start would change all later draws.
+        # Only a flow with walks draws, so its later draws do not depend on its wait for a route.
         memory["draws"][flows] += np.subtract(*points.spans(flows)) != 0
         dice = self._goals.seeds[flows] + memory["draws"][flows]
         with self._stopwatch.phase("decomposition"):
-            after, announces = redraw(points, flows, self._goals.graph.tails, dice, patience)
+            after, announces = redraw(
+                points, flows, self._finder.searches.graph.tails, dice, patience
+            )
         self._points = self._points.replacing(flows, after)
         if not announces.any():
             return

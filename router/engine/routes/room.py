@@ -38,7 +38,7 @@ class Room:
             width = max(rows.shape[1], self.fallbacks.shape[1])
             is_other = (widened(rows, width) != widened(self.fallbacks, width)[at]).any(axis=1)
             is_barred |= self.is_shaky[at] & is_other
-        # Each of the two mixtures is whole or missing.
+        # Weights and anchors each add up to 1 or 0, so under 1.5 means that one is missing.
         is_short = points.totals(flows, parts[:, WEIGHT] + parts[:, ANCHOR]) < 1.5
         return is_barred, (is_short & self.has_path) | (points.totals(flows, is_barred) > 0)
 

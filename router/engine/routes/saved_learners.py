@@ -15,7 +15,8 @@ from router.learners.team import Learning
 from router.ranges import COUNT, LARGEST_MS, Range, check_shape, exactly, require
 from router.ranges import SHARE as FRACTION
 
-ROUNDING = 1e-9
+WEIGHTS_ROUNDING = 1e-9
+"""Tighter than for published weights, which have been rounded."""
 
 
 def save(
@@ -67,7 +68,9 @@ class SavedLearners:
         FRACTION.check("a weight", old.parts)
         for column in old.parts.T:
             totals = old.totals(flows, column)
-            require((abs(totals - 1) < ROUNDING) | (totals == 0), "weights must add up to 1")
+            require(
+                (abs(totals - 1) < WEIGHTS_ROUNDING) | (totals == 0), "weights must add up to 1"
+            )
         drawn = old.parts[old.parts[:, DRAWN] > 0][:, [DRAWN, SHARE, ANNOUNCED]]
         require((drawn[:, 0] == 1) & drawn.all(axis=1), "the path drawn must be one that is played")
 

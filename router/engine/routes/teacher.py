@@ -8,6 +8,7 @@ from zlib import crc32
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records, positions_of
+from router.columns import Columns
 from router.engine.links.bills import Bill
 from router.engine.links.prices import Prices
 from router.engine.regret import Score
@@ -18,7 +19,7 @@ from router.engine.routes.flow_learner import FlowLearner, Scope
 from router.engine.routes.goals import Goals
 from router.engine.routes.means import Means, Past
 from router.engine.stopwatch import Stopwatch
-from router.flow.mixtures import WEIGHT, Mixtures
+from router.flow.mixtures import WEIGHT, Mixtures, hops_of
 from router.flow.ranked import BARRED
 from router.flow.sampling import LEAST_SHARE
 from router.learners import ofw, ogd
@@ -43,6 +44,12 @@ class Lesson(NamedTuple):
     guards: Records
 
 
+class Hearing(Columns):
+    """For each arc, while there are split flows."""
+
+    rounds_unheard = 0
+
+
 class Teacher:
     def __init__(
         self,
@@ -64,8 +71,7 @@ class Teacher:
             flow: FlowLearner(flow, names[flow], finder, stopwatch)
             for flow in positions_of(self.rules == ALONE).tolist()
         }
-        self._round, self._stepped_in = 0, np.full(len(names), -1)
-        self._heard_in = np.append(np.zeros(len(finder.arcs)), np.inf)  # The last is for `END`.
+        self.hearings = Hearing.rows(len(finder.arcs))
 
     def teach(
         self, flows: Ints, points: Mixtures, hops: Ints, can_learn: Bools, lesson: Lesson
@@ -79,7 +85,7 @@ class Teacher:
         rules = np.where(guards["wanted"][flows], GUARD, self.rules[flows])
         if (is_settling := rules == SETTLE).any():
             can_learn = can_learn & ~(is_settling & self._awaits_reports(flows, points, prices))
-            self._stepped_in[flows[can_learn]] = self._round
+            self.memory["rounds_since_step"][flows[can_learn]] = 0
         pieces, learned = [], np.zeros(len(self.rules), np.bool_)
         for rule in set(rules[can_learn].tolist()):
             members = flows[can_learn & (rules == rule)]
@@ -100,6 +106,7 @@ class Teacher:
         # A theorem is about the learner's point. What else a flow paid is added to its bound.
         paid = score.paid[flows]
         at = positions_of(paid < np.inf)
+        self.memory["bound"][flows[paid == np.inf]] *= 0  # No stretch is open to need one.
         beyond = paid[at] - np.where(has_learned, answered_for, score.best[flows])[at]
         self.memory["added_bound"][flows[at]] += np.maximum(beyond, 0.0)
         return Mixtures.joined(pieces)
@@ -109,6 +116,10 @@ class Teacher:
         self._close_bounds(flows)
         for flow in self._alone.keys() & flows.tolist() if self._alone else ():
             self._alone[flow].restart(self._alone[flow].means())
+
+    def cover(self, points: Mixtures) -> None:
+        """Widen the DAGs to hold these walks, or a bound would take too small a diameter."""
+        np.maximum.at(self.memory["hops"], points.owners, hops_of(points.rows))
 
     def forget(self, flows: Ints, *, keep_bound: bool = False) -> None:
         self._close_bounds(flows)
@@ -137,19 +148,30 @@ class Teacher:
         if len(changed := flows if terms != self.terms else flows[widths != known]):
             self._close_bounds(changed)
             self.terms, self.memory["hops"][flows] = terms, widths
-        self._round += 1
+        self._close_bounds(flows[lesson.score.paid[flows] == np.inf])
+        self._note_steps(flows, lesson.score.regrets)
         if len(self._means.rows):
             self._means.add(lesson.bill.taught, _priors(lesson), access.ranks >= BARRED)
 
+    def _note_steps(self, flows: Ints, regrets: Floats) -> None:
+        """A reload may change a flow's `step`, and the old one may have had no bound at all."""
+        memory, steps = self.memory, self._goals.steps[flows]
+        if len(changed := flows[abs(memory["fixed_step"][flows] - steps) > 0]):
+            self._close_bounds(changed)
+            memory["added_bound"][changed] = np.maximum(memory["added_bound"], regrets)[changed]
+        memory["fixed_step"][flows] = steps
+
     def _close_bounds(self, flows: Ints) -> None:
-        """The theorems are for a fixed set, so a change of it adds the bound so far."""
+        """A theorem is for a stretch of scored rounds on one set. Its end adds the bound so far."""
         self.memory["added_bound"][flows] += np.nan_to_num(self.memory["bound"][flows])
         self.memory["bound"][flows] *= 0
 
     def _awaits_reports(self, flows: Ints, points: Mixtures, prices: Prices) -> Bools:
         """Split traffic must see what its last move did before it makes the next."""
-        self._heard_in[:-1][prices.estimates.fresh] = self._round
-        is_stale = self._heard_in[points.rows].min(axis=1) <= self._stepped_in[points.owners]
+        unheard, since_step = self.hearings["rounds_unheard"], self.memory["rounds_since_step"]
+        unheard[:] = (unheard + 1) * ~prices.estimates.fresh
+        since_step[flows] += 1
+        is_stale = np.append(unheard, 0)[points.rows].max(axis=1) >= since_step[points.owners]
         return points.totals(flows, is_stale * points.parts[:, WEIGHT]) >= LEAST_SHARE
 
     def _teach_team(self, rule: int, points: Mixtures, lesson: Lesson, flows: Ints) -> Mixtures:

@@ -25,7 +25,10 @@ TIE = 1e-9
 
 
 class Tuning(NamedTuple):
-    """Each ends with what halving or doubling it adds to the excess, by `make bench-tuning`."""
+    """The percentage after each is how much halving or doubling it raises the excess delay.
+
+    `make bench-tuning` measures that.
+    """
 
     noise_allowance: float = 0.35
     """The share of the two paths' noise that a round's gain must pass to earn credit. 1%."""

@@ -28,7 +28,10 @@ EXAMPLES_AT_ONCE = 128
 
 
 class Tuning(NamedTuple):
-    """Each ends with what halving or doubling it adds to the excess, by `make bench-tuning`."""
+    """The percentage after each is how much halving or doubling it raises the excess delay.
+
+    `make bench-tuning` measures that.
+    """
 
     level_gain: float = 0.08
     """How fast the level follows samples that are not outliers. 4%."""

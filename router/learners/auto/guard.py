@@ -1,8 +1,8 @@
 """What gives `auto` its regret bound: a flow whose regret passes an allowance is handed to OGD.
 
 The allowance after t rounds, h of them guarded, is A = B (2.5 √(t + 100) + √h). B is the highest
-that the flow's smoothed gap to the best path of the round has been, and at least a tenth of its
-delay.
+that the flow's smoothed gap to the best path of the round has been, and at least a tenth of the
+most that its best path has cost.
 
 An unguarded round is played only with regret at most A. So after the last such round, regret is at
 most A plus one round's gap, and from there on OGD adds at most its own bound. The constants change
@@ -72,7 +72,7 @@ def watch(guards: Records, regrets: Floats, paid: Floats, best: Floats) -> None:
 
 def learn_together(team: Team, guards: Records) -> None:
     memory = team.memory
-    # A spell starts with steps as small as the earlier ones had made them, so that it stays calm.
+    # M starts at B √(h + 1), so a flow that was long guarded starts with small steps.
     at_first = guards["scale"] * np.sqrt(guards["guarded_rounds"] + 1)
     gaps = np.where(memory["mix_gap"] > 0, memory["mix_gap"], at_first)
     rates = team.asks.hops / np.where(gaps > 0, gaps, np.inf)  # D² is at most twice the hops.
