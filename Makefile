@@ -14,16 +14,19 @@ lab: $(VENV)/.dev
 	lab/install $(LAB_PACKAGES)
 	$(AS_ROOT) $(BIN)/python -B -m lab $(ARGS)
 
+QUICK_ONLY := $(if $(SLOW),,-m "not slow and not namespaces")
+
 # Compiling first spares each worker, and each daemon that it starts, from doing so at once.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q router
 	$(BIN)/python -c 'from router.engine.warmup import compile_kernels; compile_kernels()'
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(QUICK_ONLY) $(ARGS)
 
 BROKERS := $(abspath $(VENV))/brokers
 
 test-brokers: $(VENV)/.dev $(BROKERS)
-	ROUTER_TEST_BROKER=$(BROKERS)/sbin/mosquitto $(MAKE) test ARGS="tests/service $(ARGS)"
-	ROUTER_TEST_BROKER=$(BROKERS)/bin/rabbitmq-server $(MAKE) test ARGS="tests/service $(ARGS)"
+	ROUTER_TEST_BROKER=$(BROKERS)/sbin/mosquitto $(MAKE) test SLOW=1 ARGS="tests/service $(ARGS)"
+	ROUTER_TEST_BROKER=$(BROKERS)/bin/rabbitmq-server $(MAKE) test SLOW=1 ARGS="tests/service $(ARGS)"
 
 $(BROKERS):
 	micromamba create --yes --prefix $@ --channel conda-forge mosquitto=2.0.20 rabbitmq-server

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from compileall import compile_dir
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -78,7 +79,9 @@ def peer(mode: str, broker: Broker, folder: Path) -> Iterator[Wire]:
         yield wire
 
 
-def intake(folder: Path, broker: Broker, label: str, batch: int, messages: int) -> None:
+def intake(
+    folder: Path, broker: Broker, released: Path, label: str, batch: int, messages: int
+) -> None:
     """A burst ends with a link going down, and is timed until the answer to that."""
     flow = {"name": "f", "src": "n0", "dst": "n1", "max_hops": 1}
     last, *links = mesh_file(folder / "mesh.yaml", 47, flows=[flow])
@@ -100,14 +103,21 @@ def intake(folder: Path, broker: Broker, label: str, batch: int, messages: int) 
 
     with peer("discard" if batch == 1 else "decode", broker, folder) as wire:
         theirs = median(rate(wire, b"null") for _ in range(REPEATS))
-    with Daemon(folder / "mesh.yaml", broker.url, name=f"intake{batch}").start().ready() as daemon:
-        wire, rates = Wire(broker.port, "router/routes/f"), []
-        for _ in range(REPEATS):
-            wire.send(measurement({**last, "delay_ms": 1}))
-            wire.wait_for(b'"ok"')
-            rates.append(rate(wire, b"no_route"))
-        assert daemon.metric("router_measurements_rejected_total") == 0
-    row(label, f"{median(rates):,.0f}/s", f"{theirs:,.0f}/s", f"{median(rates) / theirs:.2f}×")
+
+    def rates(source: Path) -> Iterator[float]:
+        with Broker(folder).start() as own:
+            daemon = Daemon(folder / "mesh.yaml", own.url, name=f"{source.name}{batch}", cwd=source)
+            with daemon.start().ready():
+                wire = Wire(own.port, "router/routes/f")
+                for _ in range(2 * REPEATS):
+                    wire.send(measurement({**last, "delay_ms": 1}))
+                    wire.wait_for(b'"ok"')
+                    yield rate(wire, b"no_route")
+                assert daemon.metric("router_measurements_rejected_total") == 0
+
+    ours, old = map(median, zip(*zip(rates(ROOT), rates(released), strict=True), strict=True))
+    peers = f"{theirs:,.0f}/s", f"{ours / theirs:.2f}×", f"{old:,.0f}/s", f"{ours / old:.2f}×"
+    row(label, f"{ours:,.0f}/s", *peers)
 
 
 def failover(folder: Path, broker: Broker, released: Path) -> None:
@@ -241,10 +251,12 @@ def start_up(folder: Path, broker: Broker, released: Path) -> None:
 
 def main() -> None:
     with TemporaryDirectory() as name, Broker(folder := Path(name)).start() as broker:
-        header("Through Mosquitto", "Ours", "Bare aiomqtt", "Ratio")
-        intake(folder, broker, "single measurements", 1, 30_000)
-        intake(folder, broker, "batches of 1,000", 1000, 300)
         with checkout() as released:
+            for source in (ROOT, released):  # As an install would.
+                compile_dir(source / "router", quiet=1)
+            header("Through Mosquitto", "Ours", "Bare aiomqtt", "Ratio", "Release 0.1.0", "Ratio")
+            intake(folder, broker, released, "single measurements", 1, 30_000)
+            intake(folder, broker, released, "batches of 1,000", 1000, 300)
             start_up(folder, broker, released)
             failover(folder, broker, released)
         hub_failure(folder)

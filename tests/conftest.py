@@ -21,6 +21,7 @@ flows:
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test` without SLOW=1")
     config.addinivalue_line("markers", "needs(*programs): skipped without them, except in CI")
     config.addinivalue_line("markers", "only_mosquitto(why): skipped under another broker")
     config.addinivalue_line("markers", "generous_broker: skipped at a broker's default limits")

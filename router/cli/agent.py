@@ -20,14 +20,13 @@ from router.errors import InputError
 from router.network.loader import load_network, locate
 from router.protocol.agents import PublishedNetwork
 from router.protocol.topics import Topics
+from router.service.logs import start_logging
 
 log = logging.getLogger("router.agent")
 
 
 def agent(options: Namespace) -> None:
-    logging.basicConfig(
-        level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s"
-    )
+    start_logging(logging.INFO)
     if not (options.node or options.remove):
         raise InputError("name this node with --node")
     try:

@@ -15,6 +15,7 @@ from router.network.loader import locate
 from router.protocol.topics import Topics
 from router.service.daemon import Daemon
 from router.service.http.server import serving
+from router.service.logs import start_logging
 from router.service.mqtt.broker import Broker
 from router.service.state.durable import RoutingOptions
 from router.service.state.store import FolderInUseError
@@ -49,7 +50,7 @@ def run(options: Namespace) -> None:
 
 
 def prepare_process(level: int) -> None:
-    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    start_logging(level)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     sys.setswitchinterval(0.001)  # A round in its thread must not keep the socket waiting long.
 

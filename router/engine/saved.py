@@ -7,7 +7,7 @@ are listed here, and are matched by those keys, so this serves a reload as well 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -160,13 +160,13 @@ class Renumbering:
             renumbered[is_broken] = END
         at = positions_of((self.unchanged_flows != GONE) & (renumbered[:, 0] != END))
         flows, paths, arcs = self.flows[at], renumbered[at], self._now
-        sources, sinks, is_free = self._ends
+        sources, sinks = arcs.sources, arcs.first_exits
         nodes = np.c_[sources[flows], np.where(paths == END, END, arcs.heads[paths])]
         is_joined = ((arcs.tails[paths] == nodes[:, :-1]) | (paths == END)).all(axis=1)
         nodes.sort(axis=1)
         has_loop = ((nodes[:, 1:] == nodes[:, :-1]) & (nodes[:, 1:] != END)).any(axis=1)
         is_plain = is_joined & ~has_loop & (arcs.heads[last_arcs(paths)] == sinks[flows])
-        for k in positions_of(~(is_plain & is_free[flows])).tolist():
+        for k in positions_of(~(is_plain & ~arcs.is_restricted[flows])).tolist():
             self._check_route(flows[k], path_in(paths[k]))
         return renumbered, is_broken
 
@@ -178,16 +178,6 @@ class Renumbering:
         kept = self.arcs != GONE
         for row, name in zip(table, classes, strict=True) if saved else ():
             row[self.arcs[kept]] = saved.get(name, next(iter(saved.values())))[kept]
-
-    @cached_property
-    def _ends(self) -> tuple[Ints, Ints, Bools]:
-        """Each flow's source and first exit, and whether any path between those will do."""
-        flows, node = self._now.network.flows, self._now.node_index
-        return (
-            np.array([node[flow.src] for flow in flows], np.int64),
-            np.array([node[flow.exits[0]] for flow in flows], np.int64),
-            np.array([not (f.max_hops or f.impassable or f.avoid_links) for f in flows], np.bool_),
-        )
 
     def _check_route(self, flow: int, path: Path) -> None:
         arcs, settings = self._now, self._now.network.flows[flow]
@@ -209,5 +199,6 @@ def naming(part: str) -> Iterator[None]:
 
 
 def _positions(kind: str, saved: Sequence[Hashable], present: Mapping[Any, int]) -> Ints:
-    require(len(set(saved)) == len(saved), f"a {kind} is listed twice")
-    return np.array([present.get(key, GONE) for key in saved], np.int64)
+    positions = np.fromiter(map(present.get, saved, repeat(GONE)), np.int64, len(saved))
+    require(np.bincount(positions[positions != GONE]) <= 1, f"a {kind} is listed twice")
+    return positions

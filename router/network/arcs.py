@@ -32,6 +32,14 @@ class Arcs:
         self.node_index = {name: node for node, name in enumerate(network.nodes)}
         self.flow_names = [flow.name for flow in network.flows]
         self.flow_index = {name: flow for flow, name in enumerate(self.flow_names)}
+        flows, node_index = network.flows, self.node_index
+        self.sources = np.array([node_index[flow.src] for flow in flows], np.int64)
+        """For each flow, as are `first_exits` and `is_restricted`."""
+        self.first_exits = np.array([node_index[flow.exits[0]] for flow in flows], np.int64)
+        self.is_restricted = np.array(
+            [bool(f.max_hops or f.impassable or f.avoid_links) for f in flows], np.bool_
+        )
+        """Not every path between those two nodes will do."""
         self.tails = np.array([self.node_index[key.src] for key in self.keys])
         self.heads = np.array([self.node_index[key.dst] for key in self.keys])
         self.twins = np.full(len(self), NO_ARC) if network.directed else np.arange(len(self)) ^ 1

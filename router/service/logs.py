@@ -1,10 +1,14 @@
-"""Logging for things that can happen thousands of times a second."""
+"""The log's format, and logging for things that can happen thousands of times a second."""
 
 import logging
 from collections import Counter
 from time import monotonic
 
 QUIET_SECONDS = 10.0
+
+
+def start_logging(level: int) -> None:
+    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
 
 
 class ThrottledLog:

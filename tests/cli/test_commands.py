@@ -193,6 +193,7 @@ def test_fping_is_piped_in_as_it_runs(broker, keep, options):
 
 
 @pytest.mark.needs("mosquitto")
+@pytest.mark.slow
 def test_what_a_stalled_broker_holds_up_does_not_take_a_recovered_link_down(
     daemon, broker, client, keep
 ):

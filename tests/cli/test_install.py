@@ -13,6 +13,8 @@ from packaging.utils import canonicalize_name
 from lab.namespaces import Namespace
 from tests.rig import ROOT
 
+pytestmark = pytest.mark.slow
+
 REQUIREMENTS = ROOT / "deploy/agent/requirements.txt"
 NETWORK = """
 nodes:

@@ -23,6 +23,8 @@ from router.sim.trace import Heard
 from tests.conftest import NETWORK
 from tests.rig import ROUTER, Client, Daemon, Process, command, eventually
 
+pytestmark = pytest.mark.slow
+
 INTERVAL = 0.5
 INPUTS = """inputs:
   - {topic: telegraf/+/ping, format: telegraf-influx}

@@ -12,7 +12,7 @@ from router.service.probes import fping
 from tests.networks import Driven
 from tests.rig import ROOT
 
-pytestmark = pytest.mark.namespaces
+pytestmark = [pytest.mark.slow, pytest.mark.namespaces]
 FAR = "192.0.2.7"
 
 

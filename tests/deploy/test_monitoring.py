@@ -30,6 +30,7 @@ def test_every_alert_has_a_case_and_passes_it():
 
 
 @pytest.mark.needs("prometheus", "promtool")
+@pytest.mark.slow
 def test_every_panel_gets_an_answer_from_a_prometheus_that_scrapes_the_demo(tmp_path, keep):
     demo_port, port = free_port(), free_port()
     keep(Process([*ROUTER, "demo", "--listen", demo_port], tmp_path / "demo.log")).start()

@@ -112,6 +112,7 @@ def trial(seed):
     return refusal
 
 
+@pytest.mark.slow
 def test_one_spoiled_value_is_refused_or_harmless():
     refusals = [trial(seed) for seed in range(600)]
     assert 200 < sum(map(bool, refusals)) < 550

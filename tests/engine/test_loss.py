@@ -192,6 +192,7 @@ def adversary(driven, rounds, third):
 @pytest.mark.parametrize("learner", LEARNER_NAMES)
 @pytest.mark.parametrize("wild", [3000, 4294967295, pings(150, 3, 4)], ids=["3 s", "2^32", "loss"])
 @pytest.mark.parametrize("link", [0, 2], ids=["in use", "unused"])
+@pytest.mark.slow
 def test_no_single_sample_has_lasting_power(learner, wild, link):
     def run(spike):
         driven = Driven("az:x az:y az:w", learner)

@@ -31,6 +31,7 @@ def scaled(number):
 
 
 @pytest.mark.parametrize("is_writable", [True, False])
+@pytest.mark.slow
 def test_a_change_in_another_file_is_compiled_in(tmp_path, is_writable):
     (package := tmp_path / "pkg").mkdir()
     (package / "caller.py").write_text(CALLER)

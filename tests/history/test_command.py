@@ -6,9 +6,13 @@ import re
 import signal
 import time
 
+import pytest
+
 from router.cli import ask, main
 from tests.conftest import NETWORK
 from tests.rig import Daemon, command, eventually, fetch
+
+pytestmark = pytest.mark.slow
 
 
 def history(daemon, *arguments, **options):

@@ -85,6 +85,7 @@ def test_following_the_leader_pays_the_adversary_in_full():
 
 
 @pytest.mark.parametrize("regime", regimes.REGIMES)
+@pytest.mark.slow
 def test_auto_stays_near_the_best_rule_tuned_in_hindsight(regime):
     """The seeds follow from the regime's name, so nobody picked them."""
     seeds = np.random.SeedSequence(list(regime.encode())).spawn(5)

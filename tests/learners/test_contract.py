@@ -101,6 +101,7 @@ def test_routes_are_valid_and_repeat_with_the_seed_in_any_unit(name):
 
 
 @each_name
+@pytest.mark.slow
 def test_memory_does_not_grow(name):
     """All that the process allocates is traced, whether or not the router would save it."""
     driven, delays, held_bytes = Driven(MESH, name), noisy(400, 8).tolist(), []

@@ -56,7 +56,7 @@ def test_a_norm_that_flows_share_is_a_little_above_each_one_s_own(monkeypatch):
         names = [chr(ord("a") + k) for k in range(26)]
         links = " ".join(a + b for a in names for b in names if a != b)
         driven = Driven(network(links, [Flow("f", "a", "z", max_hops=3)]), "ogd")
-        driven.round(*np.random.default_rng(0).uniform(10, 90, 650))
+        driven.round(*np.random.default_rng(0).uniform(10, 90, 650), times=2)
         return driven.bound
 
     own = bound()

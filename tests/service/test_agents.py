@@ -11,6 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from router.network.loader import build_published, load_network
 from tests.rig import Client, Daemon, command, eventually, fetch, program
 
+pytestmark = pytest.mark.slow
+
 NODES = ("a", "b", "c", "d", "z")
 
 

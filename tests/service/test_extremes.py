@@ -19,6 +19,8 @@ from router.service.state.store import JOURNAL, Store
 from tests.networks import assert_valid, keys_of
 from tests.rig import Daemon, eventually
 
+pytestmark = pytest.mark.slow
+
 FLOWS = {
     "f": {},
     "split": {"mode": "split"},

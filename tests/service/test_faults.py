@@ -13,7 +13,7 @@ import pytest
 from router.service.mqtt.queues import MAX_QUEUED_BYTES
 from tests.rig import IS_RABBITMQ, Client, Daemon, command, eventually, fetch, some_broker
 
-pytestmark = pytest.mark.needs("mosquitto")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 DRAIN = {"action": "drain", "node": "b"}
 
 

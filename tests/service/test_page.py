@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from router import load_network
 from tests.rig import ROOT, Daemon, eventually, fetch, mesh_file, program
 
-pytestmark = pytest.mark.needs("chromium", "mosquitto")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium", "mosquitto")]
 
 HOSTILE = "<script>window.hacked=1</script><img src=x onerror=window.hacked=1>"
 DESK, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 640}

@@ -12,6 +12,8 @@ from router.service.mqtt import broker
 from router.service.mqtt.connection import BrokerError
 from tests.rig import ROOT, Broker, Daemon, command, eventually, program
 
+pytestmark = pytest.mark.slow
+
 MANUAL = ROOT / "docs/operations.md"
 PASSWORD = "correct-horse-battery"
 

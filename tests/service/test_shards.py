@@ -6,6 +6,8 @@ import pytest
 from router.protocol.names import Shard
 from tests.rig import Client, Daemon, command, eventually, mesh_file
 
+pytestmark = pytest.mark.slow
+
 FLOWS = [f"n{a}-n{b}" for a in range(5) for b in range(5) if a != b]
 
 

@@ -14,7 +14,7 @@ from router.service.mqtt.election import LEASE_SECONDS, VACANT_AFTER_SECONDS, El
 from tests.relay import Relay
 from tests.rig import Client, Daemon, command, eventually
 
-pytestmark = pytest.mark.needs("mosquitto")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 STATUS = "router/status/main"
 
 

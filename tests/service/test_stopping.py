@@ -14,7 +14,7 @@ from router.service.mqtt.connection import BrokerError
 from tests.relay import Relay
 from tests.rig import ROOT, eventually
 
-pytestmark = pytest.mark.needs("mosquitto")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 STUCK = """
 import asyncio, time
 from router.cli import stopping

@@ -9,7 +9,7 @@ from router.service.state.backlog import BATCH
 from tests.relay import Relay
 from tests.rig import Broker, Client, Daemon, command, eventually, mesh_file
 
-pytestmark = pytest.mark.needs("mosquitto")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 ROUTE = "router/routes/f"
 
 

@@ -5,7 +5,6 @@ Legs that see the same costs, having one class and avoiding the same links, are 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from math import inf
 from typing import NamedTuple, TypeVar
 
@@ -60,19 +59,18 @@ class PathFinder:
         self._flow_of = np.concatenate((self.everyone, self.everyone.repeat(counts - 1)))
         self.has_further_legs = bool(further)
 
-        avoided_links, sources = [f.avoid_links for f in flows], [f.src for f in flows]
+        avoided_links, sources = [f.avoid_links for f in flows], arcs.sources.tolist()
         groups, group_of = _numbered(zip(class_of.tolist(), avoided_links, strict=True))
         origins, origin_of = _numbered(zip(sources, impassables, group_of, strict=True))
         self._groups = [(kind, arcs.with_ids(link_ids)) for kind, link_ids in groups]
         self._group_of = np.array(group_of, np.int64)[self._flow_of]
         self._graph = build_graph(arcs.tails, arcs.heads, arcs.twins, len(node))
         own_limits = np.array([flow.max_hops or inf for flow in flows])
-        sinks = chain((each[0] for each in exits), further)
         self._demands = Demands(
             origin=np.array(origin_of, np.uint32)[self._flow_of],
-            sink=np.array([node[name] for name in sinks], np.uint32),
+            sink=np.r_[arcs.first_exits, [node[name] for name in further]].astype(np.uint32),
             max_hops=own_limits.clip(max=arcs.network.longest_path).astype(np.int64)[self._flow_of],
-            source=np.array([node[src] for src, _, _ in origins], np.uint32),
+            source=np.array([src for src, _, _ in origins], np.uint32),
             avoided=rows_of([tuple(node[name] for name in names) for _, names, _ in origins]),
         )
         is_limited = any(impassables) or bool((own_limits < len(node) - 1).any())

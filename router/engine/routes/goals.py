@@ -23,7 +23,7 @@ class Goals:
         self._searches = finder.searches
         flows = len(finder.everyone)
         self._goal_of = np.full(flows, END)
-        self._sources, self.hop_limits, self.seeds = np.zeros((3, flows), np.int64)
+        self.hop_limits, self.seeds = np.zeros((2, flows), np.int64)
         self.steps = np.zeros(flows)
         """Each flow's `step`, or 0."""
         self._goals: dict[tuple[int, Path, Path], int] = {}
@@ -41,7 +41,7 @@ class Goals:
                 tuple(sorted(node[name] for name in settings.avoid)),
             )
             self._goal_of[flow] = self._goals.setdefault(goal, len(self._goals))
-            self._sources[flow], self.steps[flow] = node[settings.src], settings.step or 0
+            self.steps[flow] = settings.step or 0
             self.hop_limits[flow] = min(network.hop_limit(settings), len(node) - 1)
             # By name, so that a flow draws the same on any shard.
             digest = sha256(f"{self._seed}/{settings.name}".encode()).digest()
@@ -58,13 +58,14 @@ class Goals:
         return Layers(graph, ranks, exit_ranks, self._ban_of, self._exits, self._avoided)
 
     def asks(self, flows: Ints, ranks: Ints, hops: Ints) -> Asks:
-        return Asks(self._goal_of[flows], self._sources[flows], ranks, hops, self._class_of[flows])
+        sources = self._arcs.sources[flows]
+        return Asks(self._goal_of[flows], sources, ranks, hops, self._class_of[flows])
 
     def allow(self, flows: Ints, walks: Ints, may_loop: Bools) -> Bools:
         """Whether each walk leads from its flow's source to an exit, by what the flow may use."""
         goals, is_arc = self._goal_of[flows], walks != END
         tails, heads = self._arcs.tails[walks], self._arcs.heads[walks]
-        sources, exits = self._sources[flows, None], self._exits[goals]
+        sources, exits = self._arcs.sources[flows, None], self._exits[goals]
         stops = np.c_[sources, exits, self._avoided[goals]]
         is_wrong = tails != np.c_[sources, heads[:, :-1]]
         is_wrong |= self._is_banned[self._ban_of[goals, None], walks]
