@@ -13,6 +13,7 @@ from tests.rig import Client, Daemon, eventually, mesh_file
 def test_a_route_that_waits_its_turn_is_sent_as_it_is_by_then(tmp_path, monkeypatch):
     for module in (backlog, durable):
         monkeypatch.setattr(module, "BATCH", 10)
+        monkeypatch.setattr(module, "FIRST_BATCH", 10)
     links, store = mesh_file(tmp_path / "mesh.yaml", 9), Store(tmp_path / "state")
     engine = durable.DurableRouter(durable.RoutingOptions(tmp_path / "mesh.yaml"), store, Door())
     engine.resume(1)

@@ -41,10 +41,9 @@ class LinkHealth(NamedTuple):
         return cls(arcs, codes, since)
 
     def troubles(self) -> Troubles:
-        return {
-            self.arcs.keys[arc]: (HEALTH_NAMES[self.codes[arc]], float(self.since[arc]))
-            for arc in positions_of(self.codes != UP).tolist()
-        }
+        arcs, keys = positions_of(self.codes != UP), self.arcs.keys
+        rows = zip(arcs.tolist(), self.codes[arcs].tolist(), self.since[arcs].tolist(), strict=True)
+        return {keys[arc]: (HEALTH_NAMES[code], since) for arc, code, since in rows}
 
     def after(self, snapshot: Snapshot) -> "LinkHealth":
         """Itself, if nothing has changed. A link that is yet to be measured stays as it was."""

@@ -20,7 +20,7 @@ from router.service.history.logbook import Logbook
 from router.service.history.tables import EVENTS_IN_A_BATCH, Batch, pack
 from router.service.logs import ThrottledLog
 
-LULL_SECONDS, MOST_LULLS = 0.03, 8
+LULL_SECONDS, MOST_LULLS = 0.08, 3
 """Writing waits for a lull, since one failure is often followed by more. It does not wait long,
 since a kill loses what the journal has already replaced."""
 LEAST_STINT_SECONDS, REST_IN_STINTS = 0.002, 9

@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import filterfalse
 
-BATCH = 2000
+BATCH, FIRST_BATCH = 2000, 250
+"""A change of up to one batch goes out whole. A larger one begins with a few, to be quick."""
 
 
 class Backlog:

@@ -35,7 +35,7 @@ from router.protocol.routes import Route, RouteChange
 from router.protocol.times import check_time
 from router.service.door import Door
 from router.service.history.recorder import History
-from router.service.state.backlog import BATCH, Backlog
+from router.service.state.backlog import BATCH, FIRST_BATCH, Backlog
 from router.service.state.opinions import Opinions
 from router.service.state.store import LEARNED, Store
 from router.service.status import ChartPoint, Charts
@@ -290,8 +290,9 @@ class DurableRouter:
         if len(changes) <= BATCH:
             payloads = self._journal(changes, changes.moves, orders=orders)
         else:
-            self.backlog.add(changes.flows[BATCH:], is_urgent=is_urgent)
-            payloads = self._journal(*self.router.latest(changes.flows[:BATCH]), orders=orders)
+            first, rest = changes.flows[:FIRST_BATCH], changes.flows[FIRST_BATCH:]
+            self.backlog.add(rest, is_urgent=is_urgent)
+            payloads = self._journal(*self.router.latest(first), orders=orders)
         if not self.is_following:
             self._unnoted.append(changes)
         return payloads
