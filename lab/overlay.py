@@ -194,7 +194,7 @@ class Overlay:
         site = self.sites[name] = self.keep(Namespace(name))
         site.sysctl(STRICT_ROUTER)
         own = self.network.nodes[name].prefixes
-        site.ip(*(f"address add {prefix[1]} dev lo" for prefix in own))
+        site.ip(*(f"address add {next(iter(prefix.hosts()))} dev lo" for prefix in own))
         if not self._broker_at:
             addresses = f"192.168.254.{len(self.sites)}", MANAGEMENT_BROKER
             Wire(self.relay, f"oob{len(self.sites)}", (site, self.control), addresses).as_veth()

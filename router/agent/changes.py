@@ -41,6 +41,8 @@ class Found:
     path_mtus: Mapping[Address, int] = field(default_factory=dict)
     """By far address, where the kernel has learned one or a route sets one."""
     has_ipv6: bool = True
+    bypasses: frozenset[Prefix] = frozenset()
+    """What others route straight into the tunnels' WireGuard, at a metric that beats `METRIC`."""
 
     def own_links(self) -> dict[str, Mapping[str, Any]]:
         return {each["ifname"]: each for each in self.links if each.get("ifalias") == ALIAS}
@@ -106,6 +108,9 @@ def cautions(site: Site, devices: Iterable[Device], found: Found) -> Iterator[st
                 f"{tunnel.key} waits for {each.wireguard}; if it has left WireGuard on purpose,"
                 " mark it `trusted: true`"
             )
+    for prefix in found.bypasses.intersection(site.matches()):
+        if prefix.num_addresses == 1:
+            yield f"{prefix} goes straight through WireGuard; take it out of the peer's AllowedIPs"
     if not found.has_ipv6 and any(prefix.version == 6 for prefix in site.delivered):
         yield "IPv6 is not carried; set net.ipv6.conf.all.disable_ipv6=0"
 
@@ -143,7 +148,11 @@ def route_commands(
     """For one IP version. New routes go in before old ones come out, so no packet goes astray."""
     prefixes = [prefix for prefix in site.matches() if prefix.version == version]
     source, mtu = _own_address(site, found, version), mtu and max(mtu, LEAST_MTU[version])
-    parts = {part for prefix in prefixes for part in _around(prefix, found.wireguard_endpoints)}
+    # `wg-quick` routes each of a peer's AllowedIPs. Two halves win, and leave its route as it is.
+    halves = [half for prefix in found.bypasses.intersection(prefixes) for half in prefix.subnets()]
+    parts = {
+        part for prefix in prefixes + halves for part in _around(prefix, found.wireguard_endpoints)
+    }
     wanted = sorted(_route(str(p), MAIN_TABLE if p.prefixlen else DEFAULTS_TABLE) for p in parts)
     has = {}
     for each in found.routes[version]:
@@ -189,6 +198,12 @@ def _own_address(site: Site, found: Found, version: int) -> str | None:
 
 def _route(prefix: str, table: int | str) -> str:
     return f"{prefix} dev {OUTER_DEVICE} table {table} protocol {PROTOCOL} metric {METRIC}"
+
+
+def bypasses_in(routes: Listing) -> Iterator[Prefix]:
+    for each in routes:
+        if each["dst"] != "default" and each.get("metric", 0) <= METRIC:
+            yield ip_network(each["dst"])
 
 
 def _prefix_text(listed: str, version: int) -> str:

@@ -9,10 +9,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from router.agent.changes import PROTOCOL, Found, removal_commands
+from router.agent.changes import PROTOCOL, Found, bypasses_in, removal_commands
 from router.agent.rules import TABLE, removal_script
 from router.agent.site import Tunnel
 
@@ -72,7 +73,14 @@ class Kernel:
         hosts = re.findall(r"\t\[?([\da-f:.]+)\]?:\d+$", peers, re.MULTILINE)
         has_ipv6 = _setting("ipv6/conf/default/disable_ipv6") == "0"
         endpoints = list(map(ip_address, hosts))
-        return Found(links, routes, rules, ways, ports, endpoints, path_mtus, has_ipv6)
+        bypasses = frozenset(
+            prefix
+            for name, version in product(ports.keys() & ways.values(), ("-4", "-6"))
+            for prefix in bypasses_in(
+                _listing(version, "route", "show", "dev", name, may_fail=True)
+            )
+        )
+        return Found(links, routes, rules, ways, ports, endpoints, path_mtus, has_ipv6, bypasses)
 
     def chains(self) -> list[str]:
         """Those of the forwarding table."""

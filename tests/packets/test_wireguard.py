@@ -81,3 +81,24 @@ def test_links_go_through_wireguard_and_never_round_it(tmp_path, keep, subnet):
         assert internet.counts()["large"] == [0, 0]
         site.ip(f"link set {guards['a'].device} up")
         assert stream.flows(30)
+
+
+def test_the_routes_that_wg_quick_makes_do_not_hold_traffic_on_a_dead_link(tmp_path, keep):
+    description = describe("a-b a-c b-c", links="all")
+    for k, node in enumerate(description["nodes"].values(), 1):
+        node["address"] = f"100.64.0.{k}"
+    prefixes = description["nodes"]["c"]["prefixes"]
+    prefixes.append("192.168.7.7/32")
+    lab = keep(Overlay(tmp_path, description))
+    guards, wires = wireguard_mesh(lab.sites, "100.64.0", lab.relay, tmp_path, keep)
+    site, device = lab.sites["a"], guards["a"].device
+    site.ip(*(f"route add {prefix} dev {device}" for prefix in prefixes))
+    theirs = site.run(f"ip route show dev {device}")
+    wires["a-c"].cut()
+    lab.start().await_path("a-c", "a b c")
+    payload = bytes(range(256)) * 100
+    for version in (4, 6):
+        assert transfer(site, lab.sites["c"], lab.address("c", version), payload) == payload
+    assert site.run(f"ip route show dev {device}") == theirs
+    [problem] = eventually(lambda: lab.report("a").get("problems"))
+    assert problem.startswith("192.168.7.7/32 goes straight through WireGuard")
