@@ -145,9 +145,9 @@ def small_changes(network: Network, stream: Iterator[Floats]) -> dict[str, float
         samples["adopting 10 routes"].append(timed(messages, router.adopt_routes, adopted, now)[0])
         samples["a save"].append(timed(router.save)[0])
         fewer = replace(network, flows=network.flows[: -1 - now % 2])
-        samples["a reload that adds or drops a flow"].append(
-            timed(messages, router.apply, fewer)[0]
-        )
+        building, successor = timed(router.successor, fewer)
+        samples["a reload that adds or drops a flow: beside the routing"].append(building)
+        samples["and in its way"].append(timed(messages, router.become, successor)[0])
     return {label: median(seconds) for label, seconds in samples.items()}
 
 

@@ -11,7 +11,7 @@ def long_lived() -> Iterator[None]:
 
     The imports hold 200,000 objects and a large network millions. A collection that went through
     them would stop every thread for up to a third of a second. They are still freed when the last
-    reference goes, so they must hold no cycles.
+    reference goes, but a cycle that is alive now never is. So the engine must hold none.
     """
     gc.collect()
     gc.disable()

@@ -39,7 +39,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
         return Path(self._format.locator.get_cache_path())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        rtsys.initialize(context)  # numba would load all that it can compile, which takes 0.3 s.
+        rtsys.initialize(context)  # `context.refresh` would also load the compiler, in 0.3 s.
         if self._format:
             with suppress(OSError, EOFError, pickle.UnpicklingError):
                 packed = pickle.loads(self._file(signature, context.codegen()).read_bytes())

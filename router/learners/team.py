@@ -38,7 +38,7 @@ class Learning(Columns):
     fixed_step: Amount = np.nan
     """The flow's `step`, or 0, in the last round."""
     rounds_since_step = 2**60
-    """For `settle`. The default stands for never."""
+    """For `settle`. The default means that it has never stepped."""
     rounds_unannounced = 0
     draws = 0
 

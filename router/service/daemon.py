@@ -21,6 +21,7 @@ from router.network import Network
 from router.protocol.control import Sign, Stance
 from router.protocol.measurements import LEAST_ROUND_SECONDS
 from router.protocol.topics import Topics
+from router.ranges import BadStateError
 from router.service.door import Door
 from router.service.feeder import Feeder
 from router.service.instruments import Instruments
@@ -287,13 +288,13 @@ class Daemon:
             self.reload_wanted.clear()
             try:
                 prepared = await in_abandonable_thread(self.durable.prepare_reload)
-            except InputError as error:
+                payloads = await self._turns.run(partial(reload, *prepared))
+            except (InputError, BadStateError) as error:
                 log.error("reload refused, and the old network runs on: %s", error)
                 self._refused_reload = str(error)
                 self.durable.history.note("reload", time(), f"refused a reload: {error}", ok=False)
                 self.instruments.note_reload(succeeded=False)
                 continue
-            payloads = await self._turns.run(partial(reload, *prepared))
             self._refused_reload, self._last_round = "", monotonic()
             self._control.share_network()
             self._control.share_orders()

@@ -1,4 +1,4 @@
-"""What all files of state have in common: they are written whole, and never destroyed."""
+"""For files of state: replacing one whole, checking its format, and setting one aside."""
 
 import logging
 import os

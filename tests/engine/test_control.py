@@ -70,6 +70,17 @@ def test_a_direction_that_the_journal_says_is_down_stays_down_until_it_is_overdu
     assert new.via == "y"
 
 
+def test_a_link_known_only_from_the_journal_can_report_and_then_be_saved():
+    old, new = Driven(), Driven()
+    old.round(None, 30)
+    new.router.restore(None, 1, Journal(outages=old.router.outages()))
+    new.now = old.now
+    new.round(None, 30)
+    new.router.apply(new.network)
+    new.round(10, 30, times=3)
+    assert new.successor().via == "x"
+
+
 def test_a_drained_node_keeps_its_own_flows():
     driven = running()
     assert order(driven, "drain", node="a") == []

@@ -52,6 +52,15 @@ def test_a_newer_message_takes_the_place_of_one_that_is_waiting():
     assert sent(fill) == [("a", b"2"), ("b", b"1"), ("a", b"apart")]
 
 
+def test_a_message_that_is_put_last_gives_up_its_earlier_place():
+    def fill(outbox):
+        outbox.put_last(Outgoing("status", b"1"))
+        outbox.put(Outgoing("route", b"1"))
+        outbox.put_last(Outgoing("status", b"2"))
+
+    assert sent(fill) == [("route", b"1"), ("status", b"2")]
+
+
 def test_a_message_in_flight_is_followed_by_the_newest_and_few_are_in_flight():
     done = []
 

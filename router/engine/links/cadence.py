@@ -65,7 +65,9 @@ def keep_time(
         cadence["elapsed_seconds"] = min(pause_seconds, max(period, habit))
         cadence["silence_seconds"] += cadence["elapsed_seconds"]
         if _has_reported(tallies[probe]):
-            if cadence["reports"] > 0:
+            if np.isnan(cadence["reported_at"]):  # Any report that it has was only presumed.
+                cadence["reports"] = 0
+            elif cadence["reports"] > 0:
                 recent = gaps[probe]["seconds"]
                 recent[cadence["reports"] % GAPS_KEPT] = now - cadence["reported_at"]
                 cadence["period_seconds"] = max(interval, _usual_gap(recent, cadence["reports"]))

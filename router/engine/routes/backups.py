@@ -105,7 +105,7 @@ class Backups:
         Review.restore(self._reviews, saved, moved.unchanged_flows)
 
     def _longest_owed_first(self) -> Ints:
-        """In their own order, links that keep coming back would starve the last flows."""
+        """Each link that returns makes many flows owed, so a fixed order could starve the last."""
         owed = positions_of(self._is_owed)
         return owed[np.argsort(-self._reviews["rounds_since"][owed], kind="stable")]
 

@@ -106,7 +106,7 @@ class Teacher:
         # A theorem is about the learner's point. What else a flow paid is added to its bound.
         paid = score.paid[flows]
         at = positions_of(paid < np.inf)
-        self.memory["bound"][flows[paid == np.inf]] *= 0  # No stretch is open to need one.
+        self.memory["bound"][flows[paid == np.inf]] *= 0  # Bounds are for scored rounds only.
         beyond = paid[at] - np.where(has_learned, answered_for, score.best[flows])[at]
         self.memory["added_bound"][flows[at]] += np.maximum(beyond, 0.0)
         return Mixtures.joined(pieces)

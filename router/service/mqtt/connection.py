@@ -128,11 +128,19 @@ class Connection:
         connect, take_a_packet = paho._create_socket, paho.loop_read
 
         def read_all() -> None:
-            if wire := paho.socket():
-                wire.read(take_a_packet)
+            try:
+                if wire := paho.socket():
+                    wire.read(take_a_packet)
+            except Exception:
+                log.exception("a message from %s could not be handled", self._name)
+                paho._sock_close()  # Or paho would fail on the same packet for ever.
+                raise
+            finally:  # aiomqtt would go on waiting for the broker's first answer.
+                if not (paho.socket() or (answer := self._client._connected).done()):
+                    answer.set_exception(aiomqtt.MqttError("it closed the connection at once"))
 
         paho._create_socket, paho.loop_read = lambda: Wire(connect(), loop), read_all
-        # Without these, paho writes each packet at once, and the wire does the waiting.
+        # paho is to hand over each packet at once, since it is the wire that waits for room.
         paho.on_socket_register_write = paho.on_socket_unregister_write = None
 
     async def _within(self, seconds: float, exchange: Awaitable[Answer]) -> Answer:

@@ -71,6 +71,11 @@ class Outbox:
     def put(self, message: Outgoing, key: Hashable = None, *, ahead: bool = False) -> None:
         self.put_all([(message.topic, key)], lambda _: message, ahead=ahead)
 
+    def put_last(self, message: Outgoing) -> None:
+        """Behind all that waits, even if it replaces one that was further up."""
+        self._waiting.pop((message.topic, None), None)
+        self.put(message)
+
     def put_all(self, keys: Iterable[Hashable], make: Maker, *, ahead: bool = False) -> None:
         """It costs next to nothing for each key. What goes `ahead` passes all that does not.
 

@@ -112,7 +112,7 @@ class Session:
         """After the routes that are waiting, so that `online` means that they are current."""
         if self.is_publishing:
             topic = self.topics.of("status", self.instance)
-            self.outbox.put(Outgoing(topic, msgspec.json.encode(self.presence)))
+            self.outbox.put_last(Outgoing(topic, msgspec.json.encode(self.presence)))
 
     def send_orders(self, orders: list[Order]) -> None:
         if orders:

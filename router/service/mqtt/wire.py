@@ -20,7 +20,7 @@ _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Wire:
-    """paho makes it in the thread that connects. From then on only the event loop uses it."""
+    """paho makes it, and sends its first packet, in another thread. The rest is on the loop."""
 
     def __init__(self, connected: socket.socket, loop: asyncio.AbstractEventLoop) -> None:
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -28,10 +28,10 @@ class Wire:
         self._socket, self._loop = connected, loop
         self._unread, self._unread_bytes, self._has_ended = BytesIO(), 0, False
         self._unsent, self._is_gathering, self._awaits_room = bytearray(), False, False
-        self._call_soon = loop.call_soon_threadsafe
+        self._has_begun = False
 
     def read(self, take_a_packet: Callable[[], object]) -> None:
-        """`take_a_packet` must `recv`, and `close` if that gives the end."""
+        """`take_a_packet` is paho's. It calls `recv`, and `close` when the connection has ended."""
         until = perf_counter() + READING_SECONDS
         while self.fileno() >= 0 and (
             self._unread_bytes or (perf_counter() < until and self._fill())
@@ -53,14 +53,11 @@ class Wire:
         return taken
 
     def send(self, packet: bytes) -> int:
-        """The first in a turn of the loop goes at once, and the rest together at its end."""
-        self._unsent += packet
-        if not (self._is_gathering or self._awaits_room):
-            self._is_gathering = True
-            self._write()
-            # Only the connection's very first packet comes from another thread.
-            call_soon, self._call_soon = self._call_soon, self._loop.call_soon
-            call_soon(self._flush)
+        if self._has_begun:
+            self._queue(packet)
+        else:
+            self._has_begun = True
+            self._loop.call_soon_threadsafe(self._queue, packet)
         return len(packet)
 
     def close(self) -> None:
@@ -79,6 +76,14 @@ class Wire:
             chunk = b""
         self._unread, self._unread_bytes, self._has_ended = BytesIO(chunk), len(chunk), not chunk
         return True
+
+    def _queue(self, packet: bytes) -> None:
+        """The first in a turn of the loop goes at once, and the rest together at its end."""
+        self._unsent += packet
+        if not (self._is_gathering or self._awaits_room):
+            self._is_gathering = True
+            self._write()
+            self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
         self._is_gathering = False

@@ -121,7 +121,7 @@ class DurableRouter:
         return payloads | cleared
 
     def close_round(self, now: float, unsent: int = 0) -> Payloads:
-        """`unsent` routes await the broker. If many do, no time goes to backups."""
+        """`unsent` routes await the broker. If many do, the backups that are owed wait too."""
         self.router.backup_slices = 0 if self.backlog or unsent > BATCH else 1
         if self.history.is_saving and not (self.history.is_writing or self._unnoted):
             self._store.note_moves_recorded()

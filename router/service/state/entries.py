@@ -34,6 +34,7 @@ class Entries:
     def __init__(self, file: Path) -> None:
         self.unwritten: dict[tuple[str, str], bytes | None] = {}
         """By kind and name. None deletes an entry."""
+        self._cleared: set[str] = set()
         self._file = file
         self._database: sqlite3.Connection | None = None
         self._writes_since_checkpoint = 0
@@ -45,16 +46,25 @@ class Entries:
             entries[kind][name] = value
         return entries
 
+    def clear(self, kind: str) -> None:
+        """The next write begins by deleting all of this kind."""
+        self._cleared.add(kind)
+        for key in [key for key in self.unwritten if key[0] == kind]:
+            del self.unwritten[key]
+
     def write(self) -> None:
         changes = self.unwritten.items()
         self._writes_since_checkpoint += 1
         with self._connect() as database:
+            for kind in self._cleared:
+                database.execute("DELETE FROM entries WHERE kind = ?", [kind])
             _execute_for(database, _REPLACE, [(*key, value) for key, value in changes if value])
             _execute_for(database, _DELETE, [key for key, value in changes if not value])
         self.unwritten.clear()
+        self._cleared.clear()
 
     def checkpoint(self) -> None:
-        """Move SQLite's log into the file, at a time when no route is waiting for that."""
+        """Move SQLite's log into the file now, so that it does not fall to a write of routes."""
         if self._database and self._writes_since_checkpoint >= WRITES_WORTH_A_CHECKPOINT:
             self._writes_since_checkpoint = 0
             with suppress(sqlite3.Error):  # The log is as good. If the disk is bad, writes say so.

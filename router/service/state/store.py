@@ -71,7 +71,7 @@ class Store:
         self._outages: list[Outage] | None = None
         """The last whole list of them, unless more have been added since."""
         self._outage_additions = 0
-        """Each is an entry, named by its number."""
+        """How many calls of `add_outages` have followed it. Each has an entry, by its number."""
         self._log = ThrottledLog(log)
         self._lock: int | None = None
         try:
@@ -101,7 +101,6 @@ class Store:
                 self._take_lock()
                 entries = self._entries.read()
                 self._superseded += entries["superseded"]
-                self._outage_additions = len(entries["outages"])
                 removed = sorted(_decoded(entries["removed"], tuple[float, str]))
                 return _journal_in(entries), {flow: at for at, flow in removed}
         return Journal(), {}
@@ -138,10 +137,9 @@ class Store:
     def set_outages(self, outages: list[Outage]) -> None:
         """They are written with the next call of `journal`."""
         if outages != self._outages:
-            self._outages, self._unwritten["outages", ""] = outages, msgspec.json.encode(outages)
-            for number in range(self._outage_additions):
-                self._unwritten["outages", str(number)] = None
-            self._outage_additions = 0
+            self._entries.clear("outages")
+            self._unwritten["outages", ""] = msgspec.json.encode(outages)
+            self._outages, self._outage_additions = outages, 0
 
     def add_outages(self, outages: list[Outage]) -> None:
         """As `set_outages`, at a cost that does not grow with those that are out already."""
