@@ -170,8 +170,12 @@ def test_on_a_phone_nothing_stale_looks_live(visit, two_sites, broker, keep):
     expect(page.locator("#tiles")).not_to_contain_text(re.compile("reporting|live path"))
     expect(page.locator("#flow-list")).not_to_contain_text(" ms")
     expect(page.locator("#why")).to_contain_text("the last known")
-    chart = json.loads(fetch(daemon.port, "/api/flow?name=voice")[1])["history"]["delay_ms"]
-    assert (10 in chart, chart[-1]) == (True, None)
+
+    def chart_ends_in_a_gap():  # A chart gains a point only when a round closes.
+        chart = json.loads(fetch(daemon.port, "/api/flow?name=voice")[1])["history"]["delay_ms"]
+        return 10 in chart and chart[-1] is None
+
+    eventually(chart_ends_in_a_gap)
 
     assert daemon.stop(signal.SIGTERM) == 0
     expect(page.locator("#verdict")).to_have_text("The router is not answering")
