@@ -12,7 +12,8 @@ from contextlib import suppress
 from io import BytesIO
 from time import perf_counter
 
-BYTES_IN_A_READ = 2**16
+BYTES_IN_A_READ = 100_000
+"""Under the size from which `malloc` would ask the kernel for each buffer."""
 READING_SECONDS = 0.005
 """Reading then gives way to the rest of the event loop."""
 
