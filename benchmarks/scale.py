@@ -146,8 +146,8 @@ def small_changes(network: Network, stream: Iterator[Floats]) -> dict[str, float
         samples["a save"].append(timed(router.save)[0])
         fewer = replace(network, flows=network.flows[: -1 - now % 2])
         building, successor = timed(router.successor, fewer)
-        samples["a reload that adds or drops a flow: beside the routing"].append(building)
-        samples["and in its way"].append(timed(messages, router.become, successor)[0])
+        samples["building for a reload that adds or drops a flow"].append(building)
+        samples["handing over to it"].append(timed(messages, router.become, successor)[0])
     return {label: median(seconds) for label, seconds in samples.items()}
 
 
