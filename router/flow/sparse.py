@@ -82,7 +82,7 @@ def spread(roads: Roads, side: int, start: int, closed: Bools, least: Floats) ->
 VISIT = np.dtype(
     [
         ("flow", np.int64),  # The rest is left over from another search, unless this matches.
-        ("lean", np.float64),
+        ("potential", np.float64),
         ("cost", np.float64, 2),
         ("arc", np.uint32, 2),
         ("is_done", np.uint8, 2),
@@ -143,7 +143,7 @@ def _meet(
         visit = visits[ends[side]]
         _open(visit, flow, _potential(heights, ends[side], ends), np.bool_(False))
         visit["cost"][side] = 0.0
-        _push(*heaps[side], np.int64(0), (1 - 2 * side) * visit["lean"], ends[side])
+        _push(*heaps[side], np.int64(0), (1 - 2 * side) * visit["potential"], ends[side])
     best, middle, ahead, behind = np.inf, END, np.int64(1), np.int64(1)
     while ahead and behind and heaps[0][0][1] + heaps[1][0][1] < best:
         side = int(behind < ahead)
@@ -159,7 +159,8 @@ def _meet(
                     _open(visit, flow, _potential(heights, head, ends), closed[head])
                 if through < visit["cost"][side] and not visit["is_done"][side]:
                     visit["cost"][side], visit["arc"][side] = through, roads.arcs[side, position]
-                    size = _push(keys, nodes, size, through + (1 - 2 * side) * visit["lean"], head)
+                    key = through + (1 - 2 * side) * visit["potential"]
+                    size = _push(keys, nodes, size, key, head)
                     if through + visit["cost"][1 - side] < best:
                         best, middle = through + visit["cost"][1 - side], int(head)
         ahead, behind = (ahead, size) if side else (size, behind)
@@ -167,8 +168,8 @@ def _meet(
 
 
 @lean_kernel
-def _open(visit: np.void, flow: int, lean: float, is_barred: np.bool_) -> None:
-    visit["flow"], visit["lean"] = flow, lean
+def _open(visit: np.void, flow: int, potential: float, is_barred: np.bool_) -> None:
+    visit["flow"], visit["potential"] = flow, potential
     for side in range(2):
         visit["cost"][side], visit["is_done"][side] = np.inf, np.uint8(is_barred)
 

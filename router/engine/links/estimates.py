@@ -24,6 +24,7 @@ from router.engine.links.states import (
     IS_OUT,
     NEXT_STATES,
     REPLY,
+    STATE_NAMES,
     LinkState,
 )
 from router.engine.links.verdicts import Condition, ProbeView
@@ -32,8 +33,6 @@ from router.learners.auto.forecast import Forecast, Forecaster
 from router.network.arcs import NO_ARC, Arcs
 from router.protocol.names import NamedLink
 from router.ranges import require
-
-STATE_NAMES = [state.name for state in LinkState]
 
 
 class LinkEstimates(NamedTuple):
@@ -56,7 +55,7 @@ class Outage(Struct, frozen=True):
 
 
 def _outage(arcs: Arcs, arc: int, state: int, is_borrowed: bool) -> Outage:
-    return Outage(NamedLink(*arcs.keys[arc]), STATE_NAMES[state], not is_borrowed)
+    return Outage(NamedLink(*arcs.keys[arc]), STATE_NAMES[state].upper(), not is_borrowed)
 
 
 class Estimator:

@@ -16,7 +16,6 @@ from router.ranges import COUNT, LARGEST_MS, Range, check_shape, exactly, requir
 from router.ranges import SHARE as FRACTION
 
 WEIGHTS_ROUNDING = 1e-9
-"""Tighter than for published weights, which have been rounded."""
 
 
 def save(

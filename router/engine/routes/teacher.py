@@ -158,7 +158,7 @@ class Teacher:
         memory, steps = self.memory, self._goals.steps[flows]
         if len(changed := flows[abs(memory["fixed_step"][flows] - steps) > 0]):
             self._close_bounds(changed)
-            memory["added_bound"][changed] = np.maximum(memory["added_bound"], regrets)[changed]
+            np.maximum.at(memory["added_bound"], changed, regrets[changed])
         memory["fixed_step"][flows] = steps
 
     def _close_bounds(self, flows: Ints) -> None:

@@ -11,6 +11,7 @@ import msgspec
 
 from router.service.files import check_format
 from router.service.state import format1
+from router.service.tasks import batches
 
 FORMAT_VERSION = 2
 ROWS_IN_A_STATEMENT = 333
@@ -97,8 +98,7 @@ def _execute_for(
     database: sqlite3.Connection, statement: str, rows: Sequence[tuple[str | bytes, ...]]
 ) -> None:
     """`executemany` lets go of the GIL at each row, and a busy event loop is slow to return it."""
-    for first in range(0, len(rows), ROWS_IN_A_STATEMENT):
-        some = rows[first : first + ROWS_IN_A_STATEMENT]
+    for some in batches(rows, ROWS_IN_A_STATEMENT):
         marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
         database.execute(statement.format(marks), [*chain.from_iterable(some)])
 
