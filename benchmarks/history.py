@@ -15,6 +15,7 @@ from time import time
 import msgspec
 
 from benchmarks.timing import duration, header, median_seconds, row, timed
+from lab.rig import Broker, Daemon, command, fetch, mesh_file
 from router import Router, load_network
 from router.engine.routes.changes import RouteChanges
 from router.protocol.names import NamedLink, NamedPath
@@ -23,7 +24,6 @@ from router.service.history.archive import Archive
 from router.service.history.incidents import Grouper
 from router.service.history.recorder import History
 from router.service.history.tables import EVENTS_IN_A_BATCH, FILE_NAME, pack
-from tests.rig import Broker, Daemon, command, fetch, mesh_file
 
 NODES, DAYS = 101, 29
 ROUNDS, MOVES_IN_A_ROUND, ROUNDS_TO_A_FAILURE = 100_000, 5, 2000

@@ -19,10 +19,10 @@ import msgspec
 
 from benchmarks.timing import duration, header, row
 from lab.overlay import Overlay, describe
+from lab.rig import Client, Daemon, Process, eventually
 from lab.witness import Witness
 from router.protocol.routes import Route
 from tests.networks import assert_valid, hops_of, keys_of
-from tests.rig import Client, Daemon, Process, eventually
 
 LINKS = "a-b a-c a-d:lte b-c b-d b-e c-d c-e d-e"
 STREAMS = ("ae", "bd", "ca", "da")

@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.released import ROOT, checkout
 from benchmarks.timing import duration, header, row, timed
-from tests.rig import Broker, Client, Daemon, Process, command, eventually, fetch, mesh_file
+from lab.rig import Broker, Client, Daemon, Process, command, eventually, fetch, mesh_file
 
 TOPIC = b"router/measurements/bench"
 COMPILE = "from router.engine.warmup import compile_kernels; compile_kernels()"

@@ -8,9 +8,9 @@ import yaml
 
 from router.network.loader import locate
 from router.protocol.topics import Topics
+from router.runtime.mqtt.broker import Broker
 from router.service.daemon import Daemon
 from router.service.http import metrics
-from router.service.mqtt.broker import Broker
 from router.service.state.durable import RoutingOptions
 
 RULES = Path(__file__).parent.parent / "deploy/prometheus/rules.yml"

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Self
 
 from lab.namespaces import Namespace
+from lab.rig import ROUTER, Broker, Client, Daemon, Process, command, eventually, fetch
 from lab.traffic import Stream
 from lab.wires import Relay, Wire
 from router.network.loader import build_network
-from tests.rig import ROUTER, Broker, Client, Daemon, Process, command, eventually, fetch
 
 BROKER_PORT, AGENT_PORT = 1883, 9478
 MANAGEMENT_BROKER = "192.168.255.1"

@@ -7,8 +7,8 @@ from itertools import combinations
 from pathlib import Path
 
 from lab.namespaces import Namespace
+from lab.rig import Process, eventually
 from lab.wires import Relay, Wire
-from tests.rig import Process, eventually
 
 PORT = 51820
 

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from lab.namespaces import can_make_namespaces
-from tests.rig import IS_RABBITMQ, OTHER_BROKER, Client, Daemon, eventually, program, some_broker
+from lab.rig import IS_RABBITMQ, OTHER_BROKER, Client, Daemon, eventually, program, some_broker
 
 HEARD = "routes/#", "status/#", "acks", "orders/+"
 HEARD += ("routes/f", "status/main") * IS_RABBITMQ  # It sends a wildcard nothing that is retained.

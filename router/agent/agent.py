@@ -24,9 +24,9 @@ from router.protocol.measurements import Measurement
 from router.protocol.names import LinkKey, WeightedPath, path_text
 from router.protocol.routes import Route
 from router.protocol.topics import Topics
-from router.service.logs import ThrottledLog
-from router.service.mqtt.broker import Broker
-from router.service.tasks import in_thread_to_the_end, until_set
+from router.runtime.logs import ThrottledLog
+from router.runtime.mqtt.broker import Broker
+from router.runtime.tasks import in_thread_to_the_end, until_set
 
 REVIEW_SECONDS = 1.0
 """Holds and drains end with no message, so paths are chosen again this often."""

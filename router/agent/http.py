@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from router.agent.agent import Agent
 from router.protocol.agents import Source
-from router.service.http.base import JSON, PROMETHEUS, Reply, error, serve, verdict
+from router.runtime.http import JSON, PROMETHEUS, Reply, error, serve, verdict
 
 
 class AgentCollector(Collector):

@@ -10,7 +10,7 @@ from router.agent.paths import Choice
 from router.protocol.agents import PublishedNetwork, Restraint
 from router.protocol.frames import Notice
 from router.protocol.routes import Route
-from router.service.files import check_format, replacing
+from router.runtime.files import check_format, replacing
 
 FORMAT_VERSION = 1
 FILE = "agent.json"

@@ -13,11 +13,11 @@ from router.protocol.measurements import Measurement
 from router.protocol.names import instances
 from router.protocol.routes import Route
 from router.protocol.topics import Topics
-from router.service.door import Door
-from router.service.mqtt.broker import Broker
-from router.service.mqtt.connection import Connection, keep_trying
-from router.service.mqtt.queues import Outbox, Outgoing
-from router.service.tasks import together
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import Connection, keep_trying
+from router.runtime.mqtt.queues import Outbox, Outgoing
+from router.runtime.tasks import together
+from router.runtime.validator import Validator
 
 LONGEST_RETRY_SECONDS = 2.0
 SHARDS_NAMED = 4
@@ -44,7 +44,7 @@ class Uplink:
         self._flows: set[str] = set()
         self._topics_changed = asyncio.Event()
         self._daemons: dict[str, bool] = {}
-        self._door = Door()
+        self._validator = Validator()
 
     @property
     def has_daemon(self) -> bool:
@@ -101,17 +101,21 @@ class Uplink:
             await self._topics_changed.wait()
 
     def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
-        (kind, name), door, listener = self._topics.parse(topic), self._door, self._listener
-        if kind == "network" and (network := door.network(payload)):
+        (kind, name), validator, listener = (
+            self._topics.parse(topic),
+            self._validator,
+            self._listener,
+        )
+        if kind == "network" and (network := validator.network(payload)):
             listener.on_network(network)
-        elif kind == "restraints" and (restraints := door.restraints(payload)) is not None:
+        elif kind == "restraints" and (restraints := validator.restraints(payload)) is not None:
             listener.on_restraints(restraints)
-        elif kind == "routes" and name in self._flows and (route := door.route(name, payload)):
+        elif kind == "routes" and name in self._flows and (route := validator.route(name, payload)):
             listener.on_route(route, was_retained=retained)
-        elif kind == "status" and (presence := door.presence(name, payload)):
+        elif kind == "status" and (presence := validator.presence(name, payload)):
             self._daemons[name] = presence.state == "online"
             listener.on_contact()
-        elif kind == "agents" and (report := door.report(name, payload)):
+        elif kind == "agents" and (report := validator.report(name, payload)):
             is_late_will = report.state == "offline"
             if is_late_will and self._report:
                 self._outbox.put(self._report)

@@ -20,7 +20,7 @@ from router.errors import InputError
 from router.network.loader import load_network, locate
 from router.protocol.agents import PublishedNetwork
 from router.protocol.topics import Topics
-from router.service.logs import start_logging
+from router.runtime.logs import start_logging
 
 log = logging.getLogger("router.agent")
 

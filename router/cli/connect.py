@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from router.network.files import read_lines
-from router.service.mqtt.broker import Broker
+from router.runtime.mqtt.broker import Broker
 
 
 def broker_from(options: Namespace) -> Broker:

@@ -12,9 +12,9 @@ from router.cli.connect import broker_from
 from router.errors import InputError
 from router.protocol.control import Ack, Command
 from router.protocol.topics import Topics
-from router.service.mqtt.broker import Broker
-from router.service.mqtt.connection import BrokerError
-from router.service.tasks import until_set
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import BrokerError
+from router.runtime.tasks import until_set
 
 ACK_SECONDS = 5.0
 

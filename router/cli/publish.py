@@ -19,8 +19,8 @@ from router.errors import InputError
 from router.network.files import MAX_FILE_BYTES, STANDARD_INPUT, read_lines
 from router.protocol.measurements import Measurement, RejectedError
 from router.protocol.topics import Topics
-from router.service.mqtt.broker import Broker
-from router.service.mqtt.connection import BrokerError
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import BrokerError
 from router.service.probes import DECODERS, fping, json_stream, sifted
 from router.sim.recording import Recording, looks_like_atlas, time_of
 from router.sim.trace import read_trace

@@ -19,12 +19,12 @@ from router.network.loader import load_network
 from router.protocol.measurements import MAX_MESSAGE_BYTES, Measurement, Rejection
 from router.protocol.names import is_name
 from router.protocol.topics import Topics
-from router.service.mqtt.broker import Broker
-from router.service.mqtt.connection import keep_trying
-from router.service.mqtt.queues import Inbox
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import keep_trying
+from router.runtime.mqtt.queues import Inbox
+from router.runtime.tasks import in_thread_to_the_end, together, until_set
 from router.service.probes import decoder_for, input_filters, sifted
 from router.service.probes.entries import use_known_names
-from router.service.tasks import in_thread_to_the_end, together, until_set
 from router.sim.tape import Tape, open_tape
 from router.sim.trace import Heard
 

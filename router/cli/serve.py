@@ -13,10 +13,10 @@ from router.cli.stopping import stop_on_signal
 from router.heap import long_lived
 from router.network.loader import locate
 from router.protocol.topics import Topics
+from router.runtime.logs import start_logging
+from router.runtime.mqtt.broker import Broker
 from router.service.daemon import Daemon
 from router.service.http.server import serving
-from router.service.logs import start_logging
-from router.service.mqtt.broker import Broker
 from router.service.state.durable import RoutingOptions
 from router.service.state.store import FolderInUseError
 

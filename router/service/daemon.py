@@ -22,11 +22,18 @@ from router.protocol.control import Sign, Stance
 from router.protocol.measurements import LEAST_ROUND_SECONDS
 from router.protocol.topics import Topics
 from router.ranges import BadStateError
-from router.service.door import Door
+from router.runtime.logs import ThrottledLog
+from router.runtime.mqtt.broker import Broker
+from router.runtime.tasks import (
+    in_abandonable_thread,
+    in_thread_to_the_end,
+    together,
+    until_set,
+)
+from router.runtime.validator import Validator
+from router.service.agents.registry import AgentRegistry
 from router.service.feeder import Feeder
 from router.service.instruments import Instruments
-from router.service.logs import ThrottledLog
-from router.service.mqtt.broker import Broker
 from router.service.mqtt.control import ControlHandler
 from router.service.mqtt.problems import Problem
 from router.service.mqtt.session import Session
@@ -34,12 +41,6 @@ from router.service.reconciler import Reconciler
 from router.service.state.durable import DurableRouter, Payloads, RoutingOptions
 from router.service.state.store import Store
 from router.service.status import Status
-from router.service.tasks import (
-    in_abandonable_thread,
-    in_thread_to_the_end,
-    together,
-    until_set,
-)
 
 REST_IN_ROUNDS = 3
 """Urgent measurements end a round early, but not within this many times what one takes."""
@@ -57,15 +58,18 @@ class Daemon:
         self, options: RoutingOptions, broker: Broker, topics: Topics, state_dir: Path
     ) -> None:
         """Raises `InputError` for a bad network file or state folder."""
-        self.store, self._door = Store(state_dir), Door()
-        self.durable = durable = DurableRouter(options, self.store, self._door)
+        self.store, self._validator = Store(state_dir), Validator()
+        self.durable = durable = DurableRouter(options, self.store, self._validator)
         self.instruments = Instruments()
-        self.session = session = Session(broker, topics, options.shard, self, self._door)
+        self.session = session = Session(broker, topics, options.shard, self, self._validator)
         self.stopping, self.reload_wanted = asyncio.Event(), asyncio.Event()
         self._feeder = Feeder(durable, topics, self._publish)
         self._turns = turns = self._feeder.turns
-        self._control = ControlHandler(durable, session, turns, self._door, self.instruments)
-        self._reconciler = Reconciler(durable, session, turns, self._door)
+        self._agents = AgentRegistry(durable, session, self._validator)
+        self._control = ControlHandler(
+            durable, session, turns, self._validator, self.instruments, self._agents
+        )
+        self._reconciler = Reconciler(durable, session, turns, self._validator)
         self._round_is_wanted, self._engine_is_usable = asyncio.Event(), asyncio.Event()
         self._save_lock = asyncio.Lock()
         self._last_round = inf
@@ -92,7 +96,7 @@ class Daemon:
             routes_corrected=self._reconciler.routes_corrected,
             broker_problems=session.problems.sentences,
             refused_reload=self._refused_reload,
-            refused=self._door.refused.copy(),
+            refused=self._validator.refused.copy(),
             queued={
                 "in": len(self._feeder.inbox),
                 "out": len(session.outbox) + len(self.durable.backlog),
@@ -102,8 +106,8 @@ class Daemon:
             unknown=intake.unknown.copy(),
             storage=self.store.storage,
             history=self.durable.history,
-            network_version=self._control.network_version,
-            agent_reports=self._control.agent_reports.copy(),
+            network_version=self._agents.network_version,
+            agent_reports=self._agents.reports.copy(),
         )
 
     async def run(self) -> None:
@@ -126,10 +130,10 @@ class Daemon:
     # What the session asks of its host
 
     def topic_filters(self) -> set[str]:
-        return self._feeder.intake.topic_filters() | self._control.agent_filters()
+        return self._feeder.intake.topic_filters() | self._agents.topic_filters()
 
     def retained_topics(self) -> list[str]:
-        return self._control.agent_topics()
+        return self._agents.retained_topics()
 
     def receive(self, kind: str, name: str, topic: str, payload: bytes, retained: bool) -> None:
         if self._control.receive(kind, name, payload, retained):
@@ -163,7 +167,7 @@ class Daemon:
         if was_standby:
             await self._control.clear_predecessors_flows()
         self._control.share_flows()
-        self._control.share_network()
+        self._agents.publish_network()
         self._control.share_orders()
         self._update_presence()
         self.session.send_presence()
@@ -191,7 +195,7 @@ class Daemon:
         await self._engine_is_usable.wait()
         self._reconciler.start(*await self._turns.run(lambda: self.durable.resume(time())))
         self._last_round = monotonic()
-        self._control.share_network()
+        self._agents.publish_network()
         self._describe_network()
         await together(
             self.session.stay_connected(),
@@ -296,7 +300,7 @@ class Daemon:
                 self.instruments.note_reload(succeeded=False)
                 continue
             self._refused_reload, self._last_round = "", monotonic()
-            self._control.share_network()
+            self._agents.publish_network()
             self._control.share_orders()
             self.session.mirror.keep_only([*self.durable.router.routes, *self.durable.removed])
             self.session.send_routes(payloads)

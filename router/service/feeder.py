@@ -10,8 +10,8 @@ from time import perf_counter, time
 
 from router.protocol.measurements import MAX_MESSAGE_BYTES, Rejection
 from router.protocol.topics import Topics
+from router.runtime.mqtt.queues import Inbox
 from router.service.mqtt.intake import Intake
-from router.service.mqtt.queues import Inbox
 from router.service.state.durable import DurableRouter, Payloads
 from router.service.turns import Turns
 

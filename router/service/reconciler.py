@@ -11,12 +11,12 @@ from typing import NamedTuple
 import msgspec
 
 from router.protocol.routes import Route
-from router.service.door import Door
-from router.service.logs import ThrottledLog
+from router.runtime.logs import ThrottledLog
+from router.runtime.tasks import in_slices
+from router.runtime.validator import Validator
 from router.service.mqtt.mirror import NOTHING, Difference
 from router.service.mqtt.session import Session
 from router.service.state.durable import DurableRouter, Payloads
-from router.service.tasks import in_slices
 from router.service.turns import Turns
 
 FOLLOW_AFTER_SECONDS = 0.1
@@ -32,9 +32,16 @@ class Adoption(NamedTuple):
 
 
 class Reconciler:
-    def __init__(self, durable: DurableRouter, session: Session, turns: Turns, door: Door) -> None:
+    def __init__(
+        self, durable: DurableRouter, session: Session, turns: Turns, validator: Validator
+    ) -> None:
         self.routes_corrected = 0
-        self._durable, self._session, self._turns, self._door = durable, session, turns, door
+        self._durable, self._session, self._turns, self._validator = (
+            durable,
+            session,
+            turns,
+            validator,
+        )
         self._mirror = session.mirror
         self._least_news: dict[str, int] = {}
         """The revision from which a retained route is news, where the table's does not tell."""
@@ -132,6 +139,6 @@ class Reconciler:
         return self._durable.reissue(highest, time())
 
     def _pairs(self, flow: str, own: bytes, others: Iterable[bytes]) -> list[tuple[Route, Route]]:
-        """A flow's route beside each other one that passes the door. None if it was removed."""
-        routes = (self._door.route(flow, each) for each in others if own != NOTHING)
+        """A flow's route beside each other one that is valid. None if it was removed."""
+        routes = (self._validator.route(flow, each) for each in others if own != NOTHING)
         return [(msgspec.json.decode(own, type=Route), other) for other in routes if other]

@@ -13,7 +13,7 @@ from router.engine.snapshot import Snapshot
 from router.network import Network
 from router.protocol.measurements import Rejection
 from router.protocol.names import Shard
-from router.service.agents import AgentStatus, Reported, judge_agents
+from router.service.agents.health import AgentStatus, Reported, judge_agents
 from router.service.history.recorder import History
 
 CHART_POINTS = 240

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from time import monotonic
 from typing import TypeVar
 
-from router.service.tasks import in_thread_to_the_end
+from router.runtime.tasks import in_thread_to_the_end
 
 Result = TypeVar("Result")
 

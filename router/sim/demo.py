@@ -9,9 +9,9 @@ import msgspec
 
 from router.protocol.routes import Route
 from router.protocol.topics import Topics
+from router.runtime.mqtt.broker import Broker
 from router.service.daemon import Daemon
 from router.service.http.server import serving
-from router.service.mqtt.broker import Broker
 from router.service.state.durable import RoutingOptions
 from router.sim.embedded import embedded_broker, free_port
 from router.sim.scenarios import World

@@ -4,7 +4,7 @@ import threading
 from router.agent import memory
 from router.agent.agent import Agent
 from router.protocol.topics import Topics
-from router.service.mqtt.broker import Broker
+from router.runtime.mqtt.broker import Broker
 from router.sim.embedded import free_port
 
 

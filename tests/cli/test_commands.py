@@ -6,10 +6,10 @@ import time
 
 import pytest
 
+from lab.rig import ROUTER, Client, command, eventually, program
 from router.cli import main
 from router.cli.parser import SCENARIO_NAMES, build_parser
 from router.sim.scenarios import SCENARIOS
-from tests.rig import ROUTER, Client, command, eventually, program
 
 TRACE = "time,src,dst,link,delay_ms\n" + "".join(
     f"{t},a,z,x,{20 if t < 10 else 80}\n{t},a,z,y,40\n" for t in range(30)

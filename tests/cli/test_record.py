@@ -9,6 +9,7 @@ from dataclasses import replace
 import msgspec
 import pytest
 
+from lab.rig import ROUTER, Client, Daemon, Process, command, eventually
 from router import build_network
 from router.cli import main
 from router.cli.record import Recorder
@@ -21,7 +22,6 @@ from router.sim.recording import Recording
 from router.sim.tape import open_tape
 from router.sim.trace import Heard
 from tests.conftest import NETWORK
-from tests.rig import ROUTER, Client, Daemon, Process, command, eventually
 
 pytestmark = pytest.mark.slow
 

@@ -7,10 +7,10 @@ import tomllib
 import pytest
 
 from lab.namespaces import Namespace
+from lab.rig import ROOT
 from lab.wires import Relay
 from router.service.probes import fping
 from tests.networks import Driven
-from tests.rig import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.namespaces]
 FAR = "192.0.2.7"

@@ -1,7 +1,7 @@
 import json
 
+from lab.rig import fetch
 from router.cli import main
-from tests.rig import fetch
 
 
 def test_whatif_and_a_dry_run_answer_and_change_nothing(daemon, client, measure, capsys):

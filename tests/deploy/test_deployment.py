@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from lab.rig import ROOT, Broker, Client, Daemon, command, eventually, program
 from router.cli.parser import build_parser
 from router.sim.embedded import free_port
-from tests.rig import ROOT, Broker, Client, Daemon, command, eventually, program
 
 DEPLOY = ROOT / "deploy"
 

@@ -8,8 +8,8 @@ import yaml
 
 from deploy.grafana import dashboard
 from docs import metrics
+from lab.rig import ROOT, ROUTER, Process, eventually, fetch
 from router.sim.embedded import free_port
-from tests.rig import ROOT, ROUTER, Process, eventually, fetch
 
 PROMETHEUS = ROOT / "deploy/prometheus"
 DASHBOARD = ROOT / "deploy/grafana/dashboards/router.json"

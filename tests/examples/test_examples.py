@@ -8,10 +8,10 @@ import pytest
 
 from examples import other_sets
 from examples.subscriber import Follower
+from lab.rig import ROOT, Broker, Client, Process, eventually
 from router.protocol.names import Shard
 from router.protocol.topics import Topics
 from router.sim.embedded import free_port
-from tests.rig import ROOT, Broker, Client, Process, eventually
 
 
 @pytest.mark.parametrize("task", other_sets.TASKS)

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
+from lab.rig import Daemon, command, eventually, fetch
 from router.cli import ask, main
 from tests.conftest import NETWORK
-from tests.rig import Daemon, command, eventually, fetch
 
 pytestmark = pytest.mark.slow
 

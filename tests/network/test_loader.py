@@ -8,7 +8,7 @@ from router.network import Link
 from router.network.arcs import Arcs
 from router.network.loader import bundled_networks
 from router.protocol.names import MAX_NAME_CHARACTERS
-from router.service.door import Door
+from router.runtime.validator import Validator
 
 CLEAN = """\
 links:
@@ -287,4 +287,6 @@ def test_the_longest_name_that_a_pattern_makes_is_let_in_from_another_daemon():
     name, src, dst = (letter * MAX_NAME_CHARACTERS for letter in "nab")
     flows = [{"name": name, "src": src, "dst": "*"}]
     [flow] = build_network({"links": [{"src": src, "dst": dst}], "flows": flows}).flows
-    assert Door().flows("main", json.dumps([flow.name, f"{flow.name}x"]).encode()) == [flow.name]
+    assert Validator().flows("main", json.dumps([flow.name, f"{flow.name}x"]).encode()) == [
+        flow.name
+    ]

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from lab.rig import ROOT
 from router import Router, load_network
 from router.cli import main
-from tests.rig import ROOT
 
 RECIPES = dict(
     re.findall(r"## (.+)\n\n```yaml\n([^`]+)```", (ROOT / "docs/recipes.md").read_text())

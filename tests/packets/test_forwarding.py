@@ -7,9 +7,9 @@ from itertools import pairwise
 import pytest
 
 from lab.overlay import describe
+from lab.rig import eventually
 from lab.traffic import Stream, open_socket, reaches, transfer
 from lab.wires import LARGE_BYTES
-from tests.rig import eventually
 
 PAYLOAD = random.Random(0).randbytes(300_000)
 

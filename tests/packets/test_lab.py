@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.rig import ROOT, fetch
+from lab.rig import ROOT, fetch
 
 
 @pytest.mark.needs("ping")

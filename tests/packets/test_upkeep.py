@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 from lab.overlay import describe
+from lab.rig import ROUTER, eventually, program
 from router.agent.site import Site
-from tests.rig import ROUTER, eventually, program
 
 
 def kernel_of(site):

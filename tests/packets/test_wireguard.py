@@ -12,10 +12,10 @@ import pytest
 
 from lab.namespaces import Namespace
 from lab.overlay import Overlay, describe
+from lab.rig import ROOT, Process, eventually
 from lab.traffic import transfer
 from lab.wireguard import wireguard_mesh
 from lab.wires import Relay
-from tests.rig import ROOT, Process, eventually
 
 pytestmark = pytest.mark.needs("wg", "wireguard-go", "ping")
 

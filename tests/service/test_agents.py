@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from lab.rig import Client, Daemon, command, eventually, fetch, program
 from router.network.loader import build_published, load_network
-from tests.rig import Client, Daemon, command, eventually, fetch, program
 
 pytestmark = pytest.mark.slow
 

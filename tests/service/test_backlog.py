@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from router.service.door import Door
+from lab.rig import Client, Daemon, eventually, mesh_file
+from router.runtime.validator import Validator
 from router.service.state import backlog, durable
 from router.service.state.store import Store
-from tests.rig import Client, Daemon, eventually, mesh_file
 
 
 def test_a_route_that_waits_its_turn_is_sent_as_it_is_by_then(tmp_path, monkeypatch):
@@ -15,7 +15,9 @@ def test_a_route_that_waits_its_turn_is_sent_as_it_is_by_then(tmp_path, monkeypa
         monkeypatch.setattr(module, "BATCH", 10)
         monkeypatch.setattr(module, "FIRST_BATCH", 10)
     links, store = mesh_file(tmp_path / "mesh.yaml", 9), Store(tmp_path / "state")
-    engine = durable.DurableRouter(durable.RoutingOptions(tmp_path / "mesh.yaml"), store, Door())
+    engine = durable.DurableRouter(
+        durable.RoutingOptions(tmp_path / "mesh.yaml"), store, Validator()
+    )
     engine.resume(1)
     for link in links:
         engine.router.observe(**link, delay_ms={"n0": 1, "n1": 3}.get(link["src"], 20))

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from lab.rig import Client, Daemon, command, eventually, fetch, mesh_file
 from router.service.http.metrics import MAX_SERIES
-from tests.rig import Client, Daemon, command, eventually, fetch, mesh_file
 
 RELAY = [None, None]
 

@@ -11,13 +11,13 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from lab.rig import Daemon, eventually
 from router import load_network
 from router.protocol.routes import Route
-from router.service.door import Door
+from router.runtime.validator import Validator
 from router.service.state.durable import DurableRouter, RoutingOptions
 from router.service.state.store import JOURNAL, Store
 from tests.networks import assert_valid, keys_of
-from tests.rig import Daemon, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -141,7 +141,7 @@ def test_a_pair_of_daemons_routes_on_through_extreme_messages(
 def test_a_journal_with_an_extreme_value_is_resumed_from(tmp_path, network_file, seed):
     def resume_and_route():
         with closing(store := Store(tmp_path / "state")):
-            durable = DurableRouter(RoutingOptions(network_file), store, Door())
+            durable = DurableRouter(RoutingOptions(network_file), store, Validator())
             with closing(durable.history):
                 payloads, _ = durable.resume(time.time())
                 for lost in rng.sample(LINKS, 2):

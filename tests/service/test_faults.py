@@ -10,8 +10,8 @@ from itertools import pairwise
 
 import pytest
 
-from router.service.mqtt.queues import MAX_QUEUED_BYTES
-from tests.rig import IS_RABBITMQ, Client, Daemon, command, eventually, fetch, some_broker
+from lab.rig import IS_RABBITMQ, Client, Daemon, command, eventually, fetch, some_broker
+from router.runtime.mqtt.queues import MAX_QUEUED_BYTES
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 DRAIN = {"action": "drain", "node": "b"}

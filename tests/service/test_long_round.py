@@ -5,13 +5,13 @@ import threading
 
 import pytest
 
+from lab import rig
+from lab.rig import eventually, fetch
 from router.protocol.topics import Topics
+from router.runtime.mqtt.broker import Broker
 from router.service.daemon import Daemon
 from router.service.http.server import serving
-from router.service.mqtt.broker import Broker
 from router.service.state.durable import RoutingOptions
-from tests import rig
-from tests.rig import eventually, fetch
 
 REPORT = {"src": "a", "dst": "z", "link": "x", "delay_ms": 9}
 

@@ -9,8 +9,8 @@ from itertools import combinations
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from lab.rig import ROOT, Daemon, eventually, fetch, mesh_file, program
 from router import load_network
-from tests.rig import ROOT, Daemon, eventually, fetch, mesh_file, program
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium", "mosquitto")]
 

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from router.service.mqtt import queues
-from router.service.mqtt.connection import BrokerError
-from router.service.mqtt.queues import PUBLISHES_IN_FLIGHT, Inbox, Outbox, Outgoing
+from router.runtime.mqtt import queues
+from router.runtime.mqtt.connection import BrokerError
+from router.runtime.mqtt.queues import PUBLISHES_IN_FLIGHT, Inbox, Outbox, Outgoing
 
 
 class SlowBroker:

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
+from lab.rig import ROOT, Broker, Daemon, command, eventually, program
 from router.errors import InputError
 from router.protocol.topics import Topics, matches
-from router.service.mqtt import broker
-from router.service.mqtt.connection import BrokerError
-from tests.rig import ROOT, Broker, Daemon, command, eventually, program
+from router.runtime.mqtt import broker
+from router.runtime.mqtt.connection import BrokerError
 
 pytestmark = pytest.mark.slow
 

@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
+from lab.rig import Client, Daemon, command, eventually, mesh_file
 from router.protocol.names import Shard
-from tests.rig import Client, Daemon, command, eventually, mesh_file
 
 pytestmark = pytest.mark.slow
 

@@ -9,10 +9,10 @@ from itertools import pairwise
 
 import pytest
 
+from lab.rig import Client, Daemon, command, eventually
 from router.protocol.control import Presence, Sign
 from router.service.mqtt.election import LEASE_SECONDS, VACANT_AFTER_SECONDS, Election
 from tests.relay import Relay
-from tests.rig import Client, Daemon, command, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 STATUS = "router/status/main"

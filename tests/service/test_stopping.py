@@ -8,11 +8,11 @@ import sys
 
 import pytest
 
-from router.service.mqtt import connection
-from router.service.mqtt.broker import Broker
-from router.service.mqtt.connection import BrokerError
+from lab.rig import ROOT, eventually
+from router.runtime.mqtt import connection
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import BrokerError
 from tests.relay import Relay
-from tests.rig import ROOT, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 STUCK = """

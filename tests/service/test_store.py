@@ -12,7 +12,7 @@ import pytest
 
 from router.engine.explain import link_reports
 from router.errors import InputError
-from router.service.door import Door
+from router.runtime.validator import Validator
 from router.service.state import format1
 from router.service.state.durable import DurableRouter, RoutingOptions
 from router.service.state.entries import FORMAT_VERSION
@@ -33,7 +33,7 @@ def folder(tmp_path):
 def resumed(folder, now=2000.0, *, save=False):
     store = Store(folder)
     try:
-        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Door())
+        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Validator())
         durable.resume(now)
         if save:
             store.write_learned(durable.router.save())
@@ -128,7 +128,7 @@ def test_a_migrated_router_has_the_figures_of_its_release_and_routes_as_that_did
 
 def test_the_last_move_outlasts_a_kill_before_any_save(folder):
     store = Store(folder)
-    durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Door())
+    durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Validator())
     durable.resume(2000.0)
     durable.router.observe("a", "z", None, link="x")
     durable.react(2001.0)
@@ -173,7 +173,7 @@ def test_a_corrupt_file_that_cannot_be_set_aside_is_a_message(folder, monkeypatc
 def test_moves_that_a_kill_kept_from_the_history_are_all_in_the_journal(folder):
     def moves_journalled(*rounds):
         store = Store(folder)
-        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Door())
+        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Validator())
         durable.resume(2000.0)
         durable.history.close()  # As if its thread had no turn before the kill.
         for now, dead in enumerate(rounds, 2001):
@@ -193,7 +193,7 @@ def test_moves_that_a_kill_kept_from_the_history_are_all_in_the_journal(folder):
 def test_links_that_fail_between_rounds_are_out_after_a_kill_until_a_round_has_them_back(folder):
     def out_after(*jobs):
         store = Store(folder)
-        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Door())
+        durable = DurableRouter(RoutingOptions(folder / "network.yaml"), store, Validator())
         durable.resume(2000.0)
         for job, link, delay_ms in jobs:
             durable.router.observe("a", "z", delay_ms, link=link)

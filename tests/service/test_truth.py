@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
+from lab.rig import Broker, Client, Daemon, command, eventually, mesh_file
 from router.service.state.backlog import BATCH
 from tests.relay import Relay
-from tests.rig import Broker, Client, Daemon, command, eventually, mesh_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 ROUTE = "router/routes/f"

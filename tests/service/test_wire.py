@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from router.service.mqtt.broker import Broker
-from router.service.mqtt.connection import BrokerError
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import BrokerError
 
 
 def test_messages_of_any_size_come_back_whole_and_in_order(broker):

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from router.protocol.names import LinkKey
-from router.service import files
+from router.runtime import files
 from router.service.history.events import Incident
 from router.service.history.links import Troubles
 from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch

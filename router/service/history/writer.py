@@ -11,6 +11,7 @@ from itertools import groupby
 from time import monotonic, thread_time, time
 from typing import TypeVar
 
+from router.runtime.logs import ThrottledLog
 from router.service.history.archive import Archive
 from router.service.history.backlog import Backlog
 from router.service.history.events import Event
@@ -18,7 +19,6 @@ from router.service.history.incidents import Grouper, OpenIncident
 from router.service.history.links import LinkHealth, Troubles
 from router.service.history.logbook import Logbook
 from router.service.history.tables import EVENTS_IN_A_BATCH, Batch, pack
-from router.service.logs import ThrottledLog
 
 LULL_SECONDS, MOST_LULLS = 0.08, 3
 """Writing waits for a lull, since one failure is often followed by more. It does not wait long,

@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 from router.arrays import positions_of
 from router.engine.links.states import IS_ANSWERING, STATE_NAMES
 from router.engine.snapshot import Snapshot
-from router.service.agents import AgentState
+from router.service.agents.health import AgentState
 from router.service.history.links import HEALTH_NAMES, LOSSY
 from router.service.http.troubles import link_health
 from router.service.status import Status

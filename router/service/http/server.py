@@ -12,7 +12,7 @@ import msgspec
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from router.errors import InputError
-from router.service.http.base import JSON, PROMETHEUS, Reply, error, serve, verdict
+from router.runtime.http import JSON, PROMETHEUS, Reply, error, serve, verdict
 from router.service.http.metrics import StatusCollector
 from router.service.http.views import VIEWS
 from router.service.status import Status

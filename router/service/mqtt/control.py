@@ -8,13 +8,12 @@ from time import time
 
 import msgspec
 
-from router.protocol.agents import PublishedNetwork
 from router.protocol.control import MAX_COMMAND_BYTES, Command, Sign
-from router.service.agents import Reported, restraints_of
+from router.runtime.logs import ThrottledLog
+from router.runtime.validator import Validator
+from router.service.agents.registry import AgentRegistry
 from router.service.answers import outcome, refuse_if_idle
-from router.service.door import Door
 from router.service.instruments import Instruments
-from router.service.logs import ThrottledLog
 from router.service.mqtt.clocks import Clocks
 from router.service.mqtt.session import Session
 from router.service.state.durable import DurableRouter, Payloads
@@ -32,13 +31,13 @@ class ControlHandler:
         durable: DurableRouter,
         session: Session,
         turns: Turns,
-        door: Door,
+        validator: Validator,
         instruments: Instruments,
+        agents: AgentRegistry,
     ) -> None:
         self._durable, self._session, self._turns = durable, session, turns
-        self._door, self._instruments = door, instruments
-        self.agent_reports: dict[str, Reported] = {}
-        self.network_version = ""
+        self._validator, self._instruments = validator, instruments
+        self._agents = agents
         self._clocks = Clocks()
         self._predecessors_flows = b""
         self._commands: asyncio.Queue[bytes] = asyncio.Queue(MAX_WAITING)
@@ -52,11 +51,9 @@ class ControlHandler:
         if (kind, name) == ("control", ""):
             self._queue_command(payload, retained)
         elif kind == "agents":
-            report = self._door.report(name, payload)
-            if report and (node := self._durable.whole_network.node(report.node)):
-                self.agent_reports[node] = Reported(report, time())
+            self._agents.receive_report(name, payload)
         elif kind == "lease":
-            if not retained and (sign := self._door.sign(name, payload)):
+            if not retained and (sign := self._validator.sign(name, payload)):
                 self.note_clock(name, sign)
         elif kind == "flows":
             if name == self._session.instance:
@@ -98,7 +95,9 @@ class ControlHandler:
         self._has_orders.clear()
 
         def adopt() -> tuple[Payloads | None, bool]:
-            heard = {name: self._door.orders(name, payload) for name, payload in messages.items()}
+            heard = {
+                name: self._validator.orders(name, payload) for name, payload in messages.items()
+            }
             orders = [o.ending_earlier(leads[name]) for name in heard for o in heard[name]]
             payloads, known = (
                 self._durable.adopt_orders(orders, time()),
@@ -119,7 +118,9 @@ class ControlHandler:
         payload = self._predecessors_flows
 
         def disown() -> Payloads:
-            return self._durable.disown(self._door.flows(self._session.instance, payload), time())
+            return self._durable.disown(
+                self._validator.flows(self._session.instance, payload), time()
+            )
 
         self._session.send_routes(await self._turns.run(disown))
 
@@ -130,28 +131,7 @@ class ControlHandler:
     def share_orders(self) -> None:
         """Retained orders are how a standby, or a shard that was down, learns of them."""
         self._session.send_orders(self._durable.router.orders)
-        if self._durable.whole_network.agent_nodes:
-            restraints = restraints_of(self._durable.shown.engine)
-            self._session.send_retained(self._session.topics.restraints, restraints)
-
-    def share_network(self) -> None:
-        """For the agents, if it has any."""
-        network = self._durable.whole_network
-        self.agent_reports = {
-            k: v for k, v in self.agent_reports.items() if k in network.agent_nodes
-        }
-        if network.agent_nodes:
-            published = PublishedNetwork.of(network.description)
-            self.network_version = published.version
-            self._session.send_retained(self._session.topics.network, published)
-
-    def agent_filters(self) -> set[str]:
-        has_agents = self._durable.whole_network.agent_nodes
-        return {self._session.topics.every("agents")} if has_agents else set()
-
-    def agent_topics(self) -> list[str]:
-        nodes = self._durable.whole_network.agent_nodes
-        return [self._session.topics.of("agents", node) for node in nodes]
+        self._agents.publish_orders()
 
     def _queue_command(self, payload: bytes, retained: bool) -> None:
         if not payload:  # Somebody cleared a retained message.

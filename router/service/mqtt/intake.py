@@ -8,7 +8,7 @@ from functools import lru_cache
 from router.engine.router import Router
 from router.protocol.measurements import Measurement, RejectedError, Rejection
 from router.protocol.topics import Topics
-from router.service.logs import ThrottledLog
+from router.runtime.logs import ThrottledLog
 from router.service.probes import Decoder, decoder_for, input_filters
 from router.service.probes.entries import use_known_names
 

@@ -13,11 +13,11 @@ from typing import Protocol
 
 from router.protocol.names import Shard, instances
 from router.protocol.topics import Topics
-from router.service.mqtt.connection import FILTERS_PER_REQUEST, Connection
+from router.runtime.mqtt.connection import FILTERS_PER_REQUEST, Connection
+from router.runtime.tasks import batches, together, until_set
 from router.service.mqtt.election import SIGN_SECONDS, VACANT_AFTER_SECONDS
 from router.service.mqtt.mirror import NOTHING, Mirror
 from router.service.mqtt.problems import Problem, Problems
-from router.service.tasks import batches, together, until_set
 
 MARKER_SECONDS = 3.0
 DRAIN_SECONDS = 0.5

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from router.service.tasks import in_slices
+from router.runtime.tasks import in_slices
 
 NOTHING = b""
 """What the broker holds for a flow whose route was cleared, or never published."""

@@ -19,12 +19,12 @@ import msgspec
 from router.protocol.control import Presence, Sign, Stance
 from router.protocol.names import Shard
 from router.protocol.topics import Topics
-from router.service.door import Door
-from router.service.mqtt.broker import Broker
-from router.service.mqtt.connection import Connection
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import Connection
+from router.runtime.tasks import together, until_set
+from router.runtime.validator import Validator
 from router.service.mqtt.election import LEASE_SECONDS, SIGN_SECONDS, VACANT_AFTER_SECONDS, Election
 from router.service.mqtt.problems import Problem, Problems
-from router.service.tasks import together, until_set
 
 OBJECTION_SECONDS = 0.1
 """A holder answers a claim at once. This is the wait for that, in case its presence was lost."""
@@ -49,7 +49,7 @@ class Seat:
         topics: Topics,
         shard: Shard,
         candidate: Candidate,
-        door: Door,
+        validator: Validator,
         problems: Problems,
     ) -> None:
         self.daemon = secrets.token_hex(8)
@@ -58,7 +58,7 @@ class Seat:
         self.hears_holder = False
         """And it has done so on this connection."""
         self._broker, self._shard, self._candidate = broker, shard, candidate
-        self._door, self._problems, self._topics = door, problems, topics
+        self._validator, self._problems, self._topics = validator, problems, topics
         self._lease = topics.between_daemons(shard.instance, "lease")
         self._status = topics.of("status", shard.instance)
         self._election = Election(self.daemon)
@@ -176,8 +176,8 @@ class Seat:
     def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
         instance = self._shard.instance
         if self._topics.parse(topic)[0] == "status":
-            self._hear_presence(self._door.presence(instance, payload))
-        elif sign := self._door.sign(instance, payload):
+            self._hear_presence(self._validator.presence(instance, payload))
+        elif sign := self._validator.sign(instance, payload):
             if sign.stance == "holding" and not self._is_seated:
                 self._seat_id = sign.seat
             if not retained:

@@ -11,16 +11,16 @@ import msgspec
 from router.protocol.control import Ack, Order, Presence
 from router.protocol.names import Shard
 from router.protocol.topics import Topics
-from router.service.door import Door
-from router.service.mqtt.broker import Broker
-from router.service.mqtt.connection import Connection, keep_trying
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import Connection, keep_trying
+from router.runtime.mqtt.queues import Outbox, Outgoing
+from router.runtime.tasks import to_the_end, together
+from router.runtime.validator import Validator
 from router.service.mqtt.listener import Listener, Subscriber
 from router.service.mqtt.mirror import Mirror
 from router.service.mqtt.problems import Problem, Problems
-from router.service.mqtt.queues import Outbox, Outgoing
 from router.service.mqtt.seat import Candidate, Seat
 from router.service.status import Role
-from router.service.tasks import to_the_end, together
 
 LONGEST_RETRY_SECONDS = 5.0
 FLUSH_SECONDS = 2.0
@@ -42,12 +42,12 @@ class Session:
     """Whatever it is given to send while it does not have the seat, it drops."""
 
     def __init__(
-        self, broker: Broker, topics: Topics, shard: Shard, host: Host, door: Door
+        self, broker: Broker, topics: Topics, shard: Shard, host: Host, validator: Validator
     ) -> None:
         self.broker, self.topics, self.shard = broker, topics, shard
         self.instance = shard.instance
         self.outbox, self.mirror, self.problems = Outbox(), Mirror(), Problems(topics.prefix)
-        self.seat = seat = Seat(broker, topics, shard, host, door, self.problems)
+        self.seat = seat = Seat(broker, topics, shard, host, validator, self.problems)
         self.listener = Listener(topics, shard, seat.daemon, host, self.mirror, self.problems)
         self.presence = Presence("online", self.instance, str(shard), True, daemon=seat.daemon)
         self.is_connected = self.is_publishing = False

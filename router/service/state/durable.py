@@ -33,7 +33,7 @@ from router.protocol.control import Command, Order
 from router.protocol.names import Shard
 from router.protocol.routes import Route, RouteChange
 from router.protocol.times import check_time
-from router.service.door import Door
+from router.runtime.validator import Validator
 from router.service.history.recorder import History
 from router.service.state.backlog import BATCH, FIRST_BATCH, Backlog
 from router.service.state.opinions import Opinions
@@ -66,8 +66,8 @@ class Shown(NamedTuple):
 
 
 class DurableRouter:
-    def __init__(self, options: RoutingOptions, store: Store, door: Door) -> None:
-        self._options, self._store, self._door = options, store, door
+    def __init__(self, options: RoutingOptions, store: Store, validator: Validator) -> None:
+        self._options, self._store, self._validator = options, store, validator
         self.is_following = False
         """Another daemon's routes are in force, and not these."""
         self._opinions, self.backlog = Opinions(), Backlog()
@@ -90,7 +90,7 @@ class DurableRouter:
         """
         saved, (journal, self.removed) = self._stored
         del self._stored
-        stored = self._door.stored
+        stored = self._validator.stored
         journal = journal._replace(routes=stored(journal.routes), orders=stored(journal.orders))
         changes, revisions = self._restore(saved, journal, now)
         self._disown(revisions, now)
@@ -244,7 +244,7 @@ class DurableRouter:
     def _restore(
         self, saved: Saved | None, journal: Journal, now: float
     ) -> tuple[RouteChanges, dict[str, int]]:
-        """From as much as the engine will take. The door has passed the routes and the orders."""
+        """From as much as the engine will take. The routes and the orders are valid."""
         checked = Journal(journal.routes, orders=journal.orders)
         failure = None
         for learned, journalled in product([saved, None], [journal, checked]):
@@ -256,7 +256,7 @@ class DurableRouter:
                 self.router, failure = self._new_router(), error
                 continue
             if failure:
-                self._door.refuse("state", str(self._store.folder), failure)
+                self._validator.refuse("state", str(self._store.folder), failure)
                 if learned is not saved:
                     self._store.set_aside(LEARNED, failure)
             return changes, revisions | {route.flow: route.revision for route in journal.routes}

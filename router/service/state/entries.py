@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from router.service.files import check_format
+from router.runtime.files import check_format
+from router.runtime.tasks import batches
 from router.service.state import format1
-from router.service.tasks import batches
 
 FORMAT_VERSION = 2
 ROWS_IN_A_STATEMENT = 333

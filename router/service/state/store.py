@@ -34,8 +34,8 @@ from router.engine.saved import Saved
 from router.errors import InputError
 from router.protocol.control import Order
 from router.protocol.routes import Route, RouteChange
-from router.service import files
-from router.service.logs import ThrottledLog
+from router.runtime import files
+from router.runtime.logs import ThrottledLog
 from router.service.state import format1
 from router.service.state.entries import FORMAT_VERSION, Entries
 from router.service.status import Storage

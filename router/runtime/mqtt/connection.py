@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 import aiomqtt
 from paho.mqtt.client import MQTTMessage
 
-from router.service.mqtt.tls import with_cure
-from router.service.mqtt.wire import Wire
-from router.service.tasks import batches
+from router.runtime.mqtt.tls import with_cure
+from router.runtime.mqtt.wire import Wire
+from router.runtime.tasks import batches
 
 KEEPALIVE_SECONDS = 15
 CONNECT_SECONDS, ANSWER_SECONDS, GOODBYE_SECONDS = 10.0, 20.0, 2.0

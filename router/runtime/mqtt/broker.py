@@ -8,8 +8,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from router.errors import InputError
-from router.service.mqtt.connection import Connection, OnMessage, Will
-from router.service.mqtt.tls import tls_context
+from router.runtime.mqtt.connection import Connection, OnMessage, Will
+from router.runtime.mqtt.tls import tls_context
 
 DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883}
 

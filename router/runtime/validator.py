@@ -17,7 +17,7 @@ from router.protocol.control import Order, Presence, Sign
 from router.protocol.measurements import MAX_MESSAGE_BYTES
 from router.protocol.names import MAX_FLOW_NAME_CHARACTERS
 from router.protocol.routes import Route
-from router.service.logs import ThrottledLog
+from router.runtime.logs import ThrottledLog
 
 Kind = Literal["route", "order", "status", "agent", "network", "state"]
 
@@ -30,12 +30,12 @@ Message = TypeVar("Message")
 Checked = TypeVar("Checked", bound=Checkable)
 
 
-class Door:
+class Validator:
     """Any thread may use it. An empty payload is a cleared message: there is none, and no fault."""
 
     def __init__(self) -> None:
         self.refused: dict[str, int] = dict.fromkeys(get_args(Kind), 0)
-        self._log = ThrottledLog(logging.getLogger("router.door"))
+        self._log = ThrottledLog(logging.getLogger("router.validator"))
 
     def route(self, flow: str, payload: bytes) -> Route | None:
         route = self._one("route", flow, payload, Route)

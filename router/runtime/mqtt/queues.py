@@ -7,8 +7,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from router.service.mqtt.connection import ANSWER_SECONDS, Connection
-from router.service.tasks import until_set
+from router.runtime.mqtt.connection import ANSWER_SECONDS, Connection
+from router.runtime.tasks import until_set
 
 PUBLISHES_IN_FLIGHT = 20
 KEYS_IN_A_TURN = 1000
