@@ -15,7 +15,9 @@ from time import time
 import msgspec
 
 from benchmarks.timing import duration, header, median_seconds, row, timed
-from lab.rig import Broker, Daemon, command, fetch, mesh_file
+from lab.brokers import Broker
+from lab.daemon import Daemon, fetch, mesh_file
+from lab.processes import command
 from router import Router, load_network
 from router.engine.routes.changes import RouteChanges
 from router.protocol.names import NamedLink, NamedPath

@@ -21,7 +21,7 @@ from benchmarks.quality import recordings
 from benchmarks.timing import header, row
 from lab.namespaces import can_make_namespaces
 from lab.overlay import Overlay, describe
-from lab.rig import Process, eventually, program
+from lab.processes import Process, eventually, program
 from router.arrays import Floats
 from router.network.arcs import Arcs
 from router.protocol.names import LinkKey

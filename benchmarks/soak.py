@@ -18,8 +18,10 @@ from time import monotonic, sleep
 import msgspec
 
 from benchmarks.timing import duration, header, row
+from lab.client import Client
+from lab.daemon import Daemon
 from lab.overlay import Overlay, describe
-from lab.rig import Client, Daemon, Process, eventually
+from lab.processes import Process, eventually
 from lab.witness import Witness
 from router.protocol.routes import Route
 from tests.networks import assert_valid, hops_of, keys_of

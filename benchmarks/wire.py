@@ -18,7 +18,10 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.released import ROOT, checkout
 from benchmarks.timing import duration, header, row, timed
-from lab.rig import Broker, Client, Daemon, Process, command, eventually, fetch, mesh_file
+from lab.brokers import Broker
+from lab.client import Client
+from lab.daemon import Daemon, fetch, mesh_file
+from lab.processes import Process, command, eventually
 
 TOPIC = b"router/measurements/bench"
 COMPILE = "from router.engine.warmup import compile_kernels; compile_kernels()"

@@ -1,4 +1,4 @@
-"""Networks of Linux namespaces, for the tests, the benchmarks and `make lab`.
+"""Real daemons, brokers and networks of namespaces, for the tests, benchmarks and `make lab`.
 
 Nothing here touches the machine's own links, routes or rules.
 """

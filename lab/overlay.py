@@ -10,8 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
+from lab.brokers import Broker
+from lab.client import Client
+from lab.daemon import Daemon, fetch
 from lab.namespaces import Namespace
-from lab.rig import ROUTER, Broker, Client, Daemon, Process, command, eventually, fetch
+from lab.processes import ROUTER, Process, command, eventually
 from lab.traffic import Stream
 from lab.wires import Relay, Wire
 from router.network.loader import build_network

@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from lab.namespaces import Namespace
-from lab.rig import Process, eventually
+from lab.processes import Process, eventually
 from lab.wires import Relay, Wire
 
 PORT = 51820

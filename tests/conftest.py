@@ -3,8 +3,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from lab.brokers import IS_RABBITMQ, OTHER_BROKER, some_broker
+from lab.client import Client
+from lab.daemon import Daemon
 from lab.namespaces import can_make_namespaces
-from lab.rig import IS_RABBITMQ, OTHER_BROKER, Client, Daemon, eventually, program, some_broker
+from lab.processes import eventually, program
 
 HEARD = "routes/#", "status/#", "acks", "orders/+"
 HEARD += ("routes/f", "status/main") * IS_RABBITMQ  # It sends a wildcard nothing that is retained.

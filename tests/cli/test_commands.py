@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from lab.rig import ROUTER, Client, command, eventually, program
+from lab.client import Client
+from lab.processes import ROUTER, command, eventually, program
 from router.cli import main
 from router.cli.parser import SCENARIO_NAMES, build_parser
 from router.sim.scenarios import SCENARIOS

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from lab.namespaces import Namespace
-from lab.rig import ROOT
+from lab.processes import ROOT
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,9 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from lab.rig import ROUTER, Client, Daemon, Process, command, eventually
+from lab.client import Client
+from lab.daemon import Daemon
+from lab.processes import ROUTER, Process, command, eventually
 from router import build_network
 from router.cli import main
 from router.cli.record import Recorder

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 from lab.namespaces import Namespace
-from lab.rig import ROOT
+from lab.processes import ROOT
 from lab.wires import Relay
 from router.service.probes import fping
 from tests.networks import Driven

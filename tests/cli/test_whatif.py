@@ -1,6 +1,6 @@
 import json
 
-from lab.rig import fetch
+from lab.daemon import fetch
 from router.cli import main
 
 

@@ -9,7 +9,7 @@ from string import Template
 import pytest
 
 from lab.namespaces import Namespace
-from lab.rig import ROOT, ROUTER, Process, eventually
+from lab.processes import ROOT, ROUTER, Process, eventually
 
 pytestmark = [pytest.mark.namespaces, pytest.mark.needs("nft", "setpriv")]
 

@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lab.rig import ROOT, Broker, Client, Daemon, command, eventually, program
+from lab.brokers import Broker
+from lab.client import Client
+from lab.daemon import Daemon
+from lab.processes import ROOT, command, eventually, program
 from router.cli.parser import build_parser
 from router.sim.embedded import free_port
 

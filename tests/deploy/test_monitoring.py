@@ -8,7 +8,8 @@ import yaml
 
 from deploy.grafana import dashboard
 from docs import metrics
-from lab.rig import ROOT, ROUTER, Process, eventually, fetch
+from lab.daemon import fetch
+from lab.processes import ROOT, ROUTER, Process, eventually
 from router.sim.embedded import free_port
 
 PROMETHEUS = ROOT / "deploy/prometheus"

@@ -8,7 +8,9 @@ import pytest
 
 from examples import other_sets
 from examples.subscriber import Follower
-from lab.rig import ROOT, Broker, Client, Process, eventually
+from lab.brokers import Broker
+from lab.client import Client
+from lab.processes import ROOT, Process, eventually
 from router.protocol.names import Shard
 from router.protocol.topics import Topics
 from router.sim.embedded import free_port

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from lab.rig import Daemon, command, eventually, fetch
+from lab.daemon import Daemon, fetch
+from lab.processes import command, eventually
 from router.cli import ask, main
 from tests.conftest import NETWORK
 

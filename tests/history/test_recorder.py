@@ -10,7 +10,7 @@ from itertools import permutations, repeat, takewhile
 import numpy as np
 import pytest
 
-from lab.rig import eventually
+from lab.processes import eventually
 from router.engine.routes.changes import LazyList, RouteChanges
 from router.network import Flow, Link, Network
 from router.network.model import nodes_of

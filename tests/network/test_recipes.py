@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from lab.rig import ROOT
+from lab.processes import ROOT
 from router import Router, load_network
 from router.cli import main
 

@@ -3,7 +3,7 @@
 import pytest
 
 from lab.overlay import describe
-from lab.rig import eventually
+from lab.processes import eventually
 
 THREE_WAYS = "a-b b-z a-c c-z a-d d-z", (1, 1, 20, 20, 40, 40)
 

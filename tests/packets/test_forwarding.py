@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from lab.overlay import describe
-from lab.rig import eventually
+from lab.processes import eventually
 from lab.traffic import Stream, open_socket, reaches, transfer
 from lab.wires import LARGE_BYTES
 

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from lab.rig import ROOT, fetch
+from lab.daemon import fetch
+from lab.processes import ROOT
 
 
 @pytest.mark.needs("ping")

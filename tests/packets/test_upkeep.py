@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from lab.overlay import describe
-from lab.rig import ROUTER, eventually, program
+from lab.processes import ROUTER, eventually, program
 from router.agent.site import Site
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from lab.namespaces import Namespace
 from lab.overlay import Overlay, describe
-from lab.rig import ROOT, Process, eventually
+from lab.processes import ROOT, Process, eventually
 from lab.traffic import transfer
 from lab.wireguard import wireguard_mesh
 from lab.wires import Relay

@@ -8,7 +8,9 @@ from itertools import pairwise
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from lab.rig import Client, Daemon, command, eventually, fetch, program
+from lab.client import Client
+from lab.daemon import Daemon, fetch
+from lab.processes import command, eventually, program
 from router.network.loader import build_published, load_network
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from lab.rig import Client, Daemon, eventually, mesh_file
+from lab.client import Client
+from lab.daemon import Daemon, mesh_file
+from lab.processes import eventually
 from router.runtime.validator import Validator
 from router.service.state import backlog, durable
 from router.service.state.store import Store

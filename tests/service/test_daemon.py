@@ -6,7 +6,9 @@ import time
 
 import pytest
 
-from lab.rig import Client, Daemon, command, eventually, fetch, mesh_file
+from lab.client import Client
+from lab.daemon import Daemon, fetch, mesh_file
+from lab.processes import command, eventually
 from router.service.http.metrics import MAX_SERIES
 
 RELAY = [None, None]

@@ -11,7 +11,8 @@ from contextlib import closing
 import msgspec
 import pytest
 
-from lab.rig import Daemon, eventually
+from lab.daemon import Daemon
+from lab.processes import eventually
 from router import load_network
 from router.protocol.routes import Route
 from router.runtime.validator import Validator

@@ -10,7 +10,10 @@ from itertools import pairwise
 
 import pytest
 
-from lab.rig import IS_RABBITMQ, Client, Daemon, command, eventually, fetch, some_broker
+from lab.brokers import IS_RABBITMQ, some_broker
+from lab.client import Client
+from lab.daemon import Daemon, fetch
+from lab.processes import command, eventually
 from router.runtime.mqtt.queues import MAX_QUEUED_BYTES
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]

@@ -5,8 +5,9 @@ import threading
 
 import pytest
 
-from lab import rig
-from lab.rig import eventually, fetch
+from lab.daemon import Daemon as DaemonProcess
+from lab.daemon import fetch
+from lab.processes import eventually
 from router.protocol.topics import Topics
 from router.runtime.mqtt.broker import Broker
 from router.service.daemon import Daemon
@@ -63,7 +64,7 @@ def test_the_daemon_is_not_ready_and_gives_way_to_a_standby(
     def watch(port, _):
         monkeypatch.setattr("router.service.daemon.UNREADY_AFTER_SECONDS", 0.5)
         eventually(lambda: fetch(port, "/readyz")[0] == 503)
-        second = keep(rig.Daemon(network_file, broker.url)).start().ready()
+        second = keep(DaemonProcess(network_file, broker.url)).start().ready()
         eventually(lambda: second.role == "active")
         return eventually(lambda: client.send(REPORT) or client.route()["links"])
 

@@ -9,7 +9,8 @@ from itertools import combinations
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from lab.rig import ROOT, Daemon, eventually, fetch, mesh_file, program
+from lab.daemon import Daemon, fetch, mesh_file
+from lab.processes import ROOT, eventually, program
 from router import load_network
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium", "mosquitto")]

@@ -6,7 +6,9 @@ import subprocess
 
 import pytest
 
-from lab.rig import ROOT, Broker, Daemon, command, eventually, program
+from lab.brokers import Broker
+from lab.daemon import Daemon
+from lab.processes import ROOT, command, eventually, program
 from router.errors import InputError
 from router.protocol.topics import Topics, matches
 from router.runtime.mqtt import broker

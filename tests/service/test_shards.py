@@ -3,7 +3,9 @@ import signal
 
 import pytest
 
-from lab.rig import Client, Daemon, command, eventually, mesh_file
+from lab.client import Client
+from lab.daemon import Daemon, mesh_file
+from lab.processes import command, eventually
 from router.protocol.names import Shard
 
 pytestmark = pytest.mark.slow

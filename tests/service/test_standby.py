@@ -9,7 +9,9 @@ from itertools import pairwise
 
 import pytest
 
-from lab.rig import Client, Daemon, command, eventually
+from lab.client import Client
+from lab.daemon import Daemon
+from lab.processes import command, eventually
 from router.protocol.control import Presence, Sign
 from router.service.mqtt.election import LEASE_SECONDS, VACANT_AFTER_SECONDS, Election
 from tests.relay import Relay

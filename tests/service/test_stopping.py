@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from lab.rig import ROOT, eventually
+from lab.processes import ROOT, eventually
 from router.runtime.mqtt import connection
 from router.runtime.mqtt.broker import Broker
 from router.runtime.mqtt.connection import BrokerError

@@ -5,7 +5,10 @@ import signal
 
 import pytest
 
-from lab.rig import Broker, Client, Daemon, command, eventually, mesh_file
+from lab.brokers import Broker
+from lab.client import Client
+from lab.daemon import Daemon, mesh_file
+from lab.processes import command, eventually
 from router.service.state.backlog import BATCH
 from tests.relay import Relay
 

@@ -1,0 +1,67 @@
+"""Programs that run beside a test or a benchmark, and waiting for them."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+ROOT = Path(__file__).parent.parent
+ROUTER = [sys.executable, "-m", "router"]
+
+T = TypeVar("T")
+
+
+def program(name: str) -> str | None:
+    """Where a program is installed, if it is. Servers are often outside a user's PATH."""
+    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin")
+
+
+def eventually(condition: Callable[[], T], seconds: float = 30) -> T:
+    """The first true value of `condition`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def command(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run a `router` command to its end."""
+    line = [*ROUTER, *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=180, check=False, **options)
+
+
+class Process:
+    """A program whose output goes to a log file. Leaving its `with` block kills it."""
+
+    def __init__(self, line: Iterable[object], log: Path, **options: Any) -> None:
+        self.line = [str(word) for word in line]
+        self.log_file = log
+        self.options = options
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> Self:
+        with self.log_file.open("ab") as log:
+            self.process = subprocess.Popen(self.line, stdout=log, stderr=log, **self.options)
+        return self
+
+    def stop(self, how: signal.Signals = signal.SIGKILL) -> int | None:
+        if self.process:
+            self.process.send_signal(how)
+            return self.process.wait(30)
+        return None
+
+    @property
+    def log(self) -> str:
+        return self.log_file.read_text()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
