@@ -11,17 +11,15 @@ import time
 from collections.abc import Iterator
 from compileall import compile_dir
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
 
-from benchmarks.released import ROOT, checkout
 from benchmarks.timing import duration, header, row, timed
 from lab.brokers import Broker
 from lab.client import Client
 from lab.daemon import Daemon, fetch, mesh_file
-from lab.processes import Process, command, eventually
+from lab.processes import ROOT, Process, command, eventually
 
 TOPIC = b"router/measurements/bench"
 COMPILE = "from router.engine.warmup import compile_kernels; compile_kernels()"
@@ -41,7 +39,7 @@ def text(value: bytes) -> bytes:
     return len(value).to_bytes(2) + value
 
 
-class Wire:
+class RawClient:
     """Just enough MQTT on a blocking socket that the measuring side costs next to nothing."""
 
     def __init__(self, port: int, topic_filter: str) -> None:
@@ -75,16 +73,14 @@ def measurement(payload: object) -> bytes:
 
 
 @contextmanager
-def peer(mode: str, broker: Broker, folder: Path) -> Iterator[Wire]:
-    wire, line = Wire(broker.port, "peer"), [sys.executable, "-m", "benchmarks.peer", mode]
+def peer(mode: str, broker: Broker, folder: Path) -> Iterator[RawClient]:
+    raw, line = RawClient(broker.port, "peer"), [sys.executable, "-m", "benchmarks.peer", mode]
     with Process([*line, broker.port], folder / "peer.log").start():
-        wire.wait_for()
-        yield wire
+        raw.wait_for()
+        yield raw
 
 
-def intake(
-    folder: Path, broker: Broker, released: Path, label: str, batch: int, messages: int
-) -> None:
+def intake(folder: Path, broker: Broker, label: str, batch: int, messages: int) -> None:
     """A burst ends with a link going down, and is timed until the answer to that."""
     flow = {"name": "f", "src": "n0", "dst": "n1", "max_hops": 1}
     last, *links = mesh_file(folder / "mesh.yaml", 47, flows=[flow])
@@ -100,71 +96,64 @@ def intake(
         )
         return b"".join(map(measurement, payloads)) + measurement({**last, "delay_ms": None})
 
-    def rate(wire: Wire, wanted: bytes) -> float:
+    def rate(raw: RawClient, wanted: bytes) -> float:
         packets = burst()
-        return batch * messages / timed(lambda: (wire.send(packets), wire.wait_for(wanted)))[0]
+        return batch * messages / timed(lambda: (raw.send(packets), raw.wait_for(wanted)))[0]
 
-    with peer("discard" if batch == 1 else "decode", broker, folder) as wire:
-        theirs = median(rate(wire, b"null") for _ in range(REPEATS))
+    with peer("discard" if batch == 1 else "decode", broker, folder) as raw:
+        theirs = median(rate(raw, b"null") for _ in range(REPEATS))
 
-    def rates(source: Path) -> Iterator[float]:
-        with Broker(folder).start() as own:
-            daemon = Daemon(folder / "mesh.yaml", own.url, name=f"{source.name}{batch}", cwd=source)
-            with daemon.start().ready():
-                wire = Wire(own.port, "router/routes/f")
-                for _ in range(2 * REPEATS):
-                    wire.send(measurement({**last, "delay_ms": 1}))
-                    wire.wait_for(b'"ok"')
-                    yield rate(wire, b"no_route")
-                assert daemon.metric("router_measurements_rejected_total") == 0
+    rates = []
+    with (
+        Broker(folder).start() as own,
+        Daemon(folder / "mesh.yaml", own.url, name=f"intake{batch}").start().ready() as daemon,
+    ):
+        raw = RawClient(own.port, "router/routes/f")
+        for _ in range(2 * REPEATS):
+            raw.send(measurement({**last, "delay_ms": 1}))
+            raw.wait_for(b'"ok"')
+            rates.append(rate(raw, b"no_route"))
+        assert daemon.metric("router_measurements_rejected_total") == 0
+    ours = median(rates)
+    row(label, f"{ours:,.0f}/s", f"{theirs:,.0f}/s", f"{ours / theirs:.2f}×")
 
-    ours, old = map(median, zip(*zip(rates(ROOT), rates(released), strict=True), strict=True))
-    peers = f"{theirs:,.0f}/s", f"{ours / theirs:.2f}×", f"{old:,.0f}/s", f"{ours / old:.2f}×"
-    row(label, f"{ours:,.0f}/s", *peers)
 
-
-def failover(folder: Path, broker: Broker, released: Path) -> None:
+def failover(folder: Path, broker: Broker) -> None:
     """Each trial fails a link on some flow's path, and waits for that flow's new route."""
     rng, file = random.Random(0), folder / "failover.yaml"
     pairs = rng.sample([(f"n{a}", f"n{b}") for a in range(30) for b in range(30) if a != b], 100)
     flows = [{"name": f"{a}-{b}", "src": a, "dst": b} for a, b in pairs]
     links = [{**link, "delay_ms": rng.uniform(10, 30)} for link in mesh_file(file, 30, flows=flows)]
 
-    def trial(wire: Wire, src: str, dst: str, *wanted: bytes) -> float:
+    def trial(raw: RawClient, src: str, dst: str, *wanted: bytes) -> float:
         down = measurement({"src": src, "dst": dst, "delay_ms": None})
         time.sleep(rng.uniform(0.002, 0.006))
-        return timed(lambda: (wire.send(down), wire.wait_for(*wanted)))[0]
+        return timed(lambda: (raw.send(down), raw.wait_for(*wanted)))[0]
 
-    with peer("echo", broker, folder) as wire:
-        theirs = [trial(wire, "n0", "n1") for _ in range(FAILURES)]
+    with peer("echo", broker, folder) as raw:
+        theirs = [trial(raw, "n0", "n1") for _ in range(FAILURES)]
 
-    def trials(source: Path, name: str) -> Iterator[float]:
+    def trials(name: str) -> Iterator[float]:
         """A fresh daemon each time, as failures use up the links."""
-        with (
-            Broker(folder).start() as fresh,
-            Daemon(file, fresh.url, name=name, cwd=source) as daemon,
-        ):
+        with Broker(folder).start() as fresh, Daemon(file, fresh.url, name=name) as daemon:
             daemon.start().ready()
-            wire = Wire(fresh.port, "router/routes/#")
-            wire.send(measurement(links))
+            raw = RawClient(fresh.port, "router/routes/#")
+            raw.send(measurement(links))
             daemon.rounds_pass(3)
             for flow in 2 * [each["name"] for each in flows]:
                 time.sleep(0.01)  # The page shows a change a moment after its routes go out.
                 story = json.loads(fetch(daemon.port, f"/api/flow?name={flow}")[1])["explanation"]
                 src, dst, *_ = story["route"]["path"]
-                wire.skip_pending()
-                yield trial(wire, src, dst, f'"{flow}"'.encode())
+                raw.skip_pending()
+                yield trial(raw, src, dst, f'"{flow}"'.encode())
 
-    both: list[tuple[float, float]] = []
-    while len(both) < FAILURES:  # By turns, so that a slow spell of the machine hits both alike.
-        new, old = trials(ROOT, f"new{len(both)}"), trials(released, f"old{len(both)}")
-        both += zip(new, old, strict=True)
-    ours, before = zip(*both, strict=True)
-    header("Link down to new route", "Ours", "Bare aiomqtt", "Ratio", "Release 0.1.0", "Ratio")
+    ours: list[float] = []
+    while len(ours) < FAILURES:
+        ours += trials(f"failover{len(ours)}")
+    header("Link down to new route", "Ours", "Bare aiomqtt", "Ratio")
     for label, position in (("median", 49), ("p99", 98)):
-        mine, bare, was = (quantiles(each, n=100)[position] for each in (ours, theirs, before))
-        peers = duration(bare), f"{mine / bare:.2f}×", duration(was), f"{mine / was:.2f}×"
-        row(label, duration(mine), *peers)
+        mine, bare = (quantiles(each, n=100)[position] for each in (ours, theirs))
+        row(label, duration(mine), duration(bare), f"{mine / bare:.2f}×")
 
 
 def hub_failure(folder: Path, nodes: int = 500) -> None:
@@ -180,45 +169,40 @@ def hub_failure(folder: Path, nodes: int = 500) -> None:
     up, down = (measurement([{**link, "delay_ms": ms} for link in spokes]) for ms in (1, None))
     has_failed, is_over = threading.Event(), threading.Event()
 
-    def probe(wire: Wire) -> None:
+    def probe(raw: RawClient) -> None:
         while not is_over.wait(1):
-            wire.send((down if has_failed.is_set() else up) + rest)
+            raw.send((down if has_failed.is_set() else up) + rest)
 
-    def read_for(wire: Wire, seconds: float, wanted: bytes) -> int:
+    def read_for(raw: RawClient, seconds: float, wanted: bytes) -> int:
         until, count = time.perf_counter() + seconds, 0
         while time.perf_counter() < until:
-            count += wanted in wire.wait_for()
+            count += wanted in raw.wait_for()
         return count
 
     with Broker(folder).start() as broker, Daemon(file, broker.url, name="hub") as daemon:
-        wire = Wire(broker.port, "router/routes/#")
-        threading.Thread(target=probe, args=[Wire(broker.port, "nothing")], daemon=True).start()
+        raw = RawClient(broker.port, "router/routes/#")
+        threading.Thread(
+            target=probe, args=[RawClient(broker.port, "nothing")], daemon=True
+        ).start()
         daemon.start()
-        wire.wait_for(b'"ok"')
-        read_for(wire, SETTLING_SECONDS, b"")
+        raw.wait_for(b'"ok"')
+        read_for(raw, SETTLING_SECONDS, b"")
         has_failed.set()
-        first, _ = timed(lambda: (wire.send(down), wire.wait_for(b"link_down")))
-        rate = read_for(wire, COUNTING_SECONDS, b"link_down") / COUNTING_SECONDS
+        first, _ = timed(lambda: (raw.send(down), raw.wait_for(b"link_down")))
+        rate = read_for(raw, COUNTING_SECONDS, b"link_down") / COUNTING_SECONDS
         is_over.set()
         assert daemon.metric("router_broker_connections_total") == 1
     header("A hub fails, in rounds of 1 s", "To the first new route", "The rest follow at")
     row(f"{nodes} nodes, {flows:,} flows", duration(first), f"{rate:,.0f}/s")
 
 
-def start_up(folder: Path, broker: Broker, released: Path) -> None:
+def start_up(folder: Path, broker: Broker) -> None:
     mesh_file(folder / "small.yaml", 3, interval=0.1)
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / "kernels")}
 
-    def to_first_route(source: Path, name: str) -> float:
-        environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / f"kernels-{source.name}")}
-        daemon = Daemon(
-            folder / "small.yaml",
-            broker.url,
-            "--prefix",
-            name,
-            name=name,
-            env=environment,
-            cwd=source,
-        )
+    def to_first_route(name: str) -> float:
+        file = folder / "small.yaml"
+        daemon = Daemon(file, broker.url, "--prefix", name, name=name, env=environment)
         with daemon, Client(broker.port, f"{name}/routes/n0-n1") as client:
 
             def is_routed() -> bool:
@@ -228,40 +212,24 @@ def start_up(folder: Path, broker: Broker, released: Path) -> None:
             daemon.start()
             return timed(eventually, is_routed, 180)[0]
 
-    header("Start-up", "Ours", "Release 0.1.0", "Speed-up")
-    for cache in ("cold", "warm"):
-        pairs = [
-            (to_first_route(ROOT, f"{cache}{k}"), to_first_route(released, f"old-{cache}{k}"))
-            for k in range(1 if cache == "cold" else REPEATS)
-        ]
-        ours, theirs = map(median, zip(*pairs, strict=True))
-        label = f"to the first route, {cache} cache"
-        row(label, duration(ours), duration(theirs), f"{theirs / ours:.1f}×")
-        environment = {**os.environ, "NUMBA_CACHE_DIR": str(folder / f"kernels-{ROOT.name}")}
-        subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
+    header("Start-up", "Time")
+    row("to the first route, cold cache", duration(to_first_route("cold")))
+    subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)
+    warm = median(to_first_route(f"warm{k}") for k in range(REPEATS))
+    row("to the first route, warm cache", duration(warm))
     for arguments in (["--help"], ["check", "backbone"]):
-        ours, theirs = (
-            median(timed(partial(command, *arguments, cwd=source))[0] for _ in range(REPEATS))
-            for source in (ROOT, released)
-        )
-        row(
-            f"`router {' '.join(arguments)}`",
-            duration(ours),
-            duration(theirs),
-            f"{theirs / ours:.1f}×",
-        )
+        seconds = median(timed(command, *arguments)[0] for _ in range(REPEATS))
+        row(f"`router {' '.join(arguments)}`", duration(seconds))
 
 
 def main() -> None:
+    compile_dir(ROOT / "router", quiet=1)  # As an install would.
     with TemporaryDirectory() as name, Broker(folder := Path(name)).start() as broker:
-        with checkout() as released:
-            for source in (ROOT, released):  # As an install would.
-                compile_dir(source / "router", quiet=1)
-            header("Through Mosquitto", "Ours", "Bare aiomqtt", "Ratio", "Release 0.1.0", "Ratio")
-            intake(folder, broker, released, "single measurements", 1, 30_000)
-            intake(folder, broker, released, "batches of 1,000", 1000, 300)
-            start_up(folder, broker, released)
-            failover(folder, broker, released)
+        header("Through Mosquitto", "Ours", "Bare aiomqtt", "Ratio")
+        intake(folder, broker, "single measurements", 1, 30_000)
+        intake(folder, broker, "batches of 1,000", 1000, 300)
+        start_up(folder, broker)
+        failover(folder, broker)
         hub_failure(folder)
 
 
