@@ -12,9 +12,9 @@ from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
 
 from benchmarks.timing import duration, header, median_seconds, row, timed
+from lab.synthetic.dags import conservation, grid, layered, thinly_layered
 from router.arrays import Floats, Ints
 from router.flow import FlowPolytope
-from tests.dags import conservation, grid, layered, thinly_layered
 
 Dag = tuple[Ints, Ints, int, int]
 KINDS = "full layers", "thin layers", "grid"

@@ -16,14 +16,14 @@ from benchmarks import lossy
 from benchmarks.regimes import PARALLEL, REGIMES
 from benchmarks.rules import Score, ratio_to_best_rule
 from benchmarks.timing import header, row
+from lab.synthetic.networks import Driven
+from lab.synthetic.roads import town
 from router import Router, load_network
 from router.arrays import Floats
 from router.network import Network
 from router.network.arcs import Arcs
 from router.protocol.names import LinkKey
 from router.sim.recording import Recording
-from tests.networks import Driven
-from tests.roads import town
 
 PLOT = Path("docs/images/quality.png")
 SEEDS = range(100, 105)

@@ -18,14 +18,14 @@ from matplotlib.figure import Figure
 from scipy import sparse
 
 from benchmarks.timing import duration, header, peak_mb, row, timed
+from lab.synthetic.dags import conservation, grid
+from lab.synthetic.relays import Relays
 from router.arrays import Floats
 from router.flow import FlowPolytope
 from router.learners import LEARNERS, Learner, Memory
 from router.learners.costs import Cost
 from router.learners.papers.costs import Congestion, WorstUtilisation
 from router.learners.papers.ofw_smoothed import SmoothedFrankWolfe
-from tests.dags import conservation, grid
-from tests.relays import Relays
 
 DAG, EDGES = grid(4), 24
 FIRST_LINKS = DAG[0] == 0

@@ -22,9 +22,9 @@ from lab.client import Client
 from lab.daemon import Daemon
 from lab.overlay import Overlay, describe
 from lab.processes import Process, eventually
+from lab.synthetic.networks import assert_valid, hops_of, keys_of
 from lab.witness import Witness
 from router.protocol.routes import Route
-from tests.networks import assert_valid, hops_of, keys_of
 
 LINKS = "a-b a-c a-d:lte b-c b-d b-e c-d c-e d-e"
 STREAMS = ("ae", "bd", "ca", "da")

@@ -1,4 +1,4 @@
-"""Real daemons, brokers and networks of namespaces, for the tests, benchmarks and `make lab`.
+"""Daemons, brokers and networks to try the router on, for the tests, benchmarks and `make lab`.
 
 Nothing here touches the machine's own links, routes or rules.
 """

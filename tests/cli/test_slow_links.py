@@ -8,9 +8,9 @@ import pytest
 
 from lab.namespaces import Namespace
 from lab.processes import ROOT
+from lab.synthetic.networks import Driven
 from lab.wires import Relay
 from router.service.probes import fping
-from tests.networks import Driven
 
 pytestmark = [pytest.mark.slow, pytest.mark.namespaces]
 FAR = "192.0.2.7"

@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 import pytest
 
+from lab.synthetic.networks import assert_valid, keys_of, network, pings
 from router import Router
 from router.engine.saved import Saved
 from router.network import Flow
 from router.protocol.measurements import RejectedError
 from router.protocol.routes import Route
-from tests.networks import assert_valid, keys_of, network, pings
 
 FLOWS = [
     Flow("plain", "a", "z"),

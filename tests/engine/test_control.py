@@ -1,10 +1,10 @@
 import pytest
 
+from lab.synthetic.networks import Driven
 from router.engine.handover import Journal
 from router.errors import InputError
 from router.network.model import LEARNER_NAMES
 from router.protocol.control import Command
-from tests.networks import Driven
 
 LINKS, DELAYS = "ab bz az:x az:y", (5, 5, 30, 40)
 

@@ -1,6 +1,6 @@
 """A router that takes up another's routes, and has heard little for itself."""
 
-from tests.networks import Driven
+from lab.synthetic.networks import Driven
 
 LINKS = "ab bz az:x az:y"
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from lab.synthetic.networks import Driven, hops_of
 from router.network.model import LEARNER_NAMES
 from router.protocol.measurements import RejectedError
-from tests.networks import Driven, hops_of
 
 
 @pytest.fixture(params=LEARNER_NAMES)

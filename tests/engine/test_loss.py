@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lab.synthetic.networks import Driven, pings
 from router.engine.links.probes import MAX_PROBES_PER_ARC
 from router.network.model import LEARNER_NAMES
-from tests.networks import Driven, pings
 
 
 def lossy(driven, rounds, delays, losses, sent=4, seed=0, counted=True):

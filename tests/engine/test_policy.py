@@ -6,12 +6,12 @@ import networkx as nx
 import numpy as np
 import pytest
 
+from lab.synthetic.networks import Driven, assert_valid, keys_of, network, pings
 from router import Router, build_network
 from router.errors import InputError
 from router.network import Flow
 from router.network.model import LEARNER_NAMES
 from router.protocol.names import LinkKey, NamedPath, Shard
-from tests.networks import Driven, assert_valid, keys_of, network, pings
 
 NAMES = [f"n{k}" for k in range(6)]
 JITTER_RATES = {"default": 0, "voice": 2, "steady": 5}

@@ -2,9 +2,9 @@
 
 import pytest
 
+from lab.synthetic.networks import Driven, network, pings
 from router.network.model import LEARNER_NAMES
 from router.protocol.names import LinkKey
-from tests.networks import Driven, network, pings
 
 
 @pytest.mark.parametrize("learner", LEARNER_NAMES)

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from msgspec.structs import astuple
 
+from lab.synthetic.networks import Driven, assert_valid, hops_of, keys_of
 from router.errors import InputError
 from router.network import Flow, Link, Network, Node
 from router.network.model import LEARNER_NAMES
 from router.protocol.control import Command
 from router.protocol.measurements import Measurement, RejectedError
 from router.protocol.names import LinkKey
-from tests.networks import Driven, assert_valid, hops_of, keys_of
 
 
 def random_network(rng, directed, nodes=7, links=16, **options):

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from scipy.sparse.csgraph import floyd_warshall
 
+from lab.synthetic.networks import Driven, assert_valid, hops_of, keys_of
 from router import Router, build_network
 from router.engine.routes import backups
 from router.flow import cores, dense, search, searches
 from router.network import Flow, Link, Network, Node
 from tests.engine import test_bad_state
-from tests.networks import Driven, assert_valid, hops_of, keys_of
 
 
 def sparse_network(rng, directed, nodes=300, flows=90):

@@ -4,10 +4,10 @@ from itertools import combinations
 
 import pytest
 
+from lab.synthetic.networks import Driven, keys_of
 from router import Router, build_network
 from router.network.model import LEARNER_NAMES
 from router.protocol.measurements import RejectedError
-from tests.networks import Driven, keys_of
 
 SITES = "abcdef"
 

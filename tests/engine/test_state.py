@@ -9,12 +9,12 @@ import msgspec
 import numpy as np
 import pytest
 
+from lab.synthetic.networks import Driven, hops_of, network, pings
 from router import Router, build_network
 from router.columns import GONE, Columns, code_of
 from router.engine.links.states import NEXT_STATES, LinkState
 from router.errors import InputError
 from router.network.model import LEARNER_NAMES
-from tests.networks import Driven, hops_of, network, pings
 
 MESH = "ab ac bc bz cz az:x az:y"
 

@@ -5,13 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from lab.synthetic.networks import Driven, keys_of
 from router import Router, build_network
 from router.engine import whatif
 from router.errors import InputError
 from router.protocol.names import NamedPath
 from router.protocol.whatif import Effect, Target
 from tests.engine.test_policy import NAMES, random_description
-from tests.networks import Driven, keys_of
 
 ALL = 10**6
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from lab.synthetic.dags import all_paths, conservation, grid, layered, tangled
 from router.flow import FlowPolytope, Simplex
 from router.flow.dag import build_dag
 from router.flow.projection import project
-from tests.dags import all_paths, conservation, grid, layered, tangled
 
 DAGS = [grid(5), layered(3, 4), *(tangled(np.random.default_rng(seed)) for seed in range(6))]
 each_dag = pytest.mark.parametrize("dag", DAGS)

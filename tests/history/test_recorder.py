@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from lab.processes import eventually
+from lab.synthetic.networks import Driven, pings
 from router.engine.routes.changes import LazyList, RouteChanges
 from router.network import Flow, Link, Network
 from router.network.model import nodes_of
@@ -19,7 +20,6 @@ from router.service.history import archive, backlog, recorder, writer
 from router.service.history.events import Filter, LinkChange, LinkFilter, Note
 from router.service.history.recorder import History
 from router.service.history.search import searching
-from tests.networks import Driven, pings
 
 DAY = 86_400
 

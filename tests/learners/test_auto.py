@@ -3,10 +3,10 @@ import pytest
 
 from benchmarks import regimes
 from benchmarks.rules import ratio_to_best_rule
+from lab.synthetic.networks import Driven, network
+from lab.synthetic.roads import Roads, town
 from router import Router
 from router.network import Flow
-from tests.networks import Driven, network
-from tests.roads import Roads, town
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 
+from lab.synthetic.networks import Driven, network
 from router import Router, build_network
-from tests.networks import Driven, network
 
 
 @pytest.mark.parametrize("learner", ["auto", "ogd"])

@@ -8,14 +8,14 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from lab.synthetic.dags import conservation, grid
+from lab.synthetic.networks import Driven, assert_valid, keys_of, pings
 from router.engine.routes.moves import RECENT_MOVES
 from router.flow import FlowPolytope, Simplex
 from router.learners import LEARNERS, Memory
 from router.learners.costs import Delay
 from router.learners.papers.costs import Congestion
 from router.network.model import LEARNER_NAMES
-from tests.dags import conservation, grid
-from tests.networks import Driven, assert_valid, keys_of, pings
 
 DAG = grid(4)
 MESH = "ab ac bc cb bz cz az:x az:y"

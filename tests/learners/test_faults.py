@@ -5,13 +5,13 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
+from lab.synthetic.networks import Driven, assert_valid, keys_of, network
 from router import Router, load_network
 from router.cli import main
 from router.errors import InputError
 from router.learners import Learner, ogd
 from router.network import Flow
 from router.network.model import LEARNER_NAMES
-from tests.networks import Driven, assert_valid, keys_of, network
 
 EXTREMES = [0, 5e-324, 1e-120, 1e-9, 1e6, 4294967295, 1e12]
 NETWORKS = ["az:x az:y", "ab:x ab:y bz", "ab bz:x bz:y", "ab:x ab:y bc cb bz cz az"]

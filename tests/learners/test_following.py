@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.networks import Driven
+from lab.synthetic.networks import Driven
 
 
 def follow(standby, active):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from lab.synthetic.networks import Driven, assert_valid, hops_of, keys_of, network
+from lab.synthetic.relays import Relays
 from router.network import Node
-from tests.networks import Driven, assert_valid, hops_of, keys_of, network
-from tests.relays import Relays
 
 
 def test_every_flow_of_a_mesh_keeps_within_its_bound():

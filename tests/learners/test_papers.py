@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from scipy.optimize import approx_fprime, linprog
 
+from lab.synthetic.dags import all_paths, grid
+from lab.synthetic.networks import Driven
 from router.flow import FlowPolytope, Simplex
 from router.learners import Memory
 from router.learners.costs import Delay
@@ -10,8 +12,6 @@ from router.learners.ogd import GreedyProjection
 from router.learners.papers.costs import Congestion, WorstUtilisation
 from router.learners.papers.giga import Giga
 from router.learners.papers.ofw_smoothed import SmoothedFrankWolfe
-from tests.dags import all_paths, grid
-from tests.networks import Driven
 
 ROCK_PAPER_SCISSORS = np.array([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]])
 

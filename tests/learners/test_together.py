@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from lab.synthetic.networks import Driven, network
 from router.flow import FlowPolytope, layers
 from router.flow.mixtures import DRAWN, SHARE, WEIGHT, Mixtures
 from router.flow.sampling import redraw
@@ -12,7 +13,6 @@ from router.learners.costs import Delay
 from router.network import Flow
 from router.network.arcs import Arcs
 from router.network.unroll import unroll
-from tests.networks import Driven, network
 
 LINKS = "ab ac ad bc bd cd be ce de bz cz dz ez az:x az:y"
 

@@ -13,12 +13,12 @@ import pytest
 
 from lab.daemon import Daemon
 from lab.processes import eventually
+from lab.synthetic.networks import assert_valid, keys_of
 from router import load_network
 from router.protocol.routes import Route
 from router.runtime.validator import Validator
 from router.service.state.durable import DurableRouter, RoutingOptions
 from router.service.state.store import JOURNAL, Store
-from tests.networks import assert_valid, keys_of
 
 pytestmark = pytest.mark.slow
 

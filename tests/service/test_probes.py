@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from lab.synthetic.networks import Driven
 from router.errors import InputError
 from router.protocol.measurements import Measurement, RejectedError
 from router.service.probes import atlas, fping, telegraf
 from router.service.probes.entries import use_known_names
-from tests.networks import Driven
 
 TAGS = {"host": "a", "url": "z"}
 

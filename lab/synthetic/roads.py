@@ -1,5 +1,6 @@
 """Networks whose delays rise with load, and their equilibria from an independent solver."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
@@ -7,8 +8,11 @@ import networkx as nx
 import numpy as np
 from scipy.optimize import minimize
 
+from router import Router
+from router.arrays import Floats
 from router.network import Flow, Link, Network
 from router.network.model import nodes_of
+from router.protocol.routes import Route
 
 
 @dataclass
@@ -16,15 +20,15 @@ class Roads:
     """A link's delay is idle + rise × volume ** power."""
 
     network: Network
-    demands: np.ndarray
-    idle: np.ndarray
-    rise: np.ndarray
+    demands: Floats
+    idle: Floats
+    rise: Floats
     power: int = 4
 
-    def delays(self, volumes):
+    def delays(self, volumes: Floats) -> Floats:
         return self.idle + self.rise * volumes**self.power
 
-    def volumes(self, routes):
+    def volumes(self, routes: Mapping[str, Route]) -> Floats:
         index = {link.key: k for k, link in enumerate(self.network.links)}
         volumes = np.zeros(len(index))
         for flow, demand in zip(self.network.flows, self.demands, strict=True):
@@ -33,7 +37,7 @@ class Roads:
                     volumes[index[hop]] += demand * part.weight
         return volumes
 
-    def drive(self, router, rounds, start=0):
+    def drive(self, router: Router, rounds: int, start: int = 0) -> Iterator[Floats]:
         """Close the loop through the published routes. Yields the volumes of each round."""
         published = dict(router.routes)
         for now in range(start, start + rounds):
@@ -43,7 +47,7 @@ class Roads:
             published.update((route.flow, route) for route in router.step(now))
             yield volumes
 
-    def equilibrium(self):
+    def equilibrium(self) -> Floats:
         """Minimise Beckmann's potential by simplicial decomposition, with SciPy and NetworkX."""
         corners, shares = [self._all_or_nothing(self.idle)], np.ones(1)
         for _ in range(500):
@@ -70,7 +74,7 @@ class Roads:
             ).x
         raise AssertionError("the reference solver did not converge")
 
-    def _all_or_nothing(self, delays):
+    def _all_or_nothing(self, delays: Floats) -> Floats:
         graph = nx.DiGraph()
         for k, link in enumerate(self.network.links):
             graph.add_edge(link.src, link.dst, weight=delays[k], k=k)
@@ -81,7 +85,7 @@ class Roads:
         return volumes
 
 
-def town(seed, load=1.1, flows=500):
+def town(seed: int, load: float = 1.1, flows: int = 500) -> Roads:
     """24 junctions and 76 one-way roads, as in Sioux Falls. `load` is volume over capacity."""
     rng, grid = np.random.default_rng(seed), nx.grid_2d_graph(4, 6).to_directed()
     links = tuple(Link(str(a), str(b)) for a, b in grid.edges)

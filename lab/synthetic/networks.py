@@ -1,15 +1,21 @@
 """Small networks, and a router that is fed one round at a time."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from router import Router
-from router.engine.explain import link_reports
+from router.engine.explain import LinkReport, link_reports
+from router.engine.routes.changes import RouteChanges
 from router.network import Flow, Link, Network
 from router.network.model import nodes_of
-from router.protocol.names import NamedPath
+from router.protocol.names import LinkKey, NamedPath
+from router.protocol.routes import Route, RouteChange
 
 
-def network(links, flows=None, directed=True, **flow_options):
+def network(
+    links: str, flows: list[Flow] | None = None, directed: bool = True, **flow_options: Any
+) -> Network:
     """Links as in "ab bc ac:fibre", with a last "!" for a last resort.
 
     Unless `flows` are given, one flow `f` goes from a to z.
@@ -22,18 +28,27 @@ def network(links, flows=None, directed=True, **flow_options):
     return Network(nodes_of(parsed), parsed, tuple(flows), directed)
 
 
-def keys_of(network):
+def keys_of(network: Network) -> list[LinkKey]:
     return [key for key, _ in network.directions()]
 
 
 class Driven:
-    def __init__(self, links="az:x az:y", learner="auto", seed=0, **options):
+    """A router with a clock, and short ways to ask about its flow `f`."""
+
+    def __init__(
+        self,
+        links: str | Network = "az:x az:y",
+        learner: str = "auto",
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
         self.network = links if isinstance(links, Network) else network(links, **options)
         self.router = Router(self.network, learner, seed)
-        self.learner, self.now = learner, 0
+        self.learner = learner
+        self.now = 0
         self.published = []
 
-    def round(self, *delays, times=1):
+    def round(self, *delays: Any, times: int = 1) -> RouteChanges:
         """One delay for each link, in order: None for no reply, and ... for no report.
 
         A mapping gives `observe` its keywords, as `pings` makes them.
@@ -50,46 +65,47 @@ class Driven:
         return changed
 
     @property
-    def route(self):
+    def route(self) -> Route:
         return self.router.routes["f"]
 
     @property
-    def via(self):
+    def via(self) -> str:
         """The id of a one-hop route's link, and otherwise its nodes as one word."""
         route = self.route
         return route.links[0] if len(route.links) == 1 and route.links[0] else "".join(route.path)
 
     @property
-    def reroutes(self):
+    def reroutes(self) -> int:
         return int(self.router.snapshot().moves.reroutes.sum())
 
     @property
-    def regret(self):
+    def regret(self) -> float:
         return self.router.snapshot().accounts["regret_ms"][0]
 
     @property
-    def bound(self):
+    def bound(self) -> float:
         return self.router.snapshot().bounds_ms[0]
 
     @property
-    def last_move(self):
+    def last_move(self) -> RouteChange | None:
         return self.router.explain("f").last_change
 
-    def link(self, position=0):
+    def link(self, position: int = 0) -> LinkReport:
         """The report on a direction of a link."""
         return link_reports(self.router.snapshot(), [position])[0]
 
-    def successor(self, links=None, **options):
+    def successor(self, links: str | Network | None = None, **options: Any) -> "Driven":
         """A router that starts from this one's saved state, as after a restart."""
         heir = Driven(links or self.network, self.learner, **options)
-        heir.now, heir.published = self.now, list(heir.router.restore(self.router.save(), self.now))
+        heir.now = self.now
+        heir.published = list(heir.router.restore(self.router.save(), self.now))
         return heir
 
-    def weight(self, link_id):
+    def weight(self, link_id: str) -> float:
         return sum(part.weight for part in self.route.paths if link_id in part.links)
 
 
-def pings(delay_ms, lost=0, sent=4, **more):
+def pings(delay_ms: float, lost: int = 0, sent: int = 4, **more: Any) -> dict[str, Any]:
     return {
         "delay_ms": delay_ms if lost < sent else None,
         "loss": lost / sent,
@@ -98,13 +114,13 @@ def pings(delay_ms, lost=0, sent=4, **more):
     }
 
 
-def hops_of(route):
+def hops_of(route: Route) -> set[LinkKey]:
     """Every link that a route names, in its path, its weights or its backup."""
     parts = [NamedPath(route.path, route.links), *route.paths, *filter(None, [route.backup])]
     return {hop for part in parts for hop in part.hops()}
 
 
-def assert_valid(route, flow, links):
+def assert_valid(route: Route, flow: Flow, links: Iterable[LinkKey]) -> None:
     if route.state != "ok":
         assert (route.path, route.links, route.paths, route.backup) == ([], [], [], None)
         return

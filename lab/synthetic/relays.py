@@ -1,10 +1,12 @@
 """A full mesh whose flows all do best through one of two relays, and an adversary."""
 
 from itertools import permutations
+from typing import Any
 
 import numpy as np
 
 from router import Router
+from router.engine.routes.changes import RouteChanges
 from router.flow.mixtures import SHARE
 from router.network import Flow, Link, Network
 from router.network.model import nodes_of
@@ -16,12 +18,13 @@ RELAY_MS, DIRECT_MS, ATTACK_MS = 5.0, 300.0, 100.0
 class Relays:
     """The relays are n0 and n1. The adversary slows the links out of the one with more weight."""
 
-    def __init__(self, nodes, **options):
+    def __init__(self, nodes: int, **options: Any) -> None:
         pairs = list(permutations([f"n{k}" for k in range(nodes)], 2))
         links = tuple(Link(*pair) for pair in pairs)
         flows = tuple(Flow(f"{src}-{dst}", src, dst, **options) for src, dst in pairs)
         self.network = Network(nodes_of(links), links, flows, directed=True)
-        self.router, self.now = Router(self.network), 0
+        self.router = Router(self.network)
+        self.now = 0
         self._tails, heads = np.array(list(permutations(range(nodes), 2))).T
         idle = np.where(np.minimum(self._tails, heads) < 2, RELAY_MS, DIRECT_MS)
         self._attacks = [
@@ -29,7 +32,7 @@ class Relays:
             for delays in (idle + ATTACK_MS * (self._tails == relay) for relay in (0, 1))
         ]
 
-    def attack(self):
+    def attack(self) -> list[Measurement]:
         """The next round's measurements."""
         played = self.router.snapshot().played
         _, walks, parts = played.weights.mixtures
@@ -41,7 +44,7 @@ class Relays:
         ]
         return self._attacks[int(loads[1] > loads[0])]
 
-    def round(self, measurements=None):
+    def round(self, measurements: list[Measurement] | None = None) -> RouteChanges:
         self.now += 1
         self.router.observe_all(measurements or self.attack(), self.now)
         return self.router.step(self.now)
