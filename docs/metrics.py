@@ -57,7 +57,7 @@ def metric_rows() -> list[str]:
                 link.src, link.dst, None if link.id == "satellite" else 1.0, link=link.id
             )
         router.step(0.0)
-        daemon.durable.show(0.0)
+        daemon.durable.refresh_view(0.0)
         daemon.durable.history.close()
         daemon.store.close()
     rows = []

@@ -15,7 +15,7 @@ from router.protocol.routes import Route
 from router.protocol.topics import Topics
 from router.runtime.mqtt.broker import Broker
 from router.runtime.mqtt.connection import Connection, keep_trying
-from router.runtime.mqtt.queues import Outbox, Outgoing
+from router.runtime.mqtt.outbox import Outbox, Outgoing
 from router.runtime.tasks import together
 from router.runtime.validator import Validator
 

@@ -21,8 +21,8 @@ from router.protocol.names import is_name
 from router.protocol.topics import Topics
 from router.runtime.mqtt.broker import Broker
 from router.runtime.mqtt.connection import keep_trying
-from router.runtime.mqtt.queues import Inbox
 from router.runtime.tasks import in_thread_to_the_end, together, until_set
+from router.service.measurements.inbox import Inbox
 from router.service.probes import decoder_for, input_filters, sifted
 from router.service.probes.entries import use_known_names
 from router.sim.tape import Tape, open_tape

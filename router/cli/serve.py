@@ -31,9 +31,10 @@ def run(options: Namespace) -> None:
     if broker.password and not broker.tls and broker.host not in LOOPBACK_HOSTS:
         log.warning("the password will cross the network in clear; mqtts:// would hide it")
     routing = RoutingOptions(locate(options.network), options.learner, options.seed, options.shard)
+    twins = 0
     with long_lived():
         if options.state_dir:
-            daemon, twins = Daemon(routing, broker, topics, options.state_dir), 0
+            daemon = Daemon(routing, broker, topics, options.state_dir)
         else:
             daemon, twins = _with_default_state(routing, broker, topics)
     host, port = options.listen
@@ -65,7 +66,8 @@ def _with_default_state(
 ) -> tuple[Daemon, int]:
     """With how many daemons like it are running here already. Each has a folder of its own."""
     identity = sha256(f"{routing.network_file.absolute()}\n{topics.prefix}".encode()).hexdigest()
-    name, twins = f"{routing.network_file.stem}-{identity[:8]}-{routing.shard.instance}", 0
+    name = f"{routing.network_file.stem}-{identity[:8]}-{routing.shard.instance}"
+    twins = 0
     while True:
         folder = state_home() / (f"{name}.{twins + 1}" if twins else name)
         try:

@@ -1,9 +1,15 @@
-"""Operators' commands, and what a daemon says about itself."""
+"""Operators' commands, and what a daemon says about itself.
+
+A newer daemon may write fields and words that are unknown here, so they decode without an error.
+Only what an operator types is decoded strictly, by `decode_command`.
+"""
 
 import re
-from typing import Literal
+from contextlib import suppress
+from typing import Literal, get_args
 
-from msgspec import Struct
+import msgspec
+from msgspec import Struct, field
 
 from router.errors import InputError
 from router.protocol.names import LinkKey, path_text
@@ -13,13 +19,15 @@ from router.protocol.wording import span_text
 MAX_COMMAND_BYTES = 64 * 2**10
 LONGEST_EXPIRY_SECONDS = 10 * 365 * 86_400
 
-Stance = Literal["holding", "claiming", "standing_by"]
+Action = Literal["drain", "undrain", "pin", "unpin"]
+LeaseState = Literal["holding", "claiming", "standing_by"]
 
 
-class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class Command(Struct, frozen=True, omit_defaults=True):
     """An operator's instruction. A drain names a node or a link, and a pin names a flow."""
 
-    action: Literal["drain", "undrain", "pin", "unpin"]
+    action: str
+    """An `Action`."""
     node: str | None = None
     src: str | None = None
     dst: str | None = None
@@ -33,12 +41,15 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
 
     def check(self) -> None:
         """Raises `InputError` if the command would make no sense in any network."""
+        if self.action not in get_args(Action):
+            raise InputError(f"unknown action {self.action!r}")
         if self.expires_in is not None and not 0 < self.expires_in <= LONGEST_EXPIRY_SECONDS:
             raise InputError("expires_in must be a number of seconds, above 0 and up to ten years")
         if self.expires_in and self.action.startswith("un"):
             raise InputError(f"{self.action} is for good, and takes no expires_in")
         names_link = bool(self.src or self.dst or self.link)
-        if self.action.endswith("drain") and (self.flow or bool(self.node) == names_link):
+        names_one_thing = bool(self.node) != names_link
+        if self.action.endswith("drain") and (self.flow or not names_one_thing):
             raise InputError(f"{self.action} takes a node, or a link by src and dst or by its id")
         if self.action.endswith("pin") and (self.node or names_link or not self.flow):
             raise InputError(f"{self.action} takes a flow")
@@ -58,6 +69,27 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         way = f" to {path_text(self.path, self.links or ())}" if self.path else ""
         expiry = f" for {span_text(self.expires_in, exact_under=120)}" if self.expires_in else ""
         return f"{self.action} {self.target}{way}{expiry}"
+
+
+class _StrictCommand(Command, frozen=True, forbid_unknown_fields=True):
+    action: Action
+
+
+class _Identified(Struct):
+    id: str | None = None
+
+
+def decode_command(payload: bytes) -> Command:
+    """An operator's, in which an unknown field is a typing mistake. Raises `ValueError`."""
+    strict = msgspec.json.decode(payload, type=_StrictCommand)
+    return Command(**msgspec.structs.asdict(strict))
+
+
+def command_id(payload: bytes) -> str | None:
+    """Even of a command that is malformed in some other way."""
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(payload, type=_Identified).id
+    return None
 
 
 class Order(Struct, frozen=True):
@@ -100,7 +132,8 @@ class Ack(Struct):
 
 
 class Presence(Struct):
-    state: Literal["online", "offline"]
+    state: str
+    """`online` or `offline`."""
     instance: str
     shard: str
     blind: bool = False
@@ -110,12 +143,13 @@ class Presence(Struct):
     """Tells one process from another. It is new at each start."""
 
 
-class Sign(Struct, frozen=True):
+class Heartbeat(Struct, frozen=True):
     """What each daemon of an instance says every second, on the lease topic."""
 
     daemon: str
-    stance: Stance
-    seat: str
+    lease: str = field(name="stance")
+    """A `LeaseState`. Any other word counts as standing by."""
+    client_id: str = field(name="seat")
     """Goes into the client id that the active daemon connects under."""
     time: float
     """By its own clock."""
@@ -125,7 +159,7 @@ class Sign(Struct, frozen=True):
     """A hash of its network file."""
 
     def check(self, now: float) -> None:
-        if not all(re.fullmatch("[0-9a-f]{16}", each) for each in (self.daemon, self.seat)):
+        if not all(re.fullmatch("[0-9a-f]{16}", each) for each in (self.daemon, self.client_id)):
             raise InputError("daemon and seat must each be 16 hexadecimal digits")
         check_time("time", self.time, now)
         check_time("revision", self.revision, now, per_second=1000)

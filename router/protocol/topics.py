@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 from urllib.parse import quote, unquote
 
 from router.errors import InputError
@@ -10,6 +10,8 @@ from router.errors import InputError
 URGENT = "/urgent"
 """Measurements on a topic that ends so close the round early."""
 TOPIC_FILTER = re.compile(r"(([^/+#]*|\+)/)*([^/+#]*|\+|#)")
+
+DaemonTopic = Literal["lease", "flows", "marker"]
 
 
 @dataclass(frozen=True)
@@ -36,26 +38,32 @@ class Topics:
     def restraints(self) -> str:
         return f"{self.prefix}/restraints"
 
-    def between_daemons(self, name: str, matter: Literal["lease", "flows", "marker"]) -> str:
+    def between_daemons(self, name: str, kind: DaemonTopic) -> str:
         """Under `orders`, which an ACL already keeps for what passes between instances."""
-        return f"{self.of('orders', name)}/{matter}"
+        return f"{self.of('orders', name)}/{kind}"
 
     def parse(self, topic: str) -> tuple[str, str]:
-        """The kind, or the matter between daemons, and the name. Empty for others' topics.
+        """The kind, which may be a `DaemonTopic`, and the name. Empty for others' topics.
 
         A dot and a slash count as the same, since RabbitMQ delivers the one as the other.
         """
-        prefix, topic = f"{self.prefix}.".replace("/", "."), topic.replace("/", ".")
-        kind, _, name = topic[len(prefix) :].partition(".")
-        if kind == "orders" and (matter := name.partition(".")[2]) in ("lease", "flows", "marker"):
-            kind, name = matter, name.partition(".")[0]
-        return (kind, unquote(name)) if topic.startswith(prefix) else ("", "")
+        prefix = f"{self.prefix}.".replace("/", ".")
+        topic = topic.replace("/", ".")
+        if not topic.startswith(prefix):
+            return "", ""
+        kind, _, name = topic.removeprefix(prefix).partition(".")
+        if kind == "orders":
+            sender, _, rest = name.partition(".")
+            if rest in get_args(DaemonTopic):
+                return rest, unquote(sender)
+        return kind, unquote(name)
 
     def is_urgent(self, topic: str) -> bool:
         return topic.endswith(URGENT) and topic != self.of("measurements", URGENT[1:])
 
     def measurements_of(self, sender: str, *, is_urgent: bool) -> str:
-        return self.of("measurements", sender) + URGENT * is_urgent
+        topic = self.of("measurements", sender)
+        return topic + URGENT if is_urgent else topic
 
     def every(self, kind: str) -> str:
         """The filter for all `measurements`, `routes`, `status`, `orders` or `agents`."""

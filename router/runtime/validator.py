@@ -13,7 +13,7 @@ import msgspec
 
 from router.errors import InputError
 from router.protocol.agents import AgentReport, PublishedNetwork, Restraint
-from router.protocol.control import Order, Presence, Sign
+from router.protocol.control import Heartbeat, Order, Presence
 from router.protocol.measurements import MAX_MESSAGE_BYTES
 from router.protocol.names import MAX_FLOW_NAME_CHARACTERS
 from router.protocol.routes import Route
@@ -55,8 +55,8 @@ class Validator:
         presence = self._decoded("status", instance, payload, Presence)
         return self._if_named("status", instance, presence and presence.instance, presence)
 
-    def sign(self, instance: str, payload: bytes) -> Sign | None:
-        return self._one("status", instance, payload, Sign)
+    def heartbeat(self, instance: str, payload: bytes) -> Heartbeat | None:
+        return self._one("status", instance, payload, Heartbeat)
 
     def flows(self, instance: str, payload: bytes) -> list[str]:
         names = self._decoded("status", instance, payload, list[str]) or []

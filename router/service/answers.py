@@ -22,20 +22,14 @@ def refuse_if_idle(command: Command, snapshot: Snapshot) -> None:
     spelt = book.spell_out(command, snapshot.time).command
     if spelt.action == "pin":
         way = NamedPath(spelt.path or [], spelt.links or [])
-        obstacles = [
-            *(
-                f"{n} is drained"
-                for n in way.path[1:-1]
-                if arcs.node_index[n] in restrictions.nodes
-            ),
-            *(
-                f"{hop} is {UNUSABLE[state]}"
-                for hop in way.hops()
-                if (state := int(snapshot.prices.states[arcs.index[hop]])) in UNUSABLE
-            ),
-        ]
-        if obstacles:
-            raise InputError(f"cannot pin {spelt.flow!r} there now: {obstacles[0]}")
+        refusal = f"cannot pin {spelt.flow!r} there now"
+        for node in way.path[1:-1]:
+            if arcs.node_index[node] in restrictions.nodes:
+                raise InputError(f"{refusal}: {node} is drained")
+        for hop in way.hops():
+            state = int(snapshot.prices.states[arcs.index[hop]])
+            if state in UNUSABLE:
+                raise InputError(f"{refusal}: {hop} is {UNUSABLE[state]}")
     elif spelt.flow:
         if not any(order.command.flow == spelt.flow for order in restrictions.in_force):
             raise InputError(f"{spelt.flow!r} is not pinned")
@@ -53,10 +47,12 @@ def outcome(command: Command, before: Snapshot, after: Snapshot) -> tuple[str, l
     """The command as a sentence, with anything that falls short, and the flows that it stranded."""
     was_routed, is_routed = (each.published.entries["state"] == OK for each in (before, after))
     names = after.arcs.flow_names
-    stranded = [names[flow] for flow in (was_routed > is_routed).nonzero()[0].tolist()]
+    stranded = [names[flow] for flow in (was_routed & ~is_routed).nonzero()[0].tolist()]
     if stranded:
         return f"{command}; this leaves no route for {first_few(stranded, MOST_NAMED)}", stranded
     is_waiting = command.action == "pin" and (
         after.arcs.flow_index[command.flow or ""] not in after.played.pinned
     )
-    return f"{command}{'; it takes hold once that path is live' * is_waiting}", []
+    if is_waiting:
+        return f"{command}; it takes hold once that path is live", []
+    return str(command), []

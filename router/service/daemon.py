@@ -1,7 +1,7 @@
 """The daemon: a clock and a broker around the router.
 
-It closes rounds, saves and reloads alike whether it is active or a standby. The session drops what
-a standby would have said, and the reconciler puts it back on the active daemon's routes.
+It closes rounds, saves and reloads alike whether it is active or a standby. The publisher drops
+what a standby would have said, and the reconciler puts it back on the active daemon's routes.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from router.engine.router import Router
 from router.engine.warmup import warm_up
 from router.errors import InputError
 from router.network import Network
-from router.protocol.control import Sign, Stance
+from router.protocol.control import Heartbeat, LeaseState
 from router.protocol.measurements import LEAST_ROUND_SECONDS
 from router.protocol.topics import Topics
 from router.ranges import BadStateError
@@ -32,12 +32,16 @@ from router.runtime.tasks import (
 )
 from router.runtime.validator import Validator
 from router.service.agents.registry import AgentRegistry
-from router.service.feeder import Feeder
+from router.service.commands import CommandHandler
 from router.service.instruments import Instruments
-from router.service.mqtt.control import ControlHandler
 from router.service.mqtt.problems import Problem
 from router.service.mqtt.session import Session
-from router.service.reconciler import Reconciler
+from router.service.publishing.publisher import Publisher
+from router.service.publishing.reconciler import Reconciler
+from router.service.scheduler import Scheduler
+from router.service.standby.flows import FlowList
+from router.service.standby.replication import OrderReplicator
+from router.service.standby.role import RoleMachine
 from router.service.state.durable import DurableRouter, Payloads, RoutingOptions
 from router.service.state.store import Store
 from router.service.status import Status
@@ -58,48 +62,60 @@ class Daemon:
         self, options: RoutingOptions, broker: Broker, topics: Topics, state_dir: Path
     ) -> None:
         """Raises `InputError` for a bad network file or state folder."""
-        self.store, self._validator = Store(state_dir), Validator()
-        self.durable = durable = DurableRouter(options, self.store, self._validator)
+        self.store = Store(state_dir)
         self.instruments = Instruments()
-        self.session = session = Session(broker, topics, options.shard, self, self._validator)
         self.stopping, self.reload_wanted = asyncio.Event(), asyncio.Event()
-        self._feeder = Feeder(durable, topics, self._publish)
-        self._turns = turns = self._feeder.turns
-        self._agents = AgentRegistry(durable, session, self._validator)
-        self._control = ControlHandler(
-            durable, session, turns, self._validator, self.instruments, self._agents
+        self._validator = validator = Validator()
+        self._machine = machine = RoleMachine()
+        self.durable = durable = DurableRouter(
+            options, self.store, validator, lambda: machine.is_following
         )
-        self._reconciler = Reconciler(durable, session, turns, self._validator)
+        self.publisher = publisher = Publisher(
+            topics, options.shard, machine, durable.backlog.has_urgent
+        )
+        self.session = Session(broker, machine, publisher, self, validator)
+        self._scheduler = Scheduler(durable, topics, self._publish)
+        self._lock = lock = self._scheduler.lock
+        self._agents = AgentRegistry(durable, publisher, validator)
+        self._reconciler = Reconciler(durable, lock, machine, publisher, validator)
+        self._flow_list = FlowList(durable, lock, publisher, validator)
+        self._orders = OrderReplicator(durable, lock, machine, publisher, validator, self._agents)
+        self._commands = CommandHandler(
+            durable, lock, machine, publisher, self.instruments, self._orders.publish
+        )
         self._round_is_wanted, self._engine_is_usable = asyncio.Event(), asyncio.Event()
         self._save_lock = asyncio.Lock()
         self._last_round = inf
+        """By the monotonic clock, and infinite until the daemon has started."""
         self._last_round_at: float | None = None
-        self._takeovers, self._refused_reload = 0, ""
+        self._takeovers = 0
+        self._refused_reload = ""
         self._log = ThrottledLog(log)
 
     def status(self) -> Status:
         """Any thread may ask. It waits for nothing, since it copies only counters."""
-        session, intake = self.session, self._feeder.intake
+        session, intake = self.session, self._scheduler.intake
+        role = self._machine.role(monotonic())
         return Status(
-            *self.durable.shown,
-            prefix=session.topics.prefix,
-            shard=session.shard,
+            *self.durable.view,
+            prefix=self.publisher.topics.prefix,
+            shard=self.publisher.shard,
             has_started=self._last_round < inf,
             is_alive=self._overdue_seconds() < STUCK_AFTER_SECONDS,
-            is_ready=self.is_fit() and session.role != "starting",
+            is_ready=self.is_healthy() and role != "starting",
             last_round_at=self._last_round_at,
-            is_connected=session.is_connected,
+            is_connected=self._machine.is_connected,
             connections=session.connections,
-            role=session.role,
-            standbys=session.seat.standbys,
+            role=role,
+            standbys=session.lease.standbys,
             takeovers=self._takeovers,
             routes_corrected=self._reconciler.routes_corrected,
             broker_problems=session.problems.sentences,
             refused_reload=self._refused_reload,
             refused=self._validator.refused.copy(),
             queued={
-                "in": len(self._feeder.inbox),
-                "out": len(session.outbox) + len(self.durable.backlog),
+                "in": len(self._scheduler.inbox),
+                "out": len(self.publisher.outbox) + len(self.durable.backlog),
             },
             accepted=intake.accepted,
             rejected=dict(intake.rejected),
@@ -115,7 +131,7 @@ class Daemon:
 
         async def until_stopped() -> None:
             await self.stopping.wait()
-            await self.session.flush()
+            await self.publisher.flush()
 
         try:
             await together(self._work(), until_stopped())
@@ -127,53 +143,66 @@ class Daemon:
             self.store.close()
         log.info("stopped")
 
-    # What the session asks of its host
+    # What the session asks of its handler
 
     def topic_filters(self) -> set[str]:
-        return self._feeder.intake.topic_filters() | self._agents.topic_filters()
+        return self._scheduler.intake.topic_filters() | self._agents.topic_filters()
 
     def retained_topics(self) -> list[str]:
         return self._agents.retained_topics()
 
     def receive(self, kind: str, name: str, topic: str, payload: bytes, retained: bool) -> None:
-        if self._control.receive(kind, name, payload, retained):
-            return
-        if self._feeder.receive(topic, payload, retained) and self.session.topics.is_urgent(topic):
-            self._round_is_wanted.set()
+        if (kind, name) == ("control", ""):
+            self._commands.receive(payload, retained)
+        elif kind == "agents":
+            self._agents.receive_report(name, payload)
+        elif kind == "orders":
+            self._orders.receive_orders(name, payload)
+        elif kind == "flows":
+            self._flow_list.receive(name, payload)
+        elif kind == "lease":  # Of any instance, for its clock.
+            if not retained and (heartbeat := self._validator.heartbeat(name, payload)):
+                self._orders.receive_heartbeat(name, heartbeat)
+        else:
+            is_queued = self._scheduler.receive(topic, payload, retained)
+            if is_queued and self.publisher.topics.is_urgent(topic):
+                self._round_is_wanted.set()
 
-    def is_outdated(self, flow: str) -> bool:
-        return self.durable.backlog.has_urgent(flow)
+    def is_healthy(self) -> bool:
+        return max(self._overdue_seconds(), self._lock.seconds_in_thread) < UNREADY_AFTER_SECONDS
 
-    def is_fit(self) -> bool:
-        return max(self._overdue_seconds(), self._turns.away_seconds) < UNREADY_AFTER_SECONDS
+    def heartbeat(self, lease: LeaseState, client_id: str) -> Heartbeat:
+        now = time()
+        revision = self.durable.least_revision(now)
+        daemon_id = self.publisher.daemon_id
+        return Heartbeat(daemon_id, lease, client_id, now, revision, self.durable.fingerprint)
 
-    def sign(self, daemon: str, stance: Stance, seat: str) -> Sign:
-        durable, now = self.durable, time()
-        return Sign(daemon, stance, seat, now, durable.least_revision(now), durable.fingerprint)
+    def begin_following(self) -> None:
+        self.durable.history.note("standby", time(), "stands by, for another daemon is active")
 
-    def hear_holder(self, sign: Sign, *, is_new: bool) -> None:
-        if not self.durable.is_following:
-            self.durable.is_following = True
-            self.durable.history.note("standby", time(), "stands by, for another daemon is active")
+    def follow_holder(self, heartbeat: Heartbeat, *, is_new: bool) -> None:
         if is_new:
-            self.session.offer_orders(self.durable.router.orders)
-        self.durable.keep_revisions_above(sign.revision, time())
-        self._control.note_clock(self.session.instance, sign)
-        self.session.problems.note(Problem.OTHER_NETWORK, sign.network != self.durable.fingerprint)
+            self.publisher.offer_orders(self.durable.router.orders)
+        self.durable.keep_revisions_above(heartbeat.revision, time())
+        self._orders.receive_heartbeat(self.publisher.shard.instance, heartbeat)
+        has_other_network = heartbeat.network != self.durable.fingerprint
+        self.session.problems.note(Problem.OTHER_NETWORK, has_other_network)
 
-    async def take_over(self, *, was_standby: bool) -> None:
-        await self._control.take_up_orders()
-        await self._reconciler.take_over(was_standby=was_standby)
+    async def take_over(self) -> None:
+        was_standby = self._machine.is_following
+        await self._orders.adopt_waiting()
+        await self._reconciler.take_over()
         if was_standby:
-            await self._control.clear_predecessors_flows()
-        self._control.share_flows()
+            self._takeovers += 1
+            self.session.problems.note(Problem.OTHER_NETWORK, False)
+            await self._flow_list.clear_predecessors_flows()
+        self._flow_list.publish()
         self._agents.publish_network()
-        self._control.share_orders()
+        self._orders.publish()
         self._update_presence()
-        self.session.send_presence()
-        self._takeovers += was_standby
+        self.publisher.send_presence()
         what = "took over from the active daemon" if was_standby else "ready"
-        log.info("%s; publishing as %s", what, self.session.instance)
+        log.info("%s; publishing as %s", what, self.publisher.shard.instance)
 
     # Its own work
 
@@ -182,7 +211,8 @@ class Daemon:
         await together(self._warm_up(), self._route())
 
     async def _warm_up(self) -> None:
-        engine, loop = self.durable.shown.engine, asyncio.get_running_loop()
+        engine = self.durable.view.engine
+        loop = asyncio.get_running_loop()
 
         def on_usable() -> None:
             with suppress(RuntimeError):  # The loop has closed, since the daemon was stopped.
@@ -193,16 +223,16 @@ class Daemon:
 
     async def _route(self) -> None:
         await self._engine_is_usable.wait()
-        self._reconciler.start(*await self._turns.run(lambda: self.durable.resume(time())))
+        self._reconciler.start(*await self._lock.run(lambda: self.durable.resume(time())))
         self._last_round = monotonic()
         self._agents.publish_network()
         self._describe_network()
         await together(
             self.session.stay_connected(),
-            self._feeder.react_to_failures(),
-            self._feeder.catch_up(lambda: len(self.session.outbox)),
-            self._control.obey_commands(),
-            self._control.follow_orders(),
+            self._scheduler.react_to_failures(),
+            self._scheduler.catch_up(lambda: len(self.publisher.outbox)),
+            self._commands.keep_obeying(),
+            self._orders.keep_adopting(self._commands.until_done),
             self._reconciler.keep_agreed(),
             self._close_rounds(),
             self._save_learning(),
@@ -221,7 +251,7 @@ class Daemon:
             if measured_at:
                 self.instruments.latency_seconds.observe(time() - measured_at)
 
-        self.session.send_routes(payloads, on_last_sent, ahead=ahead)
+        self.publisher.send_routes(payloads, on_last_sent, ahead=ahead)
 
     async def _close_rounds(self) -> None:
         took = 0.0
@@ -247,30 +277,33 @@ class Daemon:
 
     async def _close_round(self) -> None:
         def close() -> tuple[bool, Payloads, dict[str, float]]:
-            durable, has_failures = self.durable, self.durable.router.has_failures
-            payloads = durable.close_round(time(), len(self.session.outbox))
+            durable = self.durable
+            has_failures = durable.router.has_failures
+            payloads = durable.close_round(time(), len(self.publisher.outbox))
             return has_failures, payloads, durable.stopwatch.take()
 
-        has_failures, payloads, phases = await self._turns.run(close)
-        self._publish(payloads, self._feeder.take_oldest_unrouted(), has_failures)
+        has_failures, payloads, phases = await self._lock.run(close)
+        self._publish(payloads, self._scheduler.take_oldest_unrouted(), has_failures)
         self._reconciler.after_round()
         for phase, seconds in phases.items():
             self.instruments.phase_seconds.labels(phase).observe(seconds)
 
     def _update_presence(self) -> None:
-        engine, before = self.durable.shown.engine, self.session.presence
-        self.session.presence = replace(
+        engine = self.durable.view.engine
+        before = self.publisher.presence
+        self.publisher.presence = replace(
             before, blind=engine.is_blind, flows=len(engine.network.flows)
         )
-        if self.session.presence != before:
-            self.session.send_presence()
-        if engine.is_blind > before.blind:
+        if self.publisher.presence != before:
+            self.publisher.send_presence()
+        if engine.is_blind and not before.blind:
             log.warning("blind: the probes are not getting through, so routes are held as they are")
-        elif engine.is_blind < before.blind:
+        elif before.blind and not engine.is_blind:
             log.info("measurements are coming in")
 
     async def _save_learning(self) -> None:
-        period, saved_as_of = LEAST_SAVE_PERIOD_SECONDS, None
+        period = LEAST_SAVE_PERIOD_SECONDS
+        saved_as_of = None
         while True:
             await asyncio.sleep(period)
             if self.durable.router.heard_at != saved_as_of or self.store.failing:
@@ -279,34 +312,35 @@ class Daemon:
 
     async def _save(self) -> int:
         async with self._save_lock:
-            learned = await self._turns.run(self.durable.save)
+            learned = await self._lock.run(self.durable.save)
             return await in_thread_to_the_end(lambda: self.store.write_learned(learned))
 
     async def _reload_on_request(self) -> None:
         def reload(network: Network, successor: Router) -> Payloads:
             payloads = self.durable.reload(network, successor, time())
-            self._feeder.intake.forget_old_network()
+            self._scheduler.intake.forget_old_network()
             return payloads
 
         while await self.reload_wanted.wait():
             self.reload_wanted.clear()
             try:
                 prepared = await in_abandonable_thread(self.durable.prepare_reload)
-                payloads = await self._turns.run(partial(reload, *prepared))
+                payloads = await self._lock.run(partial(reload, *prepared))
             except (InputError, BadStateError) as error:
                 log.error("reload refused, and the old network runs on: %s", error)
                 self._refused_reload = str(error)
                 self.durable.history.note("reload", time(), f"refused a reload: {error}", ok=False)
                 self.instruments.note_reload(succeeded=False)
                 continue
-            self._refused_reload, self._last_round = "", monotonic()
+            self._refused_reload = ""
+            self._last_round = monotonic()
             self._agents.publish_network()
-            self._control.share_orders()
-            self.session.mirror.keep_only([*self.durable.router.routes, *self.durable.removed])
-            self.session.send_routes(payloads)
-            self._control.share_flows()
+            self._orders.publish()
+            self.publisher.routes.keep_only([*self.durable.router.routes, *self.durable.removed])
+            self.publisher.send_routes(payloads)
+            self._flow_list.publish()
             self._round_is_wanted.set()  # The old interval may have been far longer.
-            self.session.listener.reloaded.set()
+            self.session.subscriptions.reloaded.set()
             self.instruments.note_reload(succeeded=True)
             log.info("reloaded")
             self._describe_network()

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import time
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +14,13 @@ from router.protocol.measurements import Rejection
 from router.protocol.names import Shard
 from router.service.agents.health import AgentStatus, Reported, judge_agents
 from router.service.history.recorder import History
+from router.service.standby.role import Role
 
 CHART_POINTS = 240
 CHART_VALUES = 2_400_000
 CHART_SERIES = ("delay_ms", "fewest_hop_ms", "regret_ms", "bound_ms")
 
 ChartPoint = tuple[float, NDArray[np.float32]]
-Role = Literal["starting", "standby", "active"]
 
 
 @dataclass(frozen=True)

@@ -40,22 +40,22 @@ async def run_demo(
 
 async def _probe(daemon: Daemon, seconds: float | None, on_route: Callable[[Route], None]) -> None:
     """Play the network: report delays, and move traffic onto the routes that come back."""
-    network, session = daemon.durable.whole_network, daemon.session
+    network, topics = daemon.durable.whole_network, daemon.publisher.topics
     world = World(network, EFFECTS, seed=3)
 
     def on_message(topic: str, payload: bytes, retained: bool) -> None:
-        if topic.startswith(session.topics.of("routes", "")):
+        if topic.startswith(topics.of("routes", "")):
             route = msgspec.json.decode(payload, type=Route)
             world.follow([route])
             on_route(route)
 
-    while not session.is_publishing:
+    while daemon.status().role != "active":
         await asyncio.sleep(0.05)
     if seconds is not None:
         asyncio.get_running_loop().call_later(seconds, daemon.stopping.set)
-    async with session.broker.connect(on_message) as connection:
-        await connection.subscribe([session.topics.every("routes")], qos=0)
+    async with daemon.session.broker.connect(on_message) as connection:
+        await connection.subscribe([topics.every("routes")], qos=0)
         while True:
             batch = msgspec.json.encode(world.measure(now=None))
-            await connection.publish(session.topics.of("measurements", "demo"), batch)
+            await connection.publish(topics.of("measurements", "demo"), batch)
             await asyncio.sleep(network.interval)

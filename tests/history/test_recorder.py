@@ -16,7 +16,7 @@ from router.engine.routes.changes import LazyList, RouteChanges
 from router.network import Flow, Link, Network
 from router.network.model import nodes_of
 from router.protocol.routes import Reason, RouteChange
-from router.service.history import archive, backlog, recorder, writer
+from router.service.history import archive, queue, recorder, writer
 from router.service.history.events import Filter, LinkChange, LinkFilter, Note
 from router.service.history.recorder import History
 from router.service.history.search import searching
@@ -291,7 +291,7 @@ def test_a_folder_that_cannot_be_written_costs_bounded_memory(tmp_path, keep, mo
 def test_a_disk_that_hangs_holds_up_neither_notes_nor_stopping(history, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(archive.Archive, "write", lambda *_: released.wait())
-    monkeypatch.setattr(backlog, "MOST_EVENTS", 9)
+    monkeypatch.setattr(queue, "MOST_EVENTS", 9)
     monkeypatch.setattr(recorder, "CLOSING_SECONDS", 0.1)
     history.note("start", time.time(), "started")
     assert not history.catch_up(0.5)

@@ -77,13 +77,13 @@ def a_message(rng):
     route = {"flow": flow, "state": "ok", **way, "delay_ms": 9.0, "paths": parts, "backup": other}
     route |= {"revision": int(now * 1000) + 10_000, "as_of": now, "reason": "faster"}
     installed = {flow: {"source": "route", "revision": 1, "paths": parts}}
-    sign = {"daemon": "0" * 16, "stance": "standing_by", "seat": "0" * 16, "network": ""}
+    heartbeat = {"daemon": "0" * 16, "stance": "standing_by", "seat": "0" * 16, "network": ""}
     messages = {
         "measurements/m": {"src": src, "dst": dst, "link": link, "probe": "p", **figures},
         "control": {**order, "expires_in": 9.0, "id": "c"},
         f"routes/{flow}": route,
         "orders/shard-0": [{"command": order, "issued": now, "until": now + 9}],
-        "orders/main/lease": {**sign, "time": now, "revision": 1},
+        "orders/main/lease": {**heartbeat, "time": now, "revision": 1},
         "status/main": {"state": "offline", "instance": "main", "shard": "0/1", "flows": 1},
         "agents/a": {"node": "a", "state": "online", "flows": installed, "problems": ["p"]},
     }

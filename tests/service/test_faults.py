@@ -14,7 +14,7 @@ from lab.brokers import IS_RABBITMQ, some_broker
 from lab.client import Client
 from lab.daemon import Daemon, fetch
 from lab.processes import command, eventually
-from router.runtime.mqtt.queues import MAX_QUEUED_BYTES
+from router.service.measurements.inbox import MAX_QUEUED_BYTES
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
 DRAIN = {"action": "drain", "node": "b"}

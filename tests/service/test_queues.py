@@ -2,9 +2,11 @@ import asyncio
 
 import pytest
 
-from router.runtime.mqtt import queues
+from router.runtime.mqtt import outbox as outbox_module
 from router.runtime.mqtt.connection import BrokerError
-from router.runtime.mqtt.queues import PUBLISHES_IN_FLIGHT, Inbox, Outbox, Outgoing
+from router.runtime.mqtt.outbox import KEYS_IN_A_SLICE, PUBLISHES_IN_FLIGHT, Outbox, Outgoing
+from router.service.measurements import inbox as inbox_module
+from router.service.measurements.inbox import Inbox
 
 
 class SlowBroker:
@@ -83,7 +85,7 @@ def test_a_message_in_flight_is_followed_by_the_newest_and_few_are_in_flight():
 
 
 def test_a_broker_that_never_answers_is_given_up_though_more_keeps_coming(monkeypatch):
-    monkeypatch.setattr(queues, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setattr(outbox_module, "ANSWER_SECONDS", 0.05)
 
     async def main():
         outbox = Outbox()
@@ -100,7 +102,7 @@ def test_a_broker_that_never_answers_is_given_up_though_more_keeps_coming(monkey
 def test_a_long_run_of_keys_with_nothing_to_send_leaves_the_event_loop_its_turns():
     async def main():
         outbox, broker = Outbox(), SlowBroker()
-        outbox.put_all(range(10 * queues.KEYS_IN_A_TURN), lambda _: None)
+        outbox.put_all(range(10 * KEYS_IN_A_SLICE), lambda _: None)
         sending, turns = asyncio.create_task(outbox.send_for_ever(broker)), 0
         while outbox:
             turns += 1
@@ -113,7 +115,7 @@ def test_a_long_run_of_keys_with_nothing_to_send_leaves_the_event_loop_its_turns
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_QUEUED_MESSAGES", 3), ("MAX_QUEUED_BYTES", 30)])
 def test_a_full_inbox_drops_the_oldest(monkeypatch, limit, value):
-    monkeypatch.setattr(queues, limit, value)
+    monkeypatch.setattr(inbox_module, limit, value)
     inbox = Inbox()
     assert [inbox.put("topic", b"12345", received) for received in range(5)] == [0, 0, 0, 1, 1]
     assert [inbox.take()[2] for _ in range(len(inbox))] == [2, 3, 4]

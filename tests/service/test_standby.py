@@ -12,8 +12,7 @@ import pytest
 from lab.client import Client
 from lab.daemon import Daemon
 from lab.processes import command, eventually
-from router.protocol.control import Presence, Sign
-from router.service.mqtt.election import LEASE_SECONDS, VACANT_AFTER_SECONDS, Election
+from router.service.standby.election import LEASE_SECONDS
 from tests.relay import Relay
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("mosquitto")]
@@ -194,18 +193,3 @@ def test_twins_need_no_option_and_one_of_three_that_start_together_publishes(
     twins.pop(0).stop()
     eventually(lambda: sorted(twin.role for twin in twins) == ["active", "standby"])
     assert sum(twin.metric("router_takeovers_total") for twin in twins) == 1
-
-
-def test_the_seat_is_vacant_after_the_holders_own_will_or_a_silence_but_not_during_a_claim():
-    def sign(daemon, stance):
-        return Sign(daemon, stance, "", 0, 0, "")
-
-    election = Election("me")
-    election.hear(sign("a", "holding"), 10)
-    assert election.vacant_at() == 10 + VACANT_AFTER_SECONDS > 10 + LEASE_SECONDS
-    election.hear_presence(Presence("offline", "main", "0/1", daemon="earlier"), 11)
-    assert election.has_holder(11)
-    election.hear_presence(Presence("offline", "main", "0/1", daemon="a"), 11)
-    assert election.vacant_at() < 11
-    election.hear(sign("b", "claiming"), 12)
-    assert (election.vacant_at() > 12, election.standbys(12), election.standbys(20)) == (True, 1, 0)

@@ -15,7 +15,7 @@ from router.errors import InputError
 from router.runtime.validator import Validator
 from router.service.state import format1
 from router.service.state.durable import DurableRouter, RoutingOptions
-from router.service.state.entries import FORMAT_VERSION
+from router.service.state.journal import FORMAT_VERSION
 from router.service.state.store import JOURNAL, LEARNED, Store
 
 FORMAT_1 = Path(__file__).parent / "state-format-1"

@@ -5,13 +5,13 @@ from time import time
 from router.protocol.agents import PublishedNetwork
 from router.runtime.validator import Validator
 from router.service.agents.health import Reported, restraints_of
-from router.service.mqtt.session import Session
+from router.service.publishing.publisher import Publisher
 from router.service.state.durable import DurableRouter
 
 
 class AgentRegistry:
-    def __init__(self, durable: DurableRouter, session: Session, validator: Validator) -> None:
-        self._durable, self._session, self._validator = durable, session, validator
+    def __init__(self, durable: DurableRouter, publisher: Publisher, validator: Validator) -> None:
+        self._durable, self._publisher, self._validator = durable, publisher, validator
         self.reports: dict[str, Reported] = {}
         self.network_version = ""
 
@@ -26,17 +26,17 @@ class AgentRegistry:
         if network.agent_nodes:
             published = PublishedNetwork.of(network.description)
             self.network_version = published.version
-            self._session.send_retained(self._session.topics.network, published)
+            self._publisher.send_retained(self._publisher.topics.network, published)
 
     def publish_orders(self) -> None:
         if self._durable.whole_network.agent_nodes:
-            restraints = restraints_of(self._durable.shown.engine)
-            self._session.send_retained(self._session.topics.restraints, restraints)
+            restraints = restraints_of(self._durable.view.engine)
+            self._publisher.send_retained(self._publisher.topics.restraints, restraints)
 
     def topic_filters(self) -> set[str]:
         has_agents = self._durable.whole_network.agent_nodes
-        return {self._session.topics.every("agents")} if has_agents else set()
+        return {self._publisher.topics.every("agents")} if has_agents else set()
 
     def retained_topics(self) -> list[str]:
         nodes = self._durable.whole_network.agent_nodes
-        return [self._session.topics.of("agents", node) for node in nodes]
+        return [self._publisher.topics.of("agents", node) for node in nodes]

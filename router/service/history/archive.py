@@ -2,7 +2,6 @@
 
 import sqlite3
 from collections.abc import Iterable
-from contextlib import suppress
 from math import inf
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import msgspec
 
 from router.protocol.names import LinkKey
 from router.runtime import files
+from router.service.database import Database
 from router.service.history.events import Incident
 from router.service.history.links import Troubles
 from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch
@@ -26,27 +26,25 @@ class Archive:
 
     def __init__(self, file: Path, most_bytes: int = MOST_BYTES) -> None:
         self.file, self._most_bytes = file, most_bytes
-        self._database: sqlite3.Connection | None = None
+        self._database = Database(file, _prepare)
 
     def close(self) -> None:
-        if self._database:
-            with suppress(sqlite3.Error):
-                self._database.close()
-        self._database = None
+        self._database.close()
 
     def last_incident(self) -> int:
         return int(self._value("SELECT max(id) FROM incidents") or 0)
 
     def troubles(self) -> Troubles:
-        rows = self._connect().execute("SELECT value FROM facts WHERE name = 'troubles'")
+        query = "SELECT value FROM facts WHERE name = 'troubles'"
+        rows = self._database.connect().execute(query).fetchall()
         listing = list[tuple[LinkKey, tuple[str, float]]]
-        return dict(next((msgspec.json.decode(value, type=listing) for (value,) in rows), ()))
+        return dict(msgspec.json.decode(rows[0][0], type=listing)) if rows else {}
 
     def write(
         self, batches: Iterable[Batch], incidents: Iterable[Incident], troubles: Troubles | None
     ) -> None:
         """All of it or none."""
-        with self._connect() as database:
+        with self._database.connect() as database:
             for batch in batches:
                 added = database.execute("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", batch[:4])
                 database.execute(
@@ -90,7 +88,7 @@ class Archive:
         return True
 
     def _forget(self, condition: str, limit: float) -> None:
-        with self._connect() as database:
+        with self._database.connect() as database:
             doomed = f"SELECT id FROM batches WHERE {condition}"
             database.execute(f"DELETE FROM subjects WHERE batch IN ({doomed})", [limit])
             database.execute(f"DELETE FROM batches WHERE {condition}", [limit])
@@ -104,20 +102,12 @@ class Archive:
         return self._value(f"SELECT (page_count - freelist_count) * page_size FROM {pages}") or 0
 
     def _value(self, query: str) -> float | None:
-        rows = self._connect().execute(query).fetchall()
+        rows = self._database.connect().execute(query).fetchall()
         return rows[0][0] if rows else None
 
-    def _connect(self) -> sqlite3.Connection:
-        if self._database is None:
-            self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            database = sqlite3.connect(self.file, check_same_thread=False)
-            try:
-                [version] = database.execute("PRAGMA user_version").fetchone()
-                if version > FORMAT_VERSION:
-                    raise OSError(f"a newer release wrote it (format {version})")
-                database.executescript(SCHEMA)
-            except BaseException:
-                database.close()
-                raise
-            self._database = database
-        return self._database
+
+def _prepare(database: sqlite3.Connection) -> None:
+    [version] = database.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSION:
+        raise OSError(f"a newer release wrote it (format {version})")
+    database.executescript(SCHEMA)

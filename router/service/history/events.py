@@ -38,7 +38,9 @@ class LinkChange(Struct, frozen=True, gc=False):
     @property
     def news(self) -> str:
         is_cured = (self.was, self.state) == ("lossy", "up")
-        return "stopped losing packets" if is_cured else LINK_NEWS[self.state]
+        return (
+            "stopped losing packets" if is_cured else LINK_NEWS.get(self.state, f"is {self.state}")
+        )
 
     @property
     def text(self) -> str:
@@ -52,7 +54,8 @@ class Note(Struct, frozen=True, gc=False):
     """Something that an operator or the daemon itself did."""
 
     time: float
-    kind: NoteKind
+    kind: str
+    """A `NoteKind`, unless a newer release wrote it."""
     text: str
     ok: bool = True
 

@@ -132,7 +132,8 @@ class OpenIncident:
 
 class Grouper:
     def __init__(self, first_id: int) -> None:
-        self._ids, self._time = count(first_id), 0.0
+        self._ids = count(first_id)
+        self._time = 0.0
         self._recent: list[OpenIncident] = []
         self._open: list[OpenIncident] = []
         """The recent ones that could take an event at `_time`. The first that fits gets it."""
@@ -153,7 +154,8 @@ class Grouper:
 
     def _go_to(self, time: float) -> None:
         recent = self._recent[-MOST_REMEMBERED:]
-        self._time, self._recent = time, [i for i in recent if i.until > time - REMEMBERED_SECONDS]
+        self._time = time
+        self._recent = [i for i in recent if i.until > time - REMEMBERED_SECONDS]
         self._open = [each for each in self._recent if each.is_open_at(time)]
         self._open.sort(key=lambda each: not each.is_instant)
 

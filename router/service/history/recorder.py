@@ -14,9 +14,9 @@ from router.engine.snapshot import Snapshot
 from router.protocol.control import Order
 from router.protocol.routes import RouteChange
 from router.service.history.archive import MOST_BYTES, Archive
-from router.service.history.backlog import Backlog, Lane
 from router.service.history.events import Event, Filter, Note, NoteKind
 from router.service.history.links import LinkHealth
+from router.service.history.queue import EventQueue, Lane
 from router.service.history.search import searching
 from router.service.history.tables import FILE_NAME
 from router.service.history.writer import Writer
@@ -35,8 +35,8 @@ class History:
     def __init__(self, folder: Path, most_bytes: int = MOST_BYTES) -> None:
         self.file = folder / FILE_NAME
         self.health: LinkHealth | None = None
-        self._backlog = Backlog()
-        self._writer = Writer(Archive(self.file, most_bytes), self._backlog)
+        self._queue = EventQueue()
+        self._writer = Writer(Archive(self.file, most_bytes), self._queue)
         self._thread = threading.Thread(target=self._writer.run, name="history", daemon=True)
         self._thread.start()
 
@@ -46,7 +46,7 @@ class History:
 
     @property
     def is_writing(self) -> bool:
-        return not self._backlog.is_done
+        return not self._queue.is_done
 
     @property
     def gaps(self) -> int:
@@ -80,17 +80,17 @@ class History:
 
     def catch_up(self, seconds: float) -> bool:
         """Hurry the writer until it has dealt with all that is noted. False if time runs out."""
-        return self._backlog.catch_up(seconds)
+        return self._queue.catch_up(seconds)
 
     def close(self) -> None:
         """Writes what is left, unless that takes too long."""
-        self._backlog.close()
+        self._queue.close()
         self._thread.join(CLOSING_SECONDS)
 
     def _add(
         self, lane: Lane, events: Iterable[Event], size: int, health: LinkHealth | None = None
     ) -> None:
-        if (size or health) and not self._backlog.add(lane, events, size, health):
+        if (size or health) and not self._queue.add(lane, events, size, health):
             self._writer.note_gap("it cannot keep up")
 
     def _missing_orders(self, orders: Sequence[Order], now: float) -> Iterator[Note]:

@@ -14,17 +14,17 @@ from router.service.history.incidents import LONGEST_INCIDENT_SECONDS
 from router.service.history.tables import subjects_of, unpack
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     """Where a batch stands in the order of events."""
 
     time: float = -inf
     batch: int = 0
 
 
-class Found(NamedTuple):
+class StoredEvent(NamedTuple):
     event: Event
     incident: int
-    place: Place
+    cursor: Cursor
 
 
 @contextmanager
@@ -39,25 +39,26 @@ class Search:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def forwards(self, wanted: Filter, after: Place = Place()) -> Iterator[Found]:  # noqa: B008
+    def forwards(self, wanted: Filter, after: Cursor = Cursor()) -> Iterator[StoredEvent]:  # noqa: B008
         wanted = wanted._replace(since=max(wanted.since, after.time))
         return self._events(wanted, "ASC", after)
 
-    def backwards(self, wanted: Filter) -> Iterator[Found]:
-        return self._events(wanted, "DESC", Place())
+    def backwards(self, wanted: Filter) -> Iterator[StoredEvent]:
+        return self._events(wanted, "DESC", Cursor())
 
     def incidents(self, wanted: Filter, *, only_notable: bool = False) -> Iterator[Incident]:
         """Those with an event that is wanted, the newest first."""
         if subjects_of(wanted) or wanted.incident:
             return (i for i in self._incidents_about(wanted) if i.is_notable or not only_notable)
+        notable = "AND is_notable" if only_notable else ""
         rows = self._database.execute(
             "SELECT summary FROM incidents WHERE time >= ? AND time <= ? AND until >= ?"
-            f"{' AND is_notable' * only_notable} ORDER BY time DESC, id DESC",
+            f" {notable} ORDER BY time DESC, id DESC",
             (wanted.since - LONGEST_INCIDENT_SECONDS, wanted.until, wanted.since),
         )
         return (msgspec.json.decode(summary, type=Incident) for (summary,) in rows)
 
-    def moves_in(self, incident: Incident, wanted: Filter) -> Iterator[Found]:
+    def moves_in(self, incident: Incident, wanted: Filter) -> Iterator[StoredEvent]:
         its_own = wanted._replace(incident=incident.id, type="route")
         return self.forwards(its_own._replace(since=incident.time, until=incident.until))
 
@@ -70,13 +71,13 @@ class Search:
                 for (summary,) in self._database.execute(query, [incident]):
                     yield msgspec.json.decode(summary, type=Incident)
 
-    def _events(self, wanted: Filter, order: str, after: Place) -> Iterator[Found]:
+    def _events(self, wanted: Filter, order: str, after: Cursor) -> Iterator[StoredEvent]:
         for time, batch, incident, type_name, packed in self._batches(wanted, order):
-            if (place := Place(time, batch)) > after:
+            if (cursor := Cursor(time, batch)) > after:
                 events = unpack(type_name, packed)
                 for event in events if order == "ASC" else reversed(events):
                     if wanted.is_about(event):
-                        yield Found(event, incident, place)
+                        yield StoredEvent(event, incident, cursor)
 
     def _batches(self, wanted: Filter, order: str) -> sqlite3.Cursor:
         source, time, batch = "batches", "batches.time", "batches.id"

@@ -59,12 +59,15 @@ def pack(events: Sequence[Event], incident: int) -> Batch:
     subjects = {_hash("flow", event.flow) for event in events if isinstance(event, RouteChange)}
     subjects.update(_hash("ends", *sorted((src, dst))) for src, dst, _ in links)
     subjects.update(_hash("id", link_id) for _, _, link_id in links if link_id)
-    packed, listed = zlib.compress(msgspec.json.encode(events)), str(sorted(subjects))
+    packed = zlib.compress(msgspec.json.encode(events))
+    listed = str(sorted(subjects))
     return Batch(events[0].time, incident, _TYPE_NAMES[type(events[0])], packed, listed)
 
 
 def unpack(type_name: str, packed: bytes) -> Sequence[Event]:
     """SQLite does not notice damage inside a value, so that is raised as its error here."""
+    if type_name not in _DECODERS:  # A newer release wrote them.
+        return []
     try:
         return _DECODERS[type_name].decode(zlib.decompress(packed))
     except zlib.error as error:

@@ -11,7 +11,7 @@ from router.errors import InputError, unknown
 from router.protocol.routes import RouteChange
 from router.protocol.whatif import Target
 from router.service.history.events import Filter, Incident, LinkChange, LinkFilter
-from router.service.history.search import Found, Place, Search, searching
+from router.service.history.search import Cursor, Search, StoredEvent, searching
 from router.service.history.times import window
 from router.service.http.query import Query, limit_of, no_such_flow, whole_number
 from router.service.http.typed_links import link_meant
@@ -29,11 +29,11 @@ def history(daemon: Status, query: Query) -> object:
     with searching(daemon.history.file) as search:
         wanted = _with_known_names(daemon, search, wanted)
         if "after" in query:
-            found, has_more = _page(search.forwards(wanted, _place(query["after"])), limit)
+            found, has_more = _page(search.forwards(wanted, _cursor(query["after"])), limit)
         else:
             newest = list(islice(search.backwards(wanted), limit + 1))
             found, has_more = newest[:limit][::-1], len(newest) > limit
-    after = "{!r},{}".format(*found[-1].place) if found else None
+    after = "{!r},{}".format(*found[-1].cursor) if found else None
     return {
         "events": list(map(_spelt_out, found)),
         "more": has_more,
@@ -62,12 +62,12 @@ def _is_all_written(daemon: Status, query: Query) -> bool:
     return daemon.history.catch_up(CATCH_UP_SECONDS) and daemon.history.is_saving
 
 
-def _summed_up(incident: Incident, moves: Iterator[Found]) -> dict[str, object]:
+def _summed_up(incident: Incident, moves: Iterator[StoredEvent]) -> dict[str, object]:
     first = list(map(_spelt_out, islice(moves, MOVES_WITH_AN_INCIDENT)))
     return asdict(incident) | {"outcome": incident.outcome, "moves": first}
 
 
-def _spelt_out(found: Found) -> dict[str, object]:
+def _spelt_out(found: StoredEvent) -> dict[str, object]:
     event = found.event
     if isinstance(event, RouteChange):
         words = {"kind": "route", "cause": event.cause}
@@ -76,10 +76,10 @@ def _spelt_out(found: Found) -> dict[str, object]:
     return asdict(event) | words | {"incident": found.incident}
 
 
-def _page(events: Iterator[Found], limit: int) -> tuple[list[Found], bool]:
+def _page(events: Iterator[StoredEvent], limit: int) -> tuple[list[StoredEvent], bool]:
     """It ends with a batch, as that is where the next can start, so it may run over."""
-    page: list[Found] = []
-    for _, batch in groupby(events, lambda found: found.place):
+    page: list[StoredEvent] = []
+    for _, batch in groupby(events, lambda found: found.cursor):
         if page and len(page) >= limit:
             return page, True
         page += batch
@@ -94,10 +94,10 @@ def _limit(query: Query) -> int:
     return limit
 
 
-def _place(text: str) -> Place:
+def _cursor(text: str) -> Cursor:
     try:
-        at, batch = text.split(",") if text != "start" else Place()
-        return Place(float(at), int(batch))
+        at, batch = text.split(",") if text != "start" else Cursor()
+        return Cursor(float(at), int(batch))
     except ValueError:
         raise InputError("after must be `start`, or the `after` of an earlier reply") from None
 

@@ -1,1 +1,1 @@
-"""Talking to the broker: the connection, the two queues, and what comes in on each topic."""
+"""The daemon's session with the broker: connecting, subscribing, and what the broker lacks."""

@@ -5,36 +5,34 @@ rounds go on meanwhile. Only names wait here. A route is read when its turn come
 stale.
 """
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterable
-from itertools import filterfalse
 
 BATCH, FIRST_BATCH = 2000, 250
 """A change of up to one batch goes out whole. A larger one begins with a few, to be quick."""
 
 
-class Backlog:
+class RouteBacklog:
     def __init__(self) -> None:
-        self._queues: dict[bool, deque[str]] = {True: deque(), False: deque()}
-        self._waiting: dict[bool, set[str]] = {True: set(), False: set()}
+        # These are sets that keep their order.
+        self._urgent: OrderedDict[str, None] = OrderedDict()
+        self._ordinary: OrderedDict[str, None] = OrderedDict()
 
     def __len__(self) -> int:
-        return sum(map(len, self._waiting.values()))
+        return len(self._urgent) + len(self._ordinary)
 
     @property
     def is_urgent(self) -> bool:
         """Whether the next batch is."""
-        return bool(self._queues[True])
+        return bool(self._urgent)
 
     def has_urgent(self, flow: str) -> bool:
-        return flow in self._waiting[True]
+        return flow in self._urgent
 
     def add(self, flows: Iterable[str], *, is_urgent: bool) -> None:
-        waiting = self._waiting[is_urgent]
-        self._queues[is_urgent].extend(new := list(filterfalse(waiting.__contains__, flows)))
-        waiting.update(new)
+        queue = self._urgent if is_urgent else self._ordinary
+        queue.update(dict.fromkeys(flows))
 
     def take(self) -> list[str]:
-        queue, waiting = self._queues[self.is_urgent], self._waiting[self.is_urgent]
-        waiting.difference_update(batch := [queue.popleft() for _ in range(min(BATCH, len(queue)))])
-        return batch
+        queue = self._urgent or self._ordinary
+        return [queue.popitem(last=False)[0] for _ in range(min(BATCH, len(queue)))]

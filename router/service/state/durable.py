@@ -7,7 +7,7 @@ returns only the first, and `catch_up` gives the rest.
 
 import logging
 from collections import deque
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -35,9 +35,9 @@ from router.protocol.routes import Route, RouteChange
 from router.protocol.times import check_time
 from router.runtime.validator import Validator
 from router.service.history.recorder import History
-from router.service.state.backlog import BATCH, FIRST_BATCH, Backlog
-from router.service.state.opinions import Opinions
+from router.service.state.backlog import BATCH, FIRST_BATCH, RouteBacklog
 from router.service.state.store import LEARNED, Store
+from router.service.state.tentative import TentativeMoves
 from router.service.status import ChartPoint, Charts
 
 REMOVED_FLOWS_KEPT = 100_000
@@ -57,7 +57,7 @@ class RoutingOptions:
     shard: Shard = Shard()  # noqa: RUF009
 
 
-class Shown(NamedTuple):
+class RouterView(NamedTuple):
     """What other threads may read. It is replaced whole, so its parts always belong together."""
 
     engine: Snapshot
@@ -66,11 +66,18 @@ class Shown(NamedTuple):
 
 
 class DurableRouter:
-    def __init__(self, options: RoutingOptions, store: Store, validator: Validator) -> None:
+    def __init__(
+        self,
+        options: RoutingOptions,
+        store: Store,
+        validator: Validator,
+        is_following: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`is_following` says whether another daemon's routes are in force, and not these."""
         self._options, self._store, self._validator = options, store, validator
-        self.is_following = False
-        """Another daemon's routes are in force, and not these."""
-        self._opinions, self.backlog = Opinions(), Backlog()
+        self._is_following = is_following
+        self._tentative = TentativeMoves()
+        self.backlog = RouteBacklog()
         self.stopwatch = Stopwatch(perf_counter)
         self.whole_network = load_network(options.network_file)
         self.router = self._new_router()
@@ -78,9 +85,10 @@ class DurableRouter:
         """When each flow left the network file, oldest first. Its route is kept cleared."""
         self._unnoted: deque[RouteChanges] = deque()
         """They go to the history with the next snapshot, since waking it would delay them."""
-        self._revision_lead, self.fingerprint = 0, ""
+        self._revision_lead = 0
+        self.fingerprint = ""
         self._stored = store.read_learned(), store.read_journal()
-        self._show_afresh(self.router.snapshot(time()))
+        self._reset_view(self.router.snapshot(time()))
         self.history = History(store.folder)
 
     def resume(self, now: float) -> tuple[Payloads, dict[str, int]]:
@@ -93,31 +101,31 @@ class DurableRouter:
         stored = self._validator.stored
         journal = journal._replace(routes=stored(journal.routes), orders=stored(journal.orders))
         changes, revisions = self._restore(saved, journal, now)
-        self._disown(revisions, now)
+        self.remove_unknown(revisions, now)
         self.history.recover(journal.moves, journal.orders, now)
         self.history.note("start", now, "started")
         self._commit(changes, orders=True)
         self.router.reissue_unpublished()
-        self.show(now)
+        self.refresh_view(now)
         if revisions:
             log.info("resumed from %s", self._store.folder)
         routes = self._commit_routes(self.router.published())
         return routes | dict.fromkeys(self.removed, b""), revisions
 
     def prepare_reload(self) -> tuple[Network, Router]:
-        """Most of a reload, which needs no turn with the router. Raises `InputError`."""
+        """Most of a reload, which does not need the router's lock. Raises `InputError`."""
         with long_lived():
             network = load_network(self._options.network_file)
             return network, self.router.successor(network.shard(self._options.shard))
 
     def reload(self, network: Network, successor: Router, now: float) -> Payloads:
         before = set(self.router.routes)
-        changes = self._clocked(now).become(successor, now)
+        changes = self._router_at(now).become(successor, now)
         self.whole_network = network
-        cleared = self.disown(before, now)
+        cleared = self.remove_unknown(before, now)
         payloads = self._commit(changes) | self._commit_routes(self.router.reissue_unpublished())
         self.history.note("reload", now, "reloaded the network file")
-        self._show_afresh(self._snapshot(now))
+        self._reset_view(self._snapshot(now))
         return payloads | cleared
 
     def close_round(self, now: float, unsent: int = 0) -> Payloads:
@@ -126,11 +134,11 @@ class DurableRouter:
         if self.history.is_saving and not (self.history.is_writing or self._unnoted):
             self._store.note_moves_recorded()
         has_failures = self.router.has_failures
-        changes = self._clocked(now).step(now)
+        changes = self._router_at(now).step(now)
         with self.stopwatch.phase("saving"):
             payloads = self._commit(changes, is_urgent=has_failures)
         snapshot = self._snapshot(now)
-        self.shown = Shown(snapshot, self.whole_network, self._charts.add(snapshot))
+        self.view = RouterView(snapshot, self.whole_network, self._charts.add(snapshot))
         return payloads
 
     def save(self) -> Saved:
@@ -138,78 +146,85 @@ class DurableRouter:
         return self.router.save()
 
     def react(self, now: float) -> Payloads:
-        changes = self._clocked(now).react(now)
+        changes = self._router_at(now).react(now)
         self._store.add_outages(self.router.new_outages())
-        return self._release(changes, is_urgent=True)
+        return self._commit_batch(changes, is_urgent=True)
 
     @property
     def is_behind(self) -> bool:
         """Whether `catch_up` has work. A standby leaves backups to the active daemon."""
-        return bool(self.backlog) or (self.router.owes_backups and not self.is_following)
+        return bool(self.backlog) or (self.router.owes_backups and not self._is_following())
 
     def catch_up(self, now: float) -> Payloads:
         """The next batch of the backlog or, once that is empty, of the backups that are owed."""
         if self.backlog:
             return self._journal(*self.router.latest(self.backlog.take()))
-        return self._commit(self._clocked(now).find_backups(now))
+        return self._commit(self._router_at(now).find_backups(now))
 
     def obey(self, command: Command, now: float) -> Payloads:
-        changes = self._clocked(now).command(command, now)
+        changes = self._router_at(now).command(command, now)
         payloads = self._commit(changes, orders=True, is_urgent=True)
         self.history.note("command", now, str(command))
-        self.show(now)
+        self.refresh_view(now)
         return payloads
 
     def adopt_orders(self, orders: Iterable[Order], now: float) -> Payloads | None:
         """None if there was nothing new."""
         known = self.router.orders
-        changes = self._clocked(now).adopt_orders(orders, now)
+        changes = self._router_at(now).adopt_orders(orders, now)
         if changes is None:
             return None
         issued = {order.issued for order in known}
         for order in (each for each in self.router.orders if each.issued not in issued):
             self.history.note("command", now, f"{order.command}, as another daemon was told")
         payloads = self._commit(changes, orders=True, is_urgent=True)
-        self.show(now)
+        self.refresh_view(now)
         return payloads
 
     def adopt_routes(
-        self, pairs: Sequence[tuple[Route, Route]], witnessed: Container[str], now: float
+        self, pairs: Sequence[tuple[Route, Route]], live: Container[str], now: float
     ) -> Payloads:
         """Take the second of each pair, another daemon's route, in place of the first.
 
-        Only the `witnessed` flows moved just now, and enter the history. Returns the routes that
+        Only the `live` flows moved just now, and enter the history. Returns the routes that
         cannot stand, as they had to be changed.
         """
         if not pairs:
             return {}
         routes = [other for _, other in pairs]
-        moves = [
-            move if move.flow in witnessed else replace(move, time=min(now, move.revision / 1000))
-            for pair in pairs
-            if (move := self._opinions.settle(*pair, now))
-        ]
-        changes = self._clocked(now).adopt_routes(routes, now, moves)
+        moves = []
+        for own, other in pairs:
+            if move := self._tentative.settle(own, other, now):
+                if move.flow not in live:  # Its revision is the only clue to when it happened.
+                    move = replace(move, time=min(now, move.revision / 1000))
+                moves.append(move)
+        changes = self._router_at(now).adopt_routes(routes, now, moves)
         self._commit_routes(routes)
-        self._commit_moves(move for move in moves if move.flow in witnessed)
+        self._commit_moves(move for move in moves if move.flow in live)
         payloads = self._commit(changes)
-        self.show(now)
+        self.refresh_view(now)
         return payloads
 
-    def disown(self, flows: Iterable[str], now: float) -> Payloads:
-        """Count those of these that are in no shard here as removed."""
-        return dict.fromkeys(self._disown(flows, now), b"")
+    def remove_unknown(self, flows: Iterable[str], now: float) -> Payloads:
+        """Forget those that are not this shard's, and clear those that the network lacks."""
+        existing = {flow.name for flow in self.whole_network.flows}
+        not_ours = set(flows).difference(self.router.routes)
+        newly_removed = dict.fromkeys(not_ours - existing - self.removed.keys(), now)
+        still_removed = [(flow, at) for flow, at in self.removed.items() if flow not in existing]
+        removed = dict(still_removed[-REMOVED_FLOWS_KEPT:]) | newly_removed
+        forgotten = dict.fromkeys(self.removed.keys() - removed.keys())
+        self._store.forget_flows(not_ours, newly_removed | forgotten)
+        self.removed = removed
+        return dict.fromkeys(newly_removed, b"")
 
-    def stop_following(self, now: float) -> None:
-        if self.is_following:
-            self.is_following = False
-            self.history.note("takeover", now, "took over from the active daemon")
-            self._commit_moves(self._opinions.enforce(now))
+    def record_takeover(self, now: float) -> None:
+        self.history.note("takeover", now, "took over from the active daemon")
+        self._commit_moves(self._tentative.confirm(now))
 
     def reissue(self, revisions: Mapping[str, int], now: float) -> Payloads:
         """These flows' routes, with higher revisions than these."""
-        payloads = self._commit_routes(self._clocked(now).reissue(revisions))
-        self.show(now)
+        payloads = self._commit_routes(self._router_at(now).reissue(revisions))
+        self.refresh_view(now)
         return payloads
 
     def least_revision(self, now: float) -> int:
@@ -220,19 +235,20 @@ class DurableRouter:
         """For when another daemon's clock is ahead of this one's. Any thread may call it."""
         self._revision_lead += max(0, revision - self.least_revision(now))
 
-    def show(self, now: float) -> None:
-        """Bring `shown` up to date. All but `react` and `catch_up` do this themselves."""
-        self.shown = self.shown._replace(engine=self._snapshot(now))
+    def refresh_view(self, now: float) -> None:
+        """Bring `view` up to date. All but `react` and `catch_up` do this themselves."""
+        self.view = self.view._replace(engine=self._snapshot(now))
 
     def _snapshot(self, now: float) -> Snapshot:
         while self._unnoted:
             self.history.note_routes(self._unnoted.popleft())
-        self.history.note_links(snapshot := self.router.snapshot(now))
+        snapshot = self.router.snapshot(now)
+        self.history.note_links(snapshot)
         return snapshot
 
-    def _show_afresh(self, snapshot: Snapshot) -> None:
+    def _reset_view(self, snapshot: Snapshot) -> None:
         self._charts = Charts(len(self.router.routes))
-        self.shown = Shown(snapshot, self.whole_network, ())
+        self.view = RouterView(snapshot, self.whole_network, ())
         with suppress(OSError):
             self.fingerprint = sha256(self._options.network_file.read_bytes()).hexdigest()[:12]
 
@@ -251,9 +267,10 @@ class DurableRouter:
             try:
                 revisions = learned.revisions() if learned else {}
                 check_time("revision", max(revisions.values(), default=0), now, per_second=1000)
-                changes = self._clocked(now).restore(learned, now, journalled)
+                changes = self._router_at(now).restore(learned, now, journalled)
             except Exception as error:  # Damaged figures can surface as any error.
-                self.router, failure = self._new_router(), error
+                self.router = self._new_router()
+                failure = error
                 continue
             if failure:
                 self._validator.refuse("state", str(self._store.folder), failure)
@@ -262,40 +279,29 @@ class DurableRouter:
             return changes, revisions | {route.flow: route.revision for route in journal.routes}
         raise InputError(f"{self._store.folder}: cannot resume from it ({failure}); move it away")
 
-    def _clocked(self, now: float) -> Router:
+    def _router_at(self, now: float) -> Router:
+        """The router, ready to give out the revisions of this moment."""
         self.router.least_revision = self.least_revision(now)
         return self.router
-
-    def _disown(self, once_ours: Iterable[str], now: float) -> set[str]:
-        """Returns those that are newly removed. One that another shard has taken is not."""
-        existing, before = {flow.name for flow in self.whole_network.flows}, self.removed
-        gone = (left := set(once_ours).difference(self.router.routes)) - existing - before.keys()
-        removed = [(flow, at) for flow, at in before.items() if flow not in existing]
-        self.removed = dict([*removed[-REMOVED_FLOWS_KEPT:], *((flow, now) for flow in gone)])
-        self._store.forget_flows(
-            left, dict.fromkeys(gone, now) | dict.fromkeys(before.keys() - self.removed.keys())
-        )
-        return gone
 
     def _commit(
         self, changes: RouteChanges, *, orders: bool = False, is_urgent: bool = False
     ) -> Payloads:
         self._store.set_outages(self.router.outages())
-        return self._release(changes, orders=orders, is_urgent=is_urgent)
+        return self._commit_batch(changes, orders=orders, is_urgent=is_urgent)
 
-    def _release(self, changes: RouteChanges, *, orders: bool = False, is_urgent: bool) -> Payloads:
+    def _commit_batch(
+        self, changes: RouteChanges, *, orders: bool = False, is_urgent: bool
+    ) -> Payloads:
         """Returns all of a small change, and the first batch of a large one."""
-        if self.is_following:
-            self._opinions.add(changes.moves)
-        if len(changes) <= BATCH:
-            payloads = self._journal(changes, changes.moves, orders=orders)
+        if self._is_following():
+            self._tentative.add(changes.moves)
         else:
-            first, rest = changes.flows[:FIRST_BATCH], changes.flows[FIRST_BATCH:]
-            self.backlog.add(rest, is_urgent=is_urgent)
-            payloads = self._journal(*self.router.latest(first), orders=orders)
-        if not self.is_following:
             self._unnoted.append(changes)
-        return payloads
+        if len(changes) <= BATCH:
+            return self._journal(changes, changes.moves, orders=orders)
+        self.backlog.add(changes.flows[FIRST_BATCH:], is_urgent=is_urgent)
+        return self._journal(*self.router.latest(changes.flows[:FIRST_BATCH]), orders=orders)
 
     def _journal(
         self, routes: Iterable[Route], moves: Iterable[RouteChange], *, orders: bool = False
@@ -303,7 +309,7 @@ class DurableRouter:
         payloads = {route.flow: _encode(route) for route in routes}
         self._store.journal(
             payloads,
-            None if self.is_following else {move.flow: _encode(move) for move in moves},
+            None if self._is_following() else {move.flow: _encode(move) for move in moves},
             self.router.orders if orders else None,
         )
         return payloads
@@ -314,6 +320,4 @@ class DurableRouter:
         self.history.note_moves(listed)
 
     def _commit_routes(self, routes: Iterable[Route]) -> Payloads:
-        payloads = {route.flow: _encode(route) for route in routes}
-        self._store.journal(payloads)
-        return payloads
+        return self._journal(routes, moves=())

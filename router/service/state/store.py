@@ -37,7 +37,7 @@ from router.protocol.routes import Route, RouteChange
 from router.runtime import files
 from router.runtime.logs import ThrottledLog
 from router.service.state import format1
-from router.service.state.entries import FORMAT_VERSION, Entries
+from router.service.state.journal import FORMAT_VERSION, JournalFile
 from router.service.status import Storage
 
 _DISK_FAULTS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
@@ -62,8 +62,8 @@ class Store:
         self.files_set_aside = 0
         self.failing: set[str] = set()
         self.learned_saved_at = 0.0
-        self._entries = Entries(folder / JOURNAL)
-        self._unwritten = self._entries.unwritten
+        self._journal = JournalFile(folder / JOURNAL)
+        self._unwritten = self._journal.unwritten
         self._unrecorded: dict[str, bytes] = {}
         """Each flow's last move, if the history may not have it yet."""
         self._superseded: deque[str] = deque()
@@ -84,7 +84,7 @@ class Store:
                 raise InputError(f"{folder}: {cause}") from None
 
     def close(self) -> None:
-        self._entries.close()
+        self._journal.close()
         if self._lock is not None:
             os.close(self._lock)
         self._lock = None
@@ -99,7 +99,7 @@ class Store:
         if (self.folder / JOURNAL).exists():
             with self._setting_aside(JOURNAL):
                 self._take_lock()
-                entries = self._entries.read()
+                entries = self._journal.read()
                 self._superseded += entries["superseded"]
                 removed = sorted(_decoded(entries["removed"], tuple[float, str]))
                 return _journal_in(entries), {flow: at for at, flow in removed}
@@ -137,15 +137,17 @@ class Store:
     def set_outages(self, outages: list[Outage]) -> None:
         """They are written with the next call of `journal`."""
         if outages != self._outages:
-            self._entries.clear("outages")
+            self._journal.clear("outages")
             self._unwritten["outages", ""] = msgspec.json.encode(outages)
-            self._outages, self._outage_additions = outages, 0
+            self._outages = outages
+            self._outage_additions = 0
 
     def add_outages(self, outages: list[Outage]) -> None:
         """As `set_outages`, at a cost that does not grow with those that are out already."""
         if outages:
             self._unwritten["outages", str(self._outage_additions)] = msgspec.json.encode(outages)
-            self._outages, self._outage_additions = None, self._outage_additions + 1
+            self._outages = None
+            self._outage_additions += 1
 
     def note_moves_recorded(self) -> None:
         """The history has every move so far, so each flow's last is all that need stay here."""
@@ -163,7 +165,7 @@ class Store:
         self._write_journal()
 
     def checkpoint(self) -> None:
-        self._entries.checkpoint()
+        self._journal.checkpoint()
 
     def set_aside(self, name: str, damage: Exception) -> None:
         path = self.folder / name
@@ -193,7 +195,8 @@ class Store:
         for flow in self._unrecorded.keys() & moves.keys():
             if self._unrecorded[flow] == moves[flow]:  # A backlog can bring a move a second time.
                 continue
-            self._superseded.append(name := secrets.token_hex(8))
+            name = secrets.token_hex(8)
+            self._superseded.append(name)
             self._unwritten["superseded", name] = self._unrecorded[flow]
         while len(self._superseded) > MOST_SUPERSEDED_MOVES:
             self._forget(("superseded", self._superseded.popleft()))
@@ -207,7 +210,7 @@ class Store:
         if self._unwritten:
             with self._surviving(JOURNAL):
                 self._take_lock()
-                self._entries.write()
+                self._journal.write()
 
     def _take_lock(self) -> None:
         if self._lock is None:
@@ -244,7 +247,7 @@ class Store:
                 log.error("cannot read %s (%s); starting without it", path, error)
                 return
             if name == JOURNAL:
-                self._entries.close()
+                self._journal.close()
             self.set_aside(name, error)
 
 

@@ -14,10 +14,11 @@ from router.protocol.routes import Route
 from router.runtime.logs import ThrottledLog
 from router.runtime.tasks import in_slices
 from router.runtime.validator import Validator
-from router.service.mqtt.mirror import NOTHING, Difference
-from router.service.mqtt.session import Session
+from router.service.lock import RouterLock
+from router.service.publishing.publisher import Publisher
+from router.service.publishing.retained import NOTHING, Difference
+from router.service.standby.role import RoleEvent, RoleMachine
 from router.service.state.durable import DurableRouter, Payloads
-from router.service.turns import Turns
 
 FOLLOW_AFTER_SECONDS = 0.1
 """A standby mostly moves when the active daemon does. This lets the active one's word come."""
@@ -33,80 +34,83 @@ class Adoption(NamedTuple):
 
 class Reconciler:
     def __init__(
-        self, durable: DurableRouter, session: Session, turns: Turns, validator: Validator
+        self,
+        durable: DurableRouter,
+        lock: RouterLock,
+        machine: RoleMachine,
+        publisher: Publisher,
+        validator: Validator,
     ) -> None:
         self.routes_corrected = 0
-        self._durable, self._session, self._turns, self._validator = (
-            durable,
-            session,
-            turns,
-            validator,
-        )
-        self._mirror = session.mirror
-        self._least_news: dict[str, int] = {}
+        self._durable, self._lock, self._machine = durable, lock, machine
+        self._publisher, self._validator = publisher, validator
+        self._routes = publisher.routes
+        self._least_new_revision: dict[str, int] = {}
         """The revision from which a retained route is news, where the table's does not tell."""
-        self._own_way: set[str] = set()
+        self._diverged: set[str] = set()
         """The flows that a standby could not put on the active daemon's route."""
         self._log = ThrottledLog(logging.getLogger("router"))
 
     def start(self, table: Payloads, stored_revisions: Mapping[str, int]) -> None:
-        self._session.send_routes(table)
-        self._least_news = {flow: stored_revisions.get(flow, 0) + 1 for flow in table}
+        self._publisher.send_routes(table)
+        self._least_new_revision = {flow: stored_revisions.get(flow, 0) + 1 for flow in table}
 
     async def keep_agreed(self) -> None:
-        while await self._mirror.differs.wait():
-            if self._session.is_publishing:
+        while await self._routes.may_differ.wait():
+            if self._machine.is_publishing:
                 await self._correct()
                 continue
             await asyncio.sleep(FOLLOW_AFTER_SECONDS)
-            if self._session.seat.hears_holder:
+            if self._machine.hears_holder:
                 await self._follow()
 
     def after_round(self) -> None:
-        self._mirror.suspect(self._own_way)
-        self._own_way = set()
+        self._routes.recheck(self._diverged)
+        self._diverged = set()
 
-    async def take_over(self, *, was_standby: bool) -> None:
-        """Carry on from the routes that are out there. A standby publishes only what is not."""
+    async def take_over(self) -> None:
+        """Become active, from the routes that are out there. A standby sends only what is not."""
+        was_standby = self._machine.is_following
 
         def is_news(own: Route, other: Route) -> bool:
-            return other.revision >= self._least_news.get(own.flow, own.revision + 1)
+            return other.revision >= self._least_new_revision.get(own.flow, own.revision + 1)
 
-        async with self._turns.turn():
+        async with self._lock.held():
             self.after_round()
-            differences = await self._mirror.take_differences()
-            taken, moved = await self._turns.in_thread(partial(self._adopt, differences, is_news))
-            self._mirror.table.update(taken | moved)
-            await self._turns.in_thread(lambda: self._durable.stop_following(time()))
-        self._least_news = {}
-        self._session.begin_publishing()
+            differences = await self._routes.take_differences()
+            taken, moved = await self._lock.in_thread(partial(self._adopt, differences, is_news))
+            self._routes.own.update(taken | moved)
+            if was_standby:
+                await self._lock.in_thread(lambda: self._durable.record_takeover(time()))
+        self._least_new_revision = {}
+        self._machine.handle(RoleEvent.ROUTES_ADOPTED)
         if was_standby:
             await self._resend(chain(moved, filterfalse(taken.__contains__, differences)))
         else:
-            table = self._mirror.table
+            table = self._routes.own
             await self._resend(
                 flow for flow in list(table) if table.get(flow) or flow in differences
             )
 
     async def _resend(self, flows: Iterable[str], *, ahead: bool = False) -> None:
         async for some in in_slices(flows):
-            self._session.resend_routes(some, ahead=ahead)
+            self._publisher.resend_routes(some, ahead=ahead)
 
     async def _follow(self) -> None:
-        async with self._turns.turn():
-            if not (differences := await self._mirror.take_differences()):
+        async with self._lock.held():
+            if not (differences := await self._routes.take_differences()):
                 return
             adopt = partial(self._adopt, differences, lambda own, other: True)
-            taken, moved = await self._turns.in_thread(adopt)
-        self._mirror.table.update(taken | moved)
-        self._own_way.update(differences.keys() - taken.keys(), moved)
+            taken, moved = await self._lock.in_thread(adopt)
+        self._routes.own.update(taken | moved)
+        self._diverged.update(differences.keys() - taken.keys(), moved)
 
     async def _correct(self) -> None:
-        async with self._turns.turn():
-            if not (differences := await self._mirror.take_differences(even_overwritten=True)):
+        async with self._lock.held():
+            if not (differences := await self._routes.take_differences(even_overwritten=True)):
                 return
-            reissued = await self._turns.in_thread(partial(self._outbid, differences))
-        self._mirror.table.update(reissued)
+            reissued = await self._lock.in_thread(partial(self._reissue_above, differences))
+        self._routes.own.update(reissued)
         await self._resend(differences, ahead=True)
         self.routes_corrected += len(differences)
         message = "put right %d retained routes that were not this daemon's, such as %.100r"
@@ -121,19 +125,19 @@ class Reconciler:
         pairs = [
             pair
             for flow, each in differences.items()
-            for pair in self._pairs(flow, each.own, each.others[-1:])
+            for pair in self._pairs(flow, each.own, each.foreign[-1:])
             if is_wanted(*pair)
         ]
-        self._least_news.update((other.flow, other.revision) for _, other in pairs)
-        taken = {other.flow: differences[other.flow].others[-1] for _, other in pairs}
-        witnessed = {flow for flow in taken if differences[flow].is_witnessed}
-        return Adoption(taken, self._durable.adopt_routes(pairs, witnessed, time()))
+        self._least_new_revision.update((other.flow, other.revision) for _, other in pairs)
+        taken = {other.flow: differences[other.flow].foreign[-1] for _, other in pairs}
+        live = {flow for flow in taken if differences[flow].is_live}
+        return Adoption(taken, self._durable.adopt_routes(pairs, live, time()))
 
-    def _outbid(self, differences: Mapping[str, Difference]) -> Payloads:
+    def _reissue_above(self, differences: Mapping[str, Difference]) -> Payloads:
         """A subscriber may have taken another's route, and then needs a higher revision."""
         highest: dict[str, int] = {}
         for flow, each in differences.items():
-            for own, other in self._pairs(flow, each.own, each.others):
+            for own, other in self._pairs(flow, each.own, each.foreign):
                 if other.revision >= highest.get(flow, own.revision):
                     highest[flow] = other.revision
         return self._durable.reissue(highest, time())

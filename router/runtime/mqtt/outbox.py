@@ -1,4 +1,4 @@
-"""The two queues between the broker and the engine. In both, the newest wins."""
+"""The queue of messages for the broker, in which the newest about each thing wins."""
 
 import asyncio
 from collections import OrderedDict, deque
@@ -11,36 +11,8 @@ from router.runtime.mqtt.connection import ANSWER_SECONDS, Connection
 from router.runtime.tasks import until_set
 
 PUBLISHES_IN_FLIGHT = 20
-KEYS_IN_A_TURN = 1000
+KEYS_IN_A_SLICE = 1000
 """A long run of keys may turn out to have nothing left to send."""
-MAX_QUEUED_MESSAGES = 100_000
-MAX_QUEUED_BYTES = 48 * 2**20
-
-
-class Inbox:
-    """Messages waiting for the engine, as (topic, payload, time of arrival)."""
-
-    def __init__(self) -> None:
-        self._messages: deque[tuple[str, bytes, float]] = deque()
-        self._bytes = 0
-
-    def __len__(self) -> int:
-        return len(self._messages)
-
-    def put(self, topic: str, payload: bytes, received: float) -> int:
-        """Returns how many of the oldest were dropped to make room."""
-        self._messages.append((topic, payload, received))
-        self._bytes += len(payload) + len(topic)
-        dropped = 0
-        while self._bytes > MAX_QUEUED_BYTES or len(self._messages) > MAX_QUEUED_MESSAGES:
-            self.take()
-            dropped += 1
-        return dropped
-
-    def take(self) -> tuple[str, bytes, float]:
-        message = self._messages.popleft()
-        self._bytes -= len(message[1]) + len(message[0])
-        return message
 
 
 class Outgoing(NamedTuple):
@@ -62,7 +34,7 @@ class Outbox:
         self._ahead: OrderedDict[Hashable, Maker] = OrderedDict()
         self._in_flight: deque[float] = deque()
         """When each was posted. The broker acknowledges them in that order."""
-        self._is_stirred, self._is_empty = asyncio.Event(), asyncio.Event()
+        self._wakeup, self._is_empty = asyncio.Event(), asyncio.Event()
         self._is_empty.set()
 
     def __len__(self) -> int:
@@ -81,10 +53,11 @@ class Outbox:
 
         A key that is sent both ways must have a `make` that gives its latest message.
         """
-        (self._ahead if ahead else self._waiting).update(dict.fromkeys(keys, make))
+        queue = self._ahead if ahead else self._waiting
+        queue.update(dict.fromkeys(keys, make))
         if self:
             self._is_empty.clear()
-            self._is_stirred.set()
+            self._wakeup.set()
 
     async def send_for_ever(
         self, connection: Connection, until_allowed: Callable[[], Awaitable[None]] | None = None
@@ -95,15 +68,15 @@ class Outbox:
         while True:
             if until_allowed:
                 await until_allowed()
-            self._is_stirred.clear()
+            self._wakeup.clear()
             self._post_some(connection)
             if self and len(in_flight) < PUBLISHES_IN_FLIGHT:
                 await asyncio.sleep(0)
             elif not in_flight:
                 self._is_empty.set()
-                await self._is_stirred.wait()
+                await self._wakeup.wait()
             elif (seconds_left := in_flight[0] + ANSWER_SECONDS - monotonic()) > 0:
-                await until_set(self._is_stirred, seconds_left)
+                await until_set(self._wakeup, seconds_left)
             else:
                 raise connection.error(f"no answer in {ANSWER_SECONDS:g} s")
 
@@ -111,7 +84,7 @@ class Outbox:
         await self._is_empty.wait()
 
     def _post_some(self, connection: Connection) -> None:
-        for _ in range(KEYS_IN_A_TURN):
+        for _ in range(KEYS_IN_A_SLICE):
             if not self or len(self._in_flight) == PUBLISHES_IN_FLIGHT:
                 return
             key, make = (self._ahead or self._waiting).popitem(last=False)
@@ -123,6 +96,6 @@ class Outbox:
 
     def _note_ack(self, message: Outgoing) -> None:
         self._in_flight.popleft()
-        self._is_stirred.set()
+        self._wakeup.set()
         if message.on_sent:
             message.on_sent()

@@ -11,6 +11,7 @@ import msgspec
 
 from router.runtime.files import check_format
 from router.runtime.tasks import batches
+from router.service.database import Database
 from router.service.state import format1
 
 FORMAT_VERSION = 2
@@ -24,12 +25,12 @@ _TABLE = (
 _SETTINGS = """
     PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 10000;
 """
-"""A checkpoint waits for the disk, so it is left to `Entries.checkpoint` where possible."""
+"""A checkpoint waits for the disk, so it is left to `JournalFile.checkpoint` where possible."""
 _REPLACE = "REPLACE INTO entries VALUES {}"
 _DELETE = "DELETE FROM entries WHERE (kind, name) IN (SELECT * FROM (VALUES {}))"
 
 
-class Entries:
+class JournalFile:
     """Its methods raise `sqlite3.Error`, and keep what they could not write for the next try."""
 
     def __init__(self, file: Path) -> None:
@@ -37,13 +38,14 @@ class Entries:
         """By kind and name. None deletes an entry."""
         self._cleared: set[str] = set()
         self._file = file
-        self._database: sqlite3.Connection | None = None
+        self._database = Database(file, self._prepare)
         self._writes_since_checkpoint = 0
 
     def read(self) -> dict[str, dict[str, bytes]]:
         """By kind, and then in the order of their names."""
         entries: dict[str, dict[str, bytes]] = defaultdict(dict)
-        for kind, name, value in self._connect().execute("SELECT * FROM entries ORDER BY 1, 2"):
+        rows = self._database.connect().execute("SELECT * FROM entries ORDER BY 1, 2")
+        for kind, name, value in rows:
             entries[kind][name] = value
         return entries
 
@@ -56,7 +58,7 @@ class Entries:
     def write(self) -> None:
         changes = self.unwritten.items()
         self._writes_since_checkpoint += 1
-        with self._connect() as database:
+        with self._database.connect() as database:
             for kind in self._cleared:
                 database.execute("DELETE FROM entries WHERE kind = ?", [kind])
             _execute_for(database, _REPLACE, [(*key, value) for key, value in changes if value])
@@ -66,32 +68,22 @@ class Entries:
 
     def checkpoint(self) -> None:
         """Move SQLite's log into the file now, so that it does not fall to a write of routes."""
-        if self._database and self._writes_since_checkpoint >= WRITES_WORTH_A_CHECKPOINT:
+        if self._writes_since_checkpoint >= WRITES_WORTH_A_CHECKPOINT:
             self._writes_since_checkpoint = 0
-            with suppress(sqlite3.Error):  # The log is as good. If the disk is bad, writes say so.
-                self._database.execute("PRAGMA wal_checkpoint").fetchone()
+            # The log is as good as the file. If the disk is bad, writes say so.
+            with suppress(OSError, sqlite3.Error):
+                self._database.connect().execute("PRAGMA wal_checkpoint").fetchone()
 
     def close(self) -> None:
-        if self._database:
-            with suppress(sqlite3.Error):
-                self._database.close()
-        self._database = None
+        self._database.close()
 
-    def _connect(self) -> sqlite3.Connection:
-        if self._database is None:
-            database = sqlite3.connect(self._file, check_same_thread=False)
-            try:
-                database.execute("PRAGMA locking_mode = EXCLUSIVE")
-                [version] = database.execute("PRAGMA user_version").fetchone()
-                check_format(self._file, version, FORMAT_VERSION)
-                database.executescript(_SETTINGS)
-                if version < FORMAT_VERSION:
-                    _upgrade(database)
-            except BaseException:
-                database.close()
-                raise
-            self._database = database
-        return self._database
+    def _prepare(self, database: sqlite3.Connection) -> None:
+        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        [version] = database.execute("PRAGMA user_version").fetchone()
+        check_format(self._file, version, FORMAT_VERSION)
+        database.executescript(_SETTINGS)
+        if version < FORMAT_VERSION:
+            _upgrade(database)
 
 
 def _execute_for(
@@ -99,7 +91,8 @@ def _execute_for(
 ) -> None:
     """`executemany` lets go of the GIL at each row, and a busy event loop is slow to return it."""
     for some in batches(rows, ROWS_IN_A_STATEMENT):
-        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        row_marks = ",".join("?" for _ in some[0])
+        marks = ",".join(f"({row_marks})" for _ in some)
         database.execute(statement.format(marks), [*chain.from_iterable(some)])
 
 

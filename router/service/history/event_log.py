@@ -14,7 +14,7 @@ FAULTS = ("down", "silent", "lossy")
 log = logging.getLogger("router")
 
 
-class Logbook:
+class EventLog:
     """Each kind of line has its own ration, so a flood of one cannot hide another."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ Lane = Literal["notes", "links", "moves"]
 """In order of precedence, so that a failure is on record long before all its moves are."""
 
 
-class Entry(NamedTuple):
+class QueuedEvents(NamedTuple):
     number: int
     events: Iterator[Event]
     size: int
@@ -23,10 +23,10 @@ class Entry(NamedTuple):
     """The links' health after its events."""
 
 
-class Backlog:
+class EventQueue:
     def __init__(self) -> None:
         self.is_closed = False
-        self._lanes: dict[Lane, deque[Entry]] = {lane: deque() for lane in get_args(Lane)}
+        self._lanes: dict[Lane, deque[QueuedEvents]] = {lane: deque() for lane in get_args(Lane)}
         self._added = self._done = self._size = self._waiters = 0
         self._change = threading.Condition()
 
@@ -46,7 +46,7 @@ class Backlog:
                 return False
             self._added += 1
             self._size += size
-            self._lanes[lane].append(Entry(self._added, iter(events), size, health))
+            self._lanes[lane].append(QueuedEvents(self._added, iter(events), size, health))
             self._change.notify_all()
             return True
 
@@ -89,7 +89,8 @@ class Backlog:
         """Up to `count` events of one entry, with its health if they are its last."""
         lane = next(filter(None, self._lanes.values()))
         entry = lane[0]
-        if len(events := list(islice(entry.events, count))) == count:
+        events = list(islice(entry.events, count))
+        if len(events) == count:
             return events, None
         with self._change:
             self._size -= lane.popleft().size

@@ -1,4 +1,4 @@
-"""Getting measurements from the socket to the router, and acting on failures between rounds.
+"""What the router does between rounds: take measurements, leave failed links, send its backlog.
 
 The event loop reads the socket into the inbox. Whenever the router is free, the loop feeds it from
 there, so a link that goes down is left at once.
@@ -10,15 +10,15 @@ from time import perf_counter, time
 
 from router.protocol.measurements import MAX_MESSAGE_BYTES, Rejection
 from router.protocol.topics import Topics
-from router.runtime.mqtt.queues import Inbox
-from router.service.mqtt.intake import Intake
+from router.service.lock import RouterLock
+from router.service.measurements.inbox import Inbox
+from router.service.measurements.intake import Intake
 from router.service.state.durable import DurableRouter, Payloads
-from router.service.turns import Turns
 
 SLICE_SECONDS = 0.02
 """The longest that reading the socket and feeding the router keep each other waiting."""
 LONGEST_FEED_SECONDS, LONGEST_GIVING_WAY_SECONDS = 0.25, 2.0
-SHOW_AFTER_SECONDS = 0.003
+REFRESH_AFTER_SECONDS = 0.003
 SMALL_FLOWS_TIMES_LINKS = 1_000_000
 """Up to this, a failure is dealt with on the event loop, which saves two changes of thread."""
 
@@ -26,15 +26,16 @@ Publish = Callable[[Payloads, float | None, bool], None]
 """Takes routes, when the measurement that caused them came, and whether they should go ahead."""
 
 
-class Feeder:
+class Scheduler:
     def __init__(self, durable: DurableRouter, topics: Topics, publish: Publish) -> None:
-        self.inbox, self.intake = Inbox(), Intake(topics, lambda: durable.router)
-        self.turns = Turns(self._before_turn, self._after_turn)
+        self.inbox = Inbox()
+        self.intake = Intake(topics, lambda: durable.router)
+        self.lock = RouterLock(self._before_job, self._after_job)
         self._durable, self._publish = durable, publish
         self._oldest_unrouted: float | None = None
         self._failed_at: float | None = None
         self._has_failures, self._is_behind = asyncio.Event(), asyncio.Event()
-        self._feed_is_due = self._show_is_due = self._is_arriving = False
+        self._feed_is_due = self._refresh_is_due = self._is_arriving = False
 
     def receive(self, topic: str, payload: bytes, retained: bool) -> bool:
         """False if it, or an older one, had to be dropped."""
@@ -58,15 +59,15 @@ class Feeder:
     async def react_to_failures(self) -> None:
         """Of a network that is too large for the event loop to do it."""
         while await self._has_failures.wait():
-            async with self.turns.turn(is_hurried=True):
+            async with self.lock.held(is_urgent=True):
                 await self._react()
 
     async def _react(self) -> None:
         if self._has_failures.is_set():
             self._has_failures.clear()
-            payloads = await self.turns.in_thread(lambda: self._durable.react(time()))
+            payloads = await self.lock.in_thread(lambda: self._durable.react(time()))
             self._publish(payloads, self._failed_at, True)
-            await self.turns.in_thread(lambda: self._durable.show(time()))
+            await self.lock.in_thread(lambda: self._durable.refresh_view(time()))
 
     async def catch_up(self, queued: Callable[[], int]) -> None:
         """Send the rest of a large change, then its backups. `queued` is what awaits the broker."""
@@ -79,7 +80,7 @@ class Feeder:
             until = perf_counter() + LONGEST_GIVING_WAY_SECONDS
             while self.inbox and not durable.backlog.is_urgent and perf_counter() < until:
                 await asyncio.sleep(SLICE_SECONDS)
-            async with self.turns.turn():
+            async with self.lock.held():
                 self._is_behind.clear()
                 await self._react()
                 until = perf_counter() + LONGEST_FEED_SECONDS
@@ -88,13 +89,14 @@ class Feeder:
                     await self._send_a_batch()
 
     async def _send_a_batch(self) -> None:
-        durable, is_urgent = self._durable, self._durable.backlog.is_urgent
-        payloads = await self.turns.in_thread(lambda: durable.catch_up(time()))
+        durable = self._durable
+        is_urgent = durable.backlog.is_urgent
+        payloads = await self.lock.in_thread(lambda: durable.catch_up(time()))
         self._publish(payloads, self._failed_at if is_urgent else None, is_urgent)
         if not durable.is_behind:
-            await self.turns.in_thread(lambda: durable.show(time()))
+            await self.lock.in_thread(lambda: durable.refresh_view(time()))
 
-    async def _before_turn(self) -> None:
+    async def _before_job(self) -> None:
         """What has come is dealt with before each job, so that a queue of them cannot starve it."""
         until = perf_counter() + min(self._durable.whole_network.interval / 4, LONGEST_FEED_SECONDS)
         self._take_in()
@@ -102,7 +104,7 @@ class Feeder:
             await asyncio.sleep(0)
             self._take_in()
 
-    def _after_turn(self) -> None:
+    def _after_job(self) -> None:
         self._note_if_behind()
         self._feed_soon()
 
@@ -123,13 +125,14 @@ class Feeder:
             asyncio.get_running_loop().call_soon(self._feed, at_the_latest)
             return
         self._feed_is_due = False
-        if not self.turns.is_away:
+        if not self.lock.is_in_thread:
             self._take_in()
             if self.inbox:
                 self._feed_soon()
 
     def _take_in(self) -> None:
-        until, received = perf_counter() + SLICE_SECONDS, None
+        until = perf_counter() + SLICE_SECONDS
+        received = None
         while self.inbox and perf_counter() < until:
             topic, payload, received = self.inbox.take()
             self._oldest_unrouted = self._oldest_unrouted or received
@@ -142,19 +145,19 @@ class Feeder:
             self._has_failures.set()
         else:
             self._publish(self._durable.react(time()), received, True)
-            self._show_soon()
+            self._refresh_soon()
             self._note_if_behind()
 
-    def _show_soon(self) -> None:
+    def _refresh_soon(self) -> None:
         """After the routes have gone out, and once for a burst of failures."""
 
-        def show() -> None:
-            self._show_is_due = False
-            if self.turns.is_away:
-                self._show_soon()
+        def refresh() -> None:
+            self._refresh_is_due = False
+            if self.lock.is_in_thread:
+                self._refresh_soon()
             else:
-                self._durable.show(time())
+                self._durable.refresh_view(time())
 
-        if not self._show_is_due:
-            self._show_is_due = True
-            asyncio.get_running_loop().call_later(SHOW_AFTER_SECONDS, show)
+        if not self._refresh_is_due:
+            self._refresh_is_due = True
+            asyncio.get_running_loop().call_later(REFRESH_AFTER_SECONDS, refresh)

@@ -6,18 +6,19 @@ that overflows its queue. So whatever has not come is asked for by name, a few a
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import filterfalse
 from time import monotonic
 from typing import Protocol
 
-from router.protocol.names import Shard, instances
-from router.protocol.topics import Topics
+from router.protocol.names import instances
 from router.runtime.mqtt.connection import FILTERS_PER_REQUEST, Connection
 from router.runtime.tasks import batches, together, until_set
-from router.service.mqtt.election import SIGN_SECONDS, VACANT_AFTER_SECONDS
-from router.service.mqtt.mirror import NOTHING, Mirror
 from router.service.mqtt.problems import Problem, Problems
+from router.service.publishing.publisher import Publisher
+from router.service.publishing.retained import NOTHING
+from router.service.standby.election import HEARTBEAT_SECONDS, VACANT_AFTER_SECONDS
+from router.service.standby.role import RoleMachine
 
 MARKER_SECONDS = 3.0
 DRAIN_SECONDS = 0.5
@@ -29,7 +30,7 @@ BURST_SECONDS = 3.0
 log = logging.getLogger("router.mqtt")
 
 
-class Subscriber(Protocol):
+class MessageHandler(Protocol):
     def topic_filters(self) -> set[str]:
         """For measurements and agents' reports. They may change with a reload."""
 
@@ -38,86 +39,98 @@ class Subscriber(Protocol):
         """The kind and the name are as `Topics.parse` gives them."""
 
 
-class Listener:
+class Subscriptions:
     def __init__(
         self,
-        topics: Topics,
-        shard: Shard,
-        daemon: str,
-        subscriber: Subscriber,
-        mirror: Mirror,
+        machine: RoleMachine,
+        publisher: Publisher,
+        handler: MessageHandler,
         problems: Problems,
     ) -> None:
         self.reloaded = asyncio.Event()
-        self._topics, self._shard, self._daemon = topics, shard, daemon
-        self._marker = topics.between_daemons(daemon, "marker")
-        self._heard_anything = self._has_heard_signs = False
-        self._subscriber, self._mirror, self._problems = subscriber, mirror, problems
+        self._machine, self._publisher = machine, publisher
+        self._handler, self._problems = handler, problems
+        self._topics, self._shard, self._routes = (
+            publisher.topics,
+            publisher.shard,
+            publisher.routes,
+        )
+        self._marker = self._topics.between_daemons(publisher.daemon_id, "marker")
+        self._marker_came = asyncio.Event()
+        self._heard_anything = self._has_heard_heartbeats = False
         self._subscribed: set[str] = set()
         self._unanswered: set[str] = set()
-        self._marker_came = asyncio.Event()
-        self._strays, self._a_stray = 0, ""
-        self._is_used = False
+        self._unknown_routes = 0
+        self._an_unknown_flow = ""
+        self._retains_any = False
         """The broker retains something of a daemon's. If not, there is no need to ask for more."""
 
     def receive(self, topic: str, payload: bytes, retained: bool) -> None:
         kind, name = self._topics.parse(topic)
         self._heard_anything = True
-        self._has_heard_signs |= kind == "lease" and not retained
-        self._is_used |= retained and kind in ("routes", "status")
+        if kind == "lease" and not retained:
+            self._has_heard_heartbeats = True
+        if retained and kind in ("routes", "status"):
+            self._retains_any = True
         if kind == "routes":
-            self._hear_route(name, payload, retained)
+            self._receive_route(name, payload, retained)
         elif kind == "marker":
-            if retained and name == self._daemon:
+            if retained and name == self._publisher.daemon_id:
                 self._marker_came.set()
-        elif kind != "status":  # That is for the seat to act on.
-            self._subscriber.receive(kind, name, topic, payload, retained)
+        elif kind != "status":  # That is for the lease to act on.
+            self._handler.receive(kind, name, topic, payload, retained)
 
     async def catch_up(self, connection: Connection) -> None:
         """Returns once all that the broker retains for this daemon has come."""
-        topics, mirror = self._topics, self._mirror
-        mirror.begin()
-        self._strays, self._subscribed, self._is_used = 0, set(), False
+        topics, routes = self._topics, self._routes
+        routes.forget_broker()
+        self._subscribed = set()
+        self._unknown_routes = 0
+        self._retains_any = False
         await self._subscribe(connection, [topics.control, topics.every("orders")], qos=1)
         await self._subscribe(connection, [topics.every("routes")], qos=0)
         await self._round_trip(connection)
-        unheard = list(filterfalse(mirror.held.__contains__, mirror.table))
+        unheard = list(filterfalse(routes.on_broker.__contains__, routes.own))
         first, rest = unheard[:FILTERS_PER_REQUEST], unheard[FILTERS_PER_REQUEST:]
-        others = [*self._instance_topics(), *self._subscriber.retained_topics()]
+        others = [*self._instance_topics(), *self._handler.retained_topics()]
         await self._fetch_whole(connection, [*self._route_topics(first), *others])
-        if rest and self._is_used:
+        if rest and self._retains_any:
             await self._fetch_whole(connection, self._route_topics(rest))
         await self._follow_filters(connection)
-        if self._strays:
+        if self._unknown_routes:
             message = "%d retained routes, such as %r, are for no flow here, and are left alone"
-            log.warning(message, self._strays, self._a_stray)
+            log.warning(message, self._unknown_routes, self._an_unknown_flow)
 
-    async def keep_up(
-        self, connection: Connection, is_following: Callable[[], bool], unsent: Callable[[], int]
-    ) -> None:
-        audited_at, audit_seconds, heard, was_burst = monotonic(), 0.0, self._mirror.heard, False
+    async def keep_up(self, connection: Connection) -> None:
+        """Follow reloads, and audit the routes."""
+        audit_at = monotonic() + LEAST_AUDIT_REST_SECONDS
+        count_before = self._routes.live_messages
+        was_burst = False
         while True:
             is_reloaded = await until_set(self.reloaded, BURST_SECONDS)
             self.reloaded.clear()
             if is_reloaded:
                 await self._follow_filters(connection)
-                await self._fetch(connection, self._subscriber.retained_topics())
-            is_burst = self._mirror.heard - heard > 2 * FILTERS_PER_REQUEST
-            may_have_missed = is_following() and (is_reloaded or was_burst > is_burst)
-            heard, was_burst = self._mirror.heard, is_burst
-            rest = max(LEAST_AUDIT_REST_SECONDS, REST_IN_AUDITS * audit_seconds)
-            if may_have_missed or (monotonic() > audited_at + rest and not unsent()):
+                await self._fetch(connection, self._handler.retained_topics())
+            is_burst = self._routes.live_messages - count_before > 2 * FILTERS_PER_REQUEST
+            has_burst_ended = was_burst and not is_burst
+            count_before = self._routes.live_messages
+            was_burst = is_burst
+            may_have_missed = self._machine.hears_holder and (is_reloaded or has_burst_ended)
+            if may_have_missed or (monotonic() > audit_at and not self._publisher.outbox):
                 began_at = monotonic()
                 await self._audit(connection)
-                audit_seconds = (audited_at := monotonic()) - began_at
+                took = monotonic() - began_at
+                audit_at = monotonic() + max(LEAST_AUDIT_REST_SECONDS, REST_IN_AUDITS * took)
 
-    async def notice_deafness(self, connection: Connection) -> None:
-        """A sign comes every second. This counts its own sleeps, so that a freeze is but one."""
-        self._has_heard_signs, quiet_sleeps = False, 0
-        while quiet_sleeps * SIGN_SECONDS < VACANT_AFTER_SECONDS:
+    async def fail_when_silent(self, connection: Connection) -> None:
+        """A heartbeat comes each second. This counts its sleeps, so that a freeze is but one."""
+        self._has_heard_heartbeats = False
+        quiet_sleeps = 0
+        while quiet_sleeps * HEARTBEAT_SECONDS < VACANT_AFTER_SECONDS:
             self._heard_anything = False
-            await asyncio.sleep(SIGN_SECONDS)
-            is_quiet = self._has_heard_signs and not self._heard_anything
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            is_quiet = self._has_heard_heartbeats and not self._heard_anything
             quiet_sleeps = quiet_sleeps + 1 if is_quiet else 0
         raise connection.error(f"nothing has come for {VACANT_AFTER_SECONDS:g} s")
 
@@ -125,18 +138,19 @@ class Listener:
         """Give what is already on its way a moment to come."""
         await together(self._round_trip(connection), asyncio.sleep(DRAIN_SECONDS))
 
-    def _hear_route(self, flow: str, payload: bytes, retained: bool) -> None:
-        if flow in self._mirror.table:
+    def _receive_route(self, flow: str, payload: bytes, retained: bool) -> None:
+        if flow in self._routes.own:
             self._unanswered.discard(flow)
-            self._mirror.hear(flow, payload, retained)
+            self._routes.receive(flow, payload, retained)
         elif retained and payload != NOTHING and self._shard.owns(flow):
-            self._strays, self._a_stray = self._strays + 1, flow
+            self._unknown_routes += 1
+            self._an_unknown_flow = flow
 
     async def _audit(self, connection: Connection) -> None:
-        self._unanswered = set(self._mirror.table)
-        await self._fetch(connection, self._route_topics(list(self._mirror.table)))
+        self._unanswered = set(self._routes.own)
+        await self._fetch(connection, self._route_topics(list(self._routes.own)))
         if self._unanswered and await self._await_marker(connection):
-            self._mirror.hear_nothing(self._unanswered)
+            self._routes.note_missing(self._unanswered)
 
     async def _fetch_whole(self, connection: Connection, topics: Iterable[str]) -> None:
         await self._fetch(connection, topics)
@@ -162,7 +176,8 @@ class Listener:
         await connection.unsubscribe([self._topics.acks])
 
     async def _follow_filters(self, connection: Connection) -> None:
-        before, self._subscribed = self._subscribed, self._subscriber.topic_filters()
+        before = self._subscribed
+        self._subscribed = self._handler.topic_filters()
         await self._subscribe(connection, self._subscribed - before, qos=0)
         await connection.unsubscribe(before - self._subscribed)
 
@@ -174,6 +189,7 @@ class Listener:
 
     def _instance_topics(self) -> list[str]:
         """Each instance passes on all orders, so these do after a change of shards too."""
-        topics, names = self._topics, instances(max(2, self._shard.total))
+        topics = self._topics
+        names = instances(max(2, self._shard.total))
         flows = topics.between_daemons(self._shard.instance, "flows")
         return [flows, *(topics.of(kind, name) for kind in ("orders", "status") for name in names)]

@@ -1,0 +1,1 @@
+"""Measurements on their way from the broker to the engine."""

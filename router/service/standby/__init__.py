@@ -1,0 +1,1 @@
+"""Which daemon of an instance is active, and what passes between it and the others."""
