@@ -2,7 +2,6 @@
 
 import json
 import signal
-import sys
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, Self
@@ -10,16 +9,8 @@ from typing import Any, Self
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from lab.processes import ROUTER, Process, eventually
+from lab.processes import Process, eventually, router_with_clock
 from router.sim.embedded import free_port
-
-RUN_WITH_SKEWED_CLOCK = """
-import sys, time
-true_time, lead = time.time, float(sys.argv.pop(1))
-time.time = lambda: true_time() + lead
-from router.cli import main
-sys.exit(main())
-"""
 
 
 def fetch(
@@ -51,9 +42,7 @@ class Daemon(Process):
         self.state_dir = network.parent / name
         self.port = free_port()
         self.listen = f"127.0.0.1:{self.port}"
-        router = ROUTER
-        if clock_lead_seconds:
-            router = [sys.executable, "-c", RUN_WITH_SKEWED_CLOCK, str(clock_lead_seconds)]
+        router = router_with_clock(clock_lead_seconds)
         line = [*router, "run", network, "--broker", url, "--listen", self.listen]
         line += ["--state-dir", self.state_dir, *arguments]
         super().__init__(line, network.parent / f"{name}.log", **options)

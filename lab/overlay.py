@@ -14,7 +14,7 @@ from lab.brokers import Broker
 from lab.client import Client
 from lab.daemon import Daemon, fetch
 from lab.namespaces import Namespace
-from lab.processes import ROUTER, Process, command, eventually
+from lab.processes import Process, command, eventually, router_with_clock
 from lab.traffic import Stream
 from lab.wires import Relay, Wire
 from router.network.loader import build_network
@@ -123,22 +123,27 @@ class Overlay:
     def start_daemon(self) -> None:
         self.daemon = self.another_daemon("state")
 
-    def another_daemon(self, name: str) -> Daemon:
+    def another_daemon(self, name: str, **options: object) -> Daemon:
         with self.home.inside():
-            daemon = Daemon(self.file, f"mqtt://127.0.0.1:{BROKER_PORT}", name=name)
+            daemon = Daemon(self.file, f"mqtt://127.0.0.1:{BROKER_PORT}", name=name, **options)
             return self.keep(daemon).start().ready()
 
     def client(self, *topics: str) -> Client:
         with self.home.inside():
             return self.keep(Client(BROKER_PORT, *topics))
 
-    def agent_line(self, site: str, *more: object) -> list[str]:
+    def agent_line(self, site: str, *more: object, clock_lead_seconds: float = 0) -> list[str]:
         options = "--node", site, "--broker", self.broker_url, "--state-dir", self.folder / site
-        return self.sites[site].line(*ROUTER, "agent", *more, *options)
+        return self.sites[site].line(
+            *router_with_clock(clock_lead_seconds), "agent", *more, *options
+        )
 
-    def start_agent(self, site: str, *, with_file: bool = True) -> None:
-        line = self.agent_line(site, *[self.file] * with_file)
-        self.agents[site] = self.keep(Process(line, self.folder / f"{site}.log")).start()
+    def start_agent(
+        self, site: str, *, with_file: bool = True, clock_lead_seconds: float = 0, **options: object
+    ) -> None:
+        more = [self.file] if with_file else []
+        line = self.agent_line(site, *more, clock_lead_seconds=clock_lead_seconds)
+        self.agents[site] = self.keep(Process(line, self.folder / f"{site}.log", **options)).start()
 
     def report(self, site: str) -> dict:
         """What an agent says that it has installed."""

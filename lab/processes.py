@@ -12,8 +12,22 @@ from typing import Any, Self, TypeVar
 
 ROOT = Path(__file__).parent.parent
 ROUTER = [sys.executable, "-m", "router"]
+RUN_WITH_SKEWED_CLOCK = """
+import sys, time
+true_time, lead = time.time, float(sys.argv.pop(1))
+time.time = lambda: true_time() + lead
+from router.cli import main
+sys.exit(main())
+"""
 
 T = TypeVar("T")
+
+
+def router_with_clock(lead_seconds: float) -> list[str]:
+    """`ROUTER`, on a clock that is this far ahead."""
+    if not lead_seconds:
+        return ROUTER
+    return [sys.executable, "-c", RUN_WITH_SKEWED_CLOCK, str(lead_seconds)]
 
 
 def program(name: str) -> str | None:

@@ -9,7 +9,7 @@ from typing import Self
 
 from lab.overlay import Overlay
 from lab.wires import LARGE_BYTES
-from router.agent.rules import PORT
+from router.agent.linux.names import PORT
 
 IPV4 = 0x0800
 TUNNEL_HEADER_BYTES = 20 + 8 + 8 + 14

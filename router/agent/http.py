@@ -25,8 +25,8 @@ class AgentCollector(Collector):
         up = GaugeMetricFamily(
             "router_agent_link_up", "1 while the link answers.", labels=["dst", "link"]
         )
-        for key, watch in agent.links().items():
-            up.add_metric([key.dst, key.id or ""], bool(watch.is_up))
+        for key, is_up in agent.core.links().items():
+            up.add_metric([key.dst, key.id or ""], is_up)
         flows = GaugeMetricFamily(
             "router_agent_flows", "Flows by where their path comes from.", labels=["source"]
         )
@@ -35,7 +35,7 @@ class AgentCollector(Collector):
             flows.add_metric([source], counts[source])
         yield from (up, flows)
         yield GaugeMetricFamily(
-            "router_agent_broker_connected", "1 while connected.", agent.uplink.is_connected
+            "router_agent_broker_connected", "1 while connected.", agent.client.is_connected
         )
         yield GaugeMetricFamily(
             "router_agent_problems", "Those in its report.", len(report.problems)

@@ -1,9 +1,8 @@
 """What a daemon and its agents say to each other through the broker."""
 
-from hashlib import sha256
 from typing import Any, Literal
 
-from msgspec import Struct, json
+from msgspec import Struct
 
 from router.errors import InputError
 from router.protocol.names import NamedLink, WeightedPath
@@ -22,22 +21,22 @@ class PublishedNetwork(Struct, frozen=True):
     description: dict[str, Any]
     """As `build_network` takes it."""
 
-    @classmethod
-    def of(cls, description: dict[str, Any]) -> "PublishedNetwork":
-        return cls(sha256(json.encode(description)).hexdigest()[:12], description)
 
-
-class Restraint(Struct, frozen=True, omit_defaults=True):
+class Constraint(Struct, frozen=True, omit_defaults=True):
     """A drain of a node or of one direction of a link, or a pin of a flow, that is in force."""
 
     node: str | None = None
     link: NamedLink | None = None
     flow: str | None = None
     until: float | None = None
+    """By the daemon's clock."""
+    expires_in: float | None = None
+    """Seconds from when this was published, so that an agent's own clock does not matter."""
 
 
 class Installed(Struct, frozen=True):
-    source: Source
+    source: str
+    """A `Source`, or one that a later release has added."""
     revision: int
     """Of the newest route that the agent has, or 0."""
     paths: list[WeightedPath]
@@ -50,6 +49,9 @@ class AgentReport(Struct, frozen=True):
     """The version that is in its kernel."""
     flows: dict[str, Installed] = {}
     problems: list[str] = []
+    features: list[str] = []
+    uplinks: dict[str, list[NamedLink]] = {}
+    """The node's links, by the interface that they leave by."""
 
     def check(self, now: float) -> None:
         for installed in self.flows.values():

@@ -2,23 +2,33 @@
 
 A probe is turned round by the far kernel, so it tests the real path and needs no far agent. The
 kernel writes its count of probes into the echo, which tells loss on the way out from loss on the
-way back. Summaries and notices keep every agent's view of the links the same.
+way back. Summaries and notices keep every agent's link-state database the same.
+
+A reader skips a kind of frame that it does not know, and bytes past those that it does. It keeps a
+notice's fields whole, known or not, and passes them on.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
 from struct import Struct
 from typing import NamedTuple
 
+from router.protocol.features import ALL_FEATURES, Feature
+
 PROBE_TYPE, NOTICE_TYPE = 0x88B5, 0x88B6
 """The two EtherTypes that the IEEE keeps for local use."""
-PROBE, ECHO, SUMMARY, NOTICES = range(1, 5)
+PROBE, ECHO, SUMMARY, BARE_NOTICES, NOTICES = range(1, 6)
 COUNT_OFFSET_BITS = 64
-NOTICES_IN_A_FRAME = 50
+MAX_FRAME_BYTES = 1101
 """So that a frame fits any link, with no fragments."""
 DOWN = 0xFFFF
 LARGEST_SERIAL = 2**62
+FEATURE_BYTES = 3
+MAX_FIELD_BYTES = 255
 
-_PROBE, _SUMMARY, _NOTICE = Struct("!B3xII"), Struct("!B3xQ"), Struct("!QQHHH")
+_PROBE, _SUMMARY = Struct("!B3xII"), Struct(f"!B{FEATURE_BYTES}sQ")
+_BARE_NOTICE, _NOTICE = Struct("!QQHHH"), Struct("!QQHHHH")
+"""The second ends with the length of the fields that follow it."""
 PROBE_BYTES = _PROBE.size
 
 
@@ -30,10 +40,20 @@ class Echo(NamedTuple):
 
 class Summary(NamedTuple):
     digest: int
+    features: Feature
+
+
+class NoticeField(IntEnum):
+    """Each is written as a byte for its type, a byte for its length, and its value."""
+
+    LINK = 1
+    """The names of this end and the far one, and the link's id, as a JSON array."""
+    FEATURES = 2
+    NO_TRANSIT = 3
 
 
 class Notice(NamedTuple):
-    """What one end of a link says of it."""
+    """What one end of a link says of it. Of two from one end, the greater tuple is the later."""
 
     end: int
     """The link's number, twice, plus 1 for the end whose name sorts last."""
@@ -44,6 +64,33 @@ class Notice(NamedTuple):
     """Or `DOWN`."""
     mtu: int
     """Of the packets that it carries whole."""
+    fields: bytes = b""
+
+    @property
+    def is_up(self) -> bool:
+        return self.delay_ms != DOWN
+
+    @property
+    def bare(self) -> tuple[int, ...]:
+        return self[:5]
+
+    def field(self, wanted: NoticeField) -> bytes | None:
+        rest = self.fields
+        while len(rest) >= 2:
+            kind, length = rest[:2]
+            if kind == wanted:
+                return rest[2 : 2 + length]
+            rest = rest[2 + length :]
+        return None
+
+
+def pack_fields(fields: Mapping[NoticeField, bytes]) -> bytes:
+    """A value that is too long is left out."""
+    return b"".join(
+        bytes([kind, len(value)]) + value
+        for kind, value in fields.items()
+        if len(value) <= MAX_FIELD_BYTES
+    )
 
 
 def probe_frame(number: int) -> bytes:
@@ -51,37 +98,68 @@ def probe_frame(number: int) -> bytes:
 
 
 def summary_frame(digest: int) -> bytes:
-    return _SUMMARY.pack(SUMMARY, digest)
+    return _SUMMARY.pack(SUMMARY, ALL_FEATURES.to_bytes(FEATURE_BYTES), digest)
 
 
-def notice_frames(notices: Sequence[Notice]) -> Iterator[bytes]:
-    for first in range(0, len(notices), NOTICES_IN_A_FRAME):
-        some = notices[first : first + NOTICES_IN_A_FRAME]
-        yield b"".join([bytes([NOTICES]), *(_NOTICE.pack(*notice) for notice in some)])
+def notice_frames(notices: Iterable[Notice], *, with_fields: bool) -> Iterator[bytes]:
+    kind = bytes([NOTICES if with_fields else BARE_NOTICES])
+    frame = kind
+    for notice in notices:
+        if with_fields:
+            packed = _NOTICE.pack(*notice.bare, len(notice.fields)) + notice.fields
+        else:
+            packed = _BARE_NOTICE.pack(*notice.bare)
+        if len(frame) + len(packed) > MAX_FRAME_BYTES:
+            yield frame
+            frame = kind
+        frame += packed
+    if frame != kind:
+        yield frame
 
 
 def parse(frame: bytes) -> Echo | Summary | list[Notice] | None:
-    """None for anything that an agent would not have sent."""
-    kind, size = frame[0] if frame else None, len(frame)
-    if kind == ECHO and size == _PROBE.size:
-        return Echo(*_PROBE.unpack(frame)[1:])
-    if kind == SUMMARY and size == _SUMMARY.size:
-        return Summary(_SUMMARY.unpack(frame)[1])
-    if (
-        kind == NOTICES
-        and size % _NOTICE.size == 1
-        and 1 < size <= 1 + NOTICES_IN_A_FRAME * _NOTICE.size
-    ):
-        notices = list(map(Notice._make, _NOTICE.iter_unpack(frame[1:])))
-        if all(notice.serial <= LARGEST_SERIAL and is_label(notice.label) for notice in notices):
-            return notices
+    """None for a kind that is not known, and for anything that no agent would have sent."""
+    if not 0 < len(frame) <= MAX_FRAME_BYTES:
+        return None
+    kind = frame[0]
+    if kind == ECHO and len(frame) >= _PROBE.size:
+        return Echo(*_PROBE.unpack_from(frame)[1:])
+    if kind == SUMMARY and len(frame) >= _SUMMARY.size:
+        _, features, digest = _SUMMARY.unpack_from(frame)
+        return Summary(digest, features_in(features))
+    if kind == BARE_NOTICES and len(frame) % _BARE_NOTICE.size == 1:
+        return _if_sound([Notice(*bare) for bare in _BARE_NOTICE.iter_unpack(frame[1:])])
+    if kind == NOTICES:
+        return _if_sound(_notices_in(frame))
     return None
 
 
-# A path rides in the twelve address bytes of a frame, one label for each hop after the first.
-PATH_BYTES = 12
+def features_in(packed: bytes) -> Feature:
+    return Feature(int.from_bytes(packed) & ALL_FEATURES)
+
+
+def _notices_in(frame: bytes) -> list[Notice]:
+    """None at all if the last is cut short."""
+    notices, start = [], 1
+    while start + _NOTICE.size <= len(frame):
+        end, serial, label, delay_ms, mtu, length = _NOTICE.unpack_from(frame, start)
+        start += _NOTICE.size + length
+        notices.append(Notice(end, serial, label, delay_ms, mtu, frame[start - length : start]))
+    return notices if start == len(frame) else []
+
+
+def _if_sound(notices: list[Notice]) -> list[Notice] | None:
+    if notices and all(each.serial <= LARGEST_SERIAL and is_label(each.label) for each in notices):
+        return notices
+    return None
+
+
+# A path rides in the twelve address bytes of a frame: a label for each hop after the first, a byte
+# of 0 to end them, and then the tag of the node where they should end, if there is room. That
+# node alone delivers it, even if a label has been given to another link since the source heard.
+PATH_BYTES, TAG_BYTES = 12, 2
 SHORT_LABELS, LONG_LABELS = range(1, 0xF0), range(0xF000, 0x10000)
-"""A label takes one byte, or two if the first is 0xF0 or more. A byte of 0 ends the path."""
+"""A label takes one byte, or two if the first is 0xF0 or more."""
 MOST_LINKS_ON_SHORT_LABELS, MOST_LINKS_AT_A_NODE = 200, 4000
 
 
@@ -89,7 +167,15 @@ def is_label(number: int) -> bool:
     return number in SHORT_LABELS or number in LONG_LABELS
 
 
-def path_bytes(labels: Sequence[int]) -> bytes | None:
-    """None if they do not fit."""
-    packed = b"".join(label.to_bytes(1 + (label in LONG_LABELS)) for label in labels)
-    return packed.ljust(PATH_BYTES, b"\0") if len(packed) <= PATH_BYTES else None
+def label_bytes(label: int) -> int:
+    return 2 if label in LONG_LABELS else 1
+
+
+def path_bytes(labels: Sequence[int], tag: int = 0) -> bytes | None:
+    """None if the labels do not fit."""
+    packed = b"".join(label.to_bytes(label_bytes(label)) for label in labels)
+    if len(packed) > PATH_BYTES:
+        return None
+    if len(packed) + 1 + TAG_BYTES <= PATH_BYTES:
+        packed += b"\0" + tag.to_bytes(TAG_BYTES)
+    return packed.ljust(PATH_BYTES, b"\0")

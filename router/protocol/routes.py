@@ -28,6 +28,11 @@ class Reason(StrEnum):
         reason._value_, reason.meaning, reason.is_reroute = word, meaning, is_reroute
         return reason
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Reason":
+        """A reason that a later release has added must not cost a reader the route."""
+        return cls.FOLLOWED
+
     WAITING = "waiting", "no path has been measured from end to end yet", False
     NO_PATH = "no_path", "the network has no path that this flow may take", False
     FIRST = "first", "it was the fastest when the first measurements came", False

@@ -35,7 +35,11 @@ class Topics:
         return f"{self.prefix}/network"
 
     @property
-    def restraints(self) -> str:
+    def topology(self) -> str:
+        return f"{self.prefix}/topology"
+
+    @property
+    def constraints(self) -> str:
         return f"{self.prefix}/restraints"
 
     def between_daemons(self, name: str, kind: DaemonTopic) -> str:

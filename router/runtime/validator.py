@@ -12,7 +12,8 @@ from typing import Literal, Protocol, TypeVar, get_args
 import msgspec
 
 from router.errors import InputError
-from router.protocol.agents import AgentReport, PublishedNetwork, Restraint
+from router.protocol.agents import AgentReport, Constraint
+from router.protocol.config import NodeConfig, Topology
 from router.protocol.control import Heartbeat, Order, Presence
 from router.protocol.measurements import MAX_MESSAGE_BYTES
 from router.protocol.names import MAX_FLOW_NAME_CHARACTERS
@@ -62,12 +63,15 @@ class Validator:
         names = self._decoded("status", instance, payload, list[str]) or []
         return [name for name in names if 0 < len(name) <= MAX_FLOW_NAME_CHARACTERS]
 
-    def network(self, payload: bytes) -> PublishedNetwork | None:
-        """Its description is checked as a file is, when it is built."""
-        return self._decoded("network", "the daemon", payload, PublishedNetwork)
+    def topology(self, payload: bytes) -> Topology | None:
+        """It is checked with the configuration, when a site is built from the two."""
+        return self._decoded("network", "the daemon", payload, Topology)
 
-    def restraints(self, payload: bytes) -> list[Restraint] | None:
-        return self._decoded("order", "the daemon", payload, list[Restraint])
+    def config(self, node: str, payload: bytes) -> NodeConfig | None:
+        return self._decoded("network", node, payload, NodeConfig)
+
+    def constraints(self, payload: bytes) -> list[Constraint] | None:
+        return self._decoded("order", "the daemon", payload, list[Constraint])
 
     def stored(self, entries: Iterable[Checked]) -> list[Checked]:
         return [each for each in entries if self._passes("state", "the journal", each)]

@@ -234,6 +234,7 @@ class Daemon:
             self._commands.keep_obeying(),
             self._orders.keep_adopting(self._commands.until_done),
             self._reconciler.keep_agreed(),
+            self._agents.keep_published(),
             self._close_rounds(),
             self._save_learning(),
             self._reload_on_request(),

@@ -1,15 +1,20 @@
 """What an agent chooses, against an oracle that tries every simple path."""
 
+from itertools import pairwise
 from random import Random
 
 import pytest
 
-from router.agent.paths import BUCKETS, Choice, Heard, Planner, header_of, named
-from router.agent.site import Site, end_number
-from router.agent.view import View
+from router.agent.core.choices import DWELL_SECONDS, Choice, Chooser, FlowState
+from router.agent.core.desired import BUCKETS
+from router.agent.core.linkstate import LinkStateDatabase
+from router.agent.core.numbers import end_number, exit_tag
+from router.agent.core.paths import PathFinder, named
+from router.agent.core.site import Site
 from router.errors import InputError
+from router.network.compile import compile_node
 from router.network.loader import build_network
-from router.protocol.agents import Restraint
+from router.protocol.agents import Constraint
 from router.protocol.frames import DOWN, LONG_LABELS, Notice
 from router.protocol.names import LinkKey, NamedLink, NamedPath, WeightedPath
 from router.protocol.routes import Reason, Route, RouteState
@@ -26,8 +31,10 @@ class World:
         }
         self.terms = {"name": "f", "src": "a", "prefixes": ["10.0.0.0/24"], **flow}
         network = build_network({"nodes": nodes, "links": links, "flows": [self.terms]})
-        self.site, self.no_transit = Site(network, "a"), set(no_transit)
-        self.flow, self.view, self.links = self.site.flows[0], View(self.site), {}
+        self.site, self.no_transit = Site(compile_node(network, "a")), set(no_transit)
+        self.flow, self.names, self.links = self.site.flows[0], names, {}
+        self.database = LinkStateDatabase([], 0)
+        self.database.follow(self.site)
         for link in links:
             key = LinkKey(link["src"], link["dst"], link.get("id"))
             self.links[key] = self.links[key.reversed()] = link
@@ -40,17 +47,28 @@ class World:
         self.dead = {*dead, *(key.reversed() for key in dead)}
         for key, link in self.links.items():
             delay_ms = DOWN if key in self.dead else link.get("extra_ms", 0) % 7
-            self.view.hear([Notice(end_number(key), self.now, label, delay_ms, 1450)], self.now)
+            self.database.hear([Notice(end_number(key), self.now, label, delay_ms, 1450)], self.now)
         self.now += wait
 
-    def choose(self, route=None, last=None, *, is_alone=True, heard_at=None):
+    def slow(self, key, delay_ms):
+        self.now += 1
+        self.database.hear([Notice(end_number(key), self.now, 1, delay_ms, 1450)], self.now)
+
+    def finder(self):
         drains = [
-            Restraint(node=each) if isinstance(each, str) else Restraint(link=NamedLink(*each))
+            Constraint(node=each) if isinstance(each, str) else Constraint(link=NamedLink(*each))
             for each in self.drained
         ]
-        heard = route and Heard(route, self.now if heard_at is None else heard_at)
-        planner = Planner(self.site, self.view, drains, self.now, is_alone=is_alone)
-        return planner.choose(self.flow, heard, last or Choice())
+        return PathFinder("a", self.site.graph, self.database, self.site.tunnels, drains, self.now)
+
+    def choose(self, route=None, last=None, *, is_alone=True, heard_at=None):
+        state = FlowState(route, self.now if heard_at is None else heard_at, last or Choice())
+        return self.move(state, is_alone=is_alone)
+
+    def move(self, state, *, is_alone=True):
+        chooser = Chooser(self.finder(), self.flow, state, is_alone=is_alone)
+        state.choice = chooser.choose(self.now, is_pinned=False) or chooser.kept()
+        return state.choice
 
     def allowed(self, path=()):
         at, terms = path[-1].dst if path else "a", self.terms
@@ -104,7 +122,7 @@ def random_worlds(count):
 
 def upset(rng, world):
     world.kill(*(key for key in world.links if rng.random() < 0.12))
-    things = [*world.site.network.nodes, *world.links]
+    things = [*world.names, *world.links]
     world.drained = {each for each in things if rng.random() < 0.1}
 
 
@@ -198,8 +216,8 @@ def test_a_last_path_that_the_file_now_forbids_is_not_kept():
 
 
 def test_it_never_chooses_a_path_that_a_frame_cannot_hold():
-    world = world_of("ab bc cd de ef fg gh hz")
-    assert header_of(world.choose().paths[0], world.view) == bytes([1] * 7 + [0] * 5)
+    world, tag = world_of("ab bc cd de ef fg gh hz"), exit_tag("z").to_bytes(2)
+    assert world.finder().header(world.choose().paths[0]) == bytes([1] * 7 + [0]) + tag + bytes(2)
     world.kill(label=LONG_LABELS[0])
     assert world.choose() == Choice()
 
@@ -230,3 +248,29 @@ def test_a_cut_moves_only_the_connections_that_crossed_it():
     pairs = zip(before.buckets, after.buckets, strict=True)
     moved = {before.paths[old] for old, new in pairs if before.paths[old] != after.paths[new]}
     assert moved == {path_of("acz")} and path_of("acz") not in after.paths
+
+
+@pytest.mark.parametrize(("is_alone", "path"), [(True, "acz"), (False, "abz")])
+def test_with_no_daemon_it_leaves_a_route_that_has_become_slow(is_alone, path):
+    world = world_of("ab bz ac cz")
+    state = FlowState(route_of([(path_of("abz"), 1.0)]))
+    world.slow(LinkKey("b", "z"), 15)
+    assert world.move(state, is_alone=is_alone).paths == (path_of("abz"),)
+    world.slow(LinkKey("z", "b"), 300)
+    assert world.move(state, is_alone=is_alone).paths == (path_of(path),)
+
+
+def test_it_does_not_chase_a_delay_that_follows_it_but_still_leaves_a_dead_path():
+    world, state = world_of("ab bz ac cz"), FlowState(choice=Choice("fallback", (path_of("abz"),)))
+    moved_at = []
+    for _ in range(100):
+        before = state.choice.paths[0]
+        for relay in "bc":
+            world.slow(LinkKey(relay, "z"), 300 if before[1].src == relay else 1)
+        if world.move(state).paths[0] != before:
+            moved_at.append(world.now)
+    assert len(moved_at) > 2
+    assert min(later - earlier for earlier, later in pairwise(moved_at)) >= DWELL_SECONDS
+    state.moved_at, in_use = world.now, state.choice.paths[0]
+    world.kill(in_use[1], wait=0)
+    assert world.move(state).paths[0] != in_use

@@ -2,13 +2,21 @@
 
 import re
 from ipaddress import ip_address
+from random import Random
 
 import pytest
+from msgspec import json
 
-from router.agent import changes, rules
-from router.agent.site import Site
+from router.agent.core.agent import AgentCore
+from router.agent.core.desired import DesiredState, HostFacts, NextHop, Underlay
+from router.agent.core.saved import SavedState
+from router.agent.core.site import Site
+from router.agent.linux import nftables, routes, rules, tunnels
+from router.agent.linux.host import Surroundings
 from router.errors import InputError
+from router.network.compile import compile_node
 from router.network.loader import build_network
+from router.protocol.config import Compiled
 
 MARK = "zzq"
 HOSTILE = ['" ; flush ruleset ; "', "' $(reboot) `id`", "} table inet x { #", "\\", "$x @y *", "é→"]
@@ -35,31 +43,32 @@ def site_named(text):
             "prefixes": ["0.0.0.0/0", "::/0"],
         },
     ]
-    return Site(build_network({"nodes": nodes, "links": links, "flows": flows}), here)
+    return Site(compile_node(build_network({"nodes": nodes, "links": links, "flows": flows}), here))
 
 
-def found_with(site, interface):
-    link = {"ifname": interface, "mtu": 1420, "flags": ["UP"], "addr_info": [{"local": "10.1.0.1"}]}
-    ways = {(tunnel.near, tunnel.far): interface for tunnel in site.tunnels.values()}
-    return changes.Found([link], {4: [], 6: []}, {4: [], 6: []}, ways, {interface: 51820})
+def core_on(site, interface):
+    core = AgentCore(site.node, SavedState(site.compiled), 0, Random(0))
+    underlay = Underlay(interface, 1420, is_wireguard=True)
+    core.on_host(HostFacts({tunnel.ends: underlay for tunnel in site.tunnels.values()}), 0)
+    return core
 
 
 def all_text(site, interface="wg0"):
-    found = found_with(site, interface)
-    devices = list(changes.plan_devices(site, found, {}, {})[0].values())
-    shares = [rules.Share(device.name, bytes(12), [1, 2, 7]) for device in devices]
-    flows = {rules.flow_chain(flow.name): rules.flow_rules(shares) for flow in site.flows}
-    brokers = [ip_address("192.168.0.9")]
-    return "\n".join(
-        [
-            rules.forwarding_script(site, devices, flows, ()),
-            rules.flows_script(flows),
-            rules.filter_script(devices, 1280),
-            *changes.device_commands(devices, found),
-            *changes.route_commands(site, found, 4, brokers),
-            *changes.route_commands(site, found, 6, brokers),
-        ]
-    )
+    setup = core_on(site, interface).plan(0).setup
+    names = [device.name for device in setup.devices.values()]
+    next_hops = tuple(NextHop(name, bytes(12), (1, 2, 7)) for name in names)
+    desired = DesiredState(setup, {flow.name: next_hops for flow in site.flows}, {})
+    indexes = frozenset((name, "7") for name in [*names, *tunnels.PAIR])
+    around = Surroundings((ip_address("10.1.0.1"),), True, {51820}, frozenset(), frozenset())
+    lines = [
+        *nftables.changes("netdev", None, rules.forwarding_table(desired, indexes))[0],
+        *nftables.changes("inet", None, rules.filter_table(setup))[0],
+        *tunnels.commands(setup.devices.values(), [], has_ipv6=True),
+    ]
+    for version in (4, 6):
+        wanted = routes.wanted(site, around, [ip_address("192.168.0.9")], None, version)
+        lines += routes.commands(routes.NO_ROUTING, wanted)
+    return "\n".join(lines)
 
 
 def words_in(text):
@@ -84,8 +93,8 @@ def test_a_name_cannot_have_a_control_character(name):
 @pytest.mark.parametrize("name", [*HOSTILE, "\n"])
 def test_a_wireguard_interface_with_an_odd_name_is_refused(name):
     site, interface = site_named("plain"), MARK + name
-    devices, refused = changes.plan_devices(site, found_with(site, interface), {}, {})
-    assert not devices and refused.keys() == site.tunnels.keys()
+    core = core_on(site, interface)
+    assert not core.plan(0).setup.devices and len(core.refusals()) == len(site.tunnels)
     assert MARK not in all_text(site, interface)
 
 
@@ -107,3 +116,23 @@ def test_an_address_cannot_carry_text_as_its_zone(node, flow):
     flows = [{"src": "a", "dst": "b", **flow}]
     with pytest.raises(InputError):
         build_network({"nodes": nodes, "links": "all", "flows": flows})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("fd99::3", f"fd99::3%{MARK};x"),
+        ("fd02::/64", f"fd02::%{MARK};x/64"),
+        ("10.2.0.0/24", "10.2.0.0/24 } ; flush ruleset"),
+        ('"far":"192.168.0.2"', '"far":"fd99::2"'),
+        ('"dscp":[46]', '"dscp":[64]'),
+        ('"interval":1.0', '"interval":0'),
+        ('"ends":{"0":[1]}', '"ends":{"0":[9]}'),
+        ('"exit_for":["', '"exit_for":["x'),
+    ],
+)
+def test_a_configuration_that_no_daemon_would_compile_is_refused(old, new):
+    text = json.encode(site_named("plain").compiled).decode()
+    assert old in text
+    with pytest.raises(InputError):
+        Site(json.decode(text.replace(old, new), type=Compiled))

@@ -11,8 +11,9 @@ from lab.namespaces import Namespace
 from lab.overlay import describe
 from lab.traffic import open_socket
 from lab.wires import Wire
-from router.agent.rules import PORT
-from router.agent.site import Site
+from router.agent.core.numbers import vni_of
+from router.agent.linux.names import PORT
+from router.protocol.names import LinkKey
 
 IP_TRANSPARENT = 19
 
@@ -36,7 +37,7 @@ def test_only_the_far_end_is_heard_and_only_for_what_the_node_owns(lay, keep):
     Wire(lab.relay, "side", (stranger, site), ("192.168.7.1", "172.16.0.2")).as_veth()
     lab.sites["a"].ip("address add 172.16.0.77 dev lo")
     lab.start()
-    [tunnel] = Site(lab.network, "b").tunnels.values()
+    vni = vni_of(LinkKey("a", "b"))
     listener = keep(open_socket(site, "::"))
     listener.bind(("::", 7000))
 
@@ -44,7 +45,7 @@ def test_only_the_far_end_is_heard_and_only_for_what_the_node_owns(lay, keep):
         with open_socket(namespace, source) as sender:
             sender.setsockopt(socket.SOL_IP, IP_TRANSPARENT, 1)
             sender.bind((source, 0))
-            sender.sendto(tunnelled(tunnel.vni, dst, 7000, text), ("172.16.0.2", PORT))
+            sender.sendto(tunnelled(vni, dst, 7000, text), ("172.16.0.2", PORT))
 
     send(stranger, "192.168.7.1", "fd10:2::1", b"from a stranger")
     send(stranger, "172.16.0.1", "fd10:2::1", b"from the far address, on another interface")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from lab.overlay import describe
 from lab.processes import ROUTER, eventually, program
-from router.agent.site import Site
+from router.agent.core.numbers import vni_of
+from router.protocol.names import LinkKey
 
 
 def kernel_of(site):
@@ -36,6 +37,10 @@ def test_what_somebody_else_breaks_is_repaired(lay):
         for site, damage in (
             ("a", "nft flush ruleset"),
             ("b", "nft flush ruleset"),
+            ("a", "nft insert rule netdev hindsight data drop"),
+            ("b", "nft add table netdev hindsight { flags dormant ; }"),
+            ("c", "nft add chain inet hindsight input { policy drop ; }"),
+            ("c", "nft flush map netdev hindsight delivered_v4_16"),
             ("a", "ip route flush protocol 147"),
             ("c", "ip link delete hindsight0"),
             ("b", f"ip link delete {tunnel}"),
@@ -120,9 +125,9 @@ def test_an_agent_with_twenty_links_stays_small_and_loads_no_numpy(lay):
 
 def test_neither_ipv6_being_off_nor_one_refused_tunnel_holds_up_the_rest(lay):
     lab = lay(describe("a-b:x a-b:y"))
-    site, taken = lab.sites["a"], next(iter(Site(lab.network, "a").tunnels.values()))
+    site, taken = lab.sites["a"], vni_of(LinkKey("a", "b", "x"))
     site.sysctl({"net.ipv6.conf.all.disable_ipv6": 1})
-    site.ip(f"link add theirs type vxlan id {taken.vni} dstport 9479 nolearning")
+    site.ip(f"link add theirs type vxlan id {taken} dstport 9479 nolearning")
     assert lab.start().wires_used("a", "b") == {"a>b:y", "b>a:y"}
     refusal, caution = eventually(lambda: lab.report("a")["problems"])
     assert "a → b [x]" in refusal

@@ -37,7 +37,7 @@ def network_file(tmp_path):
 
 @pytest.fixture
 def client(broker, keep):
-    topics = "network", "restraints", "routes/#"
+    topics = "network", "topology", "config/#", "restraints", "routes/#"
     return keep(Client(broker.port, *(f"router/{each}" for each in topics)))
 
 
@@ -101,6 +101,26 @@ def test_the_network_is_retained_and_follows_a_reload(daemon, broker, client, ke
     eventually(lambda: late.latest["router/network"] == first)
 
 
+def test_each_agent_gets_its_configuration_which_is_cleared_when_its_node_goes(daemon, client):
+    def digests():
+        return {node["name"]: node["config"] for node in client.latest["router/topology"]["nodes"]}
+
+    reload(daemon, described((*NODES, "a/b")))
+    eventually(lambda: "router/topology" in client.latest and "a/b" in digests())
+    assert client.latest["router/config/a%2Fb"]["digest"] == digests()["a/b"]
+    assert [tunnel["peer"] for tunnel in client.latest["router/config/a"]["tunnels"]][-1] == "a/b"
+    reload(daemon, described())
+    eventually(lambda: "a/b" not in digests())
+    assert not client.latest.get("router/config/a%2Fb")
+
+
+def test_a_drain_that_has_ended_is_no_longer_retained(daemon, client):
+    routed(client)
+    client.send({"action": "drain", "node": "b", "expires_in": 1}, "router/control")
+    eventually(lambda: client.latest.get("router/restraints"))
+    eventually(lambda: client.latest["router/restraints"] == [])
+
+
 def test_restraints_are_retained_and_follow_drains_and_pins(daemon, broker, client, keep):
     def restraints(reader=client):
         return reader.latest.get("router/restraints")
@@ -116,7 +136,7 @@ def test_restraints_are_retained_and_follow_drains_and_pins(daemon, broker, clie
     eventually(lambda: len(restraints()) == 3)
     late = keep(Client(broker.port, "router/restraints"))
     pin, *links = eventually(lambda: restraints(late))
-    assert pin.keys() == {"flow", "until"}
+    assert pin.keys() == {"flow", "until", "expires_in"} and 3500 < pin["expires_in"] <= 3600
     assert {each["link"]["src"] + each["link"]["dst"] for each in links} == {"cd", "dc"}
 
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from router.engine.routes.changes import OK
 from router.engine.snapshot import Snapshot
-from router.protocol.agents import AgentReport, Restraint
+from router.protocol.agents import AgentReport, Constraint
 from router.protocol.names import NamedLink
 from router.protocol.wording import first_few
 
@@ -29,18 +30,19 @@ class AgentStatus(Struct):
     problems: list[str]
 
 
-def restraints_of(snapshot: Snapshot) -> list[Restraint]:
-    arcs, drains = snapshot.arcs, snapshot.prices.restrictions
-    orders = [order for order in drains.in_force if order.command.node or order.command.flow]
+def constraints_of(snapshot: Snapshot, now: float) -> list[Constraint]:
+    arcs, restrictions = snapshot.arcs, snapshot.prices.restrictions
+    constraints = [
+        Constraint(node=order.command.node, flow=order.command.flow, until=order.until)
+        for order in restrictions.in_force
+        if order.command.node or order.command.flow
+    ]
+    for arc, order in restrictions.arcs.items():
+        constraints.append(Constraint(link=NamedLink(*arcs.keys[arc]), until=order.until))
     return [
-        *(
-            Restraint(node=each.command.node, flow=each.command.flow, until=each.until)
-            for each in orders
-        ),
-        *(
-            Restraint(link=NamedLink(*arcs.keys[arc]), until=each.until)
-            for arc, each in drains.arcs.items()
-        ),
+        each if each.until is None else replace(each, expires_in=each.until - now)
+        for each in constraints
+        if each.until is None or now < each.until
     ]
 
 

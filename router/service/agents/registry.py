@@ -1,37 +1,67 @@
 """What the daemon publishes for its agents, and the latest report of each."""
 
+import asyncio
+import logging
+from math import inf
 from time import time
+from typing import NamedTuple
 
+from msgspec import Raw, json
+
+from router.network import Network
+from router.network.compile import compile_network
 from router.protocol.agents import PublishedNetwork
+from router.protocol.measurements import MAX_MESSAGE_BYTES
+from router.runtime.tasks import in_abandonable_thread, together, until_set
 from router.runtime.validator import Validator
-from router.service.agents.health import Reported, restraints_of
+from router.service.agents.health import Reported, constraints_of
 from router.service.publishing.publisher import Publisher
 from router.service.state.durable import DurableRouter
+
+REFRESH_SECONDS = 10.0
+"""The most that an agent's idea of the time left on a drain can be out by."""
+
+log = logging.getLogger("router")
+
+
+class _Encoded(NamedTuple):
+    version: str
+    network: bytes
+    topology: bytes
+    configs: dict[str, bytes]
 
 
 class AgentRegistry:
     def __init__(self, durable: DurableRouter, publisher: Publisher, validator: Validator) -> None:
         self._durable, self._publisher, self._validator = durable, publisher, validator
         self.reports: dict[str, Reported] = {}
-        self.network_version = ""
+        self._encoded = _Encoded("", b"", b"", {})
+        self._names: set[str] = set()
+        """That configurations are published under. An agent may go by an alias of its node."""
+        self._network_changed, self._orders_changed = asyncio.Event(), asyncio.Event()
 
-    def receive_report(self, node: str, payload: bytes) -> None:
-        report = self._validator.report(node, payload)
-        if report and (name := self._durable.whole_network.node(report.node)):
-            self.reports[name] = Reported(report, time())
+    @property
+    def network_version(self) -> str:
+        return self._encoded.version
+
+    def receive_report(self, typed_name: str, payload: bytes) -> None:
+        report = self._validator.report(typed_name, payload)
+        if report and (node := self._durable.whole_network.node(typed_name)):
+            self.reports[node] = Reported(report, time())
+            if typed_name != node and typed_name not in self._names:
+                self._names.add(typed_name)
+                self._publish_config(typed_name)
 
     def publish_network(self) -> None:
-        network = self._durable.whole_network
-        self.reports = {k: v for k, v in self.reports.items() if k in network.agent_nodes}
-        if network.agent_nodes:
-            published = PublishedNetwork.of(network.description)
-            self.network_version = published.version
-            self._publisher.send_retained(self._publisher.topics.network, published)
+        nodes = self._durable.whole_network.agent_nodes
+        self.reports = {node: each for node, each in self.reports.items() if node in nodes}
+        self._network_changed.set()
 
     def publish_orders(self) -> None:
-        if self._durable.whole_network.agent_nodes:
-            restraints = restraints_of(self._durable.view.engine)
-            self._publisher.send_retained(self._publisher.topics.restraints, restraints)
+        self._orders_changed.set()
+
+    async def keep_published(self) -> None:
+        await together(self._keep_network_published(), self._keep_constraints_published())
 
     def topic_filters(self) -> set[str]:
         has_agents = self._durable.whole_network.agent_nodes
@@ -40,3 +70,56 @@ class AgentRegistry:
     def retained_topics(self) -> list[str]:
         nodes = self._durable.whole_network.agent_nodes
         return [self._publisher.topics.of("agents", node) for node in nodes]
+
+    async def _keep_network_published(self) -> None:
+        topics = self._publisher.topics
+        while await self._network_changed.wait():
+            self._network_changed.clear()
+            if not self._durable.whole_network.agent_nodes:
+                continue
+            self._encoded = await in_abandonable_thread(
+                lambda: _encode(self._durable.whole_network)
+            )
+            self._names.update(self._encoded.configs)
+            for name in sorted(self._names):
+                self._publish_config(name)
+            self._send(topics.topology, self._encoded.topology)
+            self._send(topics.network, self._encoded.network)
+
+    async def _keep_constraints_published(self) -> None:
+        await self._orders_changed.wait()
+        while True:
+            self._orders_changed.clear()
+            constraints = constraints_of(self._durable.view.engine, time())
+            if self._durable.whole_network.agent_nodes:
+                self._publisher.send_retained(self._publisher.topics.constraints, constraints)
+            soonest = min((each.expires_in or inf for each in constraints), default=inf)
+            if soonest == inf:
+                await self._orders_changed.wait()
+            else:
+                await until_set(self._orders_changed, min(soonest, REFRESH_SECONDS))
+
+    def _publish_config(self, name: str) -> None:
+        """That of a node which is gone is cleared."""
+        node = self._durable.whole_network.node(name)
+        if node is None:
+            self._names.discard(name)
+        config = self._encoded.configs.get(node or "", b"")
+        if self._encoded.version:
+            self._send(self._publisher.topics.of("config", name), config)
+
+    def _send(self, topic: str, payload: bytes) -> None:
+        if len(payload) > MAX_MESSAGE_BYTES:  # The broker would hang up.
+            log.error("%s is too large to send to agents, at %d bytes", topic, len(payload))
+        else:
+            self._publisher.send_retained(topic, Raw(payload))
+
+
+def _encode(network: Network) -> _Encoded:
+    topology, configs = compile_network(network)
+    return _Encoded(
+        topology.version,
+        json.encode(PublishedNetwork(topology.version, network.description)),
+        json.encode(topology),
+        {node: json.encode(config) for node, config in configs.items()},
+    )

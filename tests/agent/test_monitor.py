@@ -1,4 +1,4 @@
-"""A link's watch, on a simulated link. It must see a cut quickly, and not be fooled by chance."""
+"""A link's monitor, on a simulated link. It must see a cut quickly, and not be fooled by chance."""
 
 from copy import deepcopy
 from heapq import heappop, heappush
@@ -9,7 +9,7 @@ from statistics import mean
 
 import pytest
 
-from router.agent.watch import BUSY_PERIOD, LinkWatch
+from router.agent.core.monitor import BUSY_PERIOD, LinkMonitor
 from router.protocol.frames import PROBE_BYTES, Echo
 
 DAY, MONTH = 86_400, 31 * 86_400
@@ -23,7 +23,7 @@ class Wire:
     def __init__(self, round_trip, *, busy=True, last_resort=False, loss=(0, 0), jitter=0, seed=0):
         self.round_trip, self.busy, self.loss, self.jitter = round_trip, busy, loss, jitter
         self.rng, self.now, self.cut_at, self.turned = Random(seed), 1000.0, inf, 0
-        self.watch = LinkWatch(self.now, 2**32 - 50, is_last_resort=last_resort)
+        self.monitor = LinkMonitor(self.now, 2**32 - 50, is_last_resort=last_resort)
         self.outward, self.homeward, self.reports = [], [], []
         self.probes = self.echoes = self.deaths = self.detour = 0
 
@@ -34,7 +34,7 @@ class Wire:
 
     def tick(self):
         self.now += BUSY_PERIOD
-        watch, now, was_up = self.watch, self.now, self.watch.is_up
+        monitor, now, was_up = self.monitor, self.now, self.monitor.is_up
         while self.outward and self.outward[0][0] <= now:
             at, number = heappop(self.outward)
             if at < self.cut_at:
@@ -42,16 +42,16 @@ class Wire:
                 self.turned, self.echoes = self.turned + 1, self.echoes + 1
         while self.homeward and self.homeward[0][0] <= now:
             at, echo = heappop(self.homeward)
-            watch.hear(echo, at)
-        watch.judge(now)
-        self.deaths += watch.is_up is False and was_up is not False
-        if (number := watch.next_probe(now)) is not None:
+            monitor.hear(echo, at)
+        monitor.judge(now)
+        self.deaths += monitor.is_up is False and was_up is not False
+        if (number := monitor.next_probe(now)) is not None:
             self.probes += 1
             self.carry(self.outward, self.loss[0], now + self.detour, number)
-        if figures := watch.report(now, 1.0):
+        if figures := monitor.report(now, 1.0):
             self.reports.append((now, figures))
         if self.busy:
-            watch.note_traffic(now)
+            monitor.note_traffic(now)
 
     def run(self, seconds):
         """Returns the reports of this stretch."""
@@ -62,7 +62,7 @@ class Wire:
 
     def seconds_until(self, is_up):
         start = self.now
-        while self.watch.is_up is not is_up:
+        while self.monitor.is_up is not is_up:
             assert self.now < start + 60
             self.tick()
         return self.now - start
@@ -74,7 +74,7 @@ class Wire:
 
 def slowest_notice(wire):
     wire.run(40)
-    assert wire.watch.is_up and not wire.deaths
+    assert wire.monitor.is_up and not wire.deaths
     return max(deepcopy(wire).seconds_to_notice_cut(k * 0.0071) for k in range(30))
 
 
@@ -108,7 +108,7 @@ def test_five_percent_loss_each_way_kills_a_link_less_than_once_a_day(seed):
         trial.loss = 0, 0
         trial.run(2 * BUSY_PERIOD)
         answered, trial.cut_at = trial.probes - len(trial.outward), trial.now
-        while trial.watch.is_up:
+        while trial.monitor.is_up:
             misses = trial.probes - answered
             trial.tick()
         chances.append((1 - miss) * miss**misses)
@@ -132,7 +132,7 @@ def test_a_link_with_a_round_trip_of_two_seconds_works(busy, last_resort):
 
 def test_a_link_that_never_answers_is_reported_dead_once_a_round():
     wire = Wire(0.02, busy=False, loss=(1, 0))
-    assert wire.watch.is_up is None
+    assert wire.monitor.is_up is None
     assert wire.seconds_until(False) < 5
     wire.run(1)
     assert [each.delay_ms for each in wire.run(10)] == [None] * 10
@@ -195,7 +195,7 @@ def test_a_leap_in_delay_is_not_told_to_the_daemon_as_a_cut():
     wire.round_trip = 0.4
     reports = wire.run(5)
     assert None not in [each.delay_ms for each in reports]
-    assert wire.watch.is_up and reports[-1].delay_ms == 200
+    assert wire.monitor.is_up and reports[-1].delay_ms == 200
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_an_idle_last_resort_costs_under_200_megabytes_a_month(round_trip, loss)
     wire.run(100)
     wire.probes = wire.echoes = 0
     wire.run(3000)
-    assert wire.watch.is_up == (1 not in loss)
+    assert wire.monitor.is_up == (1 not in loss)
     assert 0 < 2 * (wire.probes + wire.echoes) * WIRE_BYTES * MONTH / 3000 < 200e6
 
 

@@ -1,4 +1,4 @@
-"""Watching one link: when to probe it, whether it is alive, and what to report. In seconds."""
+"""Monitoring one link: when to probe it, whether it is alive, and what to report. In seconds."""
 
 from collections import deque
 from math import ceil, inf, log
@@ -32,7 +32,7 @@ SHARP_REPORTS, SHARP_GAP = 2, 0.06
 """The daemon believes a change that two rounds show."""
 
 
-class Figures(NamedTuple):
+class LinkReading(NamedTuple):
     delay_ms: float | None
     loss: float | None = None
     """On the way out."""
@@ -41,11 +41,13 @@ class Figures(NamedTuple):
     is_urgent: bool = False
 
 
-class LinkWatch:
+class LinkMonitor:
     def __init__(self, now: float, first_number: int, *, is_last_resort: bool) -> None:
         self.is_up: bool | None = None
         """None until there is evidence."""
         self.round_trip = 0.0
+        self.delay_ms = 0.0
+        """One way, as last reported."""
         self.is_last_resort = is_last_resort
         self.busy_period = BUSY_PERIOD
         """Between probes, while the link has traffic and all is well."""
@@ -95,43 +97,42 @@ class LinkWatch:
         if self.is_up and self._last_echo:
             self._count(gap, echo.turned, self._last_echo.turned)
         if gap:
-            self._last_echo, self._in_a_row = echo, self._in_a_row + 1 if gap == 1 else 1
+            self._last_echo = echo
+            self._in_a_row = self._in_a_row + 1 if gap == 1 else 1
         if not self.is_up and (self.is_up is None or self._in_a_row >= ECHOES_TO_RECOVER):
-            self.is_up, self._samples, self._sent, self._lost = True, [at - sent_at], 1, 0
+            self.is_up, self.delay_ms = True, _one_way_ms(self.round_trip)
+            self._samples, self._sent, self._lost = [self.round_trip], 1, 0
             self._sharp_reports_due = max(1, self._sharp_reports_due)
             self._woken_at = max(self._woken_at, at)
 
     def judge(self, now: float) -> None:
         """Call it once all echoes that have arrived are heard."""
-        if self.is_up is not False and len(self._unanswered) >= LEAST_MISSES:
-            chance = min((self._missed + 1) / (self._tried + 10), 0.7)
-            misses = max(LEAST_MISSES, ceil(log(FALSE_DEATH_CHANCE) / log(chance)))
-            if len(self._unanswered) >= misses and self._is_overdue(
-                self._unanswered[misses - 1], now
-            ):
-                self.is_up, self._in_a_row, self._died_at, self._reported_at = False, 0, now, -inf
+        if self.is_up is False or len(self._unanswered) < LEAST_MISSES:
+            return
+        loss = min((self._missed + 1) / (self._tried + 10), 0.7)
+        misses = max(LEAST_MISSES, ceil(log(FALSE_DEATH_CHANCE) / log(loss)))
+        if len(self._unanswered) >= misses and self._is_overdue(self._unanswered[misses - 1], now):
+            self.is_up, self._in_a_row = False, 0
+            self._died_at, self._reported_at = now, -inf
 
-    def report(self, now: float, interval: float) -> Figures | None:
+    def report(self, now: float, interval: float) -> LinkReading | None:
         """One for each interval in which there is news, and at once after a sharp change."""
         is_due = self._reported_at == -inf or now // interval != self._reported_at // interval
         if self.is_up is False and is_due and now - self._died_at >= DEAD_BEFORE_TELLING:
             self._reported_at = now
-            return Figures(None)
+            return LinkReading(None)
         is_urgent = self._sharp_reports_due > 0 and now - self._reported_at >= SHARP_GAP
         if not (self.is_up and self._samples and self._sent and (is_due or is_urgent)):
             return None
         self._reported, self._reported_at = median(self._samples), now
         lost = min(max(self._lost, 0), self._sent - 1)  # A reordered probe is made up for later.
-        figures = Figures(
-            round(500 * self._reported, 3),
-            lost / self._sent,
-            self._sent,
-            round(500 * self._jitter, 3),
-            is_urgent,
+        self.delay_ms = _one_way_ms(self._reported)
+        reading = LinkReading(
+            self.delay_ms, lost / self._sent, self._sent, _one_way_ms(self._jitter), is_urgent
         )
         self._samples, self._sent, self._lost = [], 0, max(self._lost - lost, -MOST_REORDERED)
         self._sharp_reports_due = max(0, self._sharp_reports_due - 1)
-        return figures
+        return reading
 
     def _period(self, now: float) -> float:
         is_in_doubt = self._unanswered and self._is_overdue(self._unanswered[0], now)
@@ -179,10 +180,8 @@ class LinkWatch:
     def _count(self, gap: int, turned: int, turned_before: int) -> None:
         """Of `gap` probes, the last was answered. The far kernel's count shows how many arrived."""
         kept = 1 - min(gap / LOSS_MEMORY_PROBES, 1)
-        self._missed, self._tried = (
-            max(0.0, kept * self._missed + gap - 1),
-            kept * self._tried + gap,
-        )
+        self._missed = max(0.0, kept * self._missed + gap - 1)
+        self._tried = kept * self._tried + gap
         self._sent += gap
         # Its count starts again when its rules are loaded, and then says nothing of this gap.
         # Otherwise it goes back only if probes were reordered, and that must cancel out.
@@ -190,3 +189,7 @@ class LinkWatch:
         least = -MOST_REORDERED if turned > MOST_REORDERED else 1
         if gap and least <= arrived <= gap + MOST_REORDERED:
             self._lost += gap - arrived
+
+
+def _one_way_ms(round_trip: float) -> float:
+    return round(round_trip * 1000 / 2, 3)

@@ -1,0 +1,118 @@
+"""The agent's connection to the broker. Forwarding never waits for it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from itertools import cycle
+from time import monotonic, time
+
+import msgspec
+
+from router.agent.core.agent import AgentCore, Measured
+from router.protocol.agents import AgentReport
+from router.protocol.names import instances
+from router.protocol.topics import Topics
+from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import Connection, keep_trying
+from router.runtime.mqtt.outbox import Outbox, Outgoing
+from router.runtime.tasks import together
+from router.runtime.validator import Validator
+
+LONGEST_RETRY_SECONDS = 2.0
+SHARDS_NAMED = 4
+"""An agent is not told how many there are, and any one will do as a sign of a daemon."""
+BATCHES_KEPT = 50
+
+log = logging.getLogger("router.mqtt")
+
+
+class BrokerClient:
+    def __init__(
+        self, broker: Broker, topics: Topics, core: AgentCore, on_event: Callable[[], None]
+    ) -> None:
+        """`on_event` is called after the core has been told anything."""
+        self.is_connected = False
+        self._broker, self._topics, self._core, self._on_event = broker, topics, core, on_event
+        self._report_topic = topics.of("agents", core.name)
+        self._outbox, self._batch_keys = Outbox(), cycle(range(BATCHES_KEPT))
+        self._report: Outgoing | None = None
+        self._site_changed = asyncio.Event()
+        self._daemons: dict[str, bool] = {}
+        self._validator = Validator()
+
+    def send_measurements(self, measured: Measured) -> None:
+        """With no broker they are dropped, since they would be stale by the time it is back."""
+        if self.is_connected and measured.measurements:
+            for measurement in measured.measurements:
+                measurement.time = time()
+            topic = self._topics.measurements_of(self._core.name, is_urgent=measured.is_urgent)
+            payload = msgspec.json.encode(measured.measurements)
+            self._outbox.put(Outgoing(topic, payload, False), next(self._batch_keys))
+
+    def send_report(self, report: AgentReport) -> None:
+        message = Outgoing(self._report_topic, msgspec.json.encode(report))
+        if message != self._report:
+            self._report = message
+            self._outbox.put(message)
+
+    async def stay_connected(self) -> None:
+        await keep_trying(self._converse, LONGEST_RETRY_SECONDS, "forwarding goes on")
+
+    async def _converse(self) -> None:
+        will = self._report_topic, msgspec.json.encode(AgentReport(self._core.name, "offline"))
+        try:
+            async with self._broker.connect(self._receive, will) as connection:
+                log.info("connected to %s", self._broker)
+                self._outbox, self.is_connected = Outbox(), True
+                if self._report:
+                    self._outbox.put(self._report)
+                await together(self._outbox.send_for_ever(connection), self._listen(connection))
+        finally:
+            self.is_connected, self._daemons = False, {}
+            self._core.on_contact(monotonic(), has_daemon=False)
+            self._on_event()
+
+    async def _listen(self, connection: Connection) -> None:
+        topics, subscribed = self._topics, set[str]()
+        lasting = {
+            topics.topology,
+            topics.of("config", self._core.name),
+            topics.constraints,
+            self._report_topic,
+            topics.every("status"),
+            # By name as well, since some brokers send a wildcard nothing that they have retained.
+            *(topics.of("status", each) for each in instances(SHARDS_NAMED)),
+        }
+        while True:
+            self._site_changed.clear()
+            flows = self._core.site.flows if self._core.site else []
+            wanted = lasting | {topics.of("routes", flow.name) for flow in flows}
+            for refused in await connection.subscribe(sorted(wanted - subscribed), qos=1):
+                log.error("the broker refused the subscription to %s; check its ACL", refused)
+            await connection.unsubscribe(subscribed - wanted)
+            subscribed = wanted
+            await self._site_changed.wait()
+
+    def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
+        kind, name = self._topics.parse(topic)
+        core, validator, now = self._core, self._validator, monotonic()
+        site = core.site
+        if kind == "routes" and (route := validator.route(name, payload)):
+            core.on_route(route, now, was_retained=retained)
+        elif kind == "topology" and (topology := validator.topology(payload)):
+            core.on_topology(topology, now)
+        elif kind == "config" and (config := validator.config(name, payload)):
+            core.on_config(config, now)
+        elif kind == "restraints" and (constraints := validator.constraints(payload)) is not None:
+            core.on_constraints(constraints, now)
+        elif kind == "status" and (presence := validator.presence(name, payload)):
+            self._daemons[name] = presence.state == "online"
+            core.on_contact(now, has_daemon=any(self._daemons.values()))
+        elif kind == "agents" and (report := validator.report(name, payload)):
+            is_late_will = report.state == "offline"
+            if is_late_will and self._report:
+                self._outbox.put(self._report)
+            return
+        if core.site is not site:
+            self._site_changed.set()
+        self._on_event()

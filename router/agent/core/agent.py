@@ -1,0 +1,251 @@
+"""The core as a whole: a method for each event, and one for each thing that comes out."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from random import Random
+from typing import NamedTuple
+
+from router.agent.core.configuration import Configurator
+from router.agent.core.constraints import Constraints
+from router.agent.core.desired import DesiredState, HostFacts, Setup
+from router.agent.core.flooding import Flooder
+from router.agent.core.flows import Contact, FlowTable
+from router.agent.core.linkstate import LinkStateDatabase
+from router.agent.core.neighbours import DeviceCounters, Frame, Neighbours
+from router.agent.core.saved import SavedState
+from router.agent.core.site import Site
+from router.agent.core.tunnels import TunnelPlan, TunnelPlanner
+from router.protocol import frames
+from router.protocol.agents import AgentReport, Constraint, Installed
+from router.protocol.config import NodeConfig, Topology
+from router.protocol.features import FEATURE_NAMES
+from router.protocol.frames import Echo, Notice, Summary
+from router.protocol.measurements import Measurement
+from router.protocol.names import LinkKey, NamedLink
+from router.protocol.routes import Route
+
+log = logging.getLogger("router.agent")
+
+
+class Measured(NamedTuple):
+    measurements: list[Measurement]
+    is_urgent: bool
+
+
+class AgentCore:
+    """Call `tick` and `probe` every `BUSY_PERIOD`. Call `plan` after `changes` has risen, and
+    about once a second besides, since holds and drains end with no event.
+    """
+
+    def __init__(self, name: str, saved: SavedState, now: float, random: Random) -> None:
+        """Raises `InputError` if `saved` has a site that no agent can run on."""
+        self.site = Site(saved.compiled) if saved.compiled else None
+        self.name = self.site.node if self.site else name
+        """In its topics. It stays the same while the agent runs, even if it is an alias."""
+        self._database = LinkStateDatabase(saved.notices, now)
+        self._neighbours = Neighbours(self._database, random)
+        self._flooder = Flooder(self._database, self._neighbours)
+        self._tunnels = TunnelPlanner(saved.labels, saved.wireguards)
+        self._flows = FlowTable(saved.routes, saved.choices, now)
+        self._constraints = Constraints()
+        self._constraints.replace_all(saved.constraints, now)
+        self._configurator = Configurator()
+        self._has_daemon = False
+        self._host: HostFacts | None = None
+        self._tunnel_plan = TunnelPlan({}, {}, [])
+        self._setup: Setup | None = None
+        self._installed_version = ""
+        self._installed_flows: Mapping[str, Installed] = {}
+        self._changes = 0
+        if self.site:
+            self._adopt(self.site, now)
+
+    @property
+    def changes(self) -> int:
+        return self._changes + self._database.changes
+
+    # From the broker
+
+    def on_topology(self, topology: Topology, now: float) -> None:
+        self._configurator.topology = topology
+        self._reconfigure(now)
+
+    def on_config(self, config: NodeConfig, now: float) -> None:
+        self._configurator.config = config
+        self._reconfigure(now)
+
+    def on_route(self, route: Route, now: float, *, was_retained: bool) -> None:
+        if self._flows.hear(route, now, was_retained=was_retained):
+            self._changes += 1
+
+    def on_constraints(self, constraints: Iterable[Constraint], now: float) -> None:
+        self._constraints.replace_all(constraints, now)
+        self._changes += 1
+
+    def on_contact(self, now: float, *, has_daemon: bool) -> None:
+        """The broker or a daemon has come or gone."""
+        self._has_daemon = has_daemon
+        self._configurator.expect(now, has_daemon=has_daemon)
+        self._changes += 1
+
+    # From the host
+
+    def on_host(self, host: HostFacts, now: float) -> None:
+        self._host = host
+        self._plan_tunnels(now)
+
+    def on_flows_installed(self, desired: DesiredState) -> None:
+        self._installed_flows = desired.described
+
+    def on_setup_installed(self, setup: Setup) -> None:
+        site = setup.site
+        if site.version != self._installed_version:
+            self._installed_version = site.version
+            counts = len(site.flows), len(site.tunnels)
+            log.info("%s forwards %d flows over %d links; ready", self.name, *counts)
+
+    def on_counters(self, counters: Mapping[str, DeviceCounters], now: float) -> None:
+        """Hand over the frames that had arrived when they were read first."""
+        self._neighbours.note_traffic(counters, now)
+
+    # From the neighbours
+
+    def on_echo(self, device: str, frame: bytes, arrived_at: float) -> None:
+        neighbour, echo = self._neighbours.by_device.get(device), frames.parse(frame)
+        if neighbour and isinstance(echo, Echo):
+            neighbour.monitor.hear(echo, arrived_at)
+
+    def on_notices(self, received: Iterable[tuple[str, bytes]], now: float) -> list[Frame]:
+        """Takes frames with their devices, and returns those to send."""
+        news: list[Notice] = []
+        answers: list[Frame] = []
+        for device, frame in received:
+            neighbour, message = self._neighbours.by_device.get(device), frames.parse(frame)
+            if neighbour is None:
+                continue
+            neighbour.notice_bytes += max(len(frame) - frames.PROBE_BYTES, 0)
+            if isinstance(message, Summary):
+                answers += self._flooder.compare(neighbour, message, now)
+            elif isinstance(message, list):
+                news += self._database.hear(message, now)
+        return [*self._flooder.spread(self.site, news), *answers] if self.site else []
+
+    # What comes out
+
+    def tick(self, now: float) -> list[Frame]:
+        """Hand over every echo that had arrived by `now` first."""
+        if self.site is None:
+            return []
+        news = self._neighbours.announcements(
+            now, carries_transit=self.site.carries_transit, is_alone=not self._has_daemon
+        )
+        news += self._database.withdraw_lost(self._tunnel_plan.refused, now)
+        return [*self._flooder.tick(self.site, now), *self._flooder.spread(self.site, news)]
+
+    def devices(self) -> Iterable[str]:
+        return self._neighbours.by_device.keys()
+
+    def probe(self, device: str, now: float) -> Frame | None:
+        """If one is due. They come one at a time, so that each is timed from when it leaves."""
+        number = self._neighbours.by_device[device].monitor.next_probe(now)
+        if number is None:
+            return None
+        return Frame(device, frames.PROBE_TYPE, frames.probe_frame(number))
+
+    def measure(self, now: float) -> Measured:
+        measurements, is_urgent = [], False
+        if self.site is None:
+            return Measured([], False)
+        for neighbour in self._neighbours.by_device.values():
+            key = neighbour.device.tunnel.key
+            reading = neighbour.monitor.report(now, self.site.interval)
+            if reading and key in self.site.graph.links:
+                is_urgent |= reading.is_urgent
+                measurements.append(
+                    Measurement(
+                        key.src,
+                        key.dst,
+                        reading.delay_ms,
+                        reading.loss,
+                        key.id,
+                        sent=reading.sent,
+                        jitter_ms=reading.jitter_ms,
+                        probe="agent",
+                    )
+                )
+        return Measured(measurements, is_urgent)
+
+    def plan(self, now: float) -> DesiredState | None:
+        """None until there is a site, and the host has been seen."""
+        if self.site is None or self._host is None:
+            return None
+        parts = self.site, self._tunnel_plan.devices, self._database.mtus()
+        setup = self._setup
+        if setup is None or (setup.site, setup.devices, setup.mtus) != parts:
+            setup = self._setup = Setup(*parts)
+        contact = Contact(self._has_daemon, self._configurator.is_current)
+        constraints = self._constraints.in_force(now)
+        return self._flows.plan(setup, self._database, constraints, contact, now)
+
+    def links(self) -> dict[LinkKey, bool]:
+        """Whether each of the node's own answers its probes."""
+        neighbours = self._neighbours.by_device.values()
+        return {each.device.tunnel.key: bool(each.monitor.is_up) for each in neighbours}
+
+    def refusals(self) -> list[str]:
+        return list(self._tunnel_plan.refused.values())
+
+    def report(self, now: float, host_problems: Iterable[str] = ()) -> AgentReport:
+        problems = [
+            self._configurator.problem(self.name, now),
+            *(self.site.problems if self.site else ()),
+            *self.refusals(),
+            *self._tunnel_plan.cautions,
+            *host_problems,
+        ]
+        uplinks = defaultdict(list)
+        for key, device in self._tunnel_plan.devices.items():
+            if device.uplink:
+                uplinks[device.uplink.interface].append(NamedLink(*key))
+        return AgentReport(
+            self.name,
+            "online",
+            self._installed_version,
+            dict(self._installed_flows),
+            [problem for problem in problems if problem],
+            FEATURE_NAMES,
+            dict(uplinks),
+        )
+
+    def saved_state(self, now: float) -> SavedState:
+        states = self._flows.states
+        return SavedState(
+            self.site.compiled if self.site else None,
+            self._constraints.in_force(now),
+            [state.route for state in states.values() if state.route],
+            {name: state.choice for name, state in states.items()},
+            self._database.notices(),
+            self._tunnels.labels.by_vni(),
+            self._tunnels.wireguards.copy(),
+        )
+
+    def _reconfigure(self, now: float) -> None:
+        self._changes += 1
+        if site := self._configurator.assemble(self.site, now):
+            self._adopt(site, now)
+
+    def _adopt(self, site: Site, now: float) -> None:
+        self.site = site
+        self._database.follow(site)
+        self._flows.follow(site.flows)
+        self._plan_tunnels(now)
+
+    def _plan_tunnels(self, now: float) -> None:
+        if self.site is None or self._host is None:
+            return
+        plan = self._tunnels.plan(self.site, self._host)
+        if plan != self._tunnel_plan:
+            self._tunnel_plan = plan
+            self._neighbours.follow(plan.devices.values(), now)
+            self._changes += 1

@@ -1,0 +1,166 @@
+"""Which paths a flow's packets take: the published ones, unless the agent knows better."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+
+from msgspec import Struct
+
+from router.agent.core.desired import BUCKETS
+from router.agent.core.paths import Path, PathFinder
+from router.protocol.agents import Source
+from router.protocol.config import FlowConfig
+from router.protocol.names import NamedPath
+from router.protocol.routes import Route
+
+SLOW_RATIO, SLOW_MARGIN_MS = 2.0, 20.0
+"""With no daemon, a flow leaves a path that costs this many times the best, and this much more."""
+DWELL_SECONDS = 30.0
+"""Between moves that only delay calls for, since a flow's own traffic may be the cause."""
+
+
+class Choice(Struct, frozen=True):
+    source: Source = "none"
+    paths: tuple[Path, ...] = ()
+    buckets: tuple[int, ...] = ()
+    """Which of `paths` each bucket takes. Empty if there is only one."""
+
+    @property
+    def weights(self) -> dict[Path, float]:
+        if not self.buckets:
+            return dict.fromkeys(self.paths, 1.0)
+        counts = Counter(self.buckets)
+        return {path: counts[number] / BUCKETS for number, path in enumerate(self.paths)}
+
+
+@dataclass
+class FlowState:
+    route: Route | None = None
+    """The daemon's last word."""
+    heard_at: float = -inf
+    choice: Choice = field(default_factory=Choice)
+    moved_at: float = -inf
+    """When it last left a path that still worked, with no daemon to say so."""
+
+
+class Chooser:
+    """For one flow at one moment."""
+
+    def __init__(
+        self, finder: PathFinder, flow: FlowConfig, state: FlowState, *, is_alone: bool
+    ) -> None:
+        """An agent is alone while it hears no daemon. It then judges the daemon's last word."""
+        self._finder, self._flow, self._state, self._is_alone = finder, flow, state, is_alone
+        self._current = [path for path in state.choice.paths if finder.is_live(flow, path)]
+
+    def choose(self, now: float, *, is_pinned: bool) -> Choice | None:
+        """None if no path is live."""
+        choice, last = self._published(is_pinned=is_pinned) or self.fallback(), self._state.choice
+        if choice and self._is_alone and self._is_optional(choice):
+            if now < self._state.moved_at + DWELL_SECONDS:
+                return last
+            self._state.moved_at = now
+        return choice
+
+    def _published(self, *, is_pinned: bool) -> Choice | None:
+        """What is live of the route, or else its backup."""
+        route = self._state.route
+        if route is None:
+            return None
+        weights = {tuple(NamedPath(route.path, route.links).hops()): 1.0}
+        parts = {tuple(part.hops()): part.weight for part in route.paths if 0 < part.weight <= 1}
+        if self._flow.split and parts:
+            weights = parts
+        ready = {path: weight for path, weight in weights.items() if self._is_ready(path)}
+        if self._is_alone and not is_pinned:
+            ready = {
+                path: weight
+                for path, weight in ready.items()
+                if not self._is_bettered(path, route.delay_ms or 0.0)
+            }
+        if ready:
+            source: Source = "route" if len(ready) == len(weights) else "backup"
+            return spread(source, ready, self._state.choice)
+        backup = tuple(route.backup.hops()) if route.backup else ()
+        if self._is_ready(backup) and not self._is_bettered(backup):
+            return Choice("backup", (backup,))
+        return None
+
+    def fallback(self) -> Choice | None:
+        """The path that it is on, or else the best that the agent can find."""
+        if self._current and not self._is_bettered(self._current[0]):
+            return Choice("fallback", (self._current[0],))
+        exits = [path[-1].dst for path in self._state.choice.paths]
+        found = self._finder.best(self._flow, exits, only_steady=bool(self._current))
+        return Choice("fallback", (found,)) if found else None
+
+    def kept(self) -> Choice:
+        """With no live path it stays where it was, in case the notices are wrong."""
+        last = self._state.choice
+        allowed = {
+            path: weight
+            for path, weight in last.weights.items()
+            if self._finder.is_allowed(self._flow, path)
+        }
+        return spread("kept", allowed, last) if allowed else Choice()
+
+    def _is_optional(self, choice: Choice) -> bool:
+        """Whether it leaves paths that all work for one of the same rank."""
+        last = self._state.choice
+        if last.source in ("kept", "none") or last.paths != tuple(self._current):
+            return False
+        before, after = (self._finder.rank(self._flow, each.paths[0]) for each in (last, choice))
+        return choice.paths != last.paths and before == after
+
+    def _is_ready(self, path: Path) -> bool:
+        """A path that works is not left for one that has only just come back."""
+        if not self._finder.is_live(self._flow, path):
+            return False
+        if path in self._current or not self._current:
+            return True
+        return all(
+            self._finder.is_steady(hop) or self._finder.state(hop).since < self._state.heard_at
+            for hop in path
+        )
+
+    def _is_bettered(self, path: Path, accepted_ms: float = 0.0) -> bool:
+        """By a path of a better rank or, with no daemon, by a much faster one.
+
+        `accepted_ms` is the delay at which the daemon chose it, for reasons that may still hold.
+        """
+        finder, flow = self._finder, self._flow
+        rank, cost_ms = finder.rank(flow, path), finder.cost_ms(path)
+        may_be_slow = self._is_alone and cost_ms > SLOW_RATIO * accepted_ms + SLOW_MARGIN_MS
+        if not any(rank) and not may_be_slow:
+            return False
+        # A change of exit breaks connections, so delay alone is no reason for one.
+        best = finder.best(flow, [path[-1].dst], only_steady=bool(self._current))
+        if best is None or finder.rank(flow, best) > rank:
+            return False
+        if finder.rank(flow, best) < rank:
+            return True
+        return may_be_slow and cost_ms > SLOW_RATIO * finder.cost_ms(best) + SLOW_MARGIN_MS
+
+
+def spread(source: Source, weights: Mapping[Path, float], last: Choice) -> Choice:
+    """Share out the buckets by weight, moving as few as can be."""
+    if len(weights) == 1:
+        return Choice(source, tuple(weights))
+    total, so_far = sum(weights.values()), 0.0
+    room = Counter[Path]()
+    for path in sorted(weights, key=repr):
+        so_far += weights[path]
+        room[path] = round(BUCKETS * so_far / total) - room.total()
+    paths = tuple(path for path, buckets in room.items() if buckets)
+    if len(paths) == 1:
+        return Choice(source, paths)
+    staying: dict[int, Path] = {}
+    if last.paths:
+        for bucket, number in enumerate(last.buckets or [0] * BUCKETS):
+            if room[last.paths[number]] > 0:
+                room[last.paths[number]] -= 1
+                staying[bucket] = last.paths[number]
+    spare = room.elements()
+    owners = (staying.get(bucket) or next(spare) for bucket in range(BUCKETS))
+    return Choice(source, paths, tuple(map(paths.index, owners)))

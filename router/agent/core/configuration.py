@@ -1,0 +1,65 @@
+"""Putting a site together from the two messages that the daemon publishes for it."""
+
+from math import inf
+
+from router.agent.core.site import Site
+from router.errors import InputError
+from router.protocol.config import Compiled, NodeConfig, Topology
+
+GRACE_SECONDS = 5.0
+"""The two messages come a moment apart, and in either order."""
+
+
+class Configurator:
+    def __init__(self) -> None:
+        self.topology: Topology | None = None
+        self.config: NodeConfig | None = None
+        self.is_current = False
+        """The site is the one that the broker holds."""
+        self._refusal: str | None = None
+        self._waiting_since = inf
+
+    def expect(self, now: float, *, has_daemon: bool) -> None:
+        """A daemon that is online has published both messages."""
+        if self.topology is None:
+            self._waiting_since = min(self._waiting_since, now) if has_daemon else inf
+
+    def assemble(self, site: Site | None, now: float) -> Site | None:
+        """A site to take the place of this one, if the messages make one."""
+        topology, config = self.topology, self.config or (site and site.compiled.config)
+        self.is_current, self._refusal = False, None
+        self._waiting_since = min(self._waiting_since, now)
+        if not topology or not config:
+            return None
+        if not any(
+            (each.name, each.config) == (config.node, config.digest) for each in topology.nodes
+        ):
+            return None
+        compiled, self._waiting_since = Compiled(topology, config), inf
+        if site and compiled == site.compiled:
+            self.is_current = True
+            return None
+        try:
+            site = Site(compiled)
+        except InputError as error:
+            self._refusal = (
+                f"refused the network {topology.version[:40]!r}: {error}; the last one stays"
+            )
+            return None
+        self.is_current = True
+        return site
+
+    def problem(self, node: str, now: float) -> str | None:
+        if now - self._waiting_since < GRACE_SECONDS:
+            return self._refusal
+        if self.topology and not any(
+            each.name == node for each in self.topology.nodes if each.config
+        ):
+            return (
+                f"refused the network {self.topology.version[:40]!r}:"
+                f" it has no node {node!r} with an address at both ends of a link"
+            )
+        return (
+            "the daemon's configuration has not come; upgrade the daemon first, and let this"
+            " agent's login read the topics `topology` and `config/<node>`"
+        )

@@ -1,0 +1,119 @@
+"""The flows that start at this node: the route of each, and the paths that it is on."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from router.agent.core.choices import Choice, Chooser, FlowState
+from router.agent.core.desired import DesiredState, NextHop, Setup
+from router.agent.core.linkstate import LinkStateDatabase
+from router.agent.core.paths import PathFinder, named
+from router.agent.core.site import Graph
+from router.protocol.agents import Constraint, Installed
+from router.protocol.config import FlowConfig
+from router.protocol.names import WeightedPath, path_text
+from router.protocol.routes import Route
+
+STARTING_SECONDS = 10.0
+"""For so long, what an earlier agent installed is better than a flow with no path."""
+LOG_GAP_SECONDS = 10.0
+
+log = logging.getLogger("router.agent")
+
+
+class Contact(NamedTuple):
+    has_daemon: bool
+    has_current_site: bool
+
+
+class FlowTable:
+    def __init__(self, routes: Iterable[Route], choices: Mapping[str, Choice], now: float) -> None:
+        self.states = {name: FlowState(choice=choice) for name, choice in choices.items()}
+        for route in routes:
+            self.states.setdefault(route.flow, FlowState()).route = route
+        self._flows: list[FlowConfig] = []
+        self._started_at = now
+        self._logged_at: dict[tuple[str, str], float] = {}
+
+    def follow(self, flows: list[FlowConfig]) -> None:
+        """A flow that has only been renamed stays on its paths until its new route comes."""
+        by_traffic = {_traffic_of(flow): self.states[flow.name].choice for flow in self._flows}
+        self.states = {
+            flow.name: self.states.get(flow.name)
+            or FlowState(choice=by_traffic.get(_traffic_of(flow), Choice()))
+            for flow in flows
+        }
+        self._flows, self._logged_at = flows, {}
+
+    def hear(self, route: Route, now: float, *, was_retained: bool) -> bool:
+        """False if it is no news. What the broker retains stands, whatever was saved here."""
+        state = self.states.get(route.flow)
+        if state is None or route == state.route:
+            return False
+        if state.route and route.revision <= state.route.revision and not was_retained:
+            return False
+        state.route, state.heard_at = route, now
+        return True
+
+    def plan(
+        self,
+        setup: Setup,
+        database: LinkStateDatabase,
+        constraints: list[Constraint],
+        contact: Contact,
+        now: float,
+    ) -> DesiredState:
+        def finder_on(graph: Graph) -> PathFinder:
+            return PathFinder(setup.site.node, graph, database, setup.devices, constraints, now)
+
+        finder = finder_on(setup.site.graph)
+        advertised = cache(lambda: finder_on(database.advertised_graph()))
+        pinned = {each.flow for each in constraints}
+        flows, described = {}, {}
+        for flow in self._flows:
+            state = self.states[flow.name]
+            last = state.choice
+            chooser = Chooser(finder, flow, state, is_alone=not contact.has_daemon)
+            choice = chooser.choose(now, is_pinned=flow.name in pinned)
+            if choice is None and not all(contact):
+                # The network may have changed while this node was away, and the news of that may
+                # have to come over the very links that it does not know.
+                choice = Chooser(advertised(), flow, state, is_alone=False).fallback()
+            state.choice = choice or chooser.kept()
+            if last.paths and state.choice != last:
+                self._log_fallback(flow.name, state.choice, now)
+            if state.choice.paths or last.paths or now >= self._started_at + STARTING_SECONDS:
+                flows[flow.name] = _next_hops(state.choice, setup, finder)
+            described[flow.name] = _described(state)
+        return DesiredState(setup, flows, described)
+
+    def _log_fallback(self, name: str, choice: Choice, now: float) -> None:
+        if choice.source in ("route", "none"):
+            return
+        logged_at = self._logged_at.get((name, choice.source))
+        if logged_at is None or now - logged_at >= LOG_GAP_SECONDS:
+            self._logged_at[name, choice.source] = now
+            way = named(choice.paths[0])
+            text = path_text(way.path, way.links)
+            log.warning("%s is on its %s path, %s", name, choice.source, text)
+
+
+def _next_hops(choice: Choice, setup: Setup, finder: PathFinder) -> tuple[NextHop, ...]:
+    next_hops = []
+    for number, path in enumerate(choice.paths):
+        device, header = setup.devices.get(path[0]), finder.header(path)
+        if device and header:
+            buckets = (bucket for bucket, owner in enumerate(choice.buckets) if owner == number)
+            next_hops.append(NextHop(device.name, header, tuple(buckets)))
+    return tuple(next_hops)
+
+
+def _described(state: FlowState) -> Installed:
+    ways = ((named(path), weight) for path, weight in state.choice.weights.items())
+    paths = [WeightedPath(way.path, way.links, weight) for way, weight in ways]
+    return Installed(state.choice.source, state.route.revision if state.route else 0, paths)
+
+
+def _traffic_of(flow: FlowConfig) -> object:
+    return flow.prefixes, flow.dscp

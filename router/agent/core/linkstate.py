@@ -1,0 +1,268 @@
+"""The link-state database: what an agent knows of every link, from the notices of their ends."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import inf
+
+import msgspec
+
+from router.agent.core.desired import Mtus
+from router.agent.core.numbers import end_number, number_of
+from router.agent.core.site import Graph, Site
+from router.protocol.config import LinkSettings
+from router.protocol.features import ALL_FEATURES, Feature
+from router.protocol.frames import (
+    DOWN,
+    FEATURE_BYTES,
+    LARGEST_SERIAL,
+    SHORT_LABELS,
+    Notice,
+    NoticeField,
+    features_in,
+    pack_fields,
+)
+from router.protocol.names import LinkKey
+
+FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS, FORGIVEN_AFTER_SECONDS = 2.0, 60.0, 300.0
+"""A link that has come back is steady after a hold, which doubles if it goes again."""
+SURE_OVER_IPV6_BYTES = 1210
+"""What fits in a tunnel over any IPv6 path, however narrow a hop in its middle is."""
+MOST_STRAY_LINKS = 10_000
+
+
+@dataclass
+class LinkState:
+    key: LinkKey | None
+    """Either direction. None for a stray link whose notices do not name it."""
+    last_word: Notice
+    """The later of its two ends' notices. In a tie, the one that says it is down."""
+    is_up: bool
+    since: float = -inf
+    hold_seconds: float = 0.0
+    is_tested_here: bool = False
+    """It is one of the node's own, and its probes count for more than any notice."""
+    overruled_at: float = inf
+    """When the far end began to contradict those probes."""
+
+    @property
+    def steady_at(self) -> float:
+        return self.since + self.hold_seconds
+
+    def turn(self, is_up: bool, now: float) -> None:
+        if is_up == self.is_up:
+            return
+        if not is_up:
+            if now - self.since < FORGIVEN_AFTER_SECONDS:
+                self.hold_seconds = min(2 * self.hold_seconds, LONGEST_HOLD_SECONDS)
+            else:
+                self.hold_seconds = 0.0
+            self.hold_seconds = max(self.hold_seconds, FIRST_HOLD_SECONDS)
+        self.is_up, self.since = is_up, now
+
+
+class LinkStateDatabase:
+    """Both ends test the round trip, so either may speak for a link: the later notice stands.
+
+    The two ends' serials make one sequence, so neither clocks nor the order of arrival matter. An
+    end that is overruled and still disagrees speaks again, so a stopped one cannot keep a link
+    down, or up.
+
+    Nodes may hold different versions of the network. A stray link is one that this node's version
+    lacks. Its notices are kept and passed on like any others, since another node may be using it.
+    """
+
+    def __init__(self, notices: Iterable[Notice], now: float) -> None:
+        self.digest = 0
+        """Of the links that are up, so that strays which are down may be forgotten."""
+        self.bare_digest = 0
+        """What a neighbour without `Feature.NOTICE_FIELDS` computes: no fields, and no strays."""
+        self.changes = 0
+        """Rises whenever anything here does."""
+        self._notices: dict[int, Notice] = {}
+        self._links: dict[int, LinkState] = {}
+        self._node, self._graph = "", Graph({}, frozenset())
+        self._ends: dict[LinkKey, int] = {}
+        self._keys: dict[int, LinkKey] = {}
+        self._strays: dict[int, None] = {}
+        """By the link's number, oldest first."""
+        self._mtus: Mtus | None = None
+        for notice in notices:
+            self._store(notice, now)
+
+    def follow(self, site: Site) -> None:
+        self._node, self._graph, self._mtus = site.node, site.graph, None
+        keys = {*site.graph.links, *site.tunnels}
+        self._ends = {key: end_number(key) for key in keys | {key.reversed() for key in keys}}
+        self._keys = {end: key for key, end in self._ends.items()}
+        self._strays = {number: None for number in self._links if 2 * number not in self._keys}
+        for number in self._strays:
+            self._links[number].is_tested_here = False
+        self.bare_digest = 0
+        for end, notice in self._notices.items():
+            if end in self._keys:
+                self.bare_digest ^= number_of(*notice.bare)
+                self._links[end // 2].key = self._keys[end]
+        self.changes += 1
+
+    def notices(self) -> list[Notice]:
+        return list(self._notices.values())
+
+    def hear(self, notices: Iterable[Notice], now: float) -> list[Notice]:
+        """Returns what to pass on: those that are news, and corrections of any about this node."""
+        news = []
+        for notice in notices:
+            known = self._notices.get(notice.end)
+            if (known and notice <= known) or not self._has_room_for(notice):
+                continue
+            link = self._links.get(notice.end // 2)
+            if known and link and link.is_tested_here and self._is_own(notice.end):
+                # It is from an earlier life of this agent.
+                if notice.serial < LARGEST_SERIAL:
+                    news.append(self._store(known._replace(serial=notice.serial + 1), now))
+            else:
+                news.append(self._store(notice, now))
+        return news
+
+    def announce(self, key: LinkKey, label: int, delay_ms: int, mtu: int, now: float) -> Notice:
+        """Speak for one of the node's own links, which it has tested."""
+        fields = {
+            NoticeField.LINK: msgspec.json.encode(key),
+            NoticeField.FEATURES: ALL_FEATURES.to_bytes(FEATURE_BYTES),
+        }
+        if self._node in self._graph.no_transit:
+            fields[NoticeField.NO_TRANSIT] = b""
+        link = self.link(key)
+        serial = min(link.last_word.serial + 1, LARGEST_SERIAL) if link else 1
+        notice = Notice(self._end(key), serial, label, delay_ms, mtu, pack_fields(fields))
+        self._store(notice, now)
+        link = self._links[notice.end // 2]
+        link.is_tested_here, link.overruled_at = notice.end in self._keys, inf
+        link.turn(notice.is_up, now)
+        return notice
+
+    def withdraw_lost(self, refused: Iterable[LinkKey], now: float) -> list[Notice]:
+        """Say that the node's links which it has no tunnel for are down, if any seems to be up.
+
+        Nobody else can: a node that missed the change would go on using them, and could not fetch
+        the new network over them either.
+        """
+        node, lost = self._node, list(refused)
+        for number in self._strays:
+            key = self._links[number].key
+            if key and node in (key.src, key.dst):
+                lost.append(key if key.src == node else key.reversed())
+        withdrawals = []
+        for key in lost:
+            if (link := self.link(key)) and link.last_word.is_up:
+                said = self.said_by(key)
+                label = said.label if said else SHORT_LABELS[0]
+                withdrawals.append(self.announce(key, label, DOWN, 0, now))
+        return withdrawals
+
+    def link(self, key: LinkKey) -> LinkState | None:
+        return self._links.get(self._end(key) // 2)
+
+    def is_up(self, key: LinkKey) -> bool:
+        link = self.link(key)
+        return link is not None and link.is_up
+
+    def said_by(self, key: LinkKey) -> Notice | None:
+        """The latest notice from the end that `key` leaves from."""
+        return self._notices.get(self._end(key))
+
+    def has_feature(self, key: LinkKey, feature: Feature) -> bool:
+        """Whether the node that `key` leaves from has said so."""
+        notice = self.said_by(key)
+        packed = notice.field(NoticeField.FEATURES) if notice else None
+        return feature in features_in(packed or b"")
+
+    def advertised_graph(self) -> Graph:
+        """The network as the notices have it, for when this node's version may be out of date."""
+        links = dict(self._graph.links)
+        for number in self._strays:
+            link = self._links[number]
+            if link.key and link.is_up:
+                # Nothing says what a stray link costs its owner, so it is taken to be dear.
+                links[link.key] = links[link.key.reversed()] = LinkSettings(last_resort=True)
+        speakers = {key.src for key in links if self.has_feature(key, Feature.NOTICE_FIELDS)}
+        return Graph(links, self._graph.no_transit - speakers)
+
+    def mtus(self) -> Mtus:
+        if self._mtus is None:
+            self._mtus = self._least_mtus()
+        return self._mtus
+
+    def _least_mtus(self) -> Mtus:
+        whole, over_ipv6 = [], []
+        for key, settings in self._graph.links.items():
+            if settings.over_ipv6:
+                whole.append(SURE_OVER_IPV6_BYTES)
+            for notice in (self.said_by(key), self.said_by(key.reversed())):
+                if notice and notice.mtu:
+                    whole.append(notice.mtu)
+                    if settings.over_ipv6:
+                        over_ipv6.append(notice.mtu)
+        return Mtus(min(whole, default=None), min(over_ipv6, default=None))
+
+    def _end(self, key: LinkKey) -> int:
+        return self._ends.get(key) or end_number(key)
+
+    def _is_own(self, end: int) -> bool:
+        key = self._keys.get(end)
+        return key is not None and key.src == self._node
+
+    def _has_room_for(self, notice: Notice) -> bool:
+        if notice.end in self._keys or notice.end // 2 in self._links:
+            return True
+        if len(self._strays) >= MOST_STRAY_LINKS:
+            oldest = next(iter(self._strays))
+            del self._strays[oldest]
+            if self._links[oldest].last_word.is_up:
+                self._strays[oldest] = None  # To the back, so that the next try looks at another.
+                return False
+            del self._links[oldest]
+            self._notices.pop(2 * oldest, None)
+            self._notices.pop(2 * oldest + 1, None)
+        return True
+
+    def _store(self, notice: Notice, now: float) -> Notice:
+        number, known = notice.end // 2, self._notices.get(notice.end)
+        self.digest ^= self._digest_of(number)
+        if notice.end in self._keys:
+            self.bare_digest ^= number_of(*notice.bare)
+            if known:
+                self.bare_digest ^= number_of(*known.bare)
+        else:
+            self._strays[number] = None
+        if known is None or known.mtu != notice.mtu:
+            self._mtus = None
+        self._notices[notice.end] = notice
+        link = self._links.setdefault(number, LinkState(None, notice, notice.is_up))
+        link.key = link.key or self._keys.get(notice.end) or _named_in(notice)
+        link.last_word = max(self._both(number), key=lambda each: (each.serial, each.delay_ms))
+        self.digest ^= self._digest_of(number)
+        self.changes += 1
+        if not link.is_tested_here:
+            link.turn(link.last_word.is_up, now)
+        elif link.last_word.is_up == link.is_up:
+            link.overruled_at = inf
+        else:
+            link.overruled_at = min(link.overruled_at, now)
+        return notice
+
+    def _both(self, number: int) -> list[Notice]:
+        return [self._notices[end] for end in (2 * number, 2 * number + 1) if end in self._notices]
+
+    def _digest_of(self, number: int) -> int:
+        link = self._links.get(number)
+        if link is None or not link.last_word.is_up:
+            return 0
+        return number_of(*map(tuple, self._both(number)))
+
+
+def _named_in(notice: Notice) -> LinkKey | None:
+    try:
+        key = msgspec.json.decode(notice.field(NoticeField.LINK) or b"", type=LinkKey)
+    except (ValueError, RecursionError):
+        return None
+    return key if end_number(key) == notice.end else None

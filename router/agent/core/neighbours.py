@@ -1,0 +1,146 @@
+"""Probing the node's own links, and announcing what the probes find."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import ceil, inf
+from random import Random
+from typing import NamedTuple
+
+from router.agent.core.desired import Device
+from router.agent.core.linkstate import LinkStateDatabase
+from router.agent.core.monitor import BUSY_PERIOD, LinkMonitor
+from router.protocol import frames
+from router.protocol.features import Feature
+from router.protocol.frames import Notice
+
+BUSY_PROBES_IN_A_TICK, MOST_TICKS_BETWEEN_BUSY_PROBES = 8, 4
+"""A hub probes its many busy links less often. The first miss brings a link back to full speed."""
+DOUBT_SECONDS, LAST_RESORT_DOUBT_SECONDS = 5.0, 45.0
+"""How long an end has to find out for itself what the other end says, before it contradicts it."""
+DRIFT_RATIO, DRIFT_MS = 1.25, 5.0
+"""A delay is announced again once it differs by both from what was last said."""
+DRIFT_GAP_SECONDS, DRIFT_GAP_WITH_DAEMON_SECONDS = 3.0, 30.0
+"""Announced delays matter most while no daemon is choosing paths."""
+ETHERNET_BYTES = 14
+
+log = logging.getLogger("router.agent")
+
+
+class Frame(NamedTuple):
+    device: str
+    ether_type: int
+    content: bytes
+
+
+class DeviceCounters(NamedTuple):
+    bytes_in: int
+    packets_in: int
+    bytes_out: int
+    packets_out: int
+
+
+@dataclass(eq=False)
+class Neighbour:
+    device: Device
+    monitor: LinkMonitor
+    features: Feature | None = None
+    """None until it has sent a summary."""
+    announced: tuple[bool, int, int, bool] | None = None
+    """Whether it was up, its label and its MTU, and whether this node carried transit."""
+    announced_at: float = -inf
+    counters: DeviceCounters | None = None
+    notice_bytes: int = 0
+    earlier_notice_bytes: int = 0
+    """Sent and received since the counters were read, and in the span before that."""
+
+
+class Neighbours:
+    def __init__(self, database: LinkStateDatabase, random: Random) -> None:
+        self.by_device: dict[str, Neighbour] = {}
+        self._database, self._random = database, random
+
+    def follow(self, devices: Iterable[Device], now: float) -> None:
+        """Links that stay as they were keep what is known of them."""
+        before, self.by_device = self.by_device, {}
+        for device in devices:
+            neighbour = before.get(device.name)
+            if neighbour is None:
+                monitor = LinkMonitor(now, self._random.getrandbits(32), is_last_resort=False)
+                neighbour = Neighbour(device, monitor)
+            if device.uplink != neighbour.device.uplink:
+                neighbour.monitor.hurry()
+            neighbour.device = device
+            neighbour.monitor.is_last_resort = device.tunnel.is_last_resort
+            self.by_device[device.name] = neighbour
+
+    def announcements(self, now: float, *, carries_transit: bool, is_alone: bool) -> list[Notice]:
+        """Judge each link by the echoes so far."""
+        notices = []
+        for neighbour in self.by_device.values():
+            monitor, device = neighbour.monitor, neighbour.device
+            monitor.judge(now)
+            if monitor.is_up is None:
+                continue
+            facts = monitor.is_up, device.label, device.mtu, carries_transit
+            if facts == neighbour.announced and not self._is_outdated(neighbour, now, is_alone):
+                continue
+            if not neighbour.announced or neighbour.announced[0] != monitor.is_up:
+                self._note_turn(neighbour)
+            neighbour.announced, neighbour.announced_at = facts, now
+            delay_ms = (
+                min(round(monitor.delay_ms), frames.DOWN - 1) if monitor.is_up else frames.DOWN
+            )
+            key = device.tunnel.key
+            notices.append(self._database.announce(key, device.label, delay_ms, device.mtu, now))
+        return notices
+
+    def note_traffic(self, counters: Mapping[str, DeviceCounters], now: float) -> None:
+        for name, neighbour in self.by_device.items():
+            before, after = neighbour.counters, counters.get(name)
+            if before and after and _shows_data(neighbour, before, after):
+                neighbour.monitor.note_traffic(now)
+            neighbour.counters = after
+            neighbour.earlier_notice_bytes, neighbour.notice_bytes = neighbour.notice_bytes, 0
+        monitors = [neighbour.monitor for neighbour in self.by_device.values()]
+        ticks = ceil(sum(monitor.is_busy(now) for monitor in monitors) / BUSY_PROBES_IN_A_TICK)
+        for monitor in monitors:
+            monitor.busy_period = BUSY_PERIOD * min(max(ticks, 1), MOST_TICKS_BETWEEN_BUSY_PROBES)
+
+    def _is_outdated(self, neighbour: Neighbour, now: float, is_alone: bool) -> bool:
+        """Whether the last word on the link has been wrong for long enough to correct it."""
+        if now - neighbour.announced_at < DRIFT_GAP_SECONDS:
+            return False
+        tunnel, monitor = neighbour.device.tunnel, neighbour.monitor
+        link = self._database.link(tunnel.key)
+        assert link, "it has been announced"
+        if link.last_word.is_up != monitor.is_up:
+            doubt = LAST_RESORT_DOUBT_SECONDS if tunnel.is_last_resort else DOUBT_SECONDS
+            return now - link.overruled_at >= doubt
+        if not is_alone and now - neighbour.announced_at < DRIFT_GAP_WITH_DAEMON_SECONDS:
+            return False
+        less, more = sorted([monitor.delay_ms, link.last_word.delay_ms])
+        return bool(monitor.is_up) and more >= max(DRIFT_RATIO * less, less + DRIFT_MS)
+
+    def _note_turn(self, neighbour: Neighbour) -> None:
+        if neighbour.monitor.is_up:
+            log.info("%s is up", neighbour.device.tunnel.key)
+            return
+        log.warning("%s is down", neighbour.device.tunnel.key)
+        for other in self.by_device.values():
+            other.monitor.hurry()
+
+
+def _shows_data(neighbour: Neighbour, before: DeviceCounters, after: DeviceCounters) -> bool:
+    """Probes and summaries are all of one size, so bytes that notices cannot explain are data."""
+    allowance = neighbour.notice_bytes + neighbour.earlier_notice_bytes
+    rises = (
+        (after.bytes_in - before.bytes_in, after.packets_in - before.packets_in),
+        (after.bytes_out - before.bytes_out, after.packets_out - before.packets_out),
+    )
+    # Some kernels count the Ethernet header, and some do not.
+    sizes = frames.PROBE_BYTES, frames.PROBE_BYTES + ETHERNET_BYTES
+    return not all(
+        any(0 <= octets - size * packets <= allowance for size in sizes)
+        for octets, packets in rises
+    )

@@ -1,0 +1,80 @@
+"""Which of a node's tunnels may be made on this host, and how."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from router.agent.core.desired import LEAST_MTU, MTU, TUNNEL_BYTES, Device, HostFacts, Underlay
+from router.agent.core.labels import Labels
+from router.agent.core.site import Site, Tunnel
+from router.protocol.names import LinkKey
+
+
+class TunnelPlan(NamedTuple):
+    """A tunnel that the host has not been asked about yet is in neither."""
+
+    devices: Mapping[LinkKey, Device]
+    refused: Mapping[LinkKey, str]
+    cautions: list[str]
+    """What is made, but will not carry all that it should."""
+
+
+class TunnelPlanner:
+    def __init__(self, labels: Mapping[int, int], wireguards: Mapping[str, str]) -> None:
+        self.labels = Labels(labels)
+        self.wireguards = dict(wireguards)
+        """The interface that each tunnel has gone through, by its ends."""
+
+    def plan(self, site: Site, host: HostFacts) -> TunnelPlan:
+        labels = self.labels.assign(
+            {tunnel.vni: tunnel for tunnel in site.tunnels.values()}.keys(), host.labels
+        )
+        devices, refused = {}, {}
+        cautions: list[str] = []
+        for key, tunnel in site.tunnels.items():
+            underlay = host.underlays.get(tunnel.ends)
+            if underlay is None:
+                continue
+            wireguard = self._wireguard_for(tunnel, underlay)
+            if objection := _objection(tunnel, wireguard):
+                refused[key] = objection
+                continue
+            if wireguard:
+                self.wireguards[tunnel.ends] = wireguard
+            mtu = min(max(underlay.mtu - TUNNEL_BYTES[tunnel.far.version], 0), MTU)
+            devices[key] = Device(tunnel, labels[tunnel.vni], mtu, wireguard, underlay.uplink)
+            cautions += _cautions(devices[key], underlay)
+        return TunnelPlan(devices, refused, cautions)
+
+    def _wireguard_for(self, tunnel: Tunnel, underlay: Underlay) -> str | None:
+        if underlay.is_wireguard:
+            return underlay.interface
+        if tunnel.is_trusted:
+            return None
+        return self.wireguards.get(tunnel.ends)  # It is down, and must not be gone round.
+
+
+def _objection(tunnel: Tunnel, wireguard: str | None) -> str | None:
+    is_public = tunnel.near.is_global or tunnel.far.is_global
+    if is_public and not tunnel.is_trusted and not wireguard:
+        return (
+            f"{tunnel.key} has a public address and does not go through WireGuard, and the agent"
+            " encrypts nothing; if it is protected by other means, mark it `trusted: true`"
+        )
+    if wireguard and not re.fullmatch(r"[\w.@-]+", wireguard, re.ASCII):  # It goes into a rule.
+        return f"{tunnel.key} goes through {wireguard!r}; give that interface a plainer name"
+    return None
+
+
+def _cautions(device: Device, underlay: Underlay) -> Iterator[str]:
+    key = device.tunnel.key
+    if device.tunnel.far.version == 6 and 0 < device.mtu < LEAST_MTU[6]:
+        yield (
+            f"{key} drops IPv6 packets over {device.mtu} bytes, unless they are TCP;"
+            f" give it an MTU of {LEAST_MTU[6] + TUNNEL_BYTES[6]}, or IPv4 addresses"
+        )
+    if device.wireguard and underlay.interface != device.wireguard:
+        yield (
+            f"{key} waits for {device.wireguard}; if it has left WireGuard on purpose,"
+            " mark it `trusted: true`"
+        )

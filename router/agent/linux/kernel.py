@@ -1,0 +1,145 @@
+"""Taking the kernel to the desired state, in an order that loses no packet."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from router.agent.core.desired import DesiredState, HostFacts, Setup
+from router.agent.core.site import Site
+from router.agent.linux import host, nftables, routes, rules, tunnels
+from router.agent.linux.names import OUTER_DEVICE
+from router.agent.linux.nftables import ListedTable
+from router.agent.linux.programs import KernelError, Listing, Programs
+from router.network.model import Address
+
+FAMILIES = "inet", "netdev"
+
+log = logging.getLogger("router.agent")
+
+
+class Ruleset:
+    """The agent's tables. A failover and a repair may each call it from a thread of its own.
+
+    Listing a large table takes long, so it is listed only when something else has touched it. At
+    other times the kernel has what the last transaction left.
+    """
+
+    def __init__(self, programs: Programs) -> None:
+        self.desired: DesiredState | None = None
+        """Whichever thread comes next installs the latest, so none can undo another's work."""
+        self.indexes: rules.Indexes = frozenset()
+        self._programs, self._lock = programs, threading.Lock()
+        self._has: dict[str, ListedTable | None] | None = None
+
+    def observe(self) -> None:
+        """A failover need not wait for the listing, but one during it means listing again."""
+        before, listed = self._has, self._list()
+        with self._lock:
+            self._has = listed if self._has is before else self._list()
+
+    def apply(self) -> DesiredState:
+        """Returns what it installed."""
+        with self._lock:
+            desired = self.desired
+            assert desired, "the core has planned one"
+            if self._has:
+                with suppress(KernelError):  # Something else may have just changed a table.
+                    return self._commit(self._has, desired)
+            try:
+                return self._commit(self._list(), desired)
+            except KernelError:  # It may hold something that is in the way, so begin again.
+                return self._commit(dict.fromkeys(FAMILIES), desired)
+
+    def _list(self) -> dict[str, ListedTable | None]:
+        return {family: nftables.observe(self._programs, family) for family in FAMILIES}
+
+    def _commit(self, has: dict[str, ListedTable | None], desired: DesiredState) -> DesiredState:
+        wants = rules.filter_table(desired.setup), rules.forwarding_table(desired, self.indexes)
+        script: list[str] = []
+        after: dict[str, ListedTable | None] = {}
+        for family, table in zip(FAMILIES, wants, strict=True):
+            commands, after[family] = nftables.changes(family, has[family], table)
+            script += commands
+        self._programs.change_nft(script)
+        self._has = after if script else has
+        return desired
+
+
+class Kernel:
+    def __init__(self, programs: Programs) -> None:
+        self.ruleset = Ruleset(programs)
+        self.problems: list[str] = []
+        """What the last `apply` installed only in part."""
+        self._programs = programs
+        self._observed: host.Observation | None = None
+        self._routed_for: tuple[object, ...] = ()
+        self._mentioned: set[int] = set()
+
+    def observe(self, site: Site) -> HostFacts:
+        self._observed = host.observe(self._programs, site.tunnels.values())
+        self._note_devices(self._observed.links)
+        return HostFacts(self._observed.underlays, tunnels.labels_in(self._observed.links))
+
+    def apply(self, setup: Setup, brokers: Sequence[Address], *, doubt_routes: bool) -> None:
+        """The filter comes before the tunnels that it guards, and the routes after their rules.
+
+        `doubt_routes` is for when something else may have changed them.
+        """
+        assert self._observed, "the setup was planned from it"
+        around = self._observed.surroundings
+        self.ruleset.apply()
+        self.problems = list(routes.cautions(setup.site, around))
+        devices = setup.devices.values()
+        if commands := tunnels.commands(devices, self._observed.links, has_ipv6=around.has_ipv6):
+            self._change_devices(setup, commands)
+            self.ruleset.apply()
+        terms = setup.site, around, tuple(brokers), setup.mtus.at_all
+        if doubt_routes or commands or terms != self._routed_for:
+            self._routed_for = ()
+            for version in (4, 6) if around.has_ipv6 else (4,):
+                has = routes.observe(self._programs, version)
+                wants = routes.wanted(*terms, version)
+                self._programs.change_ip(routes.commands(has, wants), version)
+            self._routed_for = terms
+            self._mention_forwarding(setup.site)
+
+    def remove(self) -> None:
+        for version in (4, 6):
+            only_rules = routes.observe(self._programs, version)._replace(routes={})
+            self._programs.change_ip(routes.commands(only_rules, routes.NO_ROUTING), version)
+        own = tunnels.own_links(host.list_links(self._programs))
+        self._programs.change_ip(tunnels.deletions(own))
+        self._programs.change_nft([line for each in FAMILIES for line in nftables.removal(each)])
+
+    def _change_devices(self, setup: Setup, commands: list[str]) -> None:
+        """A tunnel that the kernel refuses holds up no others. Its probes will find it down."""
+        names = {device.name: key for key, device in setup.devices.items()}
+        try:
+            self._programs.change_ip(commands)
+        except KernelError as error:
+            made = self._note_devices(host.list_links(self._programs))
+            failed = [key for name, key in names.items() if name not in made]
+            if OUTER_DEVICE not in made or len(failed) in (0, len(names)):
+                raise
+            self.problems = [*(f"{key}: {error}" for key in failed), *self.problems]
+            return
+        if self._programs.is_dry_run:
+            self.ruleset.indexes = frozenset(
+                (name, f'"{name}"') for name in [*names, *tunnels.PAIR]
+            )
+        else:
+            self._note_devices(host.list_links(self._programs))
+
+    def _note_devices(self, links: Listing) -> set[str]:
+        own = tunnels.own_links(links)
+        self.ruleset.indexes = frozenset((name, str(link["ifindex"])) for name, link in own.items())
+        return set(own)
+
+    def _mention_forwarding(self, site: Site) -> None:
+        served = {each.version for each in site.exit.prefixes if each.num_addresses > 1}
+        for version in served - self._mentioned:
+            self._mentioned.add(version)
+            if not host.is_forwarding(version):
+                setting = f"net.ipv{version}.conf.all.forwarding=1"
+                log.info("to serve hosts behind this node, set %s", setting)

@@ -1,0 +1,13 @@
+"""What marks the things in the kernel that are the agent's."""
+
+TABLE = "hindsight"
+"""In the netdev and inet families of nftables."""
+ALIAS = "hindsight-router"
+"""Of its devices."""
+PROTOCOL = 147
+"""Of its routes and policy rules."""
+METRIC = 947
+PORT = 9479
+OUTER_DEVICE, INNER_DEVICE = "hindsight0", "hindsight1"
+"""A veth pair. The node's routes lead into the outer end, and deliveries come out of it."""
+OUTER_MAC = "02:48:52:00:00:01"

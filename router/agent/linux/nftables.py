@@ -1,0 +1,146 @@
+"""Reading an nftables table, and the commands that change it into another.
+
+nft prints a rule differently from how it was written, so each rule carries a digest of its text as
+a comment, and rules are compared by those.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from router.agent.core.numbers import number_of
+from router.agent.linux.names import TABLE
+from router.agent.linux.programs import Programs
+
+
+class Hook(NamedTuple):
+    """What makes a chain a base chain."""
+
+    declaration: str
+    policy: str
+    identity: str = ""
+    """Of its device. One that is made again under the same name needs a new chain."""
+
+
+class ListedChain(NamedTuple):
+    policy: str | None
+    digests: tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Chain:
+    rules: tuple[str, ...]
+    hook: Hook | None = None
+    """A base chain is made again when it changes, so its rules should not."""
+
+    @cached_property
+    def listed(self) -> ListedChain:
+        digests = (f"{number_of(rule, self.hook and tuple(self.hook)):x}" for rule in self.rules)
+        return ListedChain(self.hook.policy if self.hook else None, tuple(digests))
+
+
+class VerdictMap(NamedTuple):
+    key_type: str
+    verdicts: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Table:
+    chains: Mapping[str, Chain | None]
+    """None leaves a chain's rules as they are."""
+    maps: Mapping[str, VerdictMap] = field(default_factory=dict)
+
+
+class ListedTable(NamedTuple):
+    chains: Mapping[str, ListedChain]
+    maps: Mapping[str, Mapping[str, str]]
+
+
+def observe(programs: Programs, family: str) -> ListedTable | None:
+    """None if it is not there, or is in a state that only making it again will mend."""
+    output = programs.read("nft", "--json", "list", "table", family, TABLE)
+    try:
+        objects = json.loads(output)["nftables"]
+    except ValueError:
+        return None
+    policies: dict[str, str | None] = {}
+    digests: dict[str, list[str | None]] = {}
+    maps = {}
+    for kind, body in (pair for each in objects for pair in each.items()):
+        if kind == "table" and "flags" in body:  # It is dormant.
+            return None
+        if kind in ("chain", "map") and not body["name"].isidentifier():
+            return None
+        if kind == "chain":
+            policies[body["name"]] = body.get("policy")
+        elif kind == "rule":
+            digests.setdefault(body["chain"], []).append(body.get("comment"))
+        elif kind == "map":
+            maps[body["name"]] = {str(k): _verdict(each) for k, each in body.get("elem", ())}
+    chains = {
+        name: ListedChain(policy, tuple(digests.get(name, ()))) for name, policy in policies.items()
+    }
+    return ListedTable(chains, maps)
+
+
+def removal(family: str) -> list[str]:
+    """Adding a table first makes deleting it succeed whether or not it was there."""
+    return [f"add table {family} {TABLE}", f"delete table {family} {TABLE}"]
+
+
+def changes(family: str, has: ListedTable | None, wants: Table) -> tuple[list[str], ListedTable]:
+    """The commands for one transaction, and what the kernel has after it."""
+    table, lines = f"{family} {TABLE}", []
+    if has is None:
+        lines, has = [*removal(family), f"add table {table}"], ListedTable({}, {})
+    after = {
+        name: chain.listed if chain else has.chains.get(name, ListedChain(None, ()))
+        for name, chain in wants.chains.items()
+    }
+    changed = [name for name, listed in after.items() if listed != has.chains.get(name)]
+    gone_chains = [name for name in has.chains if name not in after]
+    gone_maps = [name for name in has.maps if name not in wants.maps]
+
+    # A chain or a map must exist before anything refers to it, and can go only once nothing does.
+    lines += [f"flush chain {table} {name}" for name in changed + gone_chains if name in has.chains]
+    for name in changed:
+        chain = wants.chains[name]
+        if chain and chain.hook:
+            if name in has.chains:
+                lines.append(f"delete chain {table} {name}")
+            hook = f"{chain.hook.declaration}; policy {chain.hook.policy};"
+            lines.append(f"add chain {table} {name} {{ {hook} }}")
+        elif name not in has.chains:
+            lines.append(f"add chain {table} {name}")
+    for name, wanted in wants.maps.items():
+        lines += _map_changes(f"{table} {name}", has.maps.get(name), wanted)
+    for name in changed:
+        if chain := wants.chains[name]:
+            for rule, digest in zip(chain.rules, chain.listed.digests, strict=True):
+                lines.append(f'add rule {table} {name} {rule} comment "{digest}"')
+    for name in gone_maps:
+        lines += [f"flush map {table} {name}", f"delete map {table} {name}"]
+    lines += [f"delete chain {table} {name}" for name in gone_chains]
+    return lines, ListedTable(after, {name: each.verdicts for name, each in wants.maps.items()})
+
+
+def _map_changes(name: str, has: Mapping[str, str] | None, wants: VerdictMap) -> Iterator[str]:
+    if has is wants.verdicts:  # A failover must not wait for a long comparison.
+        return
+    if has is None:
+        yield f"add map {name} {{ type {wants.key_type} : verdict; }}"
+        has = {}
+    if stale := [key for key, verdict in has.items() if wants.verdicts.get(key) != verdict]:
+        yield f"delete element {name} {{ {', '.join(stale)} }}"
+    fresh = [f"{key} : {each}" for key, each in wants.verdicts.items() if has.get(key) != each]
+    if fresh:
+        yield f"add element {name} {{ {', '.join(fresh)} }}"
+
+
+def _verdict(listed: Any) -> str:
+    for kind in ("jump", "goto"):
+        if isinstance(listed, dict) and kind in listed:
+            return f"{kind} {listed[kind]['target']}"
+    return ""

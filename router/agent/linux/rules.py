@@ -1,0 +1,201 @@
+"""The two nftables tables: the one that forwards packets, and the one that guards the tunnels.
+
+The source writes a packet's whole path into its frame. Each node on the way reads the first label,
+shifts it out and sends the frame on, so no loop can form, and a reroute changes only the source.
+
+Only numbers, parsed addresses and names made of numbers go into these rules, and the name of a
+WireGuard interface once the core has found it plain.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby
+
+from router.agent.core.desired import BUCKETS, DesiredState, NextHop, Setup
+from router.agent.core.numbers import number_of
+from router.agent.core.site import Site, Tunnel
+from router.agent.linux.names import INNER_DEVICE, OUTER_DEVICE, OUTER_MAC, PORT
+from router.agent.linux.nftables import Chain, Hook, Table, VerdictMap
+from router.network.model import Prefix
+from router.protocol import frames
+from router.protocol.config import FlowConfig
+
+HEADER_BYTES = {4: 40, 6: 60}
+"""Of IP and TCP."""
+LEAST_MSS_BYTES = 536
+IP = {4: "ip", 6: "ip6"}
+
+Indexes = frozenset[tuple[str, str]]
+"""Each device that exists, and its index. A rule that named a device would fail if it went."""
+
+
+def forwarding_table(desired: DesiredState, indexes: Indexes) -> Table:
+    """It leaves out what needs a device that is not there."""
+    fixed, index_of = _fixed_part(desired.setup, indexes), dict(indexes)
+    chains = dict(fixed.chains)
+    for flow in desired.setup.site.flows:
+        next_hops = desired.flows.get(flow.name)
+        chains[_flow_chain(flow)] = None if next_hops is None else _flow(next_hops, index_of)
+    return Table(chains, fixed.maps)
+
+
+@lru_cache(maxsize=1)
+def filter_table(setup: Setup) -> Table:
+    """What keeps strangers out of the tunnels, and the tunnels out of the open."""
+    groups: dict[tuple[int, str | None], list[Tunnel]] = defaultdict(list)
+    for device in setup.devices.values():
+        groups[device.tunnel.far.version, device.wireguard].append(device.tunnel)
+    admit, guard = [], []
+    for (version, wireguard), tunnels in groups.items():
+        ip = IP[version]
+        ends = _set(f"{each.far} . {each.near} . {each.vni}" for each in tunnels)
+        rule = f"{ip} saddr . {ip} daddr . @th,96,24 {ends} fib saddr . iif oif exists accept"
+        if wireguard:
+            admit.append(f'iifname "{wireguard}" {rule}')
+            far = _set(dict.fromkeys(each.far for each in tunnels))
+            guard.append(f'{ip} daddr {far} oifname != "{wireguard}" drop')
+        else:
+            admit.append(rule)
+    outer = f'"{OUTER_DEVICE}"'
+    hooked = {
+        "input": f"udp dport {PORT} goto tunnels",
+        "output": f"udp dport {PORT} goto guard",
+        # What has come out of the overlay never goes back in, so two exits cannot make a loop.
+        "forward": f"iifname {outer} oifname {outer} drop",
+        "prerouting": f"iifname {outer} goto clamp",
+        "postrouting": f"oifname {outer} goto clamp",
+    }
+    chains = {
+        "tunnels": Chain((*admit, "drop")),
+        "guard": Chain(tuple(guard)),
+        "clamp": _clamp(setup.mtus.whole),
+    }
+    for hook, rule in hooked.items():
+        chains[hook] = Chain((rule,), Hook(f"type filter hook {hook} priority -10", "accept"))
+    return Table(chains)
+
+
+def _clamp(mtu: int | None) -> Chain:
+    if mtu is None:
+        return Chain(())
+    rules = []
+    for version, header_bytes in HEADER_BYTES.items():
+        most = max(LEAST_MSS_BYTES, mtu - header_bytes)
+        syn = f"meta nfproto ipv{version} tcp flags & syn == syn"
+        rules.append(f"{syn} tcp option maxseg size > {most} tcp option maxseg size set {most}")
+    return Chain(tuple(rules))
+
+
+def _flow_chain(flow: FlowConfig) -> str:
+    """Rules that are left as they are must not lead to an exit that the flow no longer has."""
+    return f"flow_{number_of(flow.name, flow.exits):x}"
+
+
+def _flow(next_hops: Sequence[NextHop], index_of: Mapping[str, str]) -> Chain:
+    rules = []
+    for device, header, buckets in next_hops:
+        if device in index_of:
+            match = f"symhash mod {BUCKETS} {_set(_ranges(buckets))} " if buckets else ""
+            path = f"ether daddr set {header[:6].hex(':')} ether saddr set {header[6:].hex(':')}"
+            rules.append(f"{match}{path} fwd to {index_of[device]}")
+    return Chain((*rules, "drop"))
+
+
+@lru_cache(maxsize=1)
+def _fixed_part(setup: Setup, indexes: Indexes) -> Table:
+    site, index_of = setup.site, dict(indexes)
+    lookups = _prefix_lookups(site)
+    chains = dict(lookups.chains)
+    onward: dict[int, list[str]] = defaultdict(list)
+    for device in setup.devices.values():
+        if index := index_of.get(device.name):
+            chains[f"from_{device.name.replace('-', '_')}"] = _arrival(device.name, index)
+            if site.carries_transit:
+                bits = 8 * frames.label_bytes(device.label)
+                rest = 8 * frames.PATH_BYTES - bits
+                shift = f"@ll,0,{rest} set @ll,{bits},{rest} @ll,{rest},{bits} set 0"
+                chains[f"label_{device.label}"] = Chain((f"{shift} fwd to {index}",))
+                onward[bits].append(f"{device.label} : goto label_{device.label}")
+    chains["data"] = Chain(
+        (
+            f"@ll,0,{8 + 8 * frames.TAG_BYTES} {{ 0, {site.exit.tag} }} goto deliver",
+            *(f"@ll,0,{bits} vmap {_set(entries)}" for bits, entries in onward.items()),
+        )
+    )
+    chains["to_host"] = Chain(())
+    if index := index_of.get(INNER_DEVICE):
+        # Through the veth, so that replies leave by the interface that requests came in on.
+        chains["to_host"] = Chain((f"ether daddr set {OUTER_MAC} fwd to {index}",))
+        chains["classify"] = Chain(("goto by_destination",), _ingress(INNER_DEVICE, index))
+    return Table(chains, lookups.maps)
+
+
+def _arrival(device: str, index: str) -> Chain:
+    echo = (
+        f"@nh,0,8 set {frames.ECHO}"
+        f" @nh,{frames.COUNT_OFFSET_BITS},32 set numgen inc mod {2**32 - 1}"
+        # VXLAN drops a frame that comes back with the receiver's own address as its source.
+        " ether saddr set 00:00:00:00:00:00"
+    )
+    rules = (
+        "ether type { ip, ip6 } goto data",
+        f"ether type {frames.PROBE_TYPE} @nh,0,8 {frames.PROBE} {echo} fwd to {index}",
+        f"ether type {{ {frames.PROBE_TYPE}, {frames.NOTICE_TYPE} }} accept",
+    )
+    return Chain(rules, _ingress(device, index))
+
+
+def _ingress(device: str, index: str) -> Hook:
+    return Hook(f'type filter hook ingress device "{device}" priority 0', "drop", index)
+
+
+@lru_cache(maxsize=1)
+def _prefix_lookups(site: Site) -> Table:
+    """Which flow a packet from the host belongs to, and whether one that arrives is delivered."""
+    chains: dict[str, Chain] = {}
+    verdicts: dict[tuple[int, tuple[FlowConfig, ...]], str] = {}
+    carried = {}
+    for prefix, flows in site.prefixes.carried.items():
+        group = prefix.version, flows
+        if group not in verdicts:
+            rules = tuple(_selection(flow, prefix.version) for flow in flows)
+            name = f"to_{number_of(*rules):x}"
+            chains[name], verdicts[group] = Chain(rules), f"jump {name}"
+        carried[prefix] = verdicts[group]
+    chains["by_destination"], to_flows = _longest_match("carried", carried)
+    delivered = dict.fromkeys(site.exit.prefixes, "goto to_host")
+    chains["deliver"], to_host = _longest_match("delivered", delivered)
+    return Table(chains, to_flows | to_host)
+
+
+def _selection(flow: FlowConfig, version: int) -> str:
+    """A flow with no rules yet is passed over."""
+    marks = f"{IP[version]} dscp {_set(flow.dscp)} " if flow.dscp else ""
+    return f"{marks}jump {_flow_chain(flow)}"
+
+
+def _longest_match(
+    name: str, verdicts: Mapping[Prefix, str]
+) -> tuple[Chain, dict[str, VerdictMap]]:
+    """A hash map for each length. nft reads all of an interval set back before every change."""
+    by_length: dict[tuple[int, int], dict[Prefix, str]] = defaultdict(dict)
+    for prefix, verdict in verdicts.items():
+        by_length[prefix.prefixlen, prefix.version][prefix] = verdict
+    rules, maps = [], {}
+    for length, version in sorted(by_length, reverse=True):
+        alike, map_name = by_length[length, version], f"{name}_v{version}_{length}"
+        rules.append(f"{IP[version]} daddr & {next(iter(alike)).netmask} vmap @{map_name}")
+        entries = {str(prefix.network_address): verdict for prefix, verdict in alike.items()}
+        maps[map_name] = VerdictMap(f"ipv{version}_addr", entries)
+    return Chain(tuple(rules)), maps
+
+
+def _set(items: Iterable[object]) -> str:
+    return f"{{ {', '.join(map(str, items))} }}"
+
+
+def _ranges(numbers: Sequence[int]) -> Iterable[str]:
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        yield f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])

@@ -1,0 +1,81 @@
+"""Sending and receiving the agents' own frames, and counting what else the tunnels carry."""
+
+import socket
+import struct
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from router.agent.core.neighbours import DeviceCounters, Frame
+from router.agent.linux.programs import KernelError
+from router.protocol.frames import NOTICE_TYPE, PROBE_TYPE
+
+MOST_FRAMES_AT_ONCE = 5000
+_SO_RCVBUFFORCE, _SO_TIMESTAMPNS = 33, 35
+_TIMESPEC = struct.Struct("@ll")
+
+
+class FrameSockets:
+    """They hear every device. The core takes only the tunnels', whose senders are checked."""
+
+    def __init__(self) -> None:
+        self.notices, self._echoes = _packet_socket(NOTICE_TYPE), _packet_socket(PROBE_TYPE)
+        self._echoes.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+
+    def send(self, frames: Iterable[Frame]) -> None:
+        for device, ether_type, content in frames:
+            sender = self._echoes if ether_type == PROBE_TYPE else self.notices
+            with suppress(OSError):  # A link that cannot send is found dead like any other.
+                sender.sendto(content, (device, ether_type, 0, 0, bytes(6)))
+
+    def received_notices(self) -> list[tuple[str, bytes]]:
+        return [(device, frame) for device, frame, _ in _received(self.notices)]
+
+    def received_echoes(self) -> Iterator[tuple[str, bytes, float]]:
+        """With when each came, by the steady clock. The kernel noted that, so they can wait."""
+        offset = time.monotonic() - time.clock_gettime(time.CLOCK_REALTIME)
+        for device, frame, ancillary in _received(self._echoes):
+            if ancillary:
+                seconds, nanoseconds = _TIMESPEC.unpack_from(ancillary[0][2])
+                yield device, frame, min(seconds + nanoseconds / 1e9 + offset, time.monotonic())
+
+
+def device_counters() -> dict[str, DeviceCounters]:
+    counters = {}
+    for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]:
+        name, _, figures = line.partition(":")
+        columns = figures.split()
+        counters[name.strip()] = DeviceCounters(*(int(columns[k]) for k in (0, 1, 8, 9)))
+    return counters
+
+
+def claim_namespace() -> socket.socket:
+    """An abstract socket belongs to a network namespace, and goes when its process does."""
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind("\0hindsight-router-agent")
+    except OSError:
+        raise KernelError("an agent is running here already; stop it first") from None
+    return claim
+
+
+def enlarge_buffer(receiver: socket.socket) -> None:
+    with suppress(PermissionError):  # In a user namespace, the usual size must do.
+        receiver.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 4 * 2**20)
+
+
+def _packet_socket(ether_type: int) -> socket.socket:
+    kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+    opened = socket.socket(socket.AF_PACKET, kind, socket.htons(ether_type))
+    enlarge_buffer(opened)
+    return opened
+
+
+def _received(source: socket.socket) -> Iterator[tuple[str, bytes, list[tuple[int, int, bytes]]]]:
+    for _ in range(MOST_FRAMES_AT_ONCE):
+        try:
+            frame, ancillary, _, (device, *_) = source.recvmsg(2048, 64)
+        except OSError:
+            return
+        yield device, frame, ancillary

@@ -1,0 +1,41 @@
+"""The agent's tick: it carries frames between the core and the tunnels."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+from router.agent.core.agent import AgentCore, Measured
+from router.agent.core.monitor import BUSY_PERIOD
+from router.agent.linux.sockets import FrameSockets, device_counters
+
+COUNTERS_SECONDS = 0.25
+
+
+async def talk_to_neighbours(
+    core: AgentCore, on_measured: Callable[[Measured], None], on_event: Callable[[], None]
+) -> None:
+    """`on_event` is called after the core has been told anything."""
+    sockets = FrameSockets()
+
+    def hear_notices() -> None:
+        sockets.send(core.on_notices(sockets.received_notices(), monotonic()))
+        on_event()
+
+    asyncio.get_running_loop().add_reader(sockets.notices, hear_notices)
+    tick_at = counters_at = monotonic()
+    while True:
+        tick_at = max(tick_at + BUSY_PERIOD, monotonic() + BUSY_PERIOD / 2)
+        await asyncio.sleep(tick_at - monotonic())
+        now = monotonic()  # Taken first, so that every echo from before it is heard below.
+        for device, frame, arrived_at in sockets.received_echoes():
+            core.on_echo(device, frame, arrived_at)
+        sockets.send(core.tick(now))
+        for device in core.devices():
+            if probe := core.probe(device, monotonic()):
+                sockets.send([probe])
+        on_measured(core.measure(now))
+        if now >= counters_at:
+            counters_at, counters = now + COUNTERS_SECONDS, device_counters()
+            hear_notices()
+            core.on_counters(counters, now)
+        on_event()

@@ -1,0 +1,119 @@
+"""Compiling a network into what its agents need."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from router.errors import InputError, unknown
+from router.network.model import Network, Prefix
+from router.protocol.config import (
+    Compiled,
+    FlowConfig,
+    LinkGroup,
+    LinkSettings,
+    NodeConfig,
+    NodeEntry,
+    Topology,
+    TunnelConfig,
+    digest_of,
+)
+
+
+class _PrefixLists:
+    def __init__(self) -> None:
+        self.by_digest: dict[str, list[str]] = {}
+        self._digests: dict[int, str] = {}
+
+    def add(self, prefixes: tuple[Prefix, ...]) -> str:
+        # By identity, since thousands of flows may share one long tuple, and hashing it is slow.
+        if id(prefixes) not in self._digests:
+            texts = [str(prefix) for prefix in prefixes]
+            digest = self._digests[id(prefixes)] = digest_of(texts)
+            self.by_digest[digest] = texts
+        return self._digests[id(prefixes)]
+
+
+def compile_network(network: Network) -> tuple[Topology, dict[str, NodeConfig]]:
+    """The topology, and the configuration of each node that runs an agent."""
+    lists = _PrefixLists()
+    flows: dict[str, list[FlowConfig]] = defaultdict(list)
+    exit_for: dict[str, set[str]] = defaultdict(set)
+    for flow in network.flows:
+        if not (carried := network.carried_by(flow)):
+            continue
+        prefixes = lists.add(carried)
+        flows[flow.src].append(
+            FlowConfig(
+                flow.name,
+                flow.exits,
+                prefixes,
+                network.hop_limit(flow),
+                dscp=tuple(sorted(flow.dscp)),
+                split=flow.mode == "split",
+                impassable=tuple(sorted(flow.impassable)),
+                avoid_links=tuple(sorted(flow.avoid_links)),
+            )
+        )
+        for name in flow.exits:
+            exit_for[name].add(prefixes)
+
+    configs = {}
+    for name, tunnels in _tunnels_by_node(network).items():
+        config = NodeConfig(name, tunnels, flows[name], sorted(exit_for[name]))
+        configs[name] = replace(config, digest=digest_of(config))
+    nodes = [
+        NodeEntry(
+            name,
+            config=configs[name].digest if name in configs else "",
+            prefixes=lists.add(node.prefixes) if node.prefixes else None,
+            transit=node.transit,
+        )
+        for name, node in network.nodes.items()
+        if name in configs or node.prefixes
+    ]
+    topology = Topology(
+        digest_of(network.description),
+        nodes,
+        _link_groups(network, nodes),
+        network.directed,
+        network.interval,
+        lists.by_digest,
+    )
+    return topology, configs
+
+
+def compile_node(network: Network, typed_name: str) -> Compiled:
+    """Raises `InputError` if no agent can run there."""
+    name = network.node(typed_name)
+    if name is None:
+        raise InputError(unknown("node", typed_name, network.nodes))
+    if name not in network.agent_nodes:
+        raise InputError(
+            f"{name!r} has no link with an address at both ends; give nodes an `address`"
+        )
+    topology, configs = compile_network(network)
+    return Compiled(topology, configs[name])
+
+
+def _tunnels_by_node(network: Network) -> dict[str, list[TunnelConfig]]:
+    """A directed link has a tunnel at its far end too, since its probes must come back."""
+    tunnels: dict[str, dict[tuple[str, str | None], TunnelConfig]] = defaultdict(dict)
+    for link in network.links:
+        if ends := network.ends_of(link):
+            near, far = map(str, ends)
+            settings = link.id, link.trusted, link.last_resort
+            tunnels[link.src][link.dst, link.id] = TunnelConfig(link.dst, near, far, *settings)
+            back = TunnelConfig(link.src, far, near, *settings)
+            tunnels[link.dst].setdefault((link.src, link.id), back)
+    return {name: list(own.values()) for name, own in tunnels.items()}
+
+
+def _link_groups(network: Network, nodes: list[NodeEntry]) -> list[LinkGroup]:
+    places = {node.name: place for place, node in enumerate(nodes)}
+    groups: dict[tuple[str | None, LinkSettings], dict[int, list[int]]] = defaultdict(dict)
+    for link in network.links:
+        if ends := network.ends_of(link):
+            settings = LinkSettings(link.extra_ms, link.last_resort, ends[0].version == 6)
+            group = groups[link.id, settings]
+            group.setdefault(places[link.src], []).append(places[link.dst])
+    return [LinkGroup(ends, link_id, settings) for (link_id, settings), ends in groups.items()]

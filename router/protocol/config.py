@@ -1,0 +1,89 @@
+"""The network as an agent gets it: a topology that all share, and a configuration of its own.
+
+The daemon has already resolved the file's patterns, aliases and defaults, so a new key in the file
+means nothing to an agent until the compiler passes it on. Readers skip fields that they do not
+know. A flow that would be wrong without one names the feature in `needs`.
+"""
+
+from hashlib import sha256
+
+from msgspec import Struct, json
+
+
+def digest_of(message: object) -> str:
+    return sha256(json.encode(message)).hexdigest()[:12]
+
+
+class NodeEntry(Struct, frozen=True, omit_defaults=True):
+    name: str
+    config: str = ""
+    """The `digest` of the configuration that goes with this topology."""
+    prefixes: str | None = None
+    """A key of `Topology.prefix_lists`."""
+    transit: bool = True
+
+
+class LinkSettings(Struct, frozen=True, omit_defaults=True):
+    extra_ms: float = 0.0
+    last_resort: bool = False
+    over_ipv6: bool = False
+
+
+class LinkGroup(Struct, frozen=True, omit_defaults=True):
+    """Links that differ only in their ends, so that a full mesh takes a few bytes for each."""
+
+    ends: dict[int, list[int]]
+    """From one node to each of several, by their places in `Topology.nodes`."""
+    id: str | None = None
+    settings: LinkSettings = LinkSettings()
+
+
+class Topology(Struct, frozen=True):
+    version: str
+    nodes: list[NodeEntry]
+    links: list[LinkGroup]
+    directed: bool
+    interval: float
+    """Seconds between an agent's measurements."""
+    prefix_lists: dict[str, list[str]]
+    """By digest. A list stands here once, however many flows carry it."""
+
+
+class TunnelConfig(Struct, frozen=True, omit_defaults=True):
+    peer: str
+    near: str
+    far: str
+    id: str | None = None
+    trusted: bool = False
+    last_resort: bool = False
+
+
+class FlowConfig(Struct, frozen=True, omit_defaults=True):
+    name: str
+    exits: tuple[str, ...]
+    prefixes: str
+    """A key of `Topology.prefix_lists`."""
+    max_hops: int
+    dscp: tuple[int, ...] = ()
+    split: bool = False
+    impassable: tuple[str, ...] = ()
+    avoid_links: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    """Features, by name. An agent that lacks one leaves the flow out, and reports that."""
+
+
+class NodeConfig(Struct, frozen=True):
+    node: str
+    tunnels: list[TunnelConfig]
+    flows: list[FlowConfig]
+    """Those that start at this node."""
+    exit_for: list[str]
+    """Keys of the prefix lists that flows bring to this node."""
+    digest: str = ""
+
+
+class Compiled(Struct, frozen=True):
+    """All that one agent needs."""
+
+    topology: Topology
+    config: NodeConfig

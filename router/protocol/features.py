@@ -1,0 +1,14 @@
+"""What an agent can do beyond release 0.2.0. It says so in its report, and in its frames."""
+
+from enum import IntFlag
+
+
+class Feature(IntFlag):
+    """A bit is never reused. Frames have room for 24, and a reader ignores those it lacks."""
+
+    NOTICE_FIELDS = 1
+    """It reads notices that carry fields."""
+
+
+ALL_FEATURES = ~Feature(0)
+FEATURE_NAMES = [name.lower() for name in Feature.__members__]

@@ -1,0 +1,230 @@
+"""The core, driven by hand. Two ends of a link are each played by a core or by a few frames."""
+
+from random import Random
+
+import pytest
+from msgspec import json
+from msgspec.structs import replace
+
+from lab.overlay import describe
+from router.agent.core.agent import AgentCore
+from router.agent.core.desired import HostFacts, Underlay, Uplink
+from router.agent.core.monitor import BUSY_PERIOD
+from router.agent.core.neighbours import DeviceCounters
+from router.agent.core.numbers import end_number
+from router.agent.core.saved import SavedState
+from router.network.compile import compile_node
+from router.network.loader import build_network
+from router.protocol import frames
+from router.protocol.agents import Constraint
+from router.protocol.config import Compiled
+from router.protocol.frames import DOWN, Notice
+from router.protocol.names import LinkKey, NamedLink
+from router.protocol.routes import Route
+
+DIAMOND = describe("a-b b-d a-c c-d")
+OLD_SUMMARY = bytes([frames.SUMMARY]) + bytes(11)
+
+
+def compiled(description=DIAMOND):
+    return compile_node(build_network(description), "a")
+
+
+class Bench:
+    """The node `a`, whose neighbours' kernels echo its probes."""
+
+    def __init__(self, description=DIAMOND, saved=None, now=0.0):
+        self.now, self.delays_ms, self.sent = now, {"b": 5, "c": 20}, []
+        self.core = AgentCore("a", saved or SavedState(compiled(description)), now, Random(0))
+        self.observe()
+
+    def observe(self, uplink="eth0"):
+        underlay = Underlay(uplink, 1500, uplink=Uplink(uplink))
+        ends = [tunnel.ends for tunnel in self.core.site.tunnels.values()]
+        self.core.on_host(HostFacts(dict.fromkeys(ends, underlay)), self.now)
+        self.devices = {key.dst: each.name for key, each in self.plan().setup.devices.items()}
+
+    def plan(self):
+        return self.core.plan(self.now)
+
+    def run(self, seconds):
+        """Returns how many probes it sent to b."""
+        probes = 0
+        for _ in range(round(seconds / BUSY_PERIOD)):
+            self.now += BUSY_PERIOD
+            self.sent += self.core.tick(self.now)
+            for peer, device in self.devices.items():
+                if (probe := self.core.probe(device, self.now)) and peer in self.delays_ms:
+                    echo = bytes([frames.ECHO]) + probe.content[1:]
+                    self.core.on_echo(device, echo, self.now + self.delays_ms[peer] / 500)
+                    probes += peer == "b"
+            self.core.measure(self.now)
+        return probes
+
+    def receive(self, peer, frame):
+        self.sent += self.core.on_notices([(self.devices[peer], frame)], self.now)
+
+    def hear(self, ends, delay_ms, serial=1):
+        notice = Notice(end_number(LinkKey(*ends)), serial, 9, delay_ms, 1450)
+        self.receive("c", *frames.notice_frames([notice], with_fields=True))
+
+    def with_both_paths(self):
+        self.hear("bd", 5)
+        self.hear("cd", 5)
+        self.run(1)
+        return self
+
+    def last_said(self, peer):
+        end = end_number(LinkKey("a", peer))
+        return next(n for n in self.core.saved_state(self.now).notices if n.end == end)
+
+    def path(self, flow="a-d"):
+        return "".join(self.plan().described[flow].paths[0].path)
+
+    def offer(self, new):
+        self.core.on_config(new.config, self.now)
+        self.core.on_topology(new.topology, self.now)
+
+    def problems(self):
+        return self.core.report(self.now).problems
+
+
+@pytest.mark.parametrize(("has_daemon", "seconds"), [(False, 5), (True, 31)])
+def test_a_delay_that_changes_is_announced_again(has_daemon, seconds):
+    bench = Bench().with_both_paths()
+    bench.core.on_contact(bench.now, has_daemon=has_daemon)
+    assert (bench.last_said("b").delay_ms, bench.path()) == (5, "abd")
+    bench.delays_ms["b"] = 9
+    bench.run(40)
+    assert bench.last_said("b").serial == 1, "a small change is no news"
+    bench.delays_ms["b"] = 300
+    bench.run(seconds)
+    assert bench.last_said("b").delay_ms == 300
+    assert bench.path() == ("abd" if has_daemon else "acd")
+
+
+@pytest.mark.parametrize(("last_resort", "too_soon", "in_time"), [(False, 4, 2), (True, 40, 6)])
+def test_an_end_takes_time_to_see_for_itself_before_it_contradicts_the_other(
+    last_resort, too_soon, in_time
+):
+    description = describe("a-b b-d a-c c-d")
+    description["links"][0]["last_resort"] = last_resort
+    bench = Bench(description).with_both_paths()
+    bench.hear("ba", DOWN, serial=50)
+    bench.run(too_soon)
+    assert bench.last_said("b").serial == 1
+    bench.run(in_time)
+    assert bench.last_said("b")[1:4:2] == (51, 5)
+
+
+def test_a_neighbour_is_sent_only_the_notices_that_it_can_read():
+    bench = Bench().with_both_paths()
+    bench.receive("b", OLD_SUMMARY)
+    bench.receive("c", frames.summary_frame(0))
+    bench.sent.clear()
+    bench.hear("db", 7)
+    kinds = {(frame.device, frame.content[0]) for frame in bench.sent}
+    assert kinds == {
+        (bench.devices["b"], frames.BARE_NOTICES),
+        (bench.devices["c"], frames.NOTICES),
+    }
+
+
+def test_only_a_difference_that_lasts_is_mended():
+    bench = Bench().with_both_paths()
+    resent = []
+    for digest in (1, 2, 3, 3, 4, 5, 6, 7, 8):
+        bench.run(1.1)
+        bench.sent.clear()
+        bench.receive("b", frames.summary_frame(digest))
+        resent.append(bool(bench.sent))
+    assert [k for k, each in enumerate(resent) if each] == [0, 3, 8]
+
+
+@pytest.mark.parametrize(("data_bytes", "is_busy"), [(0, False), (5000, True)])
+def test_data_speeds_up_the_probes_and_notices_do_not(data_bytes, is_busy):
+    bench, received = Bench().with_both_paths(), 0
+    for step in range(8):
+        notice = Notice(end_number(LinkKey("b", "d")), 2 + step, 9, 5, 1450)
+        [frame] = frames.notice_frames([notice], with_fields=True)
+        bench.receive("b", frame)
+        received += 14 + len(frame) + data_bytes
+        counters = DeviceCounters(received, step + 1, 0, 0)
+        bench.core.on_counters({bench.devices["b"]: counters}, bench.now)
+    assert bench.run(1) == (40 if is_busy else 5)
+
+
+def test_a_link_is_probed_at_once_when_its_uplink_changes():
+    bench = Bench().with_both_paths()
+    while not bench.run(BUSY_PERIOD):
+        pass
+    bench.observe("wwan0")
+    assert bench.run(BUSY_PERIOD) == 1
+    assert bench.core.report(0).uplinks == {"wwan0": [NamedLink("a", "b"), NamedLink("a", "c")]}
+
+
+def test_a_renamed_flow_has_its_path_from_the_first():
+    bench = Bench(DIAMOND | {"flows": [{"name": "old", "src": "a", "dst": "d"}]})
+    bench.hear("cd", 5)
+    bench.run(1)
+    before = bench.plan().flows["old"]
+    bench.hear("bd", 1)
+    bench.offer(compiled(DIAMOND | {"flows": [{"name": "new", "src": "a", "dst": "d"}]}))
+    assert bench.plan().flows == {"new": before} and bench.path("new") == "acd"
+
+
+def test_a_drain_lasts_its_time_whatever_the_clock_and_across_a_restart():
+    bench = Bench().with_both_paths()
+    drain = Constraint(node="b", until=-1e9, expires_in=1800)
+    bench.core.on_constraints([drain], bench.now)
+    bench.hear("cd", DOWN, serial=2)
+    bench.now += 1000
+    bench.core.on_constraints([drain], bench.now)  # As the broker still retains it.
+    bench = Bench(saved=bench.core.saved_state(bench.now), now=5)
+    bench.now += 799
+    assert bench.plan().flows["a-d"] == ()
+    bench.now += 2
+    assert bench.path() == "abd"
+
+
+def test_a_topology_waits_for_its_configuration_and_the_wait_is_reported():
+    bench, new = Bench(), compiled(describe("a-b b-d a-c c-d a-d"))
+    bench.core.on_topology(new.topology, bench.now)
+    assert len(bench.core.site.tunnels) == 2 and bench.problems() == []
+    bench.now += 6
+    assert "config/<node>" in bench.problems()[0]
+    bench.core.on_config(new.config, bench.now)
+    assert len(bench.core.site.tunnels) == 3 and bench.problems() == []
+
+
+def test_a_daemon_that_sends_no_configuration_is_reported():
+    bench = Bench()
+    bench.core.on_contact(bench.now, has_daemon=True)
+    bench.now += 6
+    assert "upgrade the daemon first" in bench.problems()[0]
+
+
+def test_a_node_that_the_network_has_lost_keeps_its_site_and_says_so():
+    bench = Bench()
+    site = bench.core.site
+    bench.core.on_topology(compile_node(build_network(describe("b-d")), "b").topology, 0)
+    bench.now += 6
+    assert bench.core.site is site and "no node 'a'" in bench.problems()[0]
+
+
+def test_what_a_later_daemon_adds_is_skipped_and_a_flow_that_needs_it_is_left_out():
+    new = compiled(DIAMOND | {"interval": 2})
+    flows = [replace(flow, needs=("copies",) * (flow.name == "a-c")) for flow in new.config.flows]
+    text = json.encode(replace(new, config=replace(new.config, flows=flows))).decode()
+    for key in ("name", "peer", "version", "node"):
+        text = text.replace(f'"{key}":', f'"later":{{"x":[1]}},"{key}":')
+    bench = Bench().with_both_paths()
+    bench.offer(json.decode(text, type=Compiled))
+    assert bench.plan().flows.keys() == {"a-b", "a-d"}
+    assert bench.problems() == ["the flow 'a-c' needs copies; upgrade this agent"]
+
+    way = {"path": ["a", "c", "d"], "links": [None, None]}
+    route = {"flow": "a-d", "state": "ok", **way, "delay_ms": 25, "paths": [way | {"weight": 1}]}
+    route |= {"backup": None, "revision": 1, "as_of": 0, "reason": "later", "later": 1}
+    bench.core.on_route(json.decode(json.encode(route), type=Route), 0, was_retained=False)
+    assert bench.path() == "acd"

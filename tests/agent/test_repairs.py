@@ -1,0 +1,165 @@
+"""Each kind of damage to the kernel is mended, and nothing else is touched."""
+
+import json
+from ipaddress import ip_address
+from random import Random
+
+import pytest
+
+from lab.overlay import describe
+from router.agent.core.agent import AgentCore
+from router.agent.core.desired import DesiredState, HostFacts, NextHop, Underlay
+from router.agent.core.saved import SavedState
+from router.agent.linux import nftables, routes, rules, tunnels
+from router.agent.linux.host import Surroundings
+from router.agent.linux.kernel import Ruleset
+from router.agent.linux.names import ALIAS
+from router.agent.linux.programs import KernelError
+from router.network.compile import compile_node
+from router.network.loader import build_network
+
+
+def setup_of(description):
+    core = AgentCore("a", SavedState(compile_node(build_network(description), "a")), 0, Random(0))
+    core.on_host(HostFacts({t.ends: Underlay("eth0", 1500) for t in core.site.tunnels.values()}), 0)
+    return core.plan(0).setup
+
+
+SETUP = setup_of(describe("a-b a-c"))
+TO_B, TO_C = (device.name for device in SETUP.devices.values())
+INDEXES = {TO_B: "11", TO_C: "12", "hindsight1": "13"}
+
+
+def desired_over(device, setup=SETUP):
+    return DesiredState(setup, {"a-b": (NextHop(device, bytes(12), ()),), "a-c": ()}, {})
+
+
+def table_of(desired, indexes=INDEXES):
+    return rules.forwarding_table(desired, frozenset(indexes.items()))
+
+
+_, WHOLE = nftables.changes("netdev", None, table_of(desired_over(TO_B)))
+
+
+def verbs(has, table):
+    return [" ".join(line.split()[:2]) for line in nftables.changes("netdev", has, table)[0]]
+
+
+def test_a_table_that_is_right_is_left_alone_and_a_reroute_rewrites_one_chain():
+    assert verbs(WHOLE, table_of(desired_over(TO_B))) == []
+    assert verbs(WHOLE, table_of(DesiredState(SETUP, {}, {}))) == []
+    assert verbs(WHOLE, table_of(desired_over(TO_C))) == ["flush chain", "add rule", "add rule"]
+
+
+def test_a_new_prefix_adds_one_element():
+    description = describe("a-b a-c")
+    description["nodes"]["b"]["prefixes"].append("10.77.0.0/16")
+    [line], _ = nftables.changes(
+        "netdev", WHOLE, table_of(desired_over(TO_B, setup_of(description)))
+    )
+    assert line.startswith("add element") and "10.77.0.0 : jump" in line
+
+
+def test_a_device_that_was_made_again_gets_a_new_hook():
+    lines, _ = nftables.changes(
+        "netdev", WHOLE, table_of(desired_over(TO_B), INDEXES | {TO_C: "9"})
+    )
+    assert [line.split()[0] for line in lines if " chain " in line and "from_" in line] == [
+        "flush",
+        "delete",
+        "add",
+    ]
+    assert not any(TO_B.replace("-", "_") in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("chain", "damage", "expected"),
+    [
+        ("data", {"digests": ()}, {"flush chain", "add rule"}),
+        ("to_host", {"digests": (None,)}, {"flush chain", "add rule"}),
+        (
+            "classify",
+            {"policy": "accept"},
+            {"flush chain", "delete chain", "add chain", "add rule"},
+        ),
+    ],
+)
+def test_a_chain_that_was_tampered_with_is_rewritten(chain, damage, expected):
+    has = WHOLE._replace(chains=WHOLE.chains | {chain: WHOLE.chains[chain]._replace(**damage)})
+    lines, after = nftables.changes("netdev", has, table_of(desired_over(TO_B)))
+    assert {" ".join(line.split()[:2]) for line in lines} == expected
+    assert {line.split()[4] for line in lines} == {chain} and after == WHOLE
+
+
+class RefusingNft:
+    """Its tables hold one stranger's chain, and it refuses so many transactions."""
+
+    def __init__(self):
+        self.refusals, self.listings, self.scripts = 0, 0, []
+
+    def read(self, *_):
+        self.listings += 1
+        return json.dumps({"nftables": [{"chain": {"name": "theirs"}}]})
+
+    def change_nft(self, script):
+        self.refusals -= 1
+        if self.refusals >= 0:
+            raise KernelError("refused")
+        self.scripts.append("\n".join(script))
+
+
+@pytest.mark.parametrize(
+    ("refusals", "listings", "sign"),
+    [(0, 0, "flush chain netdev hindsight flow_"), (1, 2, "theirs"), (2, 2, "delete table")],
+)
+def test_the_tables_are_listed_only_after_a_refusal_and_made_again_after_two(
+    refusals, listings, sign
+):
+    nft = RefusingNft()
+    ruleset = Ruleset(nft)
+    ruleset.indexes, ruleset.desired = frozenset(INDEXES.items()), desired_over(TO_B)
+    ruleset.apply()
+    nft.refusals, nft.listings, ruleset.desired = refusals, 0, desired_over(TO_C)
+    assert ruleset.apply() == desired_over(TO_C)
+    assert nft.listings == listings and sign in nft.scripts[-1]
+    assert ("delete table" in nft.scripts[-1]) == (refusals == 2)
+
+
+def links_with(name, **damage):
+    links = {each: {} for each in tunnels.PAIR}
+    for device in SETUP.devices.values():
+        ends = {"local": str(device.tunnel.near), "remote": str(device.tunnel.far)}
+        links[device.name] = {"linkinfo": {"info_data": ends}}
+    links[name] = links.get(name, {}) | damage
+    whole = {"ifalias": ALIAS, "flags": ["UP"], "mtu": 1500}
+    return [{"ifname": each, **whole, **link} for each, link in links.items()]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "expected"),
+    [
+        ("eth0", {"ifalias": "theirs"}, []),
+        (TO_B, {"flags": []}, ["set"]),
+        ("hindsight1", {"mtu": 900}, ["set"]),
+        (TO_B, {"linkinfo": {}}, ["delete", "add", "set", "set"]),
+        ("hr7-000007", {}, ["delete"]),
+    ],
+)
+def test_a_device_is_mended(name, damage, expected):
+    lines = tunnels.commands(SETUP.devices.values(), links_with(name, **damage), has_ipv6=True)
+    assert [line.split()[1] for line in lines] == expected
+    assert all(name in line for line in lines)
+
+
+def test_routes_are_mended_and_the_new_go_in_before_the_old_come_out():
+    around = Surroundings((ip_address("10.1.0.1"),), True, frozenset(), frozenset(), frozenset())
+    wants = routes.wanted(SETUP.site, around, [], None, 4)
+    assert routes.commands(wants, wants) == []
+    (to_b, settings), (to_c, _) = wants.routes.items()
+    has = routes.Routing({"stale": settings, to_c: settings._replace(source=None)}, ["old rule"])
+    assert routes.commands(has, wants) == [
+        f"route replace {to_b} src 10.1.0.1",
+        f"route replace {to_c} src 10.1.0.1",
+        "rule delete old rule protocol 147",
+        "route delete stale",
+    ]
