@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo lab test test-brokers lint bench bench-packets bench-quality bench-regret bench-tuning soak generate
+.PHONY: demo lab simulate test test-brokers lint bench bench-packets bench-quality bench-regret bench-tuning soak generate
 
 demo: $(VENV)/.demo
 	$(BIN)/router demo $(ARGS)
@@ -13,6 +13,9 @@ AS_ROOT := $(shell [ "$$(id -u)" = 0 ] || echo sudo)
 lab: $(VENV)/.dev
 	lab/install $(LAB_PACKAGES)
 	$(AS_ROOT) $(BIN)/python -B -m lab $(ARGS)
+
+simulate: $(VENV)/.dev
+	$(BIN)/python -m lab.simulation $(ARGS)
 
 QUICK_ONLY := $(if $(SLOW),,-m "not slow and not namespaces")
 

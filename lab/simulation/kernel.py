@@ -1,0 +1,67 @@
+"""A stand-in for a node's kernel. It forwards by the bytes of a header, as the real rules do."""
+
+from collections.abc import Callable, Iterator, Mapping
+from ipaddress import IPv4Address
+
+from router.agent.core.desired import DesiredState, Device, HostFacts, NextHop, Underlay
+from router.agent.core.site import Site
+from router.protocol.config import FlowConfig
+
+
+class Kernel:
+    def __init__(self) -> None:
+        self.site: Site | None = None
+        self.by_name: dict[str, Device] = {}
+        self.by_vni: dict[int, Device] = {}
+        self._by_label: dict[int, Device] = {}
+        self._flows: dict[tuple, tuple[NextHop, ...] | None] = {}
+
+    def observe(self, site: Site) -> HostFacts:
+        underlays = {tunnel.ends: Underlay("eth0", 1500) for tunnel in site.tunnels.values()}
+        return HostFacts(underlays, {vni: device.label for vni, device in self.by_vni.items()})
+
+    def install(self, desired: DesiredState) -> None:
+        self.site, devices = desired.setup.site, desired.setup.devices.values()
+        self.by_name = {device.name: device for device in devices}
+        self.by_vni = {device.tunnel.vni: device for device in devices}
+        self._by_label = {device.label: device for device in devices}
+        self._flows = {
+            (name, exits): desired.flows.get(name, self._flows.get((name, exits)))
+            for name, exits in ((flow.name, flow.exits) for flow in self.site.flows)
+        }
+
+    def classify(self, address: IPv4Address) -> tuple[FlowConfig | None, tuple[NextHop, ...]]:
+        """By the longest prefix. A flow that has no rules yet is passed over."""
+        carried = self.site.prefixes.carried if self.site else {}
+        for prefix in sorted((p for p in carried if address in p), key=lambda p: -p.prefixlen):
+            for flow in carried[prefix]:
+                if (next_hops := self._flows[flow.name, flow.exits]) is not None:
+                    return flow, next_hops
+        return None, ()
+
+    def delivers(self, header: bytes, address: IPv4Address) -> bool:
+        is_for_here = int.from_bytes(header[:3]) in (0, self.site.exit.tag)
+        return is_for_here and any(address in prefix for prefix in self.site.exit.prefixes)
+
+    def pass_on(self, header: bytes) -> tuple[Device | None, bytes]:
+        size = 2 if header[0] >= 0xF0 else 1
+        device = self._by_label.get(int.from_bytes(header[:size]))
+        return device if self.site.carries_transit else None, header[size:] + bytes(size)
+
+
+def trace(
+    kernels: Mapping[str, Kernel], src: str, address: IPv4Address, is_cut: Callable[[int], bool]
+) -> Iterator[tuple[FlowConfig, str | None]]:
+    """For each path of the flow that takes this address, the node that delivers it, if any."""
+    flow, next_hops = kernels[src].classify(address)
+    for name, header, _ in next_hops:
+        device, delivered_at = kernels[src].by_name.get(name), None
+        while device and not is_cut(device.tunnel.vni):
+            node = device.tunnel.key.dst
+            if node not in kernels or device.tunnel.vni not in kernels[node].by_vni:
+                break
+            if header[0] == 0:
+                delivered_at = node if kernels[node].delivers(header, address) else None
+                break
+            device, header = kernels[node].pass_on(header)
+        yield flow, delivered_at

@@ -1,0 +1,59 @@
+"""A quick set of the simulation's seeds, and proof that it notices what it is there to find."""
+
+import logging
+
+import pytest
+
+from lab.simulation.trial import BrokenPromiseError, Trial
+from router.agent.core import paths
+from router.agent.core.flows import Contact
+from router.agent.core.labels import Labels
+from router.agent.core.linkstate import LinkStateDatabase
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+@pytest.mark.parametrize("first", range(0, 60, 15))
+def test_agents_keep_their_promises(first):
+    outcomes = [Trial(seed).run() for seed in range(first, first + 15)]
+    assert sum(outcome.promises_checked for outcome in outcomes) > 100
+
+
+def labels_that_may_clash(monkeypatch):
+    """A link that returns takes its old label, even if another link has it now."""
+    assign, once_had = Labels.assign, {}
+
+    def careless(self, vnis, in_kernel):
+        given = assign(self, vnis, in_kernel)
+        return {vni: once_had.setdefault((self, vni), label) for vni, label in given.items()}
+
+    monkeypatch.setattr(Labels, "assign", careless)
+
+
+def no_withdrawals(monkeypatch):
+    monkeypatch.setattr(LinkStateDatabase, "withdraw_lost", lambda *_: [])
+
+
+def no_exit_tags(monkeypatch):
+    monkeypatch.setattr(paths, "exit_tag", lambda _: 0)
+
+
+def no_stray_links(monkeypatch):
+    monkeypatch.setattr(Contact, "__iter__", lambda _: iter(()))
+
+
+@pytest.mark.parametrize(
+    ("fault", "first_seed"),
+    [(labels_that_may_clash, 73), (no_withdrawals, 24), (no_exit_tags, 8), (no_stray_links, 61)],
+)
+def test_it_finds_a_fault_that_is_put_in(fault, first_seed, monkeypatch):
+    """About one seed in fifty finds each, and the first here is one that did."""
+    fault(monkeypatch)
+    with pytest.raises(BrokenPromiseError):
+        for seed in range(first_seed, first_seed + 500):
+            Trial(seed).run()
