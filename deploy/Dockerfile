@@ -1,4 +1,4 @@
-# From the checkout: docker build -f deploy/Dockerfile -t hindsight-router:0.1.0 .
+# From the checkout: docker build -f deploy/Dockerfile -t hindsight-router:0.3.0.dev0 .
 FROM python:3.11-slim
 
 COPY pyproject.toml constraints.txt README.md LICENSE /src/

@@ -52,7 +52,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: router
-          image: hindsight-router:0.1.0
+          image: hindsight-router:0.3.0.dev0
           command: [sh, -c, 'exec router run --shard=$$((ORDINAL % SHARDS))/$SHARDS "$@"', router]
           args:
             - /etc/router/network.yaml
