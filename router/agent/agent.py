@@ -56,7 +56,7 @@ class Agent:
                 self._keep_saving(),
             )
         finally:
-            self._save(self._snapshot())
+            self._save(self._snapshot(monotonic()))
 
     def _replan_if_changed(self) -> None:
         if self.core.changes != self._planned_changes:
@@ -80,12 +80,14 @@ class Agent:
     async def _keep_saving(self) -> None:
         """A save that fails is tried again, like one that is out of date."""
         while True:
-            await in_thread_to_the_end(partial(self._save, self._snapshot()))
+            # To the minute, or a drain that is running out would be news each time.
+            kept = self._snapshot(monotonic() // 60 * 60)
+            await in_thread_to_the_end(partial(self._save, kept))
             self._needs_report.set()
             await asyncio.sleep(SAVE_GAP_SECONDS)
 
-    def _snapshot(self) -> AgentFile:
-        return replace(self._kept, state=self.core.saved_state(monotonic()))
+    def _snapshot(self, now: float) -> AgentFile:
+        return replace(self._kept, state=self.core.saved_state(now))
 
     def _save(self, kept: AgentFile) -> None:
         if self._is_saved and kept == self._kept:

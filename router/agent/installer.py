@@ -71,7 +71,7 @@ class Installer:
         events = KernelEvents(self._programs.recent_nft_pids)
         for each in events.sockets:
             asyncio.get_running_loop().add_reader(each, lambda: self.doubt(events.drain()))
-        self.doubt(Doubt.HOST)  # It may have changed before there was anything to hear that.
+        self.doubt()  # Anything may have changed before there was a socket to hear of it.
         await together(self._keep_flows(), self._keep_repaired(), self._follow_broker())
 
     async def _keep_flows(self) -> None:
@@ -82,7 +82,7 @@ class Installer:
                 site = self._core.site
                 self.doubt(Doubt.HOST)
             desired = self._core.plan(monotonic())
-            if desired and desired != installed:
+            if desired and not desired == installed == ruleset.desired:
                 if ruleset.desired and desired.setup is not ruleset.desired.setup:
                     self.doubt(Doubt.HOST)
                 ruleset.desired = desired
@@ -108,7 +108,7 @@ class Installer:
                 await self.repair()
                 self._error = None
             except KernelError as error:
-                self._error = str(error)
+                self._error, self._doubt = str(error), Doubt.ALL
             self._on_done()
             await asyncio.sleep(LEAST_GAP_SECONDS)
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from router.agent.core.saved import SavedState
+from router.errors import InputError
 from router.network.compile import compile_node
 from router.network.loader import build_published, load_network
 from router.protocol.agents import Constraint, PublishedNetwork
@@ -72,7 +73,10 @@ def _from_format_one(content: bytes, node: str, network_file: Path | None) -> Ag
     old = msgspec.json.decode(content, type=_FormatOne)
     kept = AgentFile(node=node, state=msgspec.json.decode(content, type=SavedState))
     if old.network:
-        kept.state.compiled = compile_node(build_published(old.network.description), node)
+        try:
+            kept.state.compiled = compile_node(build_published(old.network.description), node)
+        except InputError as error:
+            log.error("the saved network is of no use here (%s); starting without it", error)
     kept.state.constraints = [
         each if each.until is None else replace(each, expires_in=each.until - time())
         for each in old.restraints

@@ -76,6 +76,7 @@ def test_a_damaged_file_is_passed_over(tmp_path, content, caplog):
 
 
 def test_a_newer_format_is_refused_and_another_nodes_state_is_not_used(folder):
+    assert store.load(folder, "stranger").state.compiled is None
     store.save(folder, store.load(folder, "a"))
     assert store.load(folder, "b").state == SavedState()
     (folder / store.FILE).write_text('{"format": 3}')

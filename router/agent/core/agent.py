@@ -57,7 +57,7 @@ class AgentCore:
         self._setup: Setup | None = None
         self._installed_version = ""
         self._installed_flows: Mapping[str, Installed] = {}
-        self._changes = 0
+        self._changes = self._changes_at_last_tick = 0
         if self.site:
             self._adopt(self.site, now)
 
@@ -140,7 +140,9 @@ class AgentCore:
         news = self._neighbours.announcements(
             now, carries_transit=self.site.carries_transit, is_alone=not self._has_daemon
         )
-        news += self._database.withdraw_lost(self._tunnel_plan.refused, now)
+        if self.changes != self._changes_at_last_tick:
+            news += self._database.withdraw_lost(self._tunnel_plan.refused, now)
+            self._changes_at_last_tick = self.changes
         return [*self._flooder.tick(self.site, now), *self._flooder.spread(self.site, news)]
 
     def devices(self) -> Iterable[str]:

@@ -34,9 +34,7 @@ def observe(programs: Programs, version: int) -> Routing:
     """Only what is the agent's own."""
     family, routes = f"-{version}", {}
     for each in programs.listing(family, "route", "show", "table", "all", "proto", str(PROTOCOL)):
-        prefix = EVERYWHERE[version] if each["dst"] == "default" else each["dst"]
-        if "/" not in prefix:
-            prefix = str(ip_network(prefix))
+        prefix = EVERYWHERE[version] if each["dst"] == "default" else str(ip_network(each["dst"]))
         mtu = each.get("metrics", [{}])[0].get("mtu")
         routes[_route(prefix, each.get("table", MAIN_TABLE))] = RouteSettings(
             each.get("prefsrc"), mtu
