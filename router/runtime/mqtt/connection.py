@@ -1,7 +1,7 @@
 """One connection to the broker, in which every exchange has a deadline.
 
-This is the only file that knows aiomqtt. Its own timeouts are all off: on Python 3.11 they can
-swallow a cancellation. Messages pass straight to and from paho, the client within it.
+aiomqtt's own timeouts are all off: on Python 3.11 they can swallow a cancellation. Messages pass
+straight to and from paho, the client within it, by paho's public methods and callbacks.
 """
 
 import asyncio
@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 import aiomqtt
 from paho.mqtt.client import MQTTMessage
 
+from router.runtime.mqtt.buffered import buffer_socket_of
 from router.runtime.mqtt.tls import with_cure
-from router.runtime.mqtt.wire import Wire
 from router.runtime.tasks import batches
 
 KEEPALIVE_SECONDS = 15
@@ -47,8 +47,8 @@ class Connection:
         self, name: str, on_message: OnMessage | None, will: Will | None, **settings: Any
     ) -> None:
         """`name` is for errors, and the settings are aiomqtt's."""
-        self._name, self._will, self._retained_at = name, will, -inf
-        self._on_message = on_message
+        self._name, self._will, self._on_message = name, will, on_message
+        self._retained_at = -inf
         self._on_acks: dict[int, Callable[[], None]] = {}
         self._client = aiomqtt.Client(
             **settings,
@@ -58,9 +58,8 @@ class Connection:
             logger=_LIBRARY_LOG,
             max_inflight_messages=0,  # Callers keep their own limit, which a heartbeat may pass.
         )
-        self._paho: Any = self._client._client
+        self._paho = buffer_socket_of(self._client)
         self._paho.on_message, self._paho.on_publish = self._receive, self._receive_ack
-        self._put_on_wire(asyncio.get_running_loop())
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Connection"]:
@@ -87,7 +86,7 @@ class Connection:
         refused = []
         for batch in batches(topic_filters, FILTERS_PER_REQUEST):
             wanted = [(each, qos) for each in batch]
-            codes = await self._insist(partial(self._client.subscribe, wanted))
+            codes = await self._repeat_until_answered(partial(self._client.subscribe, wanted))
             refused += [
                 each for each, code in zip(batch, codes, strict=False) if code not in (0, 1)
             ]
@@ -95,7 +94,7 @@ class Connection:
 
     async def unsubscribe(self, topic_filters: Iterable[str]) -> None:
         for batch in batches(topic_filters, FILTERS_PER_REQUEST):
-            await self._insist(partial(self._client.unsubscribe, batch))
+            await self._repeat_until_answered(partial(self._client.unsubscribe, batch))
 
     async def publish(
         self, topic: str, payload: bytes, *, retain: bool = False, seconds: float = ANSWER_SECONDS
@@ -123,26 +122,6 @@ class Connection:
         if on_ack := self._on_acks.pop(number, None):
             on_ack()
 
-    def _put_on_wire(self, loop: asyncio.AbstractEventLoop) -> None:
-        paho = self._paho
-        connect, take_a_packet = paho._create_socket, paho.loop_read
-
-        def read_all() -> None:
-            try:
-                if wire := paho.socket():
-                    wire.read(take_a_packet)
-            except Exception:
-                log.exception("a message from %s could not be handled", self._name)
-                paho._sock_close()  # Or paho would fail on the same packet for ever.
-                raise
-            finally:  # aiomqtt would go on waiting for the broker's first answer.
-                if not (paho.socket() or (answer := self._client._connected).done()):
-                    answer.set_exception(aiomqtt.MqttError("it closed the connection at once"))
-
-        paho._create_socket, paho.loop_read = lambda: Wire(connect(), loop), read_all
-        # paho is to hand over each packet at once, since it is the wire that waits for room.
-        paho.on_socket_register_write = paho.on_socket_unregister_write = None
-
     async def _within(self, seconds: float, exchange: Awaitable[Answer]) -> Answer:
         try:
             async with asyncio.timeout(seconds):
@@ -152,7 +131,9 @@ class Connection:
         except aiomqtt.MqttError as error:
             raise self.error(with_cure(str(error))) from None
 
-    async def _insist(self, ask: Callable[[], Coroutine[Any, Any, Answer]]) -> Answer:
+    async def _repeat_until_answered(
+        self, ask: Callable[[], Coroutine[Any, Any, Answer]]
+    ) -> Answer:
         """Ask until there is an answer: when Mosquitto's queue for us is full, it drops those too.
 
         The deadline runs from the last retained message, since an answer waits behind them.
@@ -198,9 +179,9 @@ class Connection:
 
     def _cut(self) -> bool:
         """aiomqtt leaves the socket open if the broker does not answer. False if there is none."""
-        if wire := self._paho.socket():
-            wire.cut()
-        return wire is not None
+        if socket := self._paho.socket():
+            socket.cut()
+        return socket is not None
 
     async def _cut_off_when_lost(self, cutoff: asyncio.Timeout) -> None:
         with suppress(aiomqtt.MqttError):

@@ -1,16 +1,23 @@
-"""A socket for paho that reads and writes many packets in one system call.
+"""Gives paho a socket that reads and writes many packets in one system call.
 
 paho makes three calls to read a packet, and one to write it. Each lets go of the GIL, and while a
-round runs in another thread, getting it back takes a millisecond.
+round runs in another thread, getting it back takes a millisecond. docs/results.md has the gain.
+
+Neither library has a public way to supply a socket. So this file, and no other, uses their private
+names, and pyproject.toml caps both versions.
 """
 
 import asyncio
+import logging
 import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from io import BytesIO
 from time import perf_counter
+from typing import Any
+
+import aiomqtt
 
 BYTES_IN_A_READ = 100_000
 """Under the size from which `malloc` would ask the kernel for each buffer."""
@@ -19,25 +26,54 @@ READING_SECONDS = 0.005
 
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
+log = logging.getLogger("router.mqtt")
 
-class Wire:
+
+def buffer_socket_of(client: aiomqtt.Client) -> Any:
+    """Call it before connecting. Returns the paho client that is within aiomqtt's."""
+    loop = asyncio.get_running_loop()
+    paho: Any = client._client
+    connect, read_packet = paho._create_socket, paho.loop_read
+
+    def read_all() -> None:
+        try:
+            if buffered := paho.socket():
+                buffered.read(read_packet)
+        except Exception:
+            log.exception("a message from the broker could not be handled")
+            paho._sock_close()  # Or paho would fail on the same packet for ever.
+            raise
+        finally:  # aiomqtt would go on waiting for the broker's first answer.
+            if not paho.socket() and not client._connected.done():
+                closed = aiomqtt.MqttError("it closed the connection at once")
+                client._connected.set_exception(closed)
+
+    paho._create_socket = lambda: BufferedSocket(connect(), loop)
+    paho.loop_read = read_all
+    # paho is to hand over each packet at once, since it is the buffer that waits for room.
+    paho.on_socket_register_write = paho.on_socket_unregister_write = None
+    return paho
+
+
+class BufferedSocket:
     """paho makes it, and sends its first packet, in another thread. The rest is on the loop."""
 
     def __init__(self, connected: socket.socket, loop: asyncio.AbstractEventLoop) -> None:
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.fileno, self.setblocking = connected.fileno, connected.setblocking
         self._socket, self._loop = connected, loop
-        self._unread, self._unread_bytes, self._has_ended = BytesIO(), 0, False
-        self._unsent, self._is_gathering, self._awaits_room = bytearray(), False, False
-        self._has_begun = False
+        self._unread, self._unread_bytes = BytesIO(), 0
+        self._unsent = bytearray()
+        self._has_begun = self._has_ended = False
+        self._is_gathering = self._awaits_room = False
 
-    def read(self, take_a_packet: Callable[[], object]) -> None:
-        """`take_a_packet` is paho's. It calls `recv`, and `close` when the connection has ended."""
+    def read(self, read_packet: Callable[[], object]) -> None:
+        """`read_packet` is paho's. It calls `recv`, and `close` when the connection has ended."""
         until = perf_counter() + READING_SECONDS
-        while self.fileno() >= 0 and (
-            self._unread_bytes or (perf_counter() < until and self._fill())
-        ):
-            take_a_packet()
+        while self.fileno() >= 0:
+            if not self._unread_bytes and (perf_counter() >= until or not self._fill()):
+                return
+            read_packet()
 
     def cut(self) -> None:
         """End the connection, which the reader then notices."""
@@ -75,7 +111,8 @@ class Wire:
             return False
         except OSError:
             chunk = b""
-        self._unread, self._unread_bytes, self._has_ended = BytesIO(chunk), len(chunk), not chunk
+        self._unread, self._unread_bytes = BytesIO(chunk), len(chunk)
+        self._has_ended = not chunk
         return True
 
     def _queue(self, packet: bytes) -> None:
@@ -102,8 +139,8 @@ class Wire:
             self.cut()
 
     def _await_room(self, is_needed: bool) -> None:
-        if is_needed > self._awaits_room:
+        if is_needed and not self._awaits_room:
             self._loop.add_writer(self.fileno(), self._flush)
-        elif is_needed < self._awaits_room:
+        elif self._awaits_room and not is_needed:
             self._loop.remove_writer(self.fileno())
         self._awaits_room = is_needed

@@ -18,8 +18,8 @@ def test_messages_of_any_size_come_back_whole_and_in_order(broker):
         heard = asyncio.Queue()
         connecting = Broker.at(broker.url).connect(lambda _, payload, __: heard.put_nowait(payload))
         async with connecting as connection:
-            await connection.subscribe(["wire"], qos=0)
-            await asyncio.gather(*(connection.publish("wire", each) for each in payloads))
+            await connection.subscribe(["echo"], qos=0)
+            await asyncio.gather(*(connection.publish("echo", each) for each in payloads))
             return [await asyncio.wait_for(heard.get(), 20) for _ in payloads]
 
     assert asyncio.run(main()) == payloads
@@ -47,8 +47,8 @@ def test_a_handler_that_fails_ends_the_connection_and_is_not_called_again(broker
     async def main():
         with pytest.raises(BrokerError):
             async with Broker.at(broker.url).connect(lambda *_: calls.append(1) + 1) as connection:
-                await connection.subscribe(["wire"], qos=0)
-                await connection.publish("wire", b"1")
+                await connection.subscribe(["echo"], qos=0)
+                await connection.publish("echo", b"1")
                 await asyncio.sleep(20)
         await asyncio.sleep(0.05)
 
