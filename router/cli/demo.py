@@ -22,7 +22,7 @@ def demo(options: Namespace) -> None:
 
     def on_start(daemon: Daemon, url: str) -> None:
         handle_signals(daemon)
-        broker = daemon.session.broker
+        broker = daemon.broker
         screen.print(
             "Simulated probes, with drift, congestion and outages, are feeding the real daemon.\n\n"
             f"  Status page  {url}/\n"

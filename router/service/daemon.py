@@ -18,15 +18,17 @@ from router.engine.router import Router
 from router.engine.warmup import warm_up
 from router.errors import InputError
 from router.network import Network
-from router.protocol.control import Heartbeat, LeaseState
 from router.protocol.measurements import LEAST_ROUND_SECONDS
 from router.protocol.topics import Topics
 from router.ranges import BadStateError
 from router.runtime.logs import ThrottledLog
 from router.runtime.mqtt.broker import Broker
+from router.runtime.mqtt.connection import Connection, keep_trying
+from router.runtime.mqtt.outbox import Outbox
 from router.runtime.tasks import (
     in_abandonable_thread,
     in_thread_to_the_end,
+    to_the_end,
     together,
     until_set,
 )
@@ -34,14 +36,14 @@ from router.runtime.validator import Validator
 from router.service.agents.registry import AgentRegistry
 from router.service.commands import CommandHandler
 from router.service.instruments import Instruments
-from router.service.mqtt.problems import Problem
-from router.service.mqtt.session import Session
+from router.service.mqtt.problems import Problem, Problems
+from router.service.mqtt.subscriptions import Subscriptions
 from router.service.publishing.publisher import Publisher
 from router.service.publishing.reconciler import Reconciler
 from router.service.scheduler import Scheduler
-from router.service.standby.flows import FlowList
+from router.service.standby.lease import Lease
 from router.service.standby.replication import OrderReplicator
-from router.service.standby.role import RoleMachine
+from router.service.standby.role import RoleEvent, RoleMachine
 from router.service.state.durable import DurableRouter, Payloads, RoutingOptions
 from router.service.state.store import Store
 from router.service.status import Status
@@ -53,6 +55,7 @@ SAVED_BYTES_PER_SECOND = 100_000
 """Large states are saved less often, so that saving averages no more than this."""
 UNREADY_AFTER_SECONDS, STUCK_AFTER_SECONDS = 20.0, 120.0
 """How overdue a round may be."""
+LONGEST_RETRY_SECONDS = 5.0
 
 log = logging.getLogger("router")
 
@@ -62,6 +65,7 @@ class Daemon:
         self, options: RoutingOptions, broker: Broker, topics: Topics, state_dir: Path
     ) -> None:
         """Raises `InputError` for a bad network file or state folder."""
+        self.broker = broker
         self.store = Store(state_dir)
         self.instruments = Instruments()
         self.stopping, self.reload_wanted = asyncio.Event(), asyncio.Event()
@@ -73,28 +77,32 @@ class Daemon:
         self.publisher = publisher = Publisher(
             topics, options.shard, machine, durable.backlog.has_urgent
         )
-        self.session = Session(broker, machine, publisher, self, validator)
         self._scheduler = Scheduler(durable, topics, self._publish)
         self._lock = lock = self._scheduler.lock
         self._agents = AgentRegistry(durable, publisher, validator)
         self._reconciler = Reconciler(durable, lock, machine, publisher, validator)
-        self._flow_list = FlowList(durable, lock, publisher, validator)
         self._orders = OrderReplicator(durable, lock, machine, publisher, validator, self._agents)
         self._commands = CommandHandler(
             durable, lock, machine, publisher, self.instruments, self._orders.publish
+        )
+        self._problems = problems = Problems(topics.prefix)
+        self._lease = Lease(
+            broker, durable, machine, publisher, validator, problems, self._orders, self._is_healthy
+        )
+        self._subscriptions = Subscriptions(
+            machine, publisher, problems, self._scheduler.intake, self._agents, self._receive
         )
         self._round_is_wanted, self._engine_is_usable = asyncio.Event(), asyncio.Event()
         self._save_lock = asyncio.Lock()
         self._last_round = inf
         """By the monotonic clock, and infinite until the daemon has started."""
-        self._last_round_at: float | None = None
-        self._takeovers = 0
+        self._connections = self._takeovers = 0
         self._refused_reload = ""
         self._log = ThrottledLog(log)
 
     def status(self) -> Status:
         """Any thread may ask. It waits for nothing, since it copies only counters."""
-        session, intake = self.session, self._scheduler.intake
+        intake = self._scheduler.intake
         role = self._machine.role(monotonic())
         return Status(
             *self.durable.view,
@@ -102,15 +110,15 @@ class Daemon:
             shard=self.publisher.shard,
             has_started=self._last_round < inf,
             is_alive=self._overdue_seconds() < STUCK_AFTER_SECONDS,
-            is_ready=self.is_healthy() and role != "starting",
-            last_round_at=self._last_round_at,
+            is_ready=self._is_healthy() and role != "starting",
+            seconds_since_round=monotonic() - self._last_round,
             is_connected=self._machine.is_connected,
-            connections=session.connections,
+            connections=self._connections,
             role=role,
-            standbys=session.lease.standbys,
+            standbys=self._lease.standbys,
             takeovers=self._takeovers,
             routes_corrected=self._reconciler.routes_corrected,
-            broker_problems=session.problems.sentences,
+            broker_problems=self._problems.sentences,
             refused_reload=self._refused_reload,
             refused=self._validator.refused.copy(),
             queued={
@@ -134,7 +142,7 @@ class Daemon:
             await self.publisher.flush()
 
         try:
-            await together(self._work(), until_stopped())
+            await together(self._warm_up(), self._route(), until_stopped())
             if self._last_round < inf:
                 await self._save()
                 self.durable.history.note("stop", time(), "stopped")
@@ -143,15 +151,35 @@ class Daemon:
             self.store.close()
         log.info("stopped")
 
-    # What the session asks of its handler
+    # The broker
 
-    def topic_filters(self) -> set[str]:
-        return self._scheduler.intake.topic_filters() | self._agents.topic_filters()
+    async def _connect_and_serve(self) -> None:
+        """It listens on one connection and publishes on the lease's. Either one's end ends both."""
+        subscriptions = self._subscriptions
+        async with self.broker.connect(subscriptions.receive) as connection:
+            self._problems.forget()
+            await subscriptions.catch_up(connection)
+            self._machine.handle(RoleEvent.CONNECTED)
+            self._connections += 1
+            log.info("connected to %s as %s", self.broker, self.publisher.shard.instance)
+            try:
+                await together(
+                    subscriptions.keep_up(connection),
+                    subscriptions.fail_when_silent(connection),
+                    self.publisher.standby_outbox.send_for_ever(connection),
+                    self._lease.win_and_hold(partial(self._lead, connection)),
+                )
+            finally:
+                self._machine.handle(RoleEvent.DISCONNECTED)
+                self.publisher.outbox = Outbox()
 
-    def retained_topics(self) -> list[str]:
-        return self._agents.retained_topics()
+    async def _lead(self, subscribed: Connection, leased: Connection) -> None:
+        await self._subscriptions.drain(subscribed)
+        await to_the_end(self._take_over())
+        sending = self.publisher.outbox.send_for_ever(leased, self._lease.until_held)
+        await together(sending, self._subscriptions.expect_echoes())
 
-    def receive(self, kind: str, name: str, topic: str, payload: bytes, retained: bool) -> None:
+    def _receive(self, kind: str, name: str, topic: str, payload: bytes, retained: bool) -> None:
         if (kind, name) == ("control", ""):
             self._commands.receive(payload, retained)
         elif kind == "agents":
@@ -159,7 +187,7 @@ class Daemon:
         elif kind == "orders":
             self._orders.receive_orders(name, payload)
         elif kind == "flows":
-            self._flow_list.receive(name, payload)
+            self._reconciler.receive_flow_list(name, payload)
         elif kind == "lease":  # Of any instance, for its clock.
             if not retained and (heartbeat := self._validator.heartbeat(name, payload)):
                 self._orders.receive_heartbeat(name, heartbeat)
@@ -168,35 +196,16 @@ class Daemon:
             if is_queued and self.publisher.topics.is_urgent(topic):
                 self._round_is_wanted.set()
 
-    def is_healthy(self) -> bool:
-        return max(self._overdue_seconds(), self._lock.seconds_in_thread) < UNREADY_AFTER_SECONDS
-
-    def heartbeat(self, lease: LeaseState, client_id: str) -> Heartbeat:
-        now = time()
-        revision = self.durable.least_revision(now)
-        daemon_id = self.publisher.daemon_id
-        return Heartbeat(daemon_id, lease, client_id, now, revision, self.durable.fingerprint)
-
-    def begin_following(self) -> None:
-        self.durable.history.note("standby", time(), "stands by, for another daemon is active")
-
-    def follow_holder(self, heartbeat: Heartbeat, *, is_new: bool) -> None:
-        if is_new:
-            self.publisher.offer_orders(self.durable.router.orders)
-        self.durable.keep_revisions_above(heartbeat.revision, time())
-        self._orders.receive_heartbeat(self.publisher.shard.instance, heartbeat)
-        has_other_network = heartbeat.network != self.durable.fingerprint
-        self.session.problems.note(Problem.OTHER_NETWORK, has_other_network)
-
-    async def take_over(self) -> None:
+    async def _take_over(self) -> None:
+        """Adopt what the broker holds, become active, and publish all there is to say."""
         was_standby = self._machine.is_following
         await self._orders.adopt_waiting()
         await self._reconciler.take_over()
         if was_standby:
             self._takeovers += 1
-            self.session.problems.note(Problem.OTHER_NETWORK, False)
-            await self._flow_list.clear_predecessors_flows()
-        self._flow_list.publish()
+            self._problems.note(Problem.OTHER_NETWORK, False)
+            await self._reconciler.clear_predecessors_flows()
+        self.publisher.send_flow_list()
         self._agents.publish_network()
         self._orders.publish()
         self._update_presence()
@@ -206,11 +215,8 @@ class Daemon:
 
     # Its own work
 
-    async def _work(self) -> None:
-        log.info("loading kernels; the first start compiles them, which takes up to a minute")
-        await together(self._warm_up(), self._route())
-
     async def _warm_up(self) -> None:
+        log.info("loading kernels; the first start compiles them, which takes up to a minute")
         engine = self.durable.view.engine
         loop = asyncio.get_running_loop()
 
@@ -228,7 +234,9 @@ class Daemon:
         self._agents.publish_network()
         self._describe_network()
         await together(
-            self.session.stay_connected(),
+            keep_trying(
+                self._connect_and_serve, LONGEST_RETRY_SECONDS, "trying again until there is"
+            ),
             self._scheduler.react_to_failures(),
             self._scheduler.catch_up(lambda: len(self.publisher.outbox)),
             self._commands.keep_obeying(),
@@ -239,6 +247,9 @@ class Daemon:
             self._save_learning(),
             self._reload_on_request(),
         )
+
+    def _is_healthy(self) -> bool:
+        return max(self._overdue_seconds(), self._lock.seconds_in_thread) < UNREADY_AFTER_SECONDS
 
     def _overdue_seconds(self) -> float:
         return monotonic() - self._last_round - self.durable.whole_network.interval
@@ -270,7 +281,7 @@ class Daemon:
             took = perf_counter() - started
             self.instruments.phase_seconds.labels("round").observe(took)
             self.instruments.rounds.inc()
-            self._last_round, self._last_round_at = monotonic(), time()
+            self._last_round = monotonic()
             if took > interval:
                 self.instruments.overruns.inc()
                 self._log.warn("overrun", "a round took %.3g s, of a %g s interval", took, interval)
@@ -331,7 +342,7 @@ class Daemon:
                 log.error("reload refused, and the old network runs on: %s", error)
                 self._refused_reload = str(error)
                 self.durable.history.note("reload", time(), f"refused a reload: {error}", ok=False)
-                self.instruments.note_reload(succeeded=False)
+                self.instruments.reloads.labels("refused").inc()
                 continue
             self._refused_reload = ""
             self._last_round = monotonic()
@@ -339,10 +350,10 @@ class Daemon:
             self._orders.publish()
             self.publisher.routes.keep_only([*self.durable.router.routes, *self.durable.removed])
             self.publisher.send_routes(payloads)
-            self._flow_list.publish()
+            self.publisher.send_flow_list()
             self._round_is_wanted.set()  # The old interval may have been far longer.
-            self.session.subscriptions.reloaded.set()
-            self.instruments.note_reload(succeeded=True)
+            self._subscriptions.reloaded.set()
+            self.instruments.reloads.labels("ok").inc()
             log.info("reloaded")
             self._describe_network()
             await self._save()  # Or a crash would bring back what the reload made it forget.

@@ -1,6 +1,6 @@
 """The metrics that the daemon counts as things happen. The rest are read off its `Status`."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 PHASES = "round forecast linear_step projection decomposition routes saving publishing".split()  # noqa: SIM905
 BUCKETS_SECONDS = (1e-4, 3e-4, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
@@ -31,20 +31,12 @@ class Instruments:
         self.commands = Counter(
             "router_commands", "Commands on the control topic.", ["outcome"], registry=registry
         )
-        self._reloads = Counter(
+        self.reloads = Counter(
             "router_reloads", "Reloads of the network file.", ["outcome"], registry=registry
         )
-        self._reload_ok = Gauge(
-            "router_last_reload_ok", "0 if the last reload was refused.", registry=registry
-        )
-        self._reload_ok.set(1)
         for phase in PHASES:
             self.phase_seconds.labels(phase)
         for outcome in ("obeyed", "refused", "ignored"):
             self.commands.labels(outcome)
         for outcome in ("ok", "refused"):
-            self._reloads.labels(outcome)
-
-    def note_reload(self, *, succeeded: bool) -> None:
-        self._reloads.labels("ok" if succeeded else "refused").inc()
-        self._reload_ok.set(succeeded)
+            self.reloads.labels(outcome)

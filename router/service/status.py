@@ -43,7 +43,7 @@ class Status:
     is_alive: bool
     is_ready: bool
     """Rounds are closing, and it publishes them or could take over."""
-    last_round_at: float | None
+    seconds_since_round: float
     is_connected: bool
     connections: int
     role: Role

@@ -53,7 +53,7 @@ async def _probe(daemon: Daemon, seconds: float | None, on_route: Callable[[Rout
         await asyncio.sleep(0.05)
     if seconds is not None:
         asyncio.get_running_loop().call_later(seconds, daemon.stopping.set)
-    async with daemon.session.broker.connect(on_message) as connection:
+    async with daemon.broker.connect(on_message) as connection:
         await connection.subscribe([topics.every("routes")], qos=0)
         while True:
             batch = msgspec.json.encode(world.measure(now=None))

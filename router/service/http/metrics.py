@@ -27,6 +27,17 @@ MAX_FLOWS, MAX_LINKS = 250, 500
 MAX_LINKS_IN_A_TROUBLE = 50
 MAX_SERIES = 5000
 """What those limits keep an instance under, as docs/metrics.md promises."""
+ACCOUNTS = [
+    ("regret", "regret_ms", "Expected delay paid, less that of the best fixed path in hindsight."),
+    ("realised_regret", "realised_regret_ms", "Regret of the path that was drawn."),
+    ("recent_regret", "recent_regret_ms", "Regret, fading over about 300 rounds."),
+    ("gap", "gap_ms", "Expected delay paid, less that of each round's best path."),
+    (
+        "delay_saved",
+        "saved_ms",
+        "Delay of the fewest-hop path, less the expected delay paid, over all rounds.",
+    ),
+]
 
 
 class StatusCollector(Collector):
@@ -67,7 +78,6 @@ def _counted(name: str, text: str, label: str, counts: Mapping[str, int]) -> Met
 
 def _flow_metrics(engine: Snapshot) -> Iterator[Metric]:
     names = [[flow.name] for flow in engine.network.flows[:MAX_FLOWS]]
-    accounts = engine.accounts
 
     def by_flow(name: str, text: str, values: ArrayLike, *, adds_up: bool = True) -> Metric:
         figures = np.asarray(values) / (1000 if name.endswith("_seconds") else 1)
@@ -81,33 +91,10 @@ def _flow_metrics(engine: Snapshot) -> Iterator[Metric]:
         "route_delay_seconds", "Latest delay along the path.", engine.delays_ms, adds_up=False
     )
     yield by_flow(
-        "regret_seconds",
-        "Expected delay paid, less that of the best fixed path in hindsight.",
-        accounts["regret_ms"],
-    )
-    yield by_flow(
-        "realised_regret_seconds",
-        "Regret of the path that was drawn.",
-        accounts["realised_regret_ms"],
-    )
-    yield by_flow(
-        "recent_regret_seconds",
-        "Regret, fading over about 300 rounds.",
-        accounts["recent_regret_ms"],
-    )
-    yield by_flow(
         "regret_bound_seconds", "The learner's bound on regret, if it has one.", engine.bounds_ms
     )
-    yield by_flow(
-        "gap_seconds",
-        "Expected delay paid, less that of each round's best path.",
-        accounts["gap_ms"],
-    )
-    yield by_flow(
-        "delay_saved_seconds",
-        "Delay of the fewest-hop path, less the expected delay paid, over all rounds.",
-        accounts["saved_ms"],
-    )
+    for name, account, text in ACCOUNTS:
+        yield by_flow(f"{name}_seconds", text, engine.accounts[account])
 
 
 def _link_metrics(engine: Snapshot) -> Iterator[Metric]:
@@ -202,6 +189,7 @@ def _service_metrics(status: Status) -> Iterator[Metric]:
     yield _single(
         "broker_problems", "Things that the broker cannot do.", len(status.broker_problems)
     )
+    yield _single("last_reload_ok", "0 if the last reload was refused.", not status.refused_reload)
     yield _single("history_ok", "0 while the history cannot be saved.", status.history.is_saving)
     yield _single("history_gaps_total", "Times that events were left out.", status.history.gaps)
     yield _single("state_ok", "0 while state cannot be saved.", store.is_saving)

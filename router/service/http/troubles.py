@@ -86,23 +86,23 @@ def link_troubles(daemon: Status, links: LinksInTrouble, limit: int) -> list[Lin
     return list(map(entry, links.arcs[:limit].tolist()))
 
 
-def is_stalled(daemon: Status, now: float) -> bool:
+def is_stalled(daemon: Status) -> bool:
     patience = LATE_AFTER_ROUNDS * daemon.engine.network.interval + LATE_AFTER_SECONDS
-    return now - (daemon.last_round_at or now) > patience
+    return daemon.seconds_since_round > patience
 
 
-def troubles(daemon: Status, links: LinksInTrouble, now: float) -> list[Trouble]:
+def troubles(daemon: Status, links: LinksInTrouble) -> list[Trouble]:
     """The gravest first."""
-    found = [*_of_service(daemon, now), *_of_flows(daemon), *_of_links(links), *_of_upkeep(daemon)]
+    found = [*_of_service(daemon), *_of_flows(daemon), *_of_links(links), *_of_upkeep(daemon)]
     return sorted(found, key=lambda each: each.tone != "bad")
 
 
-def _of_service(daemon: Status, now: float) -> Iterator[Trouble]:
+def _of_service(daemon: Status) -> Iterator[Trouble]:
     engine = daemon.engine
     if not daemon.is_connected:
         yield Trouble("bad", "No broker", "no measurement comes in, and no route goes out")
-    if is_stalled(daemon, now):
-        lasted = span_text(now - (daemon.last_round_at or now))
+    if is_stalled(daemon):
+        lasted = span_text(daemon.seconds_since_round)
         yield Trouble("bad", "Rounds have stopped", f"the last closed {lasted} ago")
     if engine.is_blind and engine.as_of is not None:
         yield Trouble("bad", "Blind", "the probes are not getting through, so routes are held")

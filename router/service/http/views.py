@@ -33,21 +33,21 @@ NO_PATH = NamedPath([], [])
 
 
 def status(daemon: Status, query: Query) -> object:
-    engine, now, ailing = daemon.engine, time(), links_in_trouble(daemon)
+    engine, ailing = daemon.engine, links_in_trouble(daemon)
     comparable = np.isfinite(engine.delays_ms + engine.fewest_hop_delays_ms)
     return {
-        "time": now,
+        "time": time(),
         "instance": daemon.shard.instance,
         "shard": str(daemon.shard),
         "role": daemon.role,
         "standbys": daemon.standbys,
         "takeovers": daemon.takeovers,
-        "troubles": troubles(daemon, ailing, now),
+        "troubles": troubles(daemon, ailing),
         "links_in_trouble": {
             "total": len(ailing.arcs),
             "links": link_troubles(daemon, ailing, limit_of(query)),
         },
-        "current": daemon.is_connected and not (engine.is_blind or is_stalled(daemon, now)),
+        "current": daemon.is_connected and not (engine.is_blind or is_stalled(daemon)),
         "connected": daemon.is_connected,
         "blind": engine.is_blind,
         "saving": daemon.storage.is_saving,

@@ -1,1 +1,1 @@
-"""The daemon's session with the broker: connecting, subscribing, and what the broker lacks."""
+"""What the daemon subscribes to, and what it finds that the broker cannot do."""

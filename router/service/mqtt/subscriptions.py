@@ -6,14 +6,14 @@ that overflows its queue. So whatever has not come is asked for by name, a few a
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
-from itertools import filterfalse
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
-from typing import Protocol
 
 from router.protocol.names import instances
 from router.runtime.mqtt.connection import FILTERS_PER_REQUEST, Connection
 from router.runtime.tasks import batches, together, until_set
+from router.service.agents.registry import AgentRegistry
+from router.service.measurements.intake import Intake
 from router.service.mqtt.problems import Problem, Problems
 from router.service.publishing.publisher import Publisher
 from router.service.publishing.retained import NOTHING
@@ -22,6 +22,7 @@ from router.service.standby.role import RoleMachine
 
 MARKER_SECONDS = 3.0
 DRAIN_SECONDS = 0.5
+ROUTES_RETURN_SECONDS = 5.0
 LEAST_AUDIT_REST_SECONDS, REST_IN_AUDITS = 30.0, 100
 """Every route is read back this often, in case a change was dropped on its way here."""
 BURST_SECONDS = 3.0
@@ -30,31 +31,22 @@ BURST_SECONDS = 3.0
 log = logging.getLogger("router.mqtt")
 
 
-class MessageHandler(Protocol):
-    def topic_filters(self) -> set[str]:
-        """For measurements and agents' reports. They may change with a reload."""
-
-    def retained_topics(self) -> list[str]: ...
-    def receive(self, kind: str, name: str, topic: str, payload: bytes, retained: bool) -> None:
-        """The kind and the name are as `Topics.parse` gives them."""
-
-
 class Subscriptions:
     def __init__(
         self,
         machine: RoleMachine,
         publisher: Publisher,
-        handler: MessageHandler,
         problems: Problems,
+        intake: Intake,
+        agents: AgentRegistry,
+        on_message: Callable[[str, str, str, bytes, bool], None],
     ) -> None:
+        """`on_message` takes what `Topics.parse` gives, and then what `receive` was given."""
         self.reloaded = asyncio.Event()
-        self._machine, self._publisher = machine, publisher
-        self._handler, self._problems = handler, problems
-        self._topics, self._shard, self._routes = (
-            publisher.topics,
-            publisher.shard,
-            publisher.routes,
-        )
+        self._machine, self._publisher, self._problems = machine, publisher, problems
+        self._intake, self._agents, self._on_message = intake, agents, on_message
+        self._topics, self._shard = publisher.topics, publisher.shard
+        self._routes = publisher.routes
         self._marker = self._topics.between_daemons(publisher.daemon_id, "marker")
         self._marker_came = asyncio.Event()
         self._heard_anything = self._has_heard_heartbeats = False
@@ -78,7 +70,7 @@ class Subscriptions:
             if retained and name == self._publisher.daemon_id:
                 self._marker_came.set()
         elif kind != "status":  # That is for the lease to act on.
-            self._handler.receive(kind, name, topic, payload, retained)
+            self._on_message(kind, name, topic, payload, retained)
 
     async def catch_up(self, connection: Connection) -> None:
         """Returns once all that the broker retains for this daemon has come."""
@@ -90,12 +82,14 @@ class Subscriptions:
         await self._subscribe(connection, [topics.control, topics.every("orders")], qos=1)
         await self._subscribe(connection, [topics.every("routes")], qos=0)
         await self._round_trip(connection)
-        unheard = list(filterfalse(routes.on_broker.__contains__, routes.own))
+        unheard = [flow for flow in routes.own if flow not in routes.on_broker]
         first, rest = unheard[:FILTERS_PER_REQUEST], unheard[FILTERS_PER_REQUEST:]
-        others = [*self._instance_topics(), *self._handler.retained_topics()]
-        await self._fetch_whole(connection, [*self._route_topics(first), *others])
+        others = [*self._instance_topics(), *self._agents.retained_topics()]
+        await self._fetch(connection, [*self._route_topics(first), *others])
+        await self._await_marker(connection)
         if rest and self._retains_any:
-            await self._fetch_whole(connection, self._route_topics(rest))
+            await self._fetch(connection, self._route_topics(rest))
+            await self._await_marker(connection)
         await self._follow_filters(connection)
         if self._unknown_routes:
             message = "%d retained routes, such as %r, are for no flow here, and are left alone"
@@ -111,7 +105,7 @@ class Subscriptions:
             self.reloaded.clear()
             if is_reloaded:
                 await self._follow_filters(connection)
-                await self._fetch(connection, self._handler.retained_topics())
+                await self._fetch(connection, self._agents.retained_topics())
             is_burst = self._routes.live_messages - count_before > 2 * FILTERS_PER_REQUEST
             has_burst_ended = was_burst and not is_burst
             count_before = self._routes.live_messages
@@ -134,6 +128,15 @@ class Subscriptions:
             quiet_sleeps = quiet_sleeps + 1 if is_quiet else 0
         raise connection.error(f"nothing has come for {VACANT_AFTER_SECONDS:g} s")
 
+    async def expect_echoes(self) -> None:
+        """A publish that an ACL refuses looks like a success, but it never comes back."""
+        count_before = self._routes.live_messages
+        while True:
+            was_awaited = self._routes.awaits_echoes
+            await asyncio.sleep(ROUTES_RETURN_SECONDS)
+            has_none_come = self._routes.live_messages == count_before
+            self._problems.note(Problem.NO_ROUTES, was_awaited and has_none_come)
+
     async def drain(self, connection: Connection) -> None:
         """Give what is already on its way a moment to come."""
         await together(self._round_trip(connection), asyncio.sleep(DRAIN_SECONDS))
@@ -151,10 +154,6 @@ class Subscriptions:
         await self._fetch(connection, self._route_topics(list(self._routes.own)))
         if self._unanswered and await self._await_marker(connection):
             self._routes.note_missing(self._unanswered)
-
-    async def _fetch_whole(self, connection: Connection, topics: Iterable[str]) -> None:
-        await self._fetch(connection, topics)
-        await self._await_marker(connection)
 
     async def _fetch(self, connection: Connection, topics: Iterable[str]) -> None:
         for batch in batches(topics, FILTERS_PER_REQUEST):
@@ -177,7 +176,7 @@ class Subscriptions:
 
     async def _follow_filters(self, connection: Connection) -> None:
         before = self._subscribed
-        self._subscribed = self._handler.topic_filters()
+        self._subscribed = self._intake.topic_filters() | self._agents.topic_filters()
         await self._subscribe(connection, self._subscribed - before, qos=0)
         await connection.unsubscribe(before - self._subscribed)
 

@@ -78,6 +78,11 @@ class Publisher:
             topic = self.topics.of("status", self.shard.instance)
             self.outbox.put_last(Outgoing(topic, msgspec.json.encode(self.presence)))
 
+    def send_flow_list(self) -> None:
+        """For a successor, whose network file may lack some of them."""
+        topic = self.topics.between_daemons(self.shard.instance, "flows")
+        self.send_retained(topic, list(self.routes.own))
+
     def send_orders(self, orders: list[Order]) -> None:
         if orders:
             self.send_retained(self.topics.of("orders", self.shard.instance), orders)

@@ -49,6 +49,8 @@ class Reconciler:
         """The revision from which a retained route is news, where the table's does not tell."""
         self._diverged: set[str] = set()
         """The flows that a standby could not put on the active daemon's route."""
+        self._flow_list = b""
+        """The message in which the last active daemon named its flows."""
         self._log = ThrottledLog(logging.getLogger("router"))
 
     def start(self, table: Payloads, stored_revisions: Mapping[str, int]) -> None:
@@ -91,6 +93,19 @@ class Reconciler:
             await self._resend(
                 flow for flow in list(table) if table.get(flow) or flow in differences
             )
+
+    def receive_flow_list(self, instance: str, payload: bytes) -> None:
+        if instance == self._publisher.shard.instance:
+            self._flow_list = payload
+
+    async def clear_predecessors_flows(self) -> None:
+        """One that is not in this network file would keep a route that nobody mends."""
+
+        def remove() -> Payloads:
+            flows = self._validator.flows(self._publisher.shard.instance, self._flow_list)
+            return self._durable.remove_unknown(flows, time())
+
+        self._publisher.send_routes(await self._lock.run(remove))
 
     async def _resend(self, flows: Iterable[str], *, ahead: bool = False) -> None:
         async for some in in_slices(flows):

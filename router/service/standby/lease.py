@@ -10,8 +10,8 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Coroutine
-from time import monotonic
-from typing import Any, Protocol
+from time import monotonic, time
+from typing import Any
 
 import msgspec
 
@@ -28,7 +28,9 @@ from router.service.standby.election import (
     VACANT_AFTER_SECONDS,
     Election,
 )
+from router.service.standby.replication import OrderReplicator
 from router.service.standby.role import RoleEvent, RoleMachine
+from router.service.state.durable import DurableRouter
 
 OBJECTION_SECONDS = 0.1
 """A holder answers a claim at once. This is the wait for that, in case its presence was lost."""
@@ -38,27 +40,22 @@ LEAST_HEARTBEAT_SECONDS = 0.01
 log = logging.getLogger("router.mqtt")
 
 
-class LeaseHandler(Protocol):
-    def is_healthy(self) -> bool:
-        """Whether its rounds are closing."""
-
-    def heartbeat(self, lease: LeaseState, client_id: str) -> Heartbeat: ...
-    def begin_following(self) -> None: ...
-    def follow_holder(self, heartbeat: Heartbeat, *, is_new: bool) -> None: ...
-
-
 class Lease:
     def __init__(
         self,
         broker: Broker,
+        durable: DurableRouter,
         machine: RoleMachine,
         publisher: Publisher,
-        handler: LeaseHandler,
         validator: Validator,
         problems: Problems,
+        orders: OrderReplicator,
+        is_healthy: Callable[[], bool],
     ) -> None:
+        """`is_healthy` says whether this daemon's rounds are closing."""
         self._broker, self._machine, self._publisher = broker, machine, publisher
-        self._handler, self._validator, self._problems = handler, validator, problems
+        self._durable, self._validator, self._problems = durable, validator, problems
+        self._orders, self._is_healthy = orders, is_healthy
         self._daemon_id = publisher.daemon_id
         self._instance = publisher.shard.instance
         self._lease_topic = publisher.topics.between_daemons(self._instance, "lease")
@@ -74,20 +71,19 @@ class Lease:
     def standbys(self) -> int:
         return self._election.standbys(monotonic())
 
-    async def until_elected(self) -> None:
+    async def win_and_hold(self, work: Callable[[Connection], Coroutine[Any, Any, None]]) -> None:
+        """Work on the lease's connection until the lease is lost, which raises `BrokerError`."""
         if self._machine.is_following:
             self._election.presume_holder(monotonic())
         async with self._broker.connect(self._receive) as connection:
             await self._subscribe(connection)
             while not await self._claim(connection):
                 self._wakeup.clear()
-                if self._handler.is_healthy():  # Or a holder might give way to it.
+                if self._is_healthy():  # Or a holder might give way to it.
                     await self._send_heartbeat(connection, "standing_by")
                 await until_set(self._wakeup, self._seconds_to_next_heartbeat())
         self._machine.handle(RoleEvent.ELECTED)
 
-    async def hold(self, work: Callable[[Connection], Coroutine[Any, Any, None]]) -> None:
-        """Work on the lease's connection until the lease is lost, which raises `BrokerError`."""
         shard = str(self._publisher.shard)
         offline = Presence("offline", self._instance, shard, daemon=self._daemon_id)
         will = self._status_topic, msgspec.json.encode(offline)
@@ -112,7 +108,7 @@ class Lease:
             await self._renewed.wait()
 
     def _may_claim(self) -> bool:
-        return monotonic() >= self._election.vacant_at() and self._handler.is_healthy()
+        return monotonic() >= self._election.vacant_at() and self._is_healthy()
 
     def _seconds_to_next_heartbeat(self) -> float:
         if self._may_claim():
@@ -140,7 +136,7 @@ class Lease:
             await asyncio.sleep(LEAST_HEARTBEAT_SECONDS)
             await until_set(self._wakeup, HEARTBEAT_SECONDS)
             self._wakeup.clear()
-            if not self._handler.is_healthy() and self.standbys:
+            if not self._is_healthy() and self.standbys:
                 raise connection.error("rounds have stopped, so the lease is left to a standby")
             has_lease = self._machine.has_lease(monotonic())
             await self._renew(connection, "holding" if has_lease else "claiming")
@@ -167,7 +163,10 @@ class Lease:
     async def _send_heartbeat(
         self, connection: Connection, lease: LeaseState, *, retain: bool = False
     ) -> None:
-        payload = msgspec.json.encode(self._handler.heartbeat(lease, self._client_id))
+        now = time()
+        revision, network = self._durable.least_revision(now), self._durable.fingerprint
+        heartbeat = Heartbeat(self._daemon_id, lease, self._client_id, now, revision, network)
+        payload = msgspec.json.encode(heartbeat)
         await connection.publish(
             self._lease_topic, payload, retain=retain, seconds=HEARTBEAT_DEADLINE_SECONDS
         )
@@ -209,10 +208,14 @@ class Lease:
             self._wakeup.set()
 
     def _stand_by(self, heartbeat: Heartbeat, last_holder: str) -> None:
-        is_new = not self._machine.hears_holder or heartbeat.daemon != last_holder
+        durable = self._durable
+        if not self._machine.is_following:
+            durable.history.note("standby", time(), "stands by, for another daemon is active")
         if not self._machine.hears_holder:
             log.info("standby: another daemon publishes as %s", self._instance)
-        if not self._machine.is_following:
-            self._handler.begin_following()
+        if not self._machine.hears_holder or heartbeat.daemon != last_holder:
+            self._publisher.offer_orders(durable.router.orders)
         self._machine.handle(RoleEvent.HOLDER_HEARD)
-        self._handler.follow_holder(heartbeat, is_new=is_new)
+        durable.keep_revisions_above(heartbeat.revision, time())
+        self._orders.receive_heartbeat(self._instance, heartbeat)
+        self._problems.note(Problem.OTHER_NETWORK, heartbeat.network != durable.fingerprint)

@@ -109,7 +109,7 @@ class DurableRouter:
         self.refresh_view(now)
         if revisions:
             log.info("resumed from %s", self._store.folder)
-        routes = self._commit_routes(self.router.published())
+        routes = self._journal(self.router.published())
         return routes | dict.fromkeys(self.removed, b""), revisions
 
     def prepare_reload(self) -> tuple[Network, Router]:
@@ -123,7 +123,7 @@ class DurableRouter:
         changes = self._router_at(now).become(successor, now)
         self.whole_network = network
         cleared = self.remove_unknown(before, now)
-        payloads = self._commit(changes) | self._commit_routes(self.router.reissue_unpublished())
+        payloads = self._commit(changes) | self._journal(self.router.reissue_unpublished())
         self.history.note("reload", now, "reloaded the network file")
         self._reset_view(self._snapshot(now))
         return payloads | cleared
@@ -199,7 +199,7 @@ class DurableRouter:
                     move = replace(move, time=min(now, move.revision / 1000))
                 moves.append(move)
         changes = self._router_at(now).adopt_routes(routes, now, moves)
-        self._commit_routes(routes)
+        self._journal(routes)
         self._commit_moves(move for move in moves if move.flow in live)
         payloads = self._commit(changes)
         self.refresh_view(now)
@@ -223,7 +223,7 @@ class DurableRouter:
 
     def reissue(self, revisions: Mapping[str, int], now: float) -> Payloads:
         """These flows' routes, with higher revisions than these."""
-        payloads = self._commit_routes(self._router_at(now).reissue(revisions))
+        payloads = self._journal(self._router_at(now).reissue(revisions))
         self.refresh_view(now)
         return payloads
 
@@ -304,7 +304,7 @@ class DurableRouter:
         return self._journal(*self.router.latest(changes.flows[:FIRST_BATCH]), orders=orders)
 
     def _journal(
-        self, routes: Iterable[Route], moves: Iterable[RouteChange], *, orders: bool = False
+        self, routes: Iterable[Route], moves: Iterable[RouteChange] = (), *, orders: bool = False
     ) -> Payloads:
         payloads = {route.flow: _encode(route) for route in routes}
         self._store.journal(
@@ -318,6 +318,3 @@ class DurableRouter:
         listed = list(moves)
         self._store.journal({}, {move.flow: _encode(move) for move in listed})
         self.history.note_moves(listed)
-
-    def _commit_routes(self, routes: Iterable[Route]) -> Payloads:
-        return self._journal(routes, moves=())
