@@ -111,7 +111,9 @@ class Order(Struct, frozen=True):
         check_time("until", self.until or 0, now)
 
     def ending_earlier(self, seconds: float) -> "Order":
-        return Order(self.command, self.issued, self.until and self.until - seconds)
+        if not self.until:
+            return self
+        return Order(self.command, self.issued, self.until - seconds)
 
 
 class Ack(Struct):

@@ -35,8 +35,9 @@ def serve(reply: Replier, host: str, port: int) -> Iterator[str]:
         ) from None
     with server:
         threading.Thread(target=server.serve_forever, args=[0.25], daemon=True).start()
+        host_in_url = f"[{host}]" if ":" in host else host
         try:
-            yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}"
+            yield f"http://{host_in_url}:{server.server_address[1]}"
         finally:
             server.shutdown()
             server.finish_replies()
@@ -124,8 +125,8 @@ def error(status: HTTPStatus, message: str) -> Reply:
 def _names_this_machine(host_header: str) -> bool:
     try:
         name = urlsplit(f"//{host_header}").hostname or ""
-        return name in ("localhost", socket.gethostname().lower()) or bool(
+        if name not in ("localhost", socket.gethostname().lower()):
             ipaddress.ip_address(name)
-        )
     except ValueError:
         return False
+    return True

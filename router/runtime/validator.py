@@ -40,11 +40,11 @@ class Validator:
 
     def route(self, flow: str, payload: bytes) -> Route | None:
         route = self._one("route", flow, payload, Route)
-        return self._if_named("route", flow, route and route.flow, route)
+        return route if route and self._is_about("route", flow, route.flow) else None
 
     def report(self, node: str, payload: bytes) -> AgentReport | None:
         report = self._one("agent", node, payload, AgentReport)
-        return self._if_named("agent", node, report and report.node, report)
+        return report if report and self._is_about("agent", node, report.node) else None
 
     def orders(self, instance: str, payload: bytes) -> list[Order]:
         """A bad order is refused alone, and the rest are kept."""
@@ -54,7 +54,9 @@ class Validator:
 
     def presence(self, instance: str, payload: bytes) -> Presence | None:
         presence = self._decoded("status", instance, payload, Presence)
-        return self._if_named("status", instance, presence and presence.instance, presence)
+        if presence and self._is_about("status", instance, presence.instance):
+            return presence
+        return None
 
     def heartbeat(self, instance: str, payload: bytes) -> Heartbeat | None:
         return self._one("status", instance, payload, Heartbeat)
@@ -103,10 +105,7 @@ class Validator:
             return False
         return True
 
-    def _if_named(
-        self, kind: Kind, name: str, claimed: object, message: Message | None
-    ) -> Message | None:
-        if message is None or claimed == name:
-            return message
-        self.refuse(kind, name, f"it is about {claimed!r}, which is not its topic's name")
-        return None
+    def _is_about(self, kind: Kind, name: str, claimed: str) -> bool:
+        if claimed != name:
+            self.refuse(kind, name, f"it is about {claimed!r}, which is not its topic's name")
+        return claimed == name

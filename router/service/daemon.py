@@ -270,7 +270,8 @@ class Daemon:
         while True:
             # Rounds end on multiples of the interval, so that shards see the same rounds.
             interval = self.durable.whole_network.interval
-            wait = interval * 1.01 - (time() + interval / 100) % interval
+            margin = interval / 100  # A timer that fired early must not close the round twice.
+            wait = interval + margin - (time() + margin) % interval
             rest = min(wait, max(LEAST_ROUND_SECONDS, REST_IN_ROUNDS * took))
             due_at = monotonic() + wait
             await asyncio.sleep(rest)
@@ -333,7 +334,8 @@ class Daemon:
             self._scheduler.intake.forget_old_network()
             return payloads
 
-        while await self.reload_wanted.wait():
+        while True:
+            await self.reload_wanted.wait()
             self.reload_wanted.clear()
             try:
                 prepared = await in_abandonable_thread(self.durable.prepare_reload)

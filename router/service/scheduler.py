@@ -58,7 +58,8 @@ class Scheduler:
 
     async def react_to_failures(self) -> None:
         """Of a network that is too large for the event loop to do it."""
-        while await self._has_failures.wait():
+        while True:
+            await self._has_failures.wait()
             async with self.lock.held(is_urgent=True):
                 await self._react()
 
@@ -72,7 +73,8 @@ class Scheduler:
     async def catch_up(self, queued: Callable[[], int]) -> None:
         """Send the rest of a large change, then its backups. `queued` is what awaits the broker."""
         durable = self._durable
-        while await self._is_behind.wait():
+        while True:
+            await self._is_behind.wait()
             if not durable.backlog and queued():  # Routes go out before backups are sought.
                 await asyncio.sleep(SLICE_SECONDS)
                 continue

@@ -52,7 +52,7 @@ class Connection:
         self._on_acks: dict[int, Callable[[], None]] = {}
         self._client = aiomqtt.Client(
             **settings,
-            will=will and aiomqtt.Will(*will, qos=1, retain=True),
+            will=aiomqtt.Will(*will, qos=1, retain=True) if will else None,
             keepalive=KEEPALIVE_SECONDS,
             timeout=inf,
             logger=_LIBRARY_LOG,

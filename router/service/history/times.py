@@ -90,7 +90,8 @@ def _calendar_period(text: str, now: float, after: float | None) -> Period:
     if after is not None and said[:1] == ["hour"] and not has_weekday:
         anchor = datetime.fromtimestamp(after, one.tzinfo)
         start = read(datetime(anchor.year, anchor.month, anchor.day))
-        start += timedelta(days=(start + _one(finest)).timestamp() <= after)
+        if (start + _one(finest)).timestamp() <= after:
+            start += timedelta(days=1)
     else:
         day = 1 if finest in ("year", "month") else anchor.day
         start = read(datetime(anchor.year, anchor.month, day))

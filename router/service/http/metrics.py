@@ -114,7 +114,8 @@ def _link_metrics(engine: Snapshot) -> Iterator[Metric]:
 
 
 def _trouble_metrics(status: Status) -> Iterator[Metric]:
-    (arcs, codes, since), now, series = link_health(status), time(), []
+    arcs, codes, since = link_health(status)
+    now, series = time(), []
     for state in ("down", "silent", "lossy"):
         ailing = positions_of(codes == HEALTH_NAMES.index(state))
         for arc in ailing[np.argsort(since[ailing], kind="stable")[:MAX_LINKS_IN_A_TROUBLE]]:

@@ -95,8 +95,10 @@ def _limit(query: Query) -> int:
 
 
 def _cursor(text: str) -> Cursor:
+    if text == "start":
+        return Cursor()
     try:
-        at, batch = text.split(",") if text != "start" else Cursor()
+        at, batch = text.split(",")
         return Cursor(float(at), int(batch))
     except ValueError:
         raise InputError("after must be `start`, or the `after` of an earlier reply") from None
@@ -104,7 +106,8 @@ def _cursor(text: str) -> Cursor:
 
 def _filter(daemon: Status, query: Query) -> Filter:
     network = daemon.whole_network
-    src, dst = (network.node(name := query.get(end, "")) or name for end in ("src", "dst"))
+    src, dst = query.get("src", ""), query.get("dst", "")
+    src, dst = network.node(src) or src, network.node(dst) or dst
     if bool(src) != bool(dst):
         raise InputError("a link is named by both src and dst, or by its id")
     link = LinkFilter((src, dst) if src else None, query.get("link"))

@@ -16,8 +16,11 @@ from router.service.history.links import HEALTH_NAMES, UNMEASURED, LinkHealth
 from router.service.status import Status
 
 GRAVEST_FIRST = ("down", "silent", "lossy", "held_back", "unmeasured")
-PLACES = np.array([[*GRAVEST_FIRST, name].index(name) for name in HEALTH_NAMES])
-"""For each health code, its place in `GRAVEST_FIRST`, or the one after if it is no trouble."""
+NO_TROUBLE = len(GRAVEST_FIRST)
+PLACES = np.array(
+    [GRAVEST_FIRST.index(name) if name in GRAVEST_FIRST else NO_TROUBLE for name in HEALTH_NAMES]
+)
+"""For each health code, its place in `GRAVEST_FIRST`."""
 LATE_AFTER_ROUNDS, LATE_AFTER_SECONDS = 3, 3.0
 
 
@@ -68,7 +71,7 @@ def links_in_trouble(daemon: Status) -> LinksInTrouble:
     is_paired = (arcs.twins != NO_ARC) & (codes == codes[arcs.twins])
     loss = np.where(is_paired, np.fmax(loss, loss[arcs.twins]), loss)
     is_repeat = is_paired & (arcs.twins < np.arange(len(arcs)))
-    listed = positions_of((PLACES[codes] < len(GRAVEST_FIRST)) & ~is_repeat)
+    listed = positions_of((PLACES[codes] != NO_TROUBLE) & ~is_repeat)
     listed = listed[np.lexsort((since[listed], PLACES[codes[listed]]))]
     return LinksInTrouble(listed, is_paired, codes, since, loss)
 
@@ -117,10 +120,10 @@ def _of_flows(daemon: Status) -> Iterator[Trouble]:
         ("warn", "on a silent link", entries["unconfirmed"]),
         ("warn", "waiting for measurements", entries["state"] == WAITING),
     ]
-    for tone, plight, marks in kinds:
+    for tone, condition, marks in kinds:
         if len(flows := positions_of(marks)):
             names = [engine.arcs.flow_names[flow] for flow in flows.tolist()]
-            yield Trouble(tone, f"{counted(len(flows), 'flow')} {plight}", first_few(names))
+            yield Trouble(tone, f"{counted(len(flows), 'flow')} {condition}", first_few(names))
     if count := engine.flows_over_bound:
         yield Trouble("warn", f"{counted(count, 'flow')} with regret above its bound")
 

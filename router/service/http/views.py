@@ -82,8 +82,9 @@ def flows(daemon: Status, query: Query) -> object:
     if words := _plain(query.get("match", "")).split():
         names = _plain_flow_names(engine.arcs)
         matching = np.flatnonzero([all(word in name for word in words) for name in names])
-    comfort = 2 * (entries["state"] == OK) - (entries["unconfirmed"] | entries["last_resort"])
-    shown = matching[np.argsort(comfort[matching], kind="stable")[: limit_of(query)]]
+    is_doubtful = entries["unconfirmed"] | entries["last_resort"]
+    worst_first = np.lexsort((~is_doubtful[matching], entries["state"][matching] == OK))
+    shown = matching[worst_first[: limit_of(query)]]
     classes = [engine.network.flows[flow].traffic_class for flow in shown.tolist()]
     return {"total": len(matching), "flows": engine.routes(shown), "classes": classes}
 

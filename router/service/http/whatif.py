@@ -22,6 +22,7 @@ def whatif(daemon: Status, query: Query) -> object:
         raise InputError("action must be fail or drain")
     if action == "fail":  # A dry run takes only what the drain itself would.
         targets = [link_meant(daemon.whole_network, each) for each in targets]
-    foresee, limit = if_drained if action == "drain" else if_failed, limit_of(query)
+    limit = limit_of(query)
+    foresee = if_drained if action == "drain" else if_failed
     found = foresee(daemon.engine, targets, limit) if targets else weak_points(daemon.engine, limit)
     return {"shard": str(daemon.shard), "targets": targets, **msgspec.structs.asdict(found)}

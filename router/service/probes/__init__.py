@@ -6,9 +6,9 @@ from router.network import Input
 from router.protocol.measurements import Measurement, RejectedError, check
 from router.protocol.topics import Topics, matches
 from router.service.probes import atlas, native, telegraf
-from router.service.probes.entries import Entry
+from router.service.probes.entries import Decoded
 
-Decoder = Callable[[bytes], Sequence[Entry]]
+Decoder = Callable[[bytes], Sequence[Decoded]]
 
 DECODERS: dict[str, Decoder] = {
     "json": native.decode,

@@ -14,7 +14,7 @@ import msgspec
 from router.protocol.measurements import MAX_BATCH, Measurement, RejectedError, Rejection
 from router.service.probes import json_stream
 from router.service.probes.entries import (
-    Entry,
+    Decoded,
     check_length,
     each,
     epoch_seconds,
@@ -48,14 +48,14 @@ class Packet(msgspec.Struct):
     dup: int = 0
 
 
-def decode(payload: bytes) -> list[Entry]:
+def decode(payload: bytes) -> list[Decoded]:
     lines = StringIO(payload.decode("utf-8-sig", "replace"))
     results = list(islice(_results(lines), MAX_BATCH + 1))
     check_length(results)
     return each([result for _, result in results], from_result)
 
 
-def entries(lines: Iterable[str]) -> Iterator[tuple[int, Entry]]:
+def entries(lines: Iterable[str]) -> Iterator[tuple[int, Decoded]]:
     """As `decode`, for a file of any length, with the line that each starts on."""
     for line, result in _results(lines):
         yield from ((line, entry) for entry in each([result], from_result))

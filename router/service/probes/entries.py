@@ -11,7 +11,7 @@ from router.protocol.measurements import MAX_BATCH, Measurement, RejectedError, 
 
 LATEST_EPOCH_SECONDS = 1e11
 
-Entry = Measurement | RejectedError
+Decoded = Measurement | RejectedError
 Raw = TypeVar("Raw")
 
 
@@ -29,10 +29,10 @@ def json_entries(payload: bytes) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def each(batch: Sequence[Raw], convert: Callable[[Raw], Measurement | None]) -> list[Entry]:
+def each(batch: Sequence[Raw], convert: Callable[[Raw], Measurement | None]) -> list[Decoded]:
     """Convert every entry. None stands for one that is not about delay."""
     check_length(batch)
-    entries: list[Entry] = []
+    entries: list[Decoded] = []
     for raw in batch:
         try:
             if measurement := convert(raw):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import msgspec
 
 from router.protocol.measurements import Measurement
-from router.service.probes.entries import Entry, check_length, each, json_entries
+from router.service.probes.entries import Decoded, check_length, each, json_entries
 
 _DECODER = msgspec.json.Decoder(Measurement | list[Measurement])
 
 
-def decode(payload: bytes) -> Sequence[Entry]:
+def decode(payload: bytes) -> Sequence[Decoded]:
     try:
         decoded = _DECODER.decode(payload)
     except (ValueError, RecursionError):

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from router.protocol.measurements import Measurement
-from router.service.probes.entries import Entry, each, epoch_seconds, json_entries, ping
+from router.service.probes.entries import Decoded, each, epoch_seconds, json_entries, ping
 
 # Possessive, so that no line takes more than one pass to match or refuse.
 _NAME = r"(?:[^\\,= ]|\\.)++"
@@ -37,12 +37,12 @@ class Fields(msgspec.Struct):
     """The exit status of `ping`, which is 1 even when only some packets were lost."""
 
 
-def decode_lines(payload: bytes) -> list[Entry]:
+def decode_lines(payload: bytes) -> list[Decoded]:
     lines = [line for line in payload.splitlines() if line.strip() and not line.startswith(b"#")]
     return each(lines, _from_line)
 
 
-def decode_json(payload: bytes) -> list[Entry]:
+def decode_json(payload: bytes) -> list[Decoded]:
     batch = json_entries(payload)
     if len(batch) == 1 and isinstance(batch[0], dict) and isinstance(batch[0].get("metrics"), list):
         batch = batch[0]["metrics"]

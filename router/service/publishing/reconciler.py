@@ -4,9 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain
 from time import time
-from typing import NamedTuple
 
 import msgspec
 
@@ -24,12 +23,6 @@ FOLLOW_AFTER_SECONDS = 0.1
 """A standby mostly moves when the active daemon does. This lets the active one's word come."""
 CORRECTION_REST_SECONDS = 1.0
 """So that a quarrel with another publisher stays slow."""
-
-
-class Adoption(NamedTuple):
-    taken: Payloads
-    moved: Payloads
-    """The routes that then had to change, such as one over a link that is known to be down."""
 
 
 class Reconciler:
@@ -58,7 +51,8 @@ class Reconciler:
         self._least_new_revision = {flow: stored_revisions.get(flow, 0) + 1 for flow in table}
 
     async def keep_agreed(self) -> None:
-        while await self._routes.may_differ.wait():
+        while True:
+            await self._routes.may_differ.wait()
             if self._machine.is_publishing:
                 await self._correct()
                 continue
@@ -87,7 +81,7 @@ class Reconciler:
         self._least_new_revision = {}
         self._machine.handle(RoleEvent.ROUTES_ADOPTED)
         if was_standby:
-            await self._resend(chain(moved, filterfalse(taken.__contains__, differences)))
+            await self._resend(chain(moved, (flow for flow in differences if flow not in taken)))
         else:
             table = self._routes.own
             await self._resend(
@@ -136,7 +130,8 @@ class Reconciler:
 
     def _adopt(
         self, differences: Mapping[str, Difference], is_wanted: Callable[[Route, Route], bool]
-    ) -> Adoption:
+    ) -> tuple[Payloads, Payloads]:
+        """Returns the routes that were taken, and those that then had to change."""
         pairs = [
             pair
             for flow, each in differences.items()
@@ -146,7 +141,7 @@ class Reconciler:
         self._least_new_revision.update((other.flow, other.revision) for _, other in pairs)
         taken = {other.flow: differences[other.flow].foreign[-1] for _, other in pairs}
         live = {flow for flow in taken if differences[flow].is_live}
-        return Adoption(taken, self._durable.adopt_routes(pairs, live, time()))
+        return taken, self._durable.adopt_routes(pairs, live, time())
 
     def _reissue_above(self, differences: Mapping[str, Difference]) -> Payloads:
         """A subscriber may have taken another's route, and then needs a higher revision."""

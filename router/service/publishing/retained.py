@@ -94,7 +94,9 @@ class RetainedRoutes:
         differences = {}
         async for flows in in_slices(list(self._to_check)):
             self._to_check.difference_update(flows)
-            for flow in filter(self.own.__contains__, flows):
+            for flow in flows:
+                if flow not in self.own:
+                    continue
                 own, current = self.own[flow], self.on_broker.get(flow, NOTHING)
                 earlier = [each for each in self._foreign.pop(flow, ()) if each != current]
                 if current != own or (earlier and even_overwritten):

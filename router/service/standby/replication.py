@@ -55,7 +55,8 @@ class OrderReplicator:
         self._agents.publish_orders()
 
     async def keep_adopting(self, until_commands_done: Callable[[], Awaitable[None]]) -> None:
-        while await self._has_waiting.wait():
+        while True:
+            await self._has_waiting.wait()
             if self._machine.role(monotonic()) == "starting":
                 await asyncio.sleep(PAUSE_SECONDS)  # It is not yet known whose clock they are by.
             else:  # Commands first, or one may be refused as done, because another shard did it.

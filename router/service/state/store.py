@@ -203,7 +203,9 @@ class Store:
         self._unrecorded.update(moves)
 
     def _forget(self, key: tuple[str, str]) -> None:
-        if self._unwritten.pop(key, None) is None:
+        if self._unwritten.get(key):  # It never reached the file.
+            del self._unwritten[key]
+        else:
             self._unwritten[key] = None
 
     def _write_journal(self) -> None:

@@ -1,4 +1,4 @@
-// Places a map's labels where they cover no other label or node, and as little wire as can be.
+// Places a map's labels where they cover no other label or node, and as few edges as can be.
 
 import { svg } from "./dom.js";
 
@@ -36,9 +36,9 @@ const collide = (one, other) =>
 export class Labels {
   #placed = [];
 
-  // `onWires` are points along the wires.
-  constructor(size, nodes, onWires) {
-    Object.assign(this, { size, nodes, onWires });
+  // `onEdges` are points along the edges.
+  constructor(size, nodes, onEdges) {
+    Object.assign(this, { size, nodes, onEdges });
   }
 
   // The label by the best of these points. The first to ask has the first choice, and one that
@@ -54,7 +54,7 @@ export class Labels {
       )
       .filter((box) => this.#isFree(box));
     if (!boxes.length) return null;
-    const hidden = boxes.map((box) => this.onWires.filter((point) => covers(box, point, 2)).length);
+    const hidden = boxes.map((box) => this.onEdges.filter((point) => covers(box, point, 2)).length);
     const box = boxes[hidden.indexOf(Math.min(...hidden))];
     this.#placed.push(box);
     return svg("text", { ...attributes, x: box.x, y: box.y }, text);

@@ -1,10 +1,10 @@
 // The drawing of the network: links by health, and one flow's paths, now or at a chosen moment.
 
 import { byId, show, svg } from "./dom.js";
+import { edgeName, edgesOf } from "./edges.js";
 import { GAP, Labels, shortened, widthOf } from "./labels.js";
 import { layOut } from "./layout.js";
 import { arcsAlong, MOST_TROUBLES_DRAWN, past, present } from "./scene.js";
-import { wireName, wiresOf } from "./wires.js";
 import { count, key, words } from "./words.js";
 
 export const MOST_NODES_DRAWN = 40;
@@ -14,7 +14,7 @@ const WIDEST_NAME = 120;
 const CAPTION_GAP = 6;
 const CAPTION_PLACES = [0.5, 0.4, 0.6, 0.3, 0.7];
 
-const outline = (wires) => wires.map((wire) => wire.outline).join("");
+const outline = (edges) => edges.map((edge) => edge.outline).join("");
 
 class Drawing {
   constructor(scene, size) {
@@ -27,10 +27,10 @@ class Drawing {
     const { points, bearings } = layOut(this.names.length, pairs, size, this.widestName + GAP + 2);
     this.bearings = bearings;
     this.at = new Map(this.names.map((name, node) => [name, points[node]]));
-    this.byName = wiresOf(scene.arcs, this.at, bearings && [size.width / 2, size.height / 2]);
-    this.wires = [...this.byName.values()];
-    this.faulty = this.wires.filter((wire) => wire.isFaulty);
-    this.isCrowded = this.wires.length > CROWDED_LINKS;
+    this.byName = edgesOf(scene.arcs, this.at, bearings && [size.width / 2, size.height / 2]);
+    this.edges = [...this.byName.values()];
+    this.faulty = this.edges.filter((edge) => edge.isFaulty);
+    this.isCrowded = this.edges.length > CROWDED_LINKS;
     this.uses = this.#uses();
     this.salient = [
       ...new Set([...this.uses.keys(), ...this.faulty.slice(0, MOST_TROUBLES_DRAWN)]),
@@ -39,43 +39,43 @@ class Drawing {
     this.salientNodes = new Set([...ends, ...(scene.other?.path ?? [])]);
   }
 
-  // For each wire that the flow takes, the direction and the share of its weight.
+  // For each edge that the flow takes, the direction and the share of its weight.
   #uses() {
     const uses = new Map();
     for (const part of this.scene.paths) {
       for (const arc of arcsAlong(part)) {
-        const wire = this.byName.get(wireName(arc));
-        if (wire) uses.set(wire, { arc, weight: (uses.get(wire)?.weight ?? 0) + part.weight });
+        const edge = this.byName.get(edgeName(arc));
+        if (edge) uses.set(edge, { arc, weight: (uses.get(edge)?.weight ?? 0) + part.weight });
       }
     }
     return uses;
   }
 
-  // A mesh has too many wires for an element each, so those that look alike share one.
-  #byState(wires) {
-    const toneOf = ({ worst }) => `wire ${worst.state} ${worst.last_resort ? "last-resort" : ""}`;
-    const alike = [...Map.groupBy(wires, toneOf)];
+  // A mesh has too many edges for an element each, so those that look alike share one.
+  #byState(edges) {
+    const toneOf = ({ worst }) => `edge ${worst.state} ${worst.last_resort ? "last-resort" : ""}`;
+    const alike = [...Map.groupBy(edges, toneOf)];
     return alike.map(([tone, some]) => svg("path", { class: tone, d: outline(some) }));
   }
 
-  soundWires() {
-    return this.#byState(this.wires.filter((wire) => !wire.isFaulty));
+  soundEdges() {
+    return this.#byState(this.edges.filter((edge) => !edge.isFaulty));
   }
 
-  faultyWires() {
-    const oneSided = this.faulty.filter((wire) => wire.isOneSided);
-    const heads = oneSided.map((wire) => wire.arrowhead(wire.worst, wire.worst.state, 0.6));
+  faultyEdges() {
+    const oneSided = this.faulty.filter((edge) => edge.isOneSided);
+    const heads = oneSided.map((edge) => edge.arrowhead(edge.worst, edge.worst.state, 0.6));
     return svg("g", { class: "faults" }, this.#byState(this.faulty), heads);
   }
 
   routes() {
     const other = arcsAlong(this.scene.other).flatMap(
-      (arc) => this.byName.get(wireName(arc)) ?? [],
+      (arc) => this.byName.get(edgeName(arc)) ?? [],
     );
-    const hops = [...this.uses].map(([wire, { arc, weight }]) => {
+    const hops = [...this.uses].map(([edge, { arc, weight }]) => {
       const look = { "stroke-width": 1.5 + 4.5 * weight, opacity: 0.45 + 0.55 * weight };
-      const line = svg("path", { class: "route", d: wire.outline, ...look });
-      return [line, wire.arrowhead(arc, "primary", 0.7)];
+      const line = svg("path", { class: "route", d: edge.outline, ...look });
+      return [line, edge.arrowhead(arc, "primary", 0.7)];
     });
     return [svg("path", { class: "route other", d: outline(other) }), hops];
   }
@@ -93,16 +93,16 @@ class Drawing {
 
   // Those that matter most come first, and so have the first choice of room.
   labels() {
-    const visible = this.isCrowded ? this.salient : this.wires;
-    const samples = visible.flatMap((wire) => wire.samples);
+    const visible = this.isCrowded ? this.salient : this.edges;
+    const samples = visible.flatMap((edge) => edge.samples);
     const labels = new Labels(this.size, [...this.at.values()], samples);
     const names = Map.groupBy(this.names, (name) => this.salientNodes.has(name));
-    const others = this.wires.filter((wire) => !this.salient.includes(wire));
+    const others = this.edges.filter((edge) => !this.salient.includes(edge));
     return [
       names.get(true)?.map((name) => this.#nameLabel(labels, name, "")),
-      this.salient.map((wire) => this.#caption(labels, wire)),
+      this.salient.map((edge) => this.#caption(labels, edge)),
       names.get(false)?.map((name) => this.#nameLabel(labels, name, "faint")),
-      this.wires.length <= LABELLED_LINKS && others.map((wire) => this.#caption(labels, wire)),
+      this.edges.length <= LABELLED_LINKS && others.map((edge) => this.#caption(labels, edge)),
     ];
   }
 
@@ -113,21 +113,21 @@ class Drawing {
     return labels.outwards(point, this.bearings[this.names.indexOf(name)], text, attributes);
   }
 
-  #caption(labels, wire) {
-    const used = this.uses.get(wire)?.arc;
-    const text = wire.caption(used, this.scene.hasFigures);
-    const tone = wire.isFaulty ? wire.worst.state : used ? "primary" : "faint";
-    const places = CAPTION_PLACES.map((share) => wire.point(share));
+  #caption(labels, edge) {
+    const used = this.uses.get(edge)?.arc;
+    const text = edge.caption(used, this.scene.hasFigures);
+    const tone = edge.isFaulty ? edge.worst.state : used ? "primary" : "faint";
+    const places = CAPTION_PLACES.map((share) => edge.point(share));
     return text && labels.near(places, text, { class: `caption ${tone}` }, CAPTION_GAP);
   }
 
   legend() {
-    const states = new Set(this.wires.map(({ worst }) => worst.state));
+    const states = new Set(this.edges.map(({ worst }) => worst.state));
     states.delete("up");
     return [
       key("primary", "route"),
       key("primary dotted", this.scene.otherIs),
-      this.wires.some(({ worst }) => worst.last_resort) && key("dashed", "last resort"),
+      this.edges.some(({ worst }) => worst.last_resort) && key("dashed", "last resort"),
       [...states].map((state) => key(`${state} dashed`, words(state))),
     ];
   }
@@ -140,7 +140,7 @@ export function showMap(graph, story, then, status) {
   const map = new Drawing(scene, byId("map").getBoundingClientRect());
   const excuse = `Of ${count(status.nodes)} nodes, only the flow and the links in trouble are drawn.`;
   byId("map").classList.toggle("crowded", map.isCrowded);
-  show("map", map.soundWires(), map.routes(), map.faultyWires(), map.nodes(), map.labels());
+  show("map", map.soundEdges(), map.routes(), map.faultyEdges(), map.nodes(), map.labels());
   show("legend", map.legend());
   show("map-title", scene.title);
   show("map-note", !whole && excuse);

@@ -1,4 +1,4 @@
-// A wire is the curve that stands for both directions of a link, in the worse state of the two.
+// An edge is the curve that stands for both directions of a link, in the worse state of the two.
 
 import { svg } from "./dom.js";
 import { FAULTS } from "./scene.js";
@@ -11,12 +11,12 @@ const SAMPLE_GAP = 6;
 const LIKE_DELAYS = 0.1;
 
 const pairOf = ({ src, dst }) => JSON.stringify([src, dst].toSorted());
-export const wireName = (arc) => `${pairOf(arc)} ${arc.link ?? ""}`;
+export const edgeName = (arc) => `${pairOf(arc)} ${arc.link ?? ""}`;
 const groups = (items, by) => [...Map.groupBy(items, by).values()];
 const gravity = ({ state }) => GRAVEST_FIRST.indexOf(state);
 const figure = (ms) => String(Number(ms.toPrecision(ms < 10 ? 2 : 3)));
 
-class Wire {
+class Edge {
   // It runs from the node `from`, at `start`, to `end`. Its middle is `bow` pixels to one side.
   constructor(directions, { from, start, end, bow, isParallel }) {
     Object.assign(this, { directions, from, start, end, bow, isParallel });
@@ -55,7 +55,7 @@ class Wire {
     return svg("path", { class: `head ${tone}`, d: "M7,0L-6,7L-6,-7Z", transform });
   }
 
-  // `used` is the direction that the flow takes, if it uses this wire.
+  // `used` is the direction that the flow takes, if it uses this edge.
   caption(used, hasFigures) {
     const { link, state } = this.worst;
     const directions = this.directions.filter(({ src }) => !used || src === used.src);
@@ -77,29 +77,29 @@ function delayText(arcs) {
   return `${(areAlike ? delays.slice(0, 1) : delays).map(figure).join(" / ")} ms`;
 }
 
-// On a ring, a short wire bows towards the middle, or the nodes would hide it.
+// On a ring, a short edge bows towards the middle, or the nodes would hide it.
 function sagOf([ax, ay], [bx, by], [x, y]) {
   const side = Math.sign((x - ax) * (ay - by) + (y - ay) * (bx - ax));
   return (side * Math.max(0, SHORT_CHORD - Math.hypot(bx - ax, by - ay))) / 3;
 }
 
-// By `wireName`. `at` has each node's point, and `middle` is given for a ring.
-export function wiresOf(mentions, at, middle) {
-  const arcs = groups(mentions, (arc) => `${wireName(arc)} ${arc.src}`).map((alike) =>
+// By `edgeName`. `at` has each node's point, and `middle` is given for a ring.
+export function edgesOf(mentions, at, middle) {
+  const arcs = groups(mentions, (arc) => `${edgeName(arc)} ${arc.src}`).map((alike) =>
     Object.assign({ state: "up" }, ...alike),
   );
-  const wires = new Map();
+  const edges = new Map();
   for (const bundle of groups(arcs, pairOf)) {
     const from = bundle[0].src;
     const [start, end] = [at.get(from), at.get(bundle[0].dst)];
     const gap = Math.min(PARALLEL_GAP, Math.hypot(end[0] - start[0], end[1] - start[1]) / 4);
     const sag = middle ? sagOf(start, end, middle) : 0;
-    const links = groups(bundle, wireName);
+    const links = groups(bundle, edgeName);
     for (const [k, directions] of links.entries()) {
       const bow = sag + gap * (k - (links.length - 1) / 2);
       const shape = { from, start, end, bow, isParallel: links.length > 1 };
-      wires.set(wireName(directions[0]), new Wire(directions, shape));
+      edges.set(edgeName(directions[0]), new Edge(directions, shape));
     }
   }
-  return wires;
+  return edges;
 }
