@@ -7,8 +7,6 @@ from pathlib import Path
 from random import SystemRandom
 from time import monotonic
 
-from msgspec.structs import replace
-
 from router.agent import store
 from router.agent.client import BrokerClient
 from router.agent.core.agent import AgentCore
@@ -28,16 +26,23 @@ log = logging.getLogger("router.agent")
 
 class Agent:
     def __init__(
-        self, kept: AgentFile, state_dir: Path, programs: Programs, broker: Broker, topics: Topics
+        self,
+        kept: AgentFile,
+        state_dir: Path,
+        network_file: Path | None,
+        programs: Programs,
+        broker: Broker,
+        topics: Topics,
     ) -> None:
         """Raises `InputError` if `kept` has a site that no agent can run on."""
         self.core = AgentCore(kept.node, kept.state, monotonic(), SystemRandom())
         self._needs_report = asyncio.Event()
         self.installer = Installer(self.core, programs, broker.host, self._needs_report.set)
-        self.client = BrokerClient(broker, topics, self.core, self._replan_if_changed)
+        self.client = BrokerClient(broker, topics, self.core, self._on_message)
         self.report = AgentReport(self.core.name, "online")
         self._planned_changes = self.core.changes
         self._state_dir, self._kept = state_dir, kept
+        self._network_file, self._superseded_mtime_ns = network_file, kept.superseded_mtime_ns
         self._is_saved = False
         self._save_error: str | None = None
 
@@ -57,6 +62,11 @@ class Agent:
             )
         finally:
             self._save(self._snapshot(monotonic()))
+
+    def _on_message(self, has_new_site: bool) -> None:
+        if has_new_site:
+            self._superseded_mtime_ns = store.mtime_ns(self._network_file)
+        self._replan_if_changed()
 
     def _replan_if_changed(self) -> None:
         if self.core.changes != self._planned_changes:
@@ -87,7 +97,7 @@ class Agent:
             await asyncio.sleep(SAVE_GAP_SECONDS)
 
     def _snapshot(self, now: float) -> AgentFile:
-        return replace(self._kept, state=self.core.saved_state(now))
+        return AgentFile(self._kept.node, self.core.saved_state(now), self._superseded_mtime_ns)
 
     def _save(self, kept: AgentFile) -> None:
         if self._is_saved and kept == self._kept:

@@ -28,9 +28,9 @@ log = logging.getLogger("router.mqtt")
 
 class BrokerClient:
     def __init__(
-        self, broker: Broker, topics: Topics, core: AgentCore, on_event: Callable[[], None]
+        self, broker: Broker, topics: Topics, core: AgentCore, on_event: Callable[[bool], None]
     ) -> None:
-        """`on_event` is called after the core has been told anything."""
+        """`on_event` follows each event for the core, and is told whether its site is new."""
         self.is_connected = False
         self._broker, self._topics, self._core, self._on_event = broker, topics, core, on_event
         self._report_topic = topics.of("agents", core.name)
@@ -70,7 +70,7 @@ class BrokerClient:
         finally:
             self.is_connected, self._daemons = False, {}
             self._core.on_contact(monotonic(), has_daemon=False)
-            self._on_event()
+            self._on_event(False)
 
     async def _listen(self, connection: Connection) -> None:
         topics, subscribed = self._topics, set[str]()
@@ -115,4 +115,4 @@ class BrokerClient:
             return
         if core.site is not site:
             self._site_changed.set()
-        self._on_event()
+        self._on_event(core.site is not site)

@@ -82,7 +82,8 @@ class Installer:
                 site = self._core.site
                 self.doubt(Doubt.HOST)
             desired = self._core.plan(monotonic())
-            if desired and not desired == installed == ruleset.desired:
+            # A repair installs plans too, so what this task last installed may be gone.
+            if desired and (desired != installed or desired != ruleset.desired):
                 if ruleset.desired and desired.setup is not ruleset.desired.setup:
                     self.doubt(Doubt.HOST)
                 ruleset.desired = desired
@@ -102,7 +103,7 @@ class Installer:
             if await until_set(self._needs_repair, wait_seconds):
                 await asyncio.sleep(SETTLE_SECONDS)
             else:
-                self._doubt = Doubt.ALL
+                self._doubt |= Doubt.HOST | Doubt.ROUTES
             self._needs_repair.clear()
             try:
                 await self.repair()

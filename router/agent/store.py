@@ -1,8 +1,10 @@
 """`agent.json`: what an agent keeps on disk, so that it can start with no broker."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from time import time
+from zlib import crc32
 
 import msgspec
 from msgspec import Struct
@@ -11,9 +13,8 @@ from msgspec.structs import replace
 from router.agent.core.saved import SavedState
 from router.errors import InputError
 from router.network.compile import compile_node
-from router.network.loader import build_published, load_network
+from router.network.loader import build_published
 from router.protocol.agents import Constraint, PublishedNetwork
-from router.protocol.config import digest_of
 from router.runtime.files import check_format, replacing
 
 FORMAT_VERSION = 2
@@ -26,12 +27,18 @@ class Versioned(Struct):
     format: int = FORMAT_VERSION
 
 
-class AgentFile(Versioned):
-    node: str = ""
+class AgentFile(Struct):
+    node: str
     """As it was given to `--node`."""
-    file_version: str | None = None
-    """Of the network file that the agent last started with. Only another one replaces `state`."""
     state: SavedState = msgspec.field(default_factory=SavedState)
+    superseded_mtime_ns: int | None = None
+    """Of the network file, when the daemon last sent another network."""
+
+
+class _FormatTwo(Versioned, kw_only=True):
+    checksum: int
+    content: msgspec.Raw
+    """An `AgentFile`."""
 
 
 class _FormatOne(Struct):
@@ -50,13 +57,16 @@ def load(folder: Path, node: str, network_file: Path | None = None) -> AgentFile
         check_format(folder / FILE, version, FORMAT_VERSION)
         if version == 1:
             return _from_format_one(content, node, network_file)
-        kept = msgspec.json.decode(content, type=AgentFile)
+        checked = msgspec.json.decode(content, type=_FormatTwo)
+        if crc32(checked.content) != checked.checksum:
+            raise msgspec.DecodeError("its checksum is wrong")
+        kept = msgspec.json.decode(checked.content, type=AgentFile)
         if kept.node == node or (kept.state.compiled and kept.state.compiled.config.node == node):
             return replace(kept, node=node)
         log.warning("%s is the state of %r; starting without it", folder / FILE, kept.node)
     except FileNotFoundError:
         pass
-    except (OSError, msgspec.DecodeError, RecursionError) as error:
+    except (OSError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         log.error("cannot read %s (%s); starting without it", folder / FILE, error)
     return AgentFile(node=node)
 
@@ -65,7 +75,14 @@ def save(folder: Path, kept: AgentFile) -> None:
     """Whole or not at all. Raises `OSError`."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with replacing(folder / FILE) as file:
-        file.write(msgspec.json.encode(kept))
+        content = msgspec.Raw(msgspec.json.encode(kept))
+        file.write(msgspec.json.encode(_FormatTwo(checksum=crc32(content), content=content)))
+
+
+def mtime_ns(network_file: Path | None) -> int | None:
+    with suppress(OSError):
+        return network_file.stat().st_mtime_ns if network_file else None
+    return None
 
 
 def _from_format_one(content: bytes, node: str, network_file: Path | None) -> AgentFile:
@@ -81,6 +98,7 @@ def _from_format_one(content: bytes, node: str, network_file: Path | None) -> Ag
         each if each.until is None else replace(each, expires_in=each.until - time())
         for each in old.restraints
     ]
-    if network_file and old.network_heard_at > network_file.stat().st_mtime:
-        kept.file_version = digest_of(load_network(network_file).description)
+    written_at_ns = mtime_ns(network_file)
+    if written_at_ns and written_at_ns < old.network_heard_at * 1e9:
+        kept.superseded_mtime_ns = written_at_ns
     return kept

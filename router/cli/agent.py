@@ -21,7 +21,6 @@ from router.cli.stopping import stop_on_signal
 from router.errors import InputError
 from router.network.compile import compile_node
 from router.network.loader import load_network, locate
-from router.protocol.config import digest_of
 from router.protocol.topics import Topics
 from router.runtime.logs import start_logging
 
@@ -49,7 +48,7 @@ def _carry_out(options: Namespace) -> None:
     file = locate(options.network) if options.network else None
     kept = store.load(state_dir, options.node, file)
     is_from_file = file is not None and _take_up_file(file, kept)
-    node_agent = Agent(kept, state_dir, Programs(is_dry_run=options.dry_run), broker, topics)
+    node_agent = Agent(kept, state_dir, file, Programs(is_dry_run=options.dry_run), broker, topics)
     if is_from_file:
         asyncio.run(node_agent.installer.observe())
         for refusal in node_agent.core.refusals():
@@ -64,18 +63,16 @@ def _carry_out(options: Namespace) -> None:
 
 
 def _take_up_file(file: Path, kept: store.AgentFile) -> bool:
-    """False if the file is as it was, and the daemon has published another network since."""
+    """False if the daemon has sent another network since the file was written."""
     network = load_network(file)
-    version = digest_of(network.description)
-    saved = kept.state.compiled
-    if saved and version == kept.file_version and version != saved.topology.version:
+    if kept.state.compiled and kept.superseded_mtime_ns == store.mtime_ns(file):
         return False
     try:
         compiled = compile_node(network, kept.node)
         Site(compiled)
     except InputError as error:
         raise InputError.at(file, None, str(error)) from None
-    kept.state.compiled, kept.file_version = compiled, version
+    kept.state.compiled, kept.superseded_mtime_ns = compiled, None
     return True
 
 

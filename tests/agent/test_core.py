@@ -7,6 +7,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from lab.overlay import describe
+from router.agent.core import flooding
 from router.agent.core.agent import AgentCore
 from router.agent.core.desired import HostFacts, Underlay, Uplink
 from router.agent.core.monitor import BUSY_PERIOD
@@ -89,8 +90,8 @@ class Bench:
         return self.core.report(self.now).problems
 
 
-@pytest.mark.parametrize(("has_daemon", "seconds"), [(False, 5), (True, 31)])
-def test_a_delay_that_changes_is_announced_again(has_daemon, seconds):
+@pytest.mark.parametrize("has_daemon", [False, True])
+def test_a_delay_that_changes_is_announced_again(has_daemon):
     bench = Bench().with_both_paths()
     bench.core.on_contact(bench.now, has_daemon=has_daemon)
     assert (bench.last_said("b").delay_ms, bench.path()) == (5, "abd")
@@ -98,9 +99,39 @@ def test_a_delay_that_changes_is_announced_again(has_daemon, seconds):
     bench.run(40)
     assert bench.last_said("b").serial == 1, "a small change is no news"
     bench.delays_ms["b"] = 300
-    bench.run(seconds)
+    bench.run(5)
     assert bench.last_said("b").delay_ms == 300
     assert bench.path() == ("abd" if has_daemon else "acd")
+
+
+@pytest.mark.parametrize(
+    ("more_links", "has_daemon", "most"), [(0, False, 20), (0, True, 2), (300, False, 1)]
+)
+def test_a_delay_that_keeps_changing_is_announced_less_often_where_that_costs_more(
+    more_links, has_daemon, most
+):
+    description = describe("a-b b-d a-c c-d")
+    for k in range(more_links):
+        addresses = [f"172.20.{k // 100}.{k % 100 + first}" for first in (1, 101)]
+        description["links"].append({"src": "b", "dst": "c", "id": f"{k}", "addresses": addresses})
+    bench = Bench(description).with_both_paths()
+    bench.core.on_contact(bench.now, has_daemon=has_daemon)
+    for delay_ms in [20, 10] * 14:
+        bench.delays_ms["b"] = delay_ms
+        bench.run(2)
+    assert most / 2 <= bench.last_said("b").serial - 1 <= most
+
+
+def test_whole_databases_go_out_a_few_in_each_tick(monkeypatch):
+    monkeypatch.setattr(flooding, "RESENT_FRAMES_IN_A_TICK", 1)
+    bench, served = Bench().with_both_paths(), []
+    for peer in "bc":
+        bench.receive(peer, frames.summary_frame(1))
+    for _ in range(3):
+        bench.sent.clear()
+        bench.run(BUSY_PERIOD)
+        served.append([frame.device for frame in bench.sent if frame.content[0] == frames.NOTICES])
+    assert served == [[bench.devices["b"]], [bench.devices["c"]], []]
 
 
 @pytest.mark.parametrize(("last_resort", "too_soon", "in_time"), [(False, 4, 2), (True, 40, 6)])
@@ -134,10 +165,10 @@ def test_only_a_difference_that_lasts_is_mended():
     bench = Bench().with_both_paths()
     resent = []
     for digest in (1, 2, 3, 3, 4, 5, 6, 7, 8):
-        bench.run(1.1)
         bench.sent.clear()
         bench.receive("b", frames.summary_frame(digest))
-        resent.append(bool(bench.sent))
+        bench.run(1.1)
+        resent.append(any(frame.content[0] == frames.NOTICES for frame in bench.sent))
     assert [k for k, each in enumerate(resent) if each] == [0, 3, 8]
 
 
@@ -185,6 +216,9 @@ def test_a_drain_lasts_its_time_whatever_the_clock_and_across_a_restart():
     assert bench.plan().flows["a-d"] == ()
     bench.now += 2
     assert bench.path() == "abd"
+    bench = Bench(saved=bench.core.saved_state(bench.now))
+    bench.core.on_constraints([drain], bench.now)
+    assert bench.plan().described["a-d"].source == "fallback"
 
 
 def test_a_topology_waits_for_its_configuration_and_the_wait_is_reported():

@@ -274,3 +274,12 @@ def test_it_does_not_chase_a_delay_that_follows_it_but_still_leaves_a_dead_path(
     state.moved_at, in_use = world.now, state.choice.paths[0]
     world.kill(in_use[1], wait=0)
     assert world.move(state).paths[0] != in_use
+
+
+def test_delay_alone_never_changes_the_exit():
+    world, to_b = world_of("ab ac", dst=["b", "c"]), path_of("ab")
+    world.kill(*to_b, wait=0)
+    world.kill(wait=0)
+    world.slow(*to_b, 60)
+    assert not world.finder().is_steady(*to_b)
+    assert world.choose(last=Choice("fallback", (to_b,))).paths == (to_b,)

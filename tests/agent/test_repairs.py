@@ -38,7 +38,7 @@ def table_of(desired, indexes=INDEXES):
     return rules.forwarding_table(desired, frozenset(indexes.items()))
 
 
-_, WHOLE = nftables.changes("netdev", None, table_of(desired_over(TO_B)))
+WHOLE = nftables.changes("netdev", None, table_of(desired_over(TO_B))).after
 
 
 def verbs(has, table):
@@ -54,14 +54,14 @@ def test_a_table_that_is_right_is_left_alone_and_a_reroute_rewrites_one_chain():
 def test_a_new_prefix_adds_one_element():
     description = describe("a-b a-c")
     description["nodes"]["b"]["prefixes"].append("10.77.0.0/16")
-    [line], _ = nftables.changes(
+    [line], _, _ = nftables.changes(
         "netdev", WHOLE, table_of(desired_over(TO_B, setup_of(description)))
     )
     assert line.startswith("add element") and "10.77.0.0 : jump" in line
 
 
 def test_a_device_that_was_made_again_gets_a_new_hook():
-    lines, _ = nftables.changes(
+    lines, _, _ = nftables.changes(
         "netdev", WHOLE, table_of(desired_over(TO_B), INDEXES | {TO_C: "9"})
     )
     assert [line.split()[0] for line in lines if " chain " in line and "from_" in line] == [
@@ -86,20 +86,24 @@ def test_a_device_that_was_made_again_gets_a_new_hook():
 )
 def test_a_chain_that_was_tampered_with_is_rewritten(chain, damage, expected):
     has = WHOLE._replace(chains=WHOLE.chains | {chain: WHOLE.chains[chain]._replace(**damage)})
-    lines, after = nftables.changes("netdev", has, table_of(desired_over(TO_B)))
+    lines, after, _ = nftables.changes("netdev", has, table_of(desired_over(TO_B)))
     assert {" ".join(line.split()[:2]) for line in lines} == expected
     assert {line.split()[4] for line in lines} == {chain} and after == WHOLE
 
 
-class RefusingNft:
-    """Its tables hold one stranger's chain, and it refuses so many transactions."""
+class ScriptedNft:
+    """It lists the agent's forwarding table as given, and refuses so many transactions."""
 
     def __init__(self):
-        self.refusals, self.listings, self.scripts = 0, 0, []
+        self.refusals, self.scripts, self.while_listing = 0, [], lambda: None
 
-    def read(self, *_):
-        self.listings += 1
-        return json.dumps({"nftables": [{"chain": {"name": "theirs"}}]})
+    def read(self, *words, seconds):
+        self.while_listing()
+        objects = [{"chain": {"name": "theirs"}}]
+        for name, chain in WHOLE.chains.items():
+            objects.append({"chain": {"name": name, "policy": chain.policy}})
+            objects += [{"rule": {"chain": name, "comment": each}} for each in chain.digests]
+        return json.dumps({"nftables": objects})
 
     def change_nft(self, script):
         self.refusals -= 1
@@ -108,21 +112,29 @@ class RefusingNft:
         self.scripts.append("\n".join(script))
 
 
-@pytest.mark.parametrize(
-    ("refusals", "listings", "sign"),
-    [(0, 0, "flush chain netdev hindsight flow_"), (1, 2, "theirs"), (2, 2, "delete table")],
-)
-def test_the_tables_are_listed_only_after_a_refusal_and_made_again_after_two(
-    refusals, listings, sign
-):
-    nft = RefusingNft()
-    ruleset = Ruleset(nft)
-    ruleset.indexes, ruleset.desired = frozenset(INDEXES.items()), desired_over(TO_B)
-    ruleset.apply()
-    nft.refusals, nft.listings, ruleset.desired = refusals, 0, desired_over(TO_C)
-    assert ruleset.apply() == desired_over(TO_C)
-    assert nft.listings == listings and sign in nft.scripts[-1]
-    assert ("delete table" in nft.scripts[-1]) == (refusals == 2)
+def install(ruleset, device):
+    ruleset.indexes, ruleset.desired = frozenset(INDEXES.items()), desired_over(device)
+    assert ruleset.apply() == desired_over(device)
+
+
+@pytest.mark.parametrize("refusals", [0, 1])
+def test_the_tables_are_made_again_after_a_refusal(refusals):
+    ruleset = Ruleset(nft := ScriptedNft())
+    install(ruleset, TO_B)
+    nft.refusals = refusals
+    install(ruleset, TO_C)
+    assert "fwd to 12" in nft.scripts[-1]
+    assert ("delete table" in nft.scripts[-1]) == bool(refusals)
+
+
+def test_a_failover_during_a_listing_neither_waits_for_it_nor_is_forgotten():
+    ruleset = Ruleset(nft := ScriptedNft())
+    install(ruleset, TO_B)
+    nft.while_listing = lambda: install(ruleset, TO_C)
+    ruleset.observe()
+    install(ruleset, TO_B)
+    assert "delete chain netdev hindsight theirs" in nft.scripts[-1]
+    assert nft.scripts[-1].count("flush chain netdev hindsight flow_") == 1
 
 
 def links_with(name, **damage):

@@ -44,7 +44,7 @@ def no_exit_tags(monkeypatch):
 
 
 def no_stray_links(monkeypatch):
-    monkeypatch.setattr(Contact, "__iter__", lambda _: iter(()))
+    monkeypatch.setattr(Contact, "may_have_missed_changes", False)
 
 
 @pytest.mark.parametrize(

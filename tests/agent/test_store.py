@@ -65,7 +65,7 @@ def test_format_1_still_says_whether_the_daemon_spoke_after_the_file(
     file = folder / "network.yaml"
     file.write_text(json.dumps(OLD["network"]["description"] | {"interval": 2}))
     os.utime(file, (OLD["network_heard_at"] - file_age,) * 2)
-    assert (store.load(folder, "a", file).file_version is not None) == is_superseded
+    assert (store.load(folder, "a", file).superseded_mtime_ns is not None) == is_superseded
 
 
 @pytest.mark.parametrize("content", ["", "[", '{"format": 2, "state": 7}', "[" * 100_000])
@@ -73,6 +73,16 @@ def test_a_damaged_file_is_passed_over(tmp_path, content, caplog):
     (tmp_path / store.FILE).write_text(content)
     assert store.load(tmp_path, "a") == AgentFile(node="a")
     assert "cannot read" in caplog.text
+
+
+def test_a_file_with_any_bit_wrong_is_never_taken_for_another(folder):
+    store.save(folder, whole := store.load(folder, "a"))
+    content, rng = (folder / store.FILE).read_bytes(), Random(0)
+    for _ in range(200):
+        damaged = bytearray(content)
+        damaged[rng.randrange(len('{"format":2'), len(content))] ^= 1 << rng.randrange(8)
+        (folder / store.FILE).write_bytes(damaged)
+        assert store.load(folder, "a") in (whole, AgentFile("a"))
 
 
 def test_a_newer_format_is_refused_and_another_nodes_state_is_not_used(folder):
@@ -95,7 +105,7 @@ def idle_agent(tmp_path, monkeypatch):
     monkeypatch.setattr(agent, "REPORT_GAP_SECONDS", 0.01)
     monkeypatch.setattr(agent, "talk_to_neighbours", idle)
     broker = Broker("127.0.0.1", free_port())
-    made = agent.Agent(AgentFile(node="a"), tmp_path / "state", None, broker, Topics())
+    made = agent.Agent(AgentFile(node="a"), tmp_path / "state", None, None, broker, Topics())
     monkeypatch.setattr(made.installer, "run", idle)
     return made
 

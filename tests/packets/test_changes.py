@@ -10,6 +10,7 @@ import pytest
 from lab.overlay import describe
 from lab.processes import eventually
 from lab.traffic import reaches
+from router.protocol.config import digest_of
 
 DIAMOND, DELAYS = "a-b b-d a-c c-d", (1, 1, 20, 20)
 
@@ -41,17 +42,32 @@ def test_a_node_that_missed_a_change_still_fetches_it_through_the_overlay(lay, c
     assert reaches(lab.sites["a"], lab.sites["d"], lab.address("d"))
 
 
-def test_a_stale_file_does_not_undo_what_the_daemon_published_since(lay):
-    lab = lay(describe("a-b")).start()
-    stale = lab.file.read_text()
-    reload(lab, describe("a-b", interval=2))
-    version = lab.report("a")["network"]
-    lab.broker.stop()
-    for text, is_taken in ((stale, False), (json.dumps(describe("a-b", interval=3)), True)):
-        lab.agents["a"].stop(signal.SIGTERM)
-        lab.file.write_text(text)
+def test_a_file_counts_only_if_it_was_written_after_the_daemons_last_network(lay):
+    lab = lay(describe("a-b"))
+    daemons_file, agents_file = lab.file, lab.folder / "copy.yaml"
+
+    def write_copy(interval):
+        agents_file.write_text(json.dumps(describe("a-b", interval=interval)))
+
+    def version_after_start():
+        lab.file = agents_file
         lab.start_agent("a")
-        assert (eventually(lambda: lab.report("a").get("network")) != version) == is_taken
+        lab.file = daemons_file
+        return eventually(lambda: lab.report("a").get("network"))
+
+    write_copy(1)
+    version_after_start()
+    write_copy(2)
+    lab.start_broker()
+    lab.start_daemon()
+    published = digest_of(lab.network.description)
+    eventually(lambda: lab.report("a")["network"] == published)
+    lab.broker.stop()
+    lab.agents["a"].stop(signal.SIGTERM)
+    assert version_after_start() == published
+    lab.agents["a"].stop(signal.SIGTERM)
+    write_copy(4)
+    assert version_after_start() != published
 
 
 def test_renaming_a_flow_loses_no_packet(lay):

@@ -118,18 +118,19 @@ class AgentCore:
 
     def on_notices(self, received: Iterable[tuple[str, bytes]], now: float) -> list[Frame]:
         """Takes frames with their devices, and returns those to send."""
+        if self.site is None:
+            return []
         news: list[Notice] = []
-        answers: list[Frame] = []
         for device, frame in received:
             neighbour, message = self._neighbours.by_device.get(device), frames.parse(frame)
             if neighbour is None:
                 continue
             neighbour.notice_bytes += max(len(frame) - frames.PROBE_BYTES, 0)
             if isinstance(message, Summary):
-                answers += self._flooder.compare(neighbour, message, now)
+                self._flooder.compare(self.site, neighbour, message, now)
             elif isinstance(message, list):
                 news += self._database.hear(message, now)
-        return [*self._flooder.spread(self.site, news), *answers] if self.site else []
+        return self._flooder.spread(self.site, news)
 
     # What comes out
 
@@ -137,13 +138,11 @@ class AgentCore:
         """Hand over every echo that had arrived by `now` first."""
         if self.site is None:
             return []
-        news = self._neighbours.announcements(
-            now, carries_transit=self.site.carries_transit, is_alone=not self._has_daemon
-        )
+        news = self._neighbours.announcements(self.site, now, is_alone=not self._has_daemon)
         if self.changes != self._changes_at_last_tick:
             news += self._database.withdraw_lost(self._tunnel_plan.refused, now)
             self._changes_at_last_tick = self.changes
-        return [*self._flooder.tick(self.site, now), *self._flooder.spread(self.site, news)]
+        return self._flooder.tick(self.site, news, now)
 
     def devices(self) -> Iterable[str]:
         return self._neighbours.by_device.keys()
@@ -224,7 +223,7 @@ class AgentCore:
         states = self._flows.states
         return SavedState(
             self.site.compiled if self.site else None,
-            self._constraints.in_force(now),
+            self._constraints.with_time_left(now),
             [state.route for state in states.values() if state.route],
             {name: state.choice for name, state in states.items()},
             self._database.notices(),

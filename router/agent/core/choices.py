@@ -8,7 +8,7 @@ from math import inf
 from msgspec import Struct
 
 from router.agent.core.desired import BUCKETS
-from router.agent.core.paths import Path, PathFinder
+from router.agent.core.paths import BEST_RANK, Path, PathFinder
 from router.protocol.agents import Source
 from router.protocol.config import FlowConfig
 from router.protocol.names import NamedPath
@@ -55,7 +55,7 @@ class Chooser:
         self._current = [path for path in state.choice.paths if finder.is_live(flow, path)]
 
     def choose(self, now: float, *, is_pinned: bool) -> Choice | None:
-        """None if no path is live."""
+        """None if no path is live. A move that it need not have made is noted in the state."""
         choice, last = self._published(is_pinned=is_pinned) or self.fallback(), self._state.choice
         if choice and self._is_alone and self._is_optional(choice):
             if now < self._state.moved_at + DWELL_SECONDS:
@@ -132,15 +132,17 @@ class Chooser:
         finder, flow = self._finder, self._flow
         rank, cost_ms = finder.rank(flow, path), finder.cost_ms(path)
         may_be_slow = self._is_alone and cost_ms > SLOW_RATIO * accepted_ms + SLOW_MARGIN_MS
-        if not any(rank) and not may_be_slow:
+        if rank == BEST_RANK and not may_be_slow:
             return False
-        # A change of exit breaks connections, so delay alone is no reason for one.
         best = finder.best(flow, [path[-1].dst], only_steady=bool(self._current))
         if best is None or finder.rank(flow, best) > rank:
             return False
         if finder.rank(flow, best) < rank:
             return True
-        return may_be_slow and cost_ms > SLOW_RATIO * finder.cost_ms(best) + SLOW_MARGIN_MS
+        # A change of exit breaks connections, so delay alone is no reason for one.
+        if not may_be_slow or best[-1].dst != path[-1].dst:
+            return False
+        return cost_ms > SLOW_RATIO * finder.cost_ms(best) + SLOW_MARGIN_MS
 
 
 def spread(source: Source, weights: Mapping[Path, float], last: Choice) -> Choice:

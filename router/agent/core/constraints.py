@@ -23,9 +23,11 @@ class Constraints:
             self._deadlines[constraint] = min(deadline, before.get(constraint, inf))
 
     def in_force(self, now: float) -> list[Constraint]:
-        """Each with the time that it has left."""
+        return [each for each, deadline in self._deadlines.items() if now < deadline]
+
+    def with_time_left(self, now: float) -> list[Constraint]:
+        """Those that have ended too, or the broker's old copy would start them again."""
         return [
-            each if deadline == inf else replace(each, expires_in=deadline - now)
+            each if deadline == inf else replace(each, expires_in=max(deadline - now, 0))
             for each, deadline in self._deadlines.items()
-            if now < deadline
         ]

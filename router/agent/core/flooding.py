@@ -1,8 +1,9 @@
 """Keeping the neighbours' link-state databases the same as this node's."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import inf
 
 from router.agent.core.linkstate import LinkStateDatabase
@@ -15,8 +16,10 @@ from router.protocol.frames import Notice, Summary
 REPEATS = 2
 """News is sent again in this many ticks, since links lose frames."""
 SUMMARY_SECONDS = 1.0
-MOST_MISMATCHES = 5
-"""In a row. In a large network there is always news on its way, and no two are alike."""
+LEAST_MISMATCHES, LINKS_PER_MISMATCH = 5, 50
+"""So many in a row count as a lasting difference, even if news keeps making them unlike."""
+RESENT_FRAMES_IN_A_TICK = 500
+"""A hub that owes all of its neighbours the whole database must go on probing meanwhile."""
 
 
 @dataclass
@@ -25,7 +28,24 @@ class _Comparison:
 
     mismatch: tuple[int, int] | None = None
     in_a_row: int = 0
-    sent_all_at: float = -inf
+    resent_at: float = -inf
+
+
+class _Packed:
+    """Some notices in frames, made once in each form that a neighbour needs."""
+
+    def __init__(self, notices: Sequence[Notice]) -> None:
+        self._contents = cache(
+            lambda with_fields: list(frames.notice_frames(notices, with_fields=with_fields))
+        )
+
+    def frames_for(self, neighbour: Neighbour) -> list[Frame]:
+        if neighbour.features is None:  # It will skip a kind that it does not know.
+            contents = self._contents(True) + self._contents(False)
+        else:
+            contents = self._contents(Feature.NOTICE_FIELDS in neighbour.features)
+        neighbour.notice_bytes += sum(map(len, contents))
+        return [Frame(neighbour.device.name, frames.NOTICE_TYPE, each) for each in contents]
 
 
 class Flooder:
@@ -35,42 +55,65 @@ class Flooder:
         self._database, self._neighbours = database, neighbours
         self._recent: deque[list[Notice]] = deque([[] for _ in range(REPEATS)], REPEATS)
         self._comparisons: dict[str, _Comparison] = {}
+        self._owed: dict[Neighbour, None] = {}
+        """The whole database, in the order of asking."""
         self._summaries_at = -inf
 
     def spread(self, site: Site, news: Sequence[Notice]) -> list[Frame]:
         self._recent[-1] += news
-        return _frames(news, self._audience(site)) if news else []
+        return self._flood(site, news)
 
-    def tick(self, site: Site, now: float) -> list[Frame]:
-        repeated = [notice for news in self._recent for notice in news]
-        self._recent.append([])
-        sent = _frames(repeated, self._audience(site)) if repeated else []
-        if now >= self._summaries_at:
-            self._summaries_at = now + SUMMARY_SECONDS
-            audience = {each.device.name: each for each in self._audience(site)}
-            # A neighbour that returns is sent everything at its first mismatch.
-            self._comparisons = {k: v for k, v in self._comparisons.items() if k in audience}
-            for name, neighbour in audience.items():
-                summary = frames.summary_frame(self._digest_for(neighbour))
-                sent.append(Frame(name, frames.NOTICE_TYPE, summary))
-        return sent
+    def tick(self, site: Site, news: list[Notice], now: float) -> list[Frame]:
+        repeated = [notice for earlier in self._recent for notice in earlier]
+        self._recent.append(news.copy())
+        return [*self._flood(site, news + repeated), *self._resend(), *self._summaries(site, now)]
 
-    def compare(self, neighbour: Neighbour, summary: Summary, now: float) -> list[Frame]:
+    def compare(self, site: Site, neighbour: Neighbour, summary: Summary, now: float) -> None:
         """Databases differ whenever news is on its way, so only a lasting difference is mended."""
         neighbour.features = summary.features
         comparison = self._comparisons.setdefault(neighbour.device.name, _Comparison())
         digest, earlier = self._digest_for(neighbour), comparison.mismatch
         if summary.digest == digest:
             comparison.mismatch, comparison.in_a_row = None, 0
-            return []
+            self._owed.pop(neighbour, None)
+            return
         comparison.mismatch = summary.digest, digest
         comparison.in_a_row += 1
-        is_lasting = comparison.mismatch == earlier or comparison.in_a_row >= MOST_MISMATCHES
-        is_first = comparison.sent_all_at == -inf
-        if not (is_lasting or is_first) or now - comparison.sent_all_at < SUMMARY_SECONDS:
+        most = max(LEAST_MISMATCHES, site.link_count // LINKS_PER_MISMATCH)
+        is_lasting = comparison.mismatch == earlier or comparison.in_a_row >= most
+        is_first = comparison.resent_at == -inf
+        if (is_lasting or is_first) and now - comparison.resent_at >= SUMMARY_SECONDS:
+            comparison.resent_at, comparison.in_a_row = now, 0
+            self._owed[neighbour] = None
+
+    def _flood(self, site: Site, notices: Sequence[Notice]) -> list[Frame]:
+        if not notices:
             return []
-        comparison.sent_all_at, comparison.in_a_row = now, 0
-        return _frames(self._database.notices(), [neighbour])
+        packed = _Packed(notices)
+        return [frame for each in self._audience(site) for frame in packed.frames_for(each)]
+
+    def _resend(self) -> list[Frame]:
+        if not self._owed:
+            return []
+        packed = _Packed(self._database.notices())
+        sent: list[Frame] = []
+        while self._owed and len(sent) < RESENT_FRAMES_IN_A_TICK:
+            neighbour = next(iter(self._owed))
+            del self._owed[neighbour]
+            sent += packed.frames_for(neighbour)
+        return sent
+
+    def _summaries(self, site: Site, now: float) -> list[Frame]:
+        if now < self._summaries_at:
+            return []
+        self._summaries_at = now + SUMMARY_SECONDS
+        audience = {each.device.name: each for each in self._audience(site)}
+        # A neighbour that returns is sent everything at its first mismatch.
+        self._comparisons = {k: v for k, v in self._comparisons.items() if k in audience}
+        return [
+            Frame(name, frames.NOTICE_TYPE, frames.summary_frame(self._digest_for(neighbour)))
+            for name, neighbour in audience.items()
+        ]
 
     def _digest_for(self, neighbour: Neighbour) -> int:
         if neighbour.features and Feature.NOTICE_FIELDS in neighbour.features:
@@ -100,19 +143,3 @@ class Flooder:
                     reached.add(hop.dst)
                     queue.append(hop.dst)
         return reached
-
-
-def _frames(notices: Sequence[Notice], audience: Iterable[Neighbour]) -> list[Frame]:
-    whole = list(frames.notice_frames(notices, with_fields=True))
-    bare = list(frames.notice_frames(notices, with_fields=False))
-    sent = []
-    for neighbour in audience:
-        if neighbour.features is None:
-            contents = whole + bare  # It will skip a kind that it does not know.
-        elif Feature.NOTICE_FIELDS in neighbour.features:
-            contents = whole
-        else:
-            contents = bare
-        neighbour.notice_bytes += sum(map(len, contents))
-        sent += [Frame(neighbour.device.name, frames.NOTICE_TYPE, each) for each in contents]
-    return sent

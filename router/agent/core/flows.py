@@ -26,6 +26,10 @@ class Contact(NamedTuple):
     has_daemon: bool
     has_current_site: bool
 
+    @property
+    def may_have_missed_changes(self) -> bool:
+        return not (self.has_daemon and self.has_current_site)
+
 
 class FlowTable:
     def __init__(self, routes: Iterable[Route], choices: Mapping[str, Choice], now: float) -> None:
@@ -76,7 +80,7 @@ class FlowTable:
             last = state.choice
             chooser = Chooser(finder, flow, state, is_alone=not contact.has_daemon)
             choice = chooser.choose(now, is_pinned=flow.name in pinned)
-            if choice is None and not all(contact):
+            if choice is None and contact.may_have_missed_changes:
                 # The network may have changed while this node was away, and the news of that may
                 # have to come over the very links that it does not know.
                 choice = Chooser(advertised(), flow, state, is_alone=False).fallback()

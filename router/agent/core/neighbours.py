@@ -10,6 +10,7 @@ from typing import NamedTuple
 from router.agent.core.desired import Device
 from router.agent.core.linkstate import LinkStateDatabase
 from router.agent.core.monitor import BUSY_PERIOD, LinkMonitor
+from router.agent.core.site import Site
 from router.protocol import frames
 from router.protocol.features import Feature
 from router.protocol.frames import Notice
@@ -20,7 +21,9 @@ DOUBT_SECONDS, LAST_RESORT_DOUBT_SECONDS = 5.0, 45.0
 """How long an end has to find out for itself what the other end says, before it contradicts it."""
 DRIFT_RATIO, DRIFT_MS = 1.25, 5.0
 """A delay is announced again once it differs by both from what was last said."""
-DRIFT_GAP_SECONDS, DRIFT_GAP_WITH_DAEMON_SECONDS = 3.0, 30.0
+LEAST_DRIFT_GAP_SECONDS, DRIFTS_PER_SECOND = 3.0, 5.0
+"""For one link; and for the whole network, even if all of its links keep changing."""
+DRIFT_GAPS_WITH_DAEMON = 10
 """Announced delays matter most while no daemon is choosing paths."""
 ETHERNET_BYTES = 14
 
@@ -40,15 +43,24 @@ class DeviceCounters(NamedTuple):
     packets_out: int
 
 
+class _Announced(NamedTuple):
+    """A change of any of these is announced at once."""
+
+    is_up: bool
+    label: int
+    mtu: int
+    carries_transit: bool
+
+
 @dataclass(eq=False)
 class Neighbour:
     device: Device
     monitor: LinkMonitor
     features: Feature | None = None
     """None until it has sent a summary."""
-    announced: tuple[bool, int, int, bool] | None = None
-    """Whether it was up, its label and its MTU, and whether this node carried transit."""
+    announced: _Announced | None = None
     announced_at: float = -inf
+    corrected_at: float = -inf
     counters: DeviceCounters | None = None
     notice_bytes: int = 0
     earlier_notice_bytes: int = 0
@@ -74,18 +86,23 @@ class Neighbours:
             neighbour.monitor.is_last_resort = device.tunnel.is_last_resort
             self.by_device[device.name] = neighbour
 
-    def announcements(self, now: float, *, carries_transit: bool, is_alone: bool) -> list[Notice]:
+    def announcements(self, site: Site, now: float, *, is_alone: bool) -> list[Notice]:
         """Judge each link by the echoes so far."""
         notices = []
+        gap_seconds = max(LEAST_DRIFT_GAP_SECONDS, site.link_count / DRIFTS_PER_SECOND)
+        if not is_alone:
+            gap_seconds *= DRIFT_GAPS_WITH_DAEMON
         for neighbour in self.by_device.values():
             monitor, device = neighbour.monitor, neighbour.device
             monitor.judge(now)
             if monitor.is_up is None:
                 continue
-            facts = monitor.is_up, device.label, device.mtu, carries_transit
-            if facts == neighbour.announced and not self._is_outdated(neighbour, now, is_alone):
-                continue
-            if not neighbour.announced or neighbour.announced[0] != monitor.is_up:
+            facts = _Announced(monitor.is_up, device.label, device.mtu, site.carries_transit)
+            if facts == neighbour.announced:
+                if not self._is_outdated(neighbour, now, gap_seconds):
+                    continue
+                neighbour.corrected_at = now
+            elif not neighbour.announced or neighbour.announced.is_up != monitor.is_up:
                 self._note_turn(neighbour)
             neighbour.announced, neighbour.announced_at = facts, now
             delay_ms = (
@@ -107,9 +124,9 @@ class Neighbours:
         for monitor in monitors:
             monitor.busy_period = BUSY_PERIOD * min(max(ticks, 1), MOST_TICKS_BETWEEN_BUSY_PROBES)
 
-    def _is_outdated(self, neighbour: Neighbour, now: float, is_alone: bool) -> bool:
+    def _is_outdated(self, neighbour: Neighbour, now: float, gap_seconds: float) -> bool:
         """Whether the last word on the link has been wrong for long enough to correct it."""
-        if now - neighbour.announced_at < DRIFT_GAP_SECONDS:
+        if now - neighbour.announced_at < LEAST_DRIFT_GAP_SECONDS:
             return False
         tunnel, monitor = neighbour.device.tunnel, neighbour.monitor
         link = self._database.link(tunnel.key)
@@ -117,7 +134,7 @@ class Neighbours:
         if link.last_word.is_up != monitor.is_up:
             doubt = LAST_RESORT_DOUBT_SECONDS if tunnel.is_last_resort else DOUBT_SECONDS
             return now - link.overruled_at >= doubt
-        if not is_alone and now - neighbour.announced_at < DRIFT_GAP_WITH_DAEMON_SECONDS:
+        if now - neighbour.corrected_at < gap_seconds:
             return False
         less, more = sorted([monitor.delay_ms, link.last_word.delay_ms])
         return bool(monitor.is_up) and more >= max(DRIFT_RATIO * less, less + DRIFT_MS)

@@ -21,6 +21,9 @@ class PathRank(NamedTuple):
     last_resorts: int
 
 
+BEST_RANK = PathRank(False, 0)
+
+
 class _Reached(NamedTuple):
     last_resorts: int
     cost_ms: float

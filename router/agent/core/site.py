@@ -94,6 +94,7 @@ class Site:
         topology, config = compiled.topology, compiled.config
         self.compiled = compiled
         self.node, self.version, self.interval = config.node, topology.version, topology.interval
+        self.link_count = sum(len(far) for group in topology.links for far in group.ends.values())
         self.flows: list[FlowConfig] = []
         self.problems: list[str] = []
         for flow in config.flows:

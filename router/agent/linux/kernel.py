@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 
 from router.agent.core.desired import DesiredState, HostFacts, Setup
 from router.agent.core.site import Site
@@ -30,39 +29,46 @@ class Ruleset:
         """Whichever thread comes next installs the latest, so none can undo another's work."""
         self.indexes: rules.Indexes = frozenset()
         self._programs, self._lock = programs, threading.Lock()
-        self._has: dict[str, ListedTable | None] | None = None
+        self._has: dict[str, ListedTable | None] = dict.fromkeys(FAMILIES)
+        self._rewritten: set[str] = set()
+        """The chains and maps that the agent has changed since it began to list the tables."""
 
     def observe(self) -> None:
-        """A failover need not wait for the listing, but one during it means listing again."""
-        before, listed = self._has, self._list()
+        """It holds no lock while it lists, so that a failover never waits for that."""
         with self._lock:
-            self._has = listed if self._has is before else self._list()
+            self._rewritten = set()
+        try:
+            listed = {family: nftables.observe(self._programs, family) for family in FAMILIES}
+        except KernelError as error:  # nft starts again at every commit to any table.
+            log.warning("cannot check the agent's tables: %s", error)
+            return
+        with self._lock:
+            for family, table in listed.items():
+                known = self._has[family]
+                self._has[family] = (
+                    table.updated(known, self._rewritten) if table and known else table
+                )
 
     def apply(self) -> DesiredState:
         """Returns what it installed."""
         with self._lock:
-            desired = self.desired
-            assert desired, "the core has planned one"
-            if self._has:
-                with suppress(KernelError):  # Something else may have just changed a table.
-                    return self._commit(self._has, desired)
+            assert self.desired, "the core has planned one"
             try:
-                return self._commit(self._list(), desired)
-            except KernelError:  # It may hold something that is in the way, so begin again.
-                return self._commit(dict.fromkeys(FAMILIES), desired)
-
-    def _list(self) -> dict[str, ListedTable | None]:
-        return {family: nftables.observe(self._programs, family) for family in FAMILIES}
+                return self._commit(self._has, self.desired)
+            except KernelError:  # Something else has just changed a table, so begin again.
+                return self._commit(dict.fromkeys(FAMILIES), self.desired)
 
     def _commit(self, has: dict[str, ListedTable | None], desired: DesiredState) -> DesiredState:
         wants = rules.filter_table(desired.setup), rules.forwarding_table(desired, self.indexes)
         script: list[str] = []
         after: dict[str, ListedTable | None] = {}
         for family, table in zip(FAMILIES, wants, strict=True):
-            commands, after[family] = nftables.changes(family, has[family], table)
-            script += commands
+            change = nftables.changes(family, has[family], table)
+            script += change.commands
+            after[family] = change.after
+            self._rewritten |= change.names
         self._programs.change_nft(script)
-        self._has = after if script else has
+        self._has = after
         return desired
 
 

@@ -5,7 +5,7 @@ a comment, and rules are compared by those.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from router.agent.core.numbers import number_of
 from router.agent.linux.names import TABLE
 from router.agent.linux.programs import Programs
+
+LISTING_SECONDS = 5
 
 
 class Hook(NamedTuple):
@@ -57,10 +59,25 @@ class ListedTable(NamedTuple):
     chains: Mapping[str, ListedChain]
     maps: Mapping[str, Mapping[str, str]]
 
+    def updated(self, later: "ListedTable", names: Container[str]) -> "ListedTable":
+        """With these chains and maps as `later` has them."""
+        chains = {name: each for name, each in self.chains.items() if name not in names}
+        chains |= {name: each for name, each in later.chains.items() if name in names}
+        maps = {name: each for name, each in self.maps.items() if name not in names}
+        maps |= {name: each for name, each in later.maps.items() if name in names}
+        return ListedTable(chains, maps)
+
+
+class Transaction(NamedTuple):
+    commands: list[str]
+    after: ListedTable
+    names: set[str]
+    """Of the chains and maps that it changes."""
+
 
 def observe(programs: Programs, family: str) -> ListedTable | None:
     """None if it is not there, or is in a state that only making it again will mend."""
-    output = programs.read("nft", "--json", "list", "table", family, TABLE)
+    output = programs.read("nft", "--json", "list", "table", family, TABLE, seconds=LISTING_SECONDS)
     try:
         objects = json.loads(output)["nftables"]
     except ValueError:
@@ -90,8 +107,7 @@ def removal(family: str) -> list[str]:
     return [f"add table {family} {TABLE}", f"delete table {family} {TABLE}"]
 
 
-def changes(family: str, has: ListedTable | None, wants: Table) -> tuple[list[str], ListedTable]:
-    """The commands for one transaction, and what the kernel has after it."""
+def changes(family: str, has: ListedTable | None, wants: Table) -> Transaction:
     table, lines = f"{family} {TABLE}", []
     if has is None:
         lines, has = [*removal(family), f"add table {table}"], ListedTable({}, {})
@@ -114,8 +130,11 @@ def changes(family: str, has: ListedTable | None, wants: Table) -> tuple[list[st
             lines.append(f"add chain {table} {name} {{ {hook} }}")
         elif name not in has.chains:
             lines.append(f"add chain {table} {name}")
+    names = {*changed, *gone_chains, *gone_maps}
     for name, wanted in wants.maps.items():
-        lines += _map_changes(f"{table} {name}", has.maps.get(name), wanted)
+        if commands := list(_map_changes(f"{table} {name}", has.maps.get(name), wanted)):
+            lines += commands
+            names.add(name)
     for name in changed:
         if chain := wants.chains[name]:
             for rule, digest in zip(chain.rules, chain.listed.digests, strict=True):
@@ -123,7 +142,8 @@ def changes(family: str, has: ListedTable | None, wants: Table) -> tuple[list[st
     for name in gone_maps:
         lines += [f"flush map {table} {name}", f"delete map {table} {name}"]
     lines += [f"delete chain {table} {name}" for name in gone_chains]
-    return lines, ListedTable(after, {name: each.verdicts for name, each in wants.maps.items()})
+    maps = {name: each.verdicts for name, each in wants.maps.items()}
+    return Transaction(lines, ListedTable(after, maps), names)
 
 
 def _map_changes(name: str, has: Mapping[str, str] | None, wants: VerdictMap) -> Iterator[str]:
