@@ -1,32 +1,13 @@
-"""`ofw` and `ogd`: on a whole mesh beside the script, and on 100 flows beside release 0.1.0."""
+"""`ofw` and `ogd`: on a whole mesh beside the script, and on 100 flows."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 from statistics import median
-from subprocess import PIPE, Popen
 
-from benchmarks.mesh import Script, mesh, observe, wandering_delays
-from benchmarks.released import ROOT, checkout
+from benchmarks.mesh import Script, mesh, observe, round_seconds, wandering_delays
 from benchmarks.timing import duration, header, peak_mb, row, timed
 from router import Router
 
-ROUNDS, TURNS = 200, 15
-HUNDRED_FLOWS = """
-import time
-from benchmarks.mesh import Router, mesh, observe, wandering_delays
-while learner := input():
-    router, times = Router(mesh(24, 100, max_hops=3), learner), []
-    for now, delays in zip(range(60), wandering_delays(24)):
-        observe(router, delays)
-        started = time.process_time()
-        router.step(now)
-        times.append(time.process_time() - started)
-    print(sorted(times[30:])[15], flush=True)
-"""
-"""It runs in either checkout, and answers a learner's name with the median seconds of a round."""
+ROUNDS = 200
 
 
 def on_the_whole_mesh() -> None:
@@ -41,28 +22,12 @@ def on_the_whole_mesh() -> None:
     row("`ofw`", duration(ours), duration(theirs), *figures)
 
 
-@contextmanager
-def timer(folder: Path) -> Iterator[Callable[[str], float]]:
-    command = [sys.executable, "-c", HUNDRED_FLOWS]
-    with Popen(command, cwd=folder, stdin=PIPE, stdout=PIPE, text=True) as process:
-
-        def seconds(learner: str) -> float:
-            print(learner, file=process.stdin, flush=True)
-            return float(process.stdout.readline())
-
-        yield seconds
-        process.communicate("\n")
-
-
-def beside_the_release() -> None:
-    header("100 flows, 24-node mesh, `max_hops: 3`", "Ours", "0.1.0", "Speed-up")
-    with checkout() as folder, timer(ROOT) as current, timer(folder) as released:
-        for learner in ("ofw", "ogd"):
-            turns = [(current(learner), released(learner)) for _ in range(TURNS)]
-            ours, theirs = map(median, zip(*turns, strict=True))
-            row(f"`{learner}`", duration(ours), duration(theirs), f"{theirs / ours:.1f}×")
+def on_a_hundred_flows() -> None:
+    header("100 flows, 24-node mesh, `max_hops: 3`", "A round")
+    for learner in ("ofw", "ogd"):
+        row(f"`{learner}`", duration(round_seconds(mesh(24, 100, max_hops=3), 100, learner)))
 
 
 if __name__ == "__main__":
     on_the_whole_mesh()
-    beside_the_release()
+    on_a_hundred_flows()

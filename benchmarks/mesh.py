@@ -1,16 +1,12 @@
 """A round of the engine on full meshes: beside a script, and as the work grows."""
 
-import subprocess
-import sys
 import tracemalloc
 from collections.abc import Iterator
 from itertools import islice, permutations
-from pathlib import Path
 
 import numpy as np
 from scipy.sparse.csgraph import dijkstra
 
-from benchmarks.released import ROOT, checkout
 from benchmarks.rules import shortest_paths
 from benchmarks.timing import duration, header, peak_mb, row, timed
 from router import Router
@@ -19,20 +15,7 @@ from router.engine.warmup import compile_kernels
 from router.network import Flow, Link, Network, Node
 
 WARM_UP_ROUNDS, ROUNDS = 20, 60
-SCRIPT_GAIN, TURNS = 0.164, 3
-LAST_ROUNDS = """
-import sys, time
-from benchmarks.mesh import Router, mesh, observe, wandering_delays
-rounds, *shape = map(int, sys.argv[1:])
-router, times = Router(mesh(*shape)), []
-for now, delays in zip(range(rounds), wandering_delays(shape[0])):
-    observe(router, delays)
-    started = time.process_time()
-    router.step(now)
-    times.append(time.process_time() - started)
-print(sorted(times[-60:])[30])
-"""
-"""Prints their median. It runs in either checkout."""
+SCRIPT_GAIN = 0.164
 
 
 def mesh(nodes: int, flows: int | None = None, max_hops: int | None = None) -> Network:
@@ -114,9 +97,13 @@ def beside_the_script() -> None:
     print(f"{peak_mb():.0f} MB, and a round's 9,702 calls of `observe` take {duration(observing)}.")
 
 
-def seconds_in(source: Path, shape: tuple[int, ...], rounds: int) -> float:
-    line = [sys.executable, "-c", LAST_ROUNDS, *map(str, (rounds, *shape))]
-    return float(subprocess.check_output(line, cwd=source))
+def round_seconds(network: Network, rounds: int, learner: str = "auto") -> float:
+    """The median over the last `ROUNDS` of them."""
+    router, seconds = Router(network, learner), []
+    for now, delays in enumerate(islice(wandering_delays(len(network.nodes)), rounds)):
+        observe(router, delays)
+        seconds.append(timed(router.step, now)[0])
+    return float(np.median(seconds[-ROUNDS:]))
 
 
 def megabytes_held(network: Network, rounds: int) -> float:
@@ -134,21 +121,16 @@ def megabytes_held(network: Network, rounds: int) -> float:
 def main() -> None:
     compile_kernels()
     beside_the_script()
-    header("A round of `auto`", "Ours", "Release 0.1.0", "Ratio", "Memory")
-    with checkout() as released:
-        for label, shape, rounds in (
-            ("552 links, 100 flows with `max_hops: 3`", (24, 100, 3), 100),
-            ("992 links, 900 flows, 100 rounds", (32, 900), 100),
-            ("ten times the uptime", (32, 900), 1000),
-            ("ten times the links", (100, 900), 100),
-            ("ten times the links and the flows", (100, 9000), 100),
-        ):
-            turns = [
-                [seconds_in(each, shape, rounds) for each in (ROOT, released)] for _ in range(TURNS)
-            ]
-            ours, theirs = np.median(turns, axis=0)
-            memory = f"{megabytes_held(mesh(*shape), rounds):.1f} MB"
-            row(label, duration(ours), duration(theirs), f"{ours / theirs:.2f}×", memory)
+    header("A round of `auto`", "Time", "Memory")
+    for label, network, rounds in (
+        ("552 links, 100 flows with `max_hops: 3`", mesh(24, 100, max_hops=3), 100),
+        ("992 links, 900 flows, 100 rounds", mesh(32, 900), 100),
+        ("ten times the uptime", mesh(32, 900), 1000),
+        ("ten times the links", mesh(100, 900), 100),
+        ("ten times the links and the flows", mesh(100, 9000), 100),
+    ):
+        seconds = round_seconds(network, rounds)
+        row(label, duration(seconds), f"{megabytes_held(network, rounds):.1f} MB")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""The engine at ten times the size: a large failover, a sparse graph, small changes, all cores."""
+"""The engine at ten times the size: a large failover, a sparse graph, small changes."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, compress, count
+from itertools import compress, count
 from statistics import median
 
 import msgspec
@@ -18,9 +17,7 @@ from benchmarks.mesh import mesh, observe, wandering_delays
 from benchmarks.timing import duration, header, row, timed
 from router import Router
 from router.arrays import Floats
-from router.engine.routes.changes import RouteChanges
 from router.engine.warmup import compile_kernels
-from router.flow import cores
 from router.network import Flow, Link, Network, Node
 
 NODES, LINKS, FLOWS = 5000, 10_000, 1000
@@ -152,33 +149,6 @@ def small_changes(network: Network, stream: Iterator[Floats]) -> dict[str, float
     return {label: median(seconds) for label, seconds in samples.items()}
 
 
-def on_all_cores(hub: Router, routers: dict) -> None:
-    """Messages are made outside the timing, since the collector's pauses would drown the gain."""
-
-    def first_backups(router: Router) -> list[RouteChanges]:
-        return [router.react(), *(router.find_backups() for _ in range(10))]
-
-    def round_(router: Router) -> list[RouteChanges]:
-        return [router.step(99)]
-
-    large = settled(mesh(500), stream := wandering_delays(500), 3)
-    jobs = {"the hub's failure, and ten slices of backups": (hub, first_backups)}
-    for label, (router, delays) in {**routers, "a mesh of 500 nodes": (large, stream)}.items():
-        observe(router, next(delays))
-        jobs[f"a round, {label}"] = router, round_
-    available = len(os.sched_getaffinity(0))
-    header("With the same routes", "One thread", f"{available} threads", "Speed-up")
-    for label, (router, job) in jobs.items():
-        seconds, results = defaultdict(list), []
-        for cores.threads in (1, available) * 3:
-            took, changes = timed(job, router.copy())
-            seconds[cores.threads].append(took)
-            results.append(messages(chain, *changes))
-        assert all(routes == results[0] for routes in results)
-        one, many = median(seconds[1]), median(seconds[available])
-        row(label, duration(one), duration(many), f"{one / many:.2f}×")
-
-
 def main() -> None:
     compile_kernels()
     hub, graph = failed_hub()
@@ -195,7 +165,6 @@ def main() -> None:
     header("A call takes", *columns)
     for label in columns["Mesh of 99"]:
         row(label, *(duration(column[label]) for column in columns.values()))
-    on_all_cores(hub, routers)
 
 
 if __name__ == "__main__":

@@ -4,36 +4,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from router.arrays import Bools, Floats, Indices, Ints
-from router.flow.cores import on_all_cores, shares_of
 from router.flow.jit import kernel, lean_kernel, stored
 from router.flow.search import END, TIE, Demands, Graph, lanes_of
 
 MIDDLES_AT_ONCE = 8
 """A pass over the table tries this many nodes as a way round, for one load and store."""
 UNREACHED, NO_ARC = np.int32(-1), np.uint32(2**32 - 1)
-SHARED_FROM_NODES, MIDDLES_IN_A_SHARED_PASS = 256, 64
 
 
 def all_distances(graph: Graph, costs: Floats) -> Floats:
-    """The least cost from each node to each, with no limit on hops.
-
-    The nodes are taken in bands. Once a band's own rows know the ways through it, any other row
-    can learn them from those alone, so the rest are independent.
-    """
-    closed, nodes = graph.closed, len(graph.closed)
+    """The least cost from each node to each, with no limit on hops."""
+    nodes = len(graph.closed)
     distance = np.full((nodes + -nodes % MIDDLES_AT_ONCE, nodes + -nodes % 16), np.inf)
     _enter_arcs(graph.tails, graph.heads, costs, distance)
-    if nodes < SHARED_FROM_NODES:
-        _close(distance, closed, 0, nodes)
-        return distance
-    for first in range(0, nodes, MIDDLES_IN_A_SHARED_PASS):
-        end = min(nodes, first + MIDDLES_IN_A_SHARED_PASS)
-        _close(distance, closed, first, end)
-        band = distance[first : first + MIDDLES_IN_A_SHARED_PASS].copy()
-        on_all_cores(
-            lambda rows: _learn_from(band, closed, first, end, distance[rows]),  # noqa: B023
-            shares_of(nodes, SHARED_FROM_NODES // 2),
-        )
+    _close(distance, graph.closed)
     return distance
 
 
@@ -44,48 +28,45 @@ def _enter_arcs(tails: Indices, heads: Indices, costs: Floats, distance: Floats)
 
 
 @kernel
-def _close(distance: Floats, closed: Bools, first: int, end: int) -> None:
-    """Teach the rows from `first` to `end` all ways through those same nodes."""
-    width = distance.shape[1]
+def _close(distance: Floats, closed: Bools) -> None:
+    """Once a band of rows knows the ways through its own nodes, the others learn them from it."""
+    nodes, width = len(closed), distance.shape[1]
     band, onward = np.empty((MIDDLES_AT_ONCE, width)), np.empty(width)
-    for start in range(first, end, MIDDLES_AT_ONCE):
-        stop = min(end, start + MIDDLES_AT_ONCE)
+    for start in range(0, nodes, MIDDLES_AT_ONCE):
         for k in range(MIDDLES_AT_ONCE):
             for node in range(width):
                 band[k, node] = distance[start + k, node]
-        for middle in range(start, stop):
+        for middle in range(start, min(nodes, start + MIDDLES_AT_ONCE)):
+            if closed[middle]:
+                continue
             for node in range(width):
                 onward[node] = band[middle - start, node]
-            for k in range(MIDDLES_AT_ONCE * (not closed[middle])):
+            for k in range(MIDDLES_AT_ONCE):
                 so_far = band[k, middle]
                 for node in range(width):
                     band[k, node] = stored(_less(so_far + onward[node], band[k, node]))
-        _learn_from(band, closed, start, stop, distance[first:end])
+        _learn_from(band, closed, start, distance)
 
 
 @lean_kernel
-def _learn_from(band: Floats, closed: Bools, first: int, end: int, rows: Floats) -> None:
-    """`band` is the rows from `first` to `end`, which know all ways through those nodes."""
-    for start in range(first, end, MIDDLES_AT_ONCE):
-        k = np.uint64(start - first)
-        ways = band[k : k + np.uint64(MIDDLES_AT_ONCE)]
-        for row in range(len(rows)):
-            known = rows[row]
-            a, b = _to(known, closed, start, end), _to(known, closed, start + 1, end)
-            c, d = _to(known, closed, start + 2, end), _to(known, closed, start + 3, end)
-            e, f = _to(known, closed, start + 4, end), _to(known, closed, start + 5, end)
-            g, h = _to(known, closed, start + 6, end), _to(known, closed, start + 7, end)
-            for node in range(len(known)):
-                ab = _less(a + ways[0, node], b + ways[1, node])
-                cd = _less(c + ways[2, node], d + ways[3, node])
-                ef = _less(e + ways[4, node], f + ways[5, node])
-                gh = _less(g + ways[6, node], h + ways[7, node])
-                known[node] = stored(_less(_less(_less(ab, cd), _less(ef, gh)), known[node]))
+def _learn_from(band: Floats, closed: Bools, start: int, distance: Floats) -> None:
+    for row in range(len(closed)):
+        known = distance[row]
+        a, b = _to(known, closed, start), _to(known, closed, start + 1)
+        c, d = _to(known, closed, start + 2), _to(known, closed, start + 3)
+        e, f = _to(known, closed, start + 4), _to(known, closed, start + 5)
+        g, h = _to(known, closed, start + 6), _to(known, closed, start + 7)
+        for node in range(len(known)):
+            ab = _less(a + band[0, node], b + band[1, node])
+            cd = _less(c + band[2, node], d + band[3, node])
+            ef = _less(e + band[4, node], f + band[5, node])
+            gh = _less(g + band[6, node], h + band[7, node])
+            known[node] = stored(_less(_less(_less(ab, cd), _less(ef, gh)), known[node]))
 
 
 @lean_kernel
-def _to(known: Floats, closed: Bools, middle: int, end: int) -> float:
-    return known[middle] if middle < end and not closed[middle] else np.inf
+def _to(known: Floats, closed: Bools, middle: int) -> float:
+    return known[middle] if middle < len(closed) and not closed[middle] else np.inf
 
 
 @lean_kernel

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from types import FunctionType
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.registry import CPUDispatcher
+from numba.core import event
+from numba.extending import typeof_impl
 
-from router.flow.jit_cache import KernelCache
+from router.flow.jit_cache import CACHE_ERRORS, KernelSource, compile_cached, delete_cached
 
 MOST_NUMBERS_INTERPRETED = 100_000
 """A kernel that is given more than this is worth waiting for."""
@@ -19,31 +20,98 @@ MOST_NUMBERS_INTERPRETED = 100_000
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_kernels: list["Kernel"] = []
+_uses_cache = True
+_compiling_thread: int | None = None
+
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
-    return _compile(function, fastmath=False)
-
-
-def lean_kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """A kernel that makes no array, and so is spared counting references to those it is given."""
-    return _compile(function, fastmath=False, _nrt=False)
-
-
-def lean_reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
-    return _compile(function, fastmath={"reassoc", "contract"}, _nrt=False)
+    return _kernel(function, fastmath=False)
 
 
 def reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
     """A kernel whose sums may be taken in any order, so that they vectorise."""
-    return _compile(function, fastmath={"reassoc", "contract"})
+    return _kernel(function, fastmath={"reassoc", "contract"})
 
 
-class _Compiler(NamedTuple):
-    thread: int
-    on_miss: Callable[[], None]
+def lean_kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """A kernel that makes no array, and so is spared counting references to those it is given.
+
+    `_nrt` is private to numba, which is why pyproject.toml caps its version. Without it, a round
+    of `ogd` takes over half as long again.
+    """
+    return _kernel(function, fastmath=False, _nrt=False)
 
 
-_compiler: _Compiler | None = None
+def _kernel(function: Callable[P, R], **options: object) -> Callable[P, R]:
+    if numba.config.DISABLE_JIT:
+        return function
+    wrapped = Kernel(function, {"nogil": True, "error_model": "numpy", **options})
+    _kernels.append(wrapped)
+    return cast(Callable[P, R], wrapped)
+
+
+class Kernel(KernelSource):
+    """A function that runs compiled, or as plain Python while another thread is compiling."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        if _compiling_thread and self._should_interpret(arguments):
+            with np.errstate(all="ignore"):
+                return _as_python(self.interpreted(*arguments))
+        try:
+            return self.compiled(*arguments)
+        except CACHE_ERRORS:
+            _give_up_cache()
+            return self.compiled(*arguments)
+
+    @cached_property
+    def compiled(self) -> Any:
+        """numba's dispatcher. It is made on first use, when all that the function names exists."""
+        if _uses_cache:
+            return compile_cached(self)
+        return numba.njit(self.function, **self.options)
+
+    @cached_property
+    def interpreted(self) -> Callable[..., Any]:
+        """The function as it was written, calling other kernels as they were."""
+        code, scope = self.function.__code__, self.function.__globals__
+        named = {name: scope.get(name) for name in code.co_names}
+        callees = {name: k.interpreted for name, k in named.items() if isinstance(k, Kernel)}
+        return FunctionType(code, scope | callees)
+
+    def _should_interpret(self, arguments: tuple[Any, ...]) -> bool:
+        if _compiling_thread == threading.get_ident():
+            return False
+        ready = self.compiled.signatures
+        if ready and tuple(map(numba.typeof, arguments)) in ready:
+            return False
+        return _numbers_in(arguments) <= MOST_NUMBERS_INTERPRETED
+
+
+@typeof_impl.register(Kernel)  # type: ignore[untyped-decorator]
+def _type_of_kernel(callee: Kernel, _context: object) -> Any:
+    """Lets one kernel call another."""
+    return numba.typeof(callee.compiled)
+
+
+def _give_up_cache() -> None:
+    """For a damaged file or a full disk. The next start compiles and saves what this deletes."""
+    global _uses_cache
+    _uses_cache = False
+    for each in _kernels:
+        if dispatcher := vars(each).pop("compiled", None):
+            delete_cached(dispatcher)
+
+
+class _CacheMisses(event.Listener):  # type: ignore[misc]
+    def __init__(self, on_miss: Callable[[], None]) -> None:
+        self._on_miss = on_miss
+
+    def on_start(self, _event: object) -> None:
+        self._on_miss()
+
+    def on_end(self, _event: object) -> None:
+        pass
 
 
 @contextmanager
@@ -53,33 +121,13 @@ def interpreting_meanwhile(on_miss: Callable[[], None]) -> Iterator[None]:
     That is hundreds of times slower, but a small network need not wait. `on_miss` is called for
     each kernel that is not in the cache.
     """
-    global _compiler
-    _compiler = _Compiler(threading.get_ident(), on_miss)
+    global _compiling_thread
+    _compiling_thread = threading.get_ident()
     try:
-        yield
+        with event.install_listener("numba:compile", _CacheMisses(on_miss)):
+            yield
     finally:
-        _compiler = None
-
-
-class _Kernel(CPUDispatcher):  # type: ignore[misc]
-    def _compile_for_args(self, *arguments: Any) -> Any:
-        """numba calls this for arguments that it has no code for, and then calls the result."""
-        is_elsewhere = (compiler := _compiler) and compiler.thread != threading.get_ident()
-        if is_elsewhere and _numbers_in(arguments) <= MOST_NUMBERS_INTERPRETED:
-            return self._interpret
-        return super()._compile_for_args(*arguments)
-
-    def _interpret(self, *arguments: Any) -> Any:
-        with np.errstate(all="ignore"):
-            return _as_python(self.interpreted(*arguments))
-
-    @cached_property
-    def interpreted(self) -> Callable[..., Any]:
-        """The function as it was written, calling other kernels as they were."""
-        function, scope = self.py_func, self.py_func.__globals__
-        named = {name: scope.get(name) for name in function.__code__.co_names}
-        callees = {name: k.interpreted for name, k in named.items() if isinstance(k, _Kernel)}
-        return FunctionType(function.__code__, scope | callees, None, function.__defaults__)
+        _compiling_thread = None
 
 
 def _as_python(result: Any) -> Any:
@@ -91,20 +139,6 @@ def _as_python(result: Any) -> Any:
 
 def _numbers_in(value: Any) -> int:
     return sum(map(_numbers_in, value)) if isinstance(value, tuple) else np.size(value)
-
-
-def _note_miss() -> None:
-    if compiler := _compiler:
-        compiler.on_miss()
-
-
-def _compile(function: Callable[P, R], fastmath: bool | set[str], **more: bool) -> Callable[P, R]:
-    if numba.config.DISABLE_JIT:
-        return function
-    options = {"nopython": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    compiled = _Kernel(function, targetoptions={**options, "fastmath": fastmath, **more})
-    compiled._cache = KernelCache(compiled, _note_miss)
-    return cast(Callable[P, R], compiled)
 
 
 @kernel

@@ -1,80 +1,69 @@
 """Compiled kernels on disk, each named by a digest of all that went into it.
 
-numba's own cache looks only at the kernel's file. But callees and constants from other files are
+numba's cache looks only at the kernel's own file. But callees and constants from other files are
 compiled into a kernel, so after an upgrade it would go on running the old ones.
 """
 
-import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import dataclass
 from hashlib import sha256
 from itertools import chain
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import Any
-from uuid import uuid4
+from pickle import UnpicklingError
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, get_args
 
 import numba
 import numpy as np
-from numba.core.caching import CompileResultCacheImpl, NullCache
-from numba.core.runtime import rtsys
-from numba.core.serialize import dumps
+
+CACHE_ERRORS = OSError, EOFError, UnpicklingError
 
 
-class KernelCache(NullCache):  # type: ignore[misc]
-    def __init__(self, kernel: Any, on_miss: Callable[[], None]) -> None:
-        self._kernel, self._on_miss = kernel, on_miss
-        self._name = f"{kernel.__module__}.{kernel.__name__}.{sys.implementation.cache_tag}"
+@dataclass(eq=False)
+class KernelSource:
+    function: Callable[..., Any]
+    options: dict[str, object]
+    """For `numba.njit`."""
 
-    @cached_property
-    def _format(self) -> Any:
-        """It knows numba's choice of folder. None if none is writable, and nothing is kept."""
-        with suppress(RuntimeError):
-            return CompileResultCacheImpl(self._kernel.py_func)
 
-    @property
-    def _folder(self) -> Path:
-        return Path(self._format.locator.get_cache_path())
+def compile_cached(source: KernelSource) -> Any:
+    """As `numba.njit`, with a cache if any folder is writable. Deletes older versions from it."""
+    function, code = source.function, source.function.__code__
+    parts = numba.config.BOUNDSCHECK, code.co_firstlineno, *_contents(source)
+    digest = sha256(repr(parts).encode()).hexdigest()[:16]
+    # numba names the files after the function.
+    renamed = FunctionType(code, function.__globals__)
+    renamed.__qualname__ = f"{function.__name__}.{sys.implementation.cache_tag}.{digest}"
+    try:
+        dispatcher = numba.njit(renamed, cache=True, **source.options)
+    except RuntimeError:  # No folder is writable.
+        return numba.njit(function, **source.options)
+    delete_cached(dispatcher, keep=digest)
+    return dispatcher
 
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        rtsys.initialize(context)  # `context.refresh` would also load the compiler, in 0.3 s.
-        if self._format:
-            with suppress(OSError, EOFError, pickle.UnpicklingError):
-                packed = pickle.loads(self._file(signature, context.codegen()).read_bytes())
-                return self._format.rebuild(context, packed)
-        self._on_miss()
-        return None
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        if not (self._format and self._format.check_cachable(compiled)):
-            return
-        file, draft = self._file(signature, compiled.codegen), self._folder / f"{uuid4()}.new"
-        with suppress(OSError):  # On a full disk, the next start compiles again.
-            try:
-                draft.write_bytes(dumps(self._format.reduce(compiled)))
-                draft.replace(file)
-            finally:
-                draft.unlink(missing_ok=True)
-            for other in self._folder.glob(f"{self._name}.*"):
-                if other.suffixes[-3] != file.suffixes[-3]:
-                    other.unlink()
-
-    def _file(self, signature: Any, codegen: Any) -> Path:
-        version = _digest(numba.__version__, numba.config.BOUNDSCHECK, *_contents(self._kernel))
-        variant = _digest(codegen.magic_tuple(), *map(_layout, signature))
-        return self._folder / f"{self._name}.{version}.{variant}.nbc"
+def delete_cached(dispatcher: Any, keep: str | None = None) -> None:
+    """Delete a kernel's files, apart from those with the digest `keep`."""
+    if not (folder := dispatcher.stats.cache_path):
+        return
+    module, name = Path(dispatcher.py_func.__code__.co_filename).stem, dispatcher.__name__
+    for file in Path(folder).glob(f"{module}.{name}.{sys.implementation.cache_tag}.*"):
+        if not (keep and keep in file.name):
+            with suppress(OSError):
+                file.unlink()
 
 
 def _contents(value: Any) -> Iterator[object]:
     """All that numba compiles into a kernel that names this value."""
-    if function := getattr(value, "py_func", None):
-        yield from _contents(sorted(value.targetoptions.items()))
-        yield from _contents(function.__defaults__)
-        yield from _contents(function.__code__)
-        for each in _globals_of(function):
-            yield from _contents(each) if each is not value else ()
+    if isinstance(value, KernelSource):
+        yield from _contents(sorted(value.options.items()))
+        yield from _contents(value.function.__code__)
+        for annotation in value.function.__annotations__.values():
+            yield from _fields_in(annotation)
+        for each in _globals_of(value.function):
+            yield from _contents(each)
     elif isinstance(value, CodeType):
         yield value.co_code, value.co_names, value.co_argcount
         yield from _contents(value.co_consts)
@@ -90,6 +79,16 @@ def _contents(value: Any) -> Iterator[object]:
         yield value
 
 
+def _fields_in(annotation: Any) -> Iterator[object]:
+    """Those of the named tuples in an argument's type. numba knows such a tuple only by name."""
+    members = get_args(annotation)
+    if hasattr(annotation, "_fields"):
+        yield annotation.__module__, annotation.__name__, annotation._fields
+        members = tuple(annotation.__annotations__.values())
+    for member in members:
+        yield from _fields_in(member)
+
+
 def _globals_of(function: Callable[..., Any]) -> Iterator[Any]:
     """Those that it names, with what it names in any that is a module."""
     names, scope = _names_in(function.__code__), function.__globals__
@@ -102,14 +101,3 @@ def _globals_of(function: Callable[..., Any]) -> Iterator[Any]:
 def _names_in(code: CodeType) -> list[str]:
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return list(chain(code.co_names, *inner))
-
-
-def _layout(kind: Any) -> object:
-    """An argument's type, whose own name leaves out the fields of a named tuple."""
-    members = kind.types if isinstance(kind, numba.types.BaseTuple) else ()
-    fields = kind.fields if isinstance(kind, numba.types.BaseNamedTuple) else ()
-    return str(kind), fields, [*map(_layout, members)]
-
-
-def _digest(*parts: object) -> str:
-    return sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,13 +1,13 @@
-"""Which search to use for which graph, and how a large one is shared among the cores."""
+"""Which search to use for which graph."""
 
 from collections.abc import Callable
-from math import inf
+from functools import partial
+from math import ceil, inf
 
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, positions_of
-from router.flow import backup, dense, search, sparse
-from router.flow.cores import on_all_cores, shares_of
+from router.flow import dense, search, sparse
 from router.flow.search import BLOCK, END, Demands, Graph, origins_of, overwrite, sums_along
 
 DENSE_ADVANTAGE = 10
@@ -17,7 +17,6 @@ SHALLOW_HOPS = 4
 SPARSE_FROM_NODES, SPARSE_UP_TO_ARCS_A_NODE, SPARSE_UP_TO_FLOWS_AN_ORIGIN = 256, 16, 16
 HEAP_WORK = 16
 """Work is counted in arcs scanned. One costs about this many times more by way of a heap."""
-WORK_WORTH_A_THREAD = 10_000_000
 NO_REACH = np.empty((0, 0))
 
 
@@ -51,24 +50,21 @@ class Searches:
 
         If given, `reach` is filled in for their origins.
         """
-        graph, demands, origins = self.closing(closed), self.demands, self._origins(flows)
-        is_few = len(flows) <= SPARSE_UP_TO_FLOWS_AN_ORIGIN * len(origins)
+        graph, origins = self.closing(closed), len(self._origins(flows))
+        sweep = partial(search.cheapest_paths, graph, costs)
+        is_few = len(flows) <= SPARSE_UP_TO_FLOWS_AN_ORIGIN * origins
         if self.is_sparse and is_few and not len(reach):
             totals, rows = self._between_ends(graph, costs, flows)
-        elif len(origins) > self._origins_worth_mesh and len(flows) > self._nodes:
+        elif origins > self._origins_worth_mesh and len(flows) > self._nodes:
             distances = dense.all_distances(graph, costs)
-            ways = distances, dense.useful_arcs(graph, costs, distances)
-            totals, rows = self._by_block(
-                dense.mesh_paths, (graph, costs, *ways), flows, origins, reach
-            )
+            arcs = dense.useful_arcs(graph, costs, distances)
+            on_mesh = partial(dense.mesh_paths, graph, costs, distances, arcs)
+            totals, rows = self._by_block(on_mesh, flows, reach)
         else:
-            return self._by_block(search.cheapest_paths, (graph, costs), flows, origins, reach)
+            return self._by_block(sweep, flows, reach)
         if rows.shape[1] > self._least_hop_limit:  # Neither of those two keeps to a hop limit.
-            too_long = positions_of((rows != END).sum(axis=1) > demands.max_hops[flows])
-            flows, origins = flows[too_long], self._origins(flows[too_long])
-            totals[too_long], shorter = self._by_block(
-                search.cheapest_paths, (graph, costs), flows, origins, NO_REACH
-            )
+            too_long = positions_of((rows != END).sum(axis=1) > self.demands.max_hops[flows])
+            totals[too_long], shorter = self._by_block(sweep, flows[too_long], NO_REACH)
             rows, _ = overwrite(rows, too_long, shorter)
         return totals, rows
 
@@ -90,70 +86,30 @@ class Searches:
             self.cheapest(closed, costs, flows, reach)
             return int(min(len(origins), self._origins_worth_mesh) * self._arcs)
         roads, sources = sparse.roads_of(self.graph, costs), self.demands.source
-
-        def spread(share: slice) -> None:
-            for origin in origins[share].tolist():
-                sparse.spread(roads, sparse.FORWARDS, int(sources[origin]), closed, reach[origin])
-
-        on_all_cores(spread, shares_of(len(origins), WORK_WORTH_A_THREAD // self.work_per_origin))
+        for origin in origins.tolist():
+            sparse.spread(roads, sparse.FORWARDS, int(sources[origin]), closed, reach[origin])
         return len(origins) * self.work_per_origin
-
-    def backups(
-        self,
-        closed: Bools,
-        prices: tuple[Floats, Ints],
-        reach: Floats,
-        flows: Ints,
-        rows: Ints,
-        banned: Ints,
-    ) -> tuple[Ints, Ints, int]:
-        """As `backup.backup_paths`."""
-        given = self.closing(closed), self.demands, prices, reach
-        shares = shares_of(len(flows), WORK_WORTH_A_THREAD // self.work_per_origin)
-        if len(shares) == 1:
-            return backup.backup_paths(*given, flows, rows, banned)
-        found = on_all_cores(
-            lambda each: backup.backup_paths(*given, flows[each], rows[each], banned[each]), shares
-        )
-        shared, backups, work = zip(*found, strict=True)
-        return np.concatenate(shared), search.stacked(backups), sum(work)
 
     def _origins(self, flows: Ints) -> Ints:
         return origins_of(self.demands.origin, len(self.demands.source), flows)
 
     def _between_ends(self, graph: Graph, costs: Floats, flows: Ints) -> tuple[Floats, Ints]:
         ways = sparse.prepare(graph, costs, len(flows), int(self._sources[flows[0]]))
-        pieces = on_all_cores(
-            lambda share: sparse.paths_between(graph, self.demands, *ways, flows[share]),
-            shares_of(len(flows), WORK_WORTH_A_THREAD // (8 * self._arcs)),
-        )
-        rows = search.stacked(pieces)
+        rows = sparse.paths_between(graph, self.demands, *ways, flows)
         totals = sums_along(rows, np.zeros(len(rows), np.int64), costs[None])
         return np.where(rows[:, 0] == END, inf, totals), rows
 
     def _by_block(
-        self,
-        find: Callable[..., tuple[Floats, Ints]],
-        given: tuple[object, ...],
-        flows: Ints,
-        origins: Ints,
-        reach: Floats,
+        self, find: Callable[..., tuple[Floats, Ints]], flows: Ints, reach: Floats
     ) -> tuple[Floats, Ints]:
-        """The blocks do not depend on the number of cores, and so neither does the result."""
+        """Origins are taken a block at a time, so that their tables stay in the cache."""
+        demands, origins = self.demands, self._origins(flows)
         if len(origins) <= BLOCK:
-            return find(*given, self.demands, origins, flows, reach)
-        blocks = np.array_split(origins, -(-len(origins) // BLOCK))
-        block_of = np.empty(len(self.demands.source), np.int32)
-        for number, block in enumerate(blocks):
-            block_of[block] = number
-        numbers = block_of.take(self.demands.origin.take(flows))
-        members = [positions_of(numbers == number) for number in range(len(blocks))]
-        found = on_all_cores(
-            lambda k: find(*given, self.demands, blocks[k], flows[members[k]], reach),
-            range(len(blocks)),
-        )
-        totals = np.empty(len(flows))
-        rows = np.full((len(flows), max(paths.shape[1] for _, paths in found)), END)
-        for at, (sums, paths) in zip(members, found, strict=True):
-            totals[at], rows[at, : paths.shape[1]] = sums, paths
+            return find(demands, origins, flows, reach)
+        totals, rows = np.empty(len(flows)), np.full((len(flows), 1), END)
+        origin_of = demands.origin.take(flows)
+        for block in np.array_split(origins, ceil(len(origins) / BLOCK)):
+            at = positions_of((origin_of >= block[0]) & (origin_of <= block[-1]))
+            totals[at], paths = find(demands, block, flows[at], reach)
+            rows, _ = overwrite(rows, at, paths)
         return totals, rows

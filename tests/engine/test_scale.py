@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import floyd_warshall
 from lab.synthetic.networks import Driven, assert_valid, hops_of, keys_of
 from router import Router, build_network
 from router.engine.routes import backups
-from router.flow import cores, dense, search, searches
+from router.flow import dense, search, searches
 from router.network import Flow, Link, Network, Node
 from tests.engine import test_bad_state
 
@@ -107,24 +107,22 @@ def test_all_distances_agree_with_scipy(nodes):
 
 
 @pytest.mark.parametrize("kind", ["sparse", "mesh", "limited"])
-def test_routes_are_the_same_on_any_number_of_cores(kind, monkeypatch):
+def test_routes_are_the_same_in_blocks_of_any_size(kind, monkeypatch):
     network = {
         "sparse": sparse_network(np.random.default_rng(2), directed=False),
         "mesh": mesh(20),
         "limited": mesh(20, max_hops=2),
     }[kind]
 
-    def routes(threads):
-        monkeypatch.setattr(cores, "threads", threads)
+    def routes():
         driven = Driven(network)
         for row in np.random.default_rng(0).integers(1, 9, (6, len(network.links))).tolist():
             driven.round(*row)
         return driven.published
 
-    in_one_piece = routes(1)
-    monkeypatch.setattr(searches, "WORK_WORTH_A_THREAD", 1)
+    in_one_piece = routes()
     monkeypatch.setattr(searches, "BLOCK", 8)
-    assert routes(1) == routes(3) == in_one_piece
+    assert routes() == in_one_piece
 
 
 def test_each_class_of_a_mesh_is_guided_to_its_own_best_backups():
@@ -254,8 +252,8 @@ def test_the_engine_that_a_reload_replaces_is_freed_with_no_help_from_the_collec
     """The daemon keeps the collector away from it."""
     driven = Driven(test_bad_state.NETWORK)
     test_bad_state.play(driven.router, np.random.default_rng(0), 0, 12)
-    old = driven.router._pipeline
-    parts = [weakref.ref(each) for each in (old, old.arcs, old.finder, old.estimator, old.chooser)]
+    old = driven.router.snapshot().finder  # Every stage that routes holds it, or its arcs.
+    parts = [weakref.ref(old), weakref.ref(old.arcs)]
     gc.disable()
     try:
         driven.router.apply(driven.network)

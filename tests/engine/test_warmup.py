@@ -13,9 +13,10 @@ def signatures():
 
 compile_kernels()
 warm = signatures()
+assert warm > 50
 learners = [f"--learner={name}" for name in ("auto", "ofw-stochastic", "ogd-lazy", "hedge")]
 for network, scenario in (("backbone", "outage"), ("first", "adversarial")):
-    main(["simulate", network, "--scenario", scenario, "--rounds", "150", *learners])
+    assert main(["simulate", network, "--scenario", scenario, "--rounds", "150", *learners]) == 0
 print(signatures() - warm)
 """
 
@@ -47,7 +48,7 @@ def routes():
 
 with jit.interpreting_meanwhile(on_miss=pytest.fail), ThreadPoolExecutor() as elsewhere:
     interpreted = elsewhere.submit(routes).result()
-assert not search.overwrite.signatures
+assert not search.overwrite.compiled.signatures
 assert len(interpreted) > 10 and interpreted == routes()
 """
 

@@ -15,7 +15,7 @@ from router.flow.jit import lean_kernel
 def total(pair):
     return callee.scaled(pair.first) + OFFSETS[0]
 
-print(total(Pair(1, 2)), sum(total.stats.cache_hits.values()))
+print(total(Pair(1, 2)), sum(total.compiled.stats.cache_hits.values()))
 """
 CALLEE = """
 from collections import namedtuple

@@ -53,7 +53,7 @@ def test_the_regression_is_solved_as_lapack_solves_it():
     regressions["moments"] = moments = examples[:, :, :-1].transpose(0, 2, 1) @ examples
     ridge, pull = moments[:, :, :-1] + 0.5 * np.eye(7), moments[:, :, -1] + 0.5 * forecast.PRIOR
     expected = np.linalg.solve(ridge, pull[:, :, None])[:, :, 0]
-    np.testing.assert_allclose(forecast._fit(regressions, forecast.PRIOR, 0.5), expected)
+    np.testing.assert_allclose(forecast.fit_weights(regressions, forecast.PRIOR, 0.5), expected)
 
 
 def rounds_to_move(gain, price=0.1, noise=0.0, charge=0.0, doubt=0.0, fresh=True, level_gain=None):

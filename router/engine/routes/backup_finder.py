@@ -66,6 +66,7 @@ class BackupFinder:
         self, costs: Floats, access: Access, flows: Ints, rows: Ints, banned: Ints, reach: Floats
     ) -> Spares:
         finder, searches, closed = self._finder, self._finder.searches, access.closed
+        graph = searches.closing(closed)
         legs, owners = finder.legs_of(flows)
         if len(legs) > len(flows):
             rows, banned = rows[owners], banned[owners]
@@ -76,7 +77,9 @@ class BackupFinder:
                 work += searches.fill_reach(closed, arc_costs, legs[members], guide)
             wanted = legs[members], rows[members], banned[members]
             prices = arc_costs, self._tolls
-            shares[members], paths, more = searches.backups(closed, prices, guide, *wanted)
+            shares[members], paths, more = backup.backup_paths(
+                graph, searches.demands, prices, guide, *wanted
+            )
             backups, work = with_rows(backups, len(legs), members, paths), work + more
         assert backups is not None
         if len(legs) == len(flows):

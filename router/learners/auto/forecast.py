@@ -14,7 +14,7 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns, SavedTables
-from router.flow.jit import kernel, lean_kernel, lean_reordering_kernel
+from router.flow.jit import kernel, lean_kernel, reordering_kernel
 from router.learners.auto.rhythm import Rhythm, change_chances, find_news
 from router.ranges import Amount, Milliseconds, Range, require
 
@@ -133,7 +133,7 @@ class Forecaster:
 
     def learn(self, fresh: Bools, samples: Floats) -> None:
         news = find_news(self._rhythms, self._owners, fresh, samples, self._tracks)
-        weights = _fit(self._regressions, PRIOR, TUNING.prior_examples)
+        weights = fit_weights(self._regressions, PRIOR, TUNING.prior_examples)
         waiting = np.empty((SITUATIONS, FEATURES + 1, EXAMPLES_AT_ONCE)), np.zeros(SITUATIONS, int)
         _learn(self._tracks, self._regressions, news, samples, weights, *waiting, TUNING)
 
@@ -176,7 +176,7 @@ def _predict(tracks: Records, change_chances: Floats, owners: Ints) -> tuple[Flo
 
 
 @kernel
-def _fit(regressions: Records, prior: Floats, prior_examples: float) -> Floats:
+def fit_weights(regressions: Records, prior: Floats, prior_examples: float) -> Floats:
     """Ridge regression towards `prior`, by Gauss-Jordan. A call to LAPACK costs ten times this."""
     weights, system = np.empty((SITUATIONS, FEATURES)), np.empty((FEATURES, FEATURES + 1))
     for situation in range(SITUATIONS):
@@ -195,7 +195,7 @@ def _fit(regressions: Records, prior: Floats, prior_examples: float) -> Floats:
     return weights
 
 
-@lean_reordering_kernel
+@reordering_kernel
 def _learn(
     links: Records,
     regressions: Records,
@@ -256,7 +256,7 @@ def _learn(
         _add_examples(regressions, examples, counts, np.uint64(each))
 
 
-@lean_reordering_kernel
+@reordering_kernel
 def _add_examples(regressions: Records, examples: Floats, counts: Ints, at: np.uint64) -> None:
     moments = regressions[at]["moments"]
     for k in range(FEATURES):
@@ -284,7 +284,7 @@ def _forget_a_little(regressions: Records, tuning: Tuning) -> None:
         regression["level_error"] *= 1 - tuning.error_forgetting
 
 
-@lean_reordering_kernel
+@reordering_kernel
 def _track(link: np.void, sample: float, tuning: Tuning) -> None:
     """Update a link's level, noise, smoothers, situation and features."""
     link["samples"] += 1
