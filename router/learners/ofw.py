@@ -6,7 +6,7 @@ take one Frank-Wolfe step on the sum. This is the form with no horizon, by Weibe
     v = argmin (η_t S_t + x − x_1)·v        η_t = (D / 2G) (3/t)^¾
     x ← x + min(1, √(3/t)) (v − x)
 
-Regret is at most 2.193 G D t^¾. The proof takes G as known; here it is the largest norm so far.
+Regret is at most 2.194 G D t^¾. The proof takes G as known; here it is the largest norm so far.
 """
 
 import numpy as np
@@ -54,4 +54,4 @@ def _share(step: Figure, t: Figure) -> Figure:
 
 
 def _bound(diameter: Figure, largest_norm: Figure, t: Figure) -> Figure:
-    return 2.193 * largest_norm * diameter * t**0.75
+    return 2.194 * largest_norm * diameter * t**0.75

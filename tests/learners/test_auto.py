@@ -65,7 +65,7 @@ def test_an_adversary_gains_little_and_calm_returns_when_it_leaves():
     driven, rng = Driven(), np.random.default_rng(2)
     driven.round(10, 10)
     hostile(driven, 10_000)
-    assert driven.regret <= 50_000
+    assert driven.regret <= 12_000
     for row in rng.normal(30, 3, (100, 2)):
         driven.round(*row)
     before = driven.reroutes

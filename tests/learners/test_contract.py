@@ -19,6 +19,7 @@ from router.network.model import LEARNER_NAMES
 
 DAG = grid(4)
 MESH = "ab ac bc cb bz cz az:x az:y"
+BOUNDED = ("ofw", "ogd", "ogd-lazy", "hedge")
 each_learner = pytest.mark.parametrize("make", LEARNERS.values())
 each_name = pytest.mark.parametrize("name", LEARNER_NAMES)
 
@@ -63,17 +64,20 @@ def test_a_copy_of_the_memory_carries_on_exactly(make):
     np.testing.assert_array_equal(points(twin, noisy(40, 24, 1)), points(learner, noisy(40, 24, 1)))
 
 
-@each_learner
-def test_months_of_rounds_do_not_overflow(make):
-    learner = started(make)
+@pytest.mark.parametrize("name", LEARNERS)
+def test_months_of_rounds_do_not_overflow(name):
+    learner = started(LEARNERS[name])
     points(learner, noisy(50, 24) * 1e4)
     learner.memory.rounds *= 10**6
     learner.memory.squared_norms *= 10**6
     assert np.isfinite(points(learner, noisy(20, 24) * 1e4)).all()
-    assert np.isfinite(learner.regret_bound() or 0)
+    if name in BOUNDED:
+        assert 0 < learner.regret_bound() < np.inf
+    else:
+        assert learner.regret_bound() is None
 
 
-@pytest.mark.parametrize("name", ["ofw", "ogd", "ogd-lazy", "hedge"])
+@pytest.mark.parametrize("name", BOUNDED)
 @pytest.mark.parametrize("step", [None, 0.02])
 def test_convex_regret_is_within_the_bound(name, step):
     simplex, rng = Simplex(5), np.random.default_rng(0)
@@ -85,7 +89,10 @@ def test_convex_regret_is_within_the_bound(name, step):
         learner.learn(cost)
     least = 1 / (1 / slopes.sum(axis=0)).sum()
     assert paid - least < 0.1 * least
-    assert (name, step) == ("ofw", 0.02) or paid - least <= learner.regret_bound()
+    if name == "ofw" and step:
+        assert learner.regret_bound() is None
+    else:
+        assert paid - least <= learner.regret_bound() < np.inf
 
 
 @each_name
@@ -134,7 +141,7 @@ def test_a_restored_router_carries_on_as_the_saved_one_does(name):
     assert second.regret == pytest.approx(first.regret, abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["auto", "ofw", "ogd", "ogd-lazy", "hedge"])
+@pytest.mark.parametrize("name", ["auto", *BOUNDED])
 @pytest.mark.parametrize("mode", ["single", "split"])
 def test_regret_against_an_adversary_is_within_the_exported_bound(name, mode):
     driven, paid, totals = Driven(learner=name, mode=mode), 0.0, np.zeros(2)
@@ -144,6 +151,6 @@ def test_regret_against_an_adversary_is_within_the_exported_bound(name, mode):
         delays = 10.0 + 100 * np.eye(2)[weights.argmax()]
         paid, totals = paid + weights @ delays, totals + delays
         driven.round(*delays)
-        assert driven.regret <= driven.bound
+        assert driven.regret <= driven.bound < np.inf
     assert driven.regret == pytest.approx(paid - totals.min())
     assert driven.regret < 1500 * 50 / 2

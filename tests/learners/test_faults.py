@@ -9,7 +9,8 @@ from lab.synthetic.networks import Driven, assert_valid, keys_of, network
 from router import Router, load_network
 from router.cli import main
 from router.errors import InputError
-from router.learners import Learner, ogd
+from router.learners import ogd
+from router.learners.hedge import Hedge
 from router.network import Flow
 from router.network.model import LEARNER_NAMES
 
@@ -83,7 +84,7 @@ def test_an_error_in_a_team_costs_only_the_flow_that_causes_it(monkeypatch, capl
 
 
 def test_a_flow_whose_learner_always_fails_follows_its_calm_path(monkeypatch):
-    monkeypatch.setattr(Learner, "_record", lambda *_: 1 / 0)
+    monkeypatch.setattr(Hedge, "learn", lambda *_: 1 / 0)
     driven = Driven(learner="hedge")
     driven.round(20, 30)
     assert driven.via == "x"
