@@ -1,6 +1,6 @@
 """Names for the array types that cross module borders."""
 
-from collections.abc import MutableSequence
+from collections.abc import Mapping, MutableSequence
 from typing import Any, cast
 
 import numpy as np
@@ -23,3 +23,8 @@ def quick_view(array: Floats) -> MutableSequence[float]:
 def positions_of(marks: Bools | Ints) -> Ints:
     """As `np.flatnonzero`, whose wrappers cost more than a small network's search."""
     return marks.nonzero()[0]
+
+
+def keys_among(mapping: Mapping[int, object], numbers: Ints) -> set[int]:
+    """Quick if the mapping is empty, as most are, however many the numbers."""
+    return mapping.keys() & numbers.tolist() if mapping else set()

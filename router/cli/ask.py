@@ -38,7 +38,7 @@ def status(options: Namespace) -> None:
     if options.json:
         print(json.dumps({"status": summary, "flows": flows["flows"], "links": links["links"]}))
         return
-    for line in chain(_verdict(summary), _counts(summary), _notices(summary, options.limit)):
+    for line in chain(_headlines(summary), _counts(summary), _notices(summary, options.limit)):
         print_line(line)
     if summary["role"] == "standby":
         print(f"To ask the active daemon, see --listen{_twin_hint(options)}.")
@@ -54,14 +54,15 @@ def status(options: Namespace) -> None:
         print(f"\nAt most {options.limit} of each are listed, the worst first; see --limit.")
 
 
-def _verdict(summary: dict[str, Any]) -> Iterator[str]:
+def _headlines(summary: dict[str, Any]) -> Iterator[str]:
     role, standbys, ailing = summary["role"], summary["standbys"], summary["links_in_trouble"]
     if standbys or role == "active":
         role += f", with {counted(standbys, 'standby') if standbys else 'no standby'}"
     connection = "online" if summary["connected"] else "offline"
     yield f"{summary['instance']}: {connection}, {role}"
     for each in summary["troubles"]:
-        yield f"trouble: {each['title']}{': ' * bool(each['detail'])}{each['detail']}"
+        detail = f": {each['detail']}" if each["detail"] else ""
+        yield f"trouble: {each['title']}{detail}"
     for each in ailing["links"]:
         name = link_text(LinkKey(each["src"], each["dst"], each["link"]), each["both_ways"])
         loss = f", losing {each['loss']:.1%}" if each["state"] == "lossy" else ""
@@ -97,7 +98,8 @@ def explain(options: Namespace) -> None:
         print(json.dumps(story))
         return
     route, traits = story["route"], [story["learner"], story["mode"]]
-    traits += [f"class {story['traffic_class']}"] * (story["traffic_class"] != "default")
+    if story["traffic_class"] != "default":
+        traits.append(f"class {story['traffic_class']}")
     print(f"{route['flow']}: {_state(route)} ({', '.join(traits)})")
     before = story["last_change"] and story["last_change"]["before"]
     origin = f" from {path_text(before['path'], before['links'])}" if before else ""
@@ -131,7 +133,7 @@ def _print_links(reports: list[dict[str, Any]]) -> None:
     rows = (
         [
             str(LinkKey(each["src"], each["dst"], each["link"])),
-            each["state"] + ", last resort" * each["last_resort"],
+            each["state"] + (", last resort" if each["last_resort"] else ""),
             *map(figure, (each["delay_ms"], each["jitter_ms"])),
             figure(each["loss_estimate"] and 100 * each["loss_estimate"]),
             *map(figure, (each["outages_per_hour"], each["forecast_ms"], each["age_seconds"])),
@@ -152,8 +154,9 @@ def link_from(words: Sequence[str]) -> Target:
 
 def _twin_hint(options: Namespace) -> str:
     host, port = options.listen
-    is_default = f"{host}:{port}" == DAEMON_LISTEN
-    return f" (a second daemon with default options is on port {TWIN_PORT})" * is_default
+    if f"{host}:{port}" != DAEMON_LISTEN:
+        return ""
+    return f" (a second daemon with default options is on port {TWIN_PORT})"
 
 
 def get(options: Namespace, view: str, **query: object) -> Any:

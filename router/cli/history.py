@@ -71,7 +71,8 @@ def _events(options: Namespace, query: Json) -> Iterator[Json]:
 
 def _print_incident(incident: Json) -> None:
     start = f"{moment(incident['time'])}  "
-    print_line(f"{start}{incident['text']}{'; ' * bool(incident['outcome'])}{incident['outcome']}")
+    outcome = f"; {incident['outcome']}" if incident["outcome"] else ""
+    print_line(f"{start}{incident['text']}{outcome}")
     for move in incident["moves"]:
         print_line(f"{'':{len(start)}}  {_move_text(move)}")
     if incident["flows"] > len(incident["moves"]):

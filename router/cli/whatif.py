@@ -70,8 +70,8 @@ def _print_outlook(premise: str, outlook: Outlook) -> None:
             print(f"  {counted(count, 'flow')} would {WOULD[effect]}")
     rows = (
         [
-            each.flow + f" ({each.share:.0%} of it)" * (each.share < 1),
-            each.effect.replace("_", " ") + ", as it ends there" * each.ends_there,
+            f"{each.flow} ({each.share:.0%} of it)" if each.share < 1 else each.flow,
+            each.effect.replace("_", " ") + (", as it ends there" if each.ends_there else ""),
             *map(figure, (each.delay_before_ms, each.delay_after_ms)),
             *map(_path, (each.before, each.after)),
         ]

@@ -116,6 +116,7 @@ class Pipeline:
 
     def snapshot(self, now: float) -> Snapshot:
         accounts, played = self.ledger.accounts(), self.chooser.in_play(self.prices.access)
+        calm, learners = self.chooser.calm, self.chooser.learners
         return Snapshot(
             time=now,
             as_of=self.collector.as_of,
@@ -124,21 +125,21 @@ class Pipeline:
             prices=self.prices,
             published=self.table.published(),
             played=played._replace(rows=played.rows.copy()),
-            calm_rows=self.chooser.calm_rows(),
+            calm_rows=calm.rows(self.finder.everyone).copy(),
             moves=self.table.log.past(),
-            learners=self.chooser.learner_names,
-            guarded=self.chooser.guarded(),
-            learner_faults=self.chooser.learner_faults(),
-            credits=self.chooser.credits(),
+            learners=learners.names,
+            guarded=frozenset(positions_of(learners.is_guarded).tolist()),
+            learner_faults=learners.faults.count,
+            credits=calm.credits(),
             accounts=accounts,
-            bounds_ms=self.chooser.bounds() + accounts["excused_ms"],
+            bounds_ms=learners.bounds() + accounts["excused_ms"],
             fewest_hop_rows=self.ledger.fewest_hop_rows(),
         )
 
     def copy(self) -> Self:
         """They share what never changes."""
         constants = self.arcs.network, self.arcs, self.tariff, self.finder, self._stopwatch
-        values = self.prices, self.chooser.learner_names
+        values = self.prices, self.chooser.learners.names
         return deepcopy(self, {id(each): each for each in (*constants, *values)})
 
     def _take_down_failed(self) -> tuple[Ints, LinkEstimates]:

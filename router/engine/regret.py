@@ -22,7 +22,7 @@ from router.engine.routes.finder import PathFinder, Paths
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
 from router.flow.mixtures import SHARE, Shares
-from router.flow.search import END
+from router.flow.search import END, sums_along
 from router.ranges import COUNT
 
 DELAY, COST, TAUGHT, DOUBT = range(4)
@@ -178,27 +178,10 @@ class Ledger:
         return Terms(access, fewest_hops, finder.least_costs(self._totals, access))
 
 
-@kernel
-def _sums(
-    paths: Ints, kinds: Ints, delays: Floats, costs: Floats, taught: Floats, doubts: Floats
-) -> Floats:
+def _sums(paths: Ints, kinds: Ints, delays: Floats, *by_class: Floats) -> Floats:
     """Along each path, in the columns DELAY, COST, TAUGHT and DOUBT."""
-    sums = np.empty((len(paths), 4))
-    for row in range(len(paths)):
-        delay = cost = lesson = doubt = 0.0
-        for hop in range(paths.shape[1]):
-            if paths[row, hop] == END:
-                break
-            kind, arc = np.uint64(kinds[row]), np.uint64(paths[row, hop])
-            delay, cost = delay + delays[arc], cost + costs[kind, arc]
-            lesson, doubt = lesson + taught[kind, arc], doubt + doubts[kind, arc]
-        sums[row, DELAY], sums[row, COST], sums[row, TAUGHT], sums[row, DOUBT] = (
-            delay,
-            cost,
-            lesson,
-            doubt,
-        )
-    return sums
+    delay_sums = sums_along(paths, np.zeros_like(kinds), delays[None])
+    return np.column_stack([delay_sums, *(sums_along(paths, kinds, each) for each in by_class)])
 
 
 @kernel

@@ -1,7 +1,8 @@
 """The engine: measurements in, routes out."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -56,7 +57,7 @@ class Router:
         """A round does as much for owed backups as this many calls of `find_backups` would."""
         self._settings = learner, seed, stopwatch or Stopwatch()
         self._pipeline = Pipeline(network, *self._settings)
-        self._definitions = definitions_of(network.flows, self._pipeline.chooser.learner_names)
+        self._definitions = definitions_of(network.flows, self._pipeline.chooser.learners.names)
         self._preview: _Preview | None = None
 
     @property
@@ -190,7 +191,7 @@ class Router:
     @property
     def routes(self) -> Mapping[str, Route]:
         """With the weights and delays as they are now, and as `react` would leave them."""
-        return _CurrentRoutes(self)
+        return _CurrentRoutes(self._current_route, lambda: self._pipeline.arcs.flow_names)
 
     @property
     def orders(self) -> list[Order]:
@@ -303,6 +304,13 @@ class Router:
     def _time(self, now: float | None) -> float:
         return self._pipeline.now if now is None else now
 
+    def _current_route(self, name: str) -> Route:
+        pipeline = self._reacted()
+        flow, as_of = pipeline.arcs.flow_index[name], pipeline.collector.as_of
+        published = pipeline.table.published(np.array([flow]))
+        weights = pipeline.chooser.weights_of(flow)
+        return current_routes(pipeline.arcs, published, weights, pipeline.prices, as_of)[0]
+
     def _reacted(self) -> Pipeline:
         """The pipeline as `react` would leave it: itself, or a copy, kept while it is true."""
         pipeline, preview = self._pipeline, self._preview
@@ -324,22 +332,16 @@ class _Preview(NamedTuple):
     pipeline: Pipeline
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class _CurrentRoutes(Mapping[str, Route]):
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    route_of: Callable[[str], Route]
+    names: Callable[[], list[str]]
 
     def __getitem__(self, name: str) -> Route:
-        pipeline = self._router._reacted()
-        arcs, as_of = pipeline.arcs, pipeline.collector.as_of
-        flow = arcs.flow_index[name]
-        published, weights = (
-            pipeline.table.published(np.array([flow])),
-            pipeline.chooser.weights_of(flow),
-        )
-        return current_routes(arcs, published, weights, pipeline.prices, as_of)[0]
+        return self.route_of(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._router._pipeline.arcs.flow_names)
+        return iter(self.names())
 
     def __len__(self) -> int:
-        return len(self._router._pipeline.arcs.flow_names)
+        return len(self.names())

@@ -175,8 +175,10 @@ class Renumbering:
         for name, costs in saved.items():
             check_shape(f"class {name}", costs, np.float64, exactly(len(self.arcs)))
             MILLISECONDS.check(f"class {name}", costs)
+        if not saved:
+            return
         kept = self.arcs != GONE
-        for row, name in zip(table, classes, strict=True) if saved else ():
+        for row, name in zip(table, classes, strict=True):
             row[self.arcs[kept]] = saved.get(name, next(iter(saved.values())))[kept]
 
     def _check_route(self, flow: int, path: Path) -> None:

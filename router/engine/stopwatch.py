@@ -1,7 +1,8 @@
 """Time spent in each phase of a round, by a clock that the caller lends."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class Stopwatch:
@@ -12,25 +13,15 @@ class Stopwatch:
         self._clock = clock
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def phase(self, name: str) -> "Phase":
-        return Phase(self._clock, self._seconds, name)
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        started = self._clock()
+        try:
+            yield
+        finally:
+            self._seconds[name] += self._clock() - started
 
     def take(self) -> dict[str, float]:
         """The seconds in each phase since the last call."""
         seconds, self._seconds = self._seconds, defaultdict(float)
         return seconds
-
-
-class Phase:
-    """A class, since a generator's context would cost more than a small flow's linear step."""
-
-    __slots__ = ("_clock", "_name", "_seconds", "_started")
-
-    def __init__(self, clock: Callable[[], float], seconds: dict[str, float], name: str) -> None:
-        self._clock, self._seconds, self._name = clock, seconds, name
-
-    def __enter__(self) -> None:
-        self._started = self._clock()
-
-    def __exit__(self, *_: object) -> None:
-        self._seconds[self._name] += self._clock() - self._started

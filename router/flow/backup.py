@@ -90,10 +90,8 @@ def backup_paths(
             if attempt < len(DETOUR_LIMITS):
                 limit = np.int64(0), DETOUR_LIMITS[attempt] * guide[sink]
             if attempt == len(DETOUR_LIMITS) - 1:
-                limit, floor = (
-                    (np.int64(0), np.inf),
-                    _least_way_out(graph, costs, penalties[0], ends[0]),
-                )
+                limit = (np.int64(0), np.inf)
+                floor = _least_way_out(graph, costs, penalties[0], ends[0])
             label, scanned = _search(inbound, guide, floor, ends, penalties, limit, scratch)
             while label == len(scratch[0]):
                 scratch = np.empty(2 * label, LABEL), np.empty(2 * label, np.int64), scratch[2]

@@ -116,8 +116,9 @@ def mesh_paths(
         source = demands.source[origins[lane]]
         for node in range(nodes):
             least_to[node, lane] = distance[source, node] if node != source else 0.0
-        for node in range(nodes if len(reach) else 0):
-            reach[origins[lane], node] = least_to[node, lane]
+        if len(reach):
+            for node in range(nodes):
+                reach[origins[lane], node] = least_to[node, lane]
         hops[source, lane] = 0
     keeps_to = np.empty((len(arcs), width), np.bool_)
     for k in range(len(arcs)):
@@ -164,7 +165,9 @@ def _count_hops(
             return deepest - 1
         for k in range(len(arcs)):
             tail, head, place = graph.tails[arcs[k]], graph.heads[arcs[k]], np.uint32(k)
-            for lane in range(width if is_active[tail] else 0):
+            if not is_active[tail]:
+                continue
+            for lane in range(width):
                 is_way = keeps_to[k, lane] & leaving[tail, lane]
                 found[head, lane] = min(found[head, lane], place if is_way else NO_ARC)
         deepest += 1

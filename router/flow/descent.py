@@ -124,7 +124,9 @@ def _descend(
             end += 1
 
         tolerance, searches = 0.0, MOST_SEARCHES if share == TO_THE_END else 1
-        for _ in range(searches if rate > 0 else 0):
+        for _ in range(searches):
+            if not rate > 0:
+                break
             cheapest, lowest, highest, mean = _prices(work, rows, parts, first, end)
             limit = lowest - ROUNDING * abs(lowest)
             if share == TO_THE_END:
@@ -146,7 +148,9 @@ def _descend(
                 cheapest, end = end, end + 1
             elif highest - lowest <= tolerance and share == TO_THE_END:
                 break
-            for walk in range(first, end if share != TO_THE_END else first):
+            if share == TO_THE_END:
+                continue
+            for walk in range(first, end):
                 weight = (1 - share) * parts[walk, WEIGHT] + share * (walk == cheapest)
                 parts[walk, WEIGHT] = 0.0 if weight < FADED * share else weight
 
@@ -262,10 +266,8 @@ def _search(
     labels, labelled, last_hop, last_arc = work.labels, work.labelled, END, END
     labels[0, source], labelled[0, 0], labelled[0, 1] = 0.0, source, END
     for hop in range(hops):
-        ranks_to_go, costs_to_go = (
-            work.ranks_to_go[hops - hop - 1],
-            work.costs_to_go[hops - hop - 1],
-        )
+        ranks_to_go = work.ranks_to_go[hops - hop - 1]
+        costs_to_go = work.costs_to_go[hops - hop - 1]
         count, hope = 0, work.least_pulls[hop + 1]
         for tail in labelled[hop]:
             if tail == END:

@@ -65,7 +65,7 @@ def fill_ranks(layers: Layers, goal: int, to_go: Ints) -> None:
     has_choice = len(exits) > 1 and exits[1] != END
     for node in exits:
         if node != END:
-            to_go[0, node] = layers.exit_ranks[node] * has_choice
+            to_go[0, node] = layers.exit_ranks[node] if has_choice else 0
     for left in range(1, len(to_go)):
         for node in range(to_go.shape[1]):
             least = to_go[0, node]
@@ -148,11 +148,9 @@ def _centre(
             # Offsets from the first edge make equal costs cancel exactly.
             cost = costs[arc] + potentials[head]
             first = first if count else cost
-            count, offsets, squares = (
-                count + 1,
-                offsets + (cost - first),
-                squares + (cost - first) ** 2,
-            )
+            count = count + 1
+            offsets = offsets + (cost - first)
+            squares = squares + (cost - first) ** 2
     if not count:
         return np.inf, 0.0
     return first + offsets / count, max(0.0, squares - offsets**2 / count)

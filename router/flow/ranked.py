@@ -77,7 +77,9 @@ def _sweep(
     for hop in range(1, hops + 1):
         rank_so_far, cost_so_far, parent = rank.copy(), cost.copy(), newest.copy()
         for tail in range(nodes):
-            for position in range(graph.first_out[tail], graph.first_out[tail + active[tail]]):
+            if not active[tail]:
+                continue
+            for position in range(graph.first_out[tail], graph.first_out[tail + 1]):
                 arc = graph.arcs_out[position]
                 head = graph.heads[arc]
                 new_rank, new_cost = rank_so_far[tail] + ranks[arc], cost_so_far[tail] + costs[arc]

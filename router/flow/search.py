@@ -99,9 +99,10 @@ def cheapest_paths(
             for hop in range(labels[label, HOPS] - 1, -1, -1):
                 paths[k, hop], label = labels[label, ARC], labels[label, PARENT]
                 totals[k] += costs[paths[k, hop]]
-    for lane in range(len(origins) if len(reach) else 0):
-        for node in range(len(distance)):
-            reach[origins[lane], node] = distance[node, lane]
+    if len(reach):
+        for lane in range(len(origins)):
+            for node in range(len(distance)):
+                reach[origins[lane], node] = distance[node, lane]
     return totals, paths
 
 
@@ -168,8 +169,9 @@ def _sweep(
                 most = max(most, distance[node, lane])
             nearest[node], farthest[node], active[node] = least, most, least < np.inf
         for node in range(nodes):
-            for lane in range(lanes if touched[node] else 0):
-                parent[node, lane] = newest[node, lane]
+            if touched[node]:
+                for lane in range(lanes):
+                    parent[node, lane] = newest[node, lane]
             touched[node] = False
         if count == before:
             break

@@ -50,7 +50,7 @@ def _rate(diameter: Figure, largest_norm: Figure, t: Figure) -> Figure:
 
 
 def _share(step: Figure, t: Figure) -> Figure:
-    return np.minimum(1.0, step + (step == 0) * (3 / t) ** 0.5)
+    return np.minimum(1.0, np.where(step > 0, step, (3 / t) ** 0.5))
 
 
 def _bound(diameter: Figure, largest_norm: Figure, t: Figure) -> Figure:

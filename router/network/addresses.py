@@ -80,8 +80,10 @@ class AddressPlan:
         A link's packets would be sent into the link. A default route holds every address, and the
         agent keeps its links out of it.
         """
+        if not self.addresses:
+            return
         seen: dict[LinkKey, tuple[Address, Address]] = {}
-        for link in network.links if self.addresses else ():
+        for link in network.links:
             if not (ends := network.ends_of(link)):
                 continue
             (_, first), (_, second) = (self.addresses[end] for end in ends)

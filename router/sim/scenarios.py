@@ -36,14 +36,18 @@ class World:
 
     def follow(self, routes: Iterable[Route]) -> None:
         """Move the traffic, one unit to a flow, onto newly published routes."""
-        for new in routes:
-            for sign, route in ((-1, self._routes.get(new.flow)), (1, new)):
-                for part in route.paths if route else ():
-                    for hop in part.hops():
-                        arc = self._arcs.index[hop]
-                        self._loads[arc] += sign * part.weight
-                        self._split_loads[arc] += sign * part.weight * (new.flow in self._split)
-            self._routes[new.flow] = new
+        for route in routes:
+            if old := self._routes.get(route.flow):
+                self._add_load(old, -1)
+            self._add_load(route, 1)
+            self._routes[route.flow] = route
+
+    def _add_load(self, route: Route, units: int) -> None:
+        for part in route.paths:
+            arcs = [self._arcs.index[hop] for hop in part.hops()]
+            self._loads[arcs] += units * part.weight
+            if route.flow in self._split:
+                self._split_loads[arcs] += units * part.weight
 
     def measure(self, now: float | None) -> list[Measurement]:
         delays = self._idle_ms * self._rng.lognormal(0, NOISE, len(self._idle_ms))
@@ -74,7 +78,9 @@ class World:
 
     def attack(self, delays: Floats) -> Floats:
         """An adversary slows whichever link has the most weight."""
-        return delays + ATTACK_MS * np.eye(1, len(delays), int(self._loads.argmax())).ravel()
+        attacked = delays.copy()
+        attacked[self._loads.argmax()] += ATTACK_MS
+        return attacked
 
     def congestion(self, delays: Floats) -> Floats:
         """Delay rises with the fourth power of split traffic, at first to double at worst."""

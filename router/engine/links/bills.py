@@ -13,7 +13,7 @@ import numpy as np
 from router.arrays import Bools, Floats, Records
 from router.engine.links.prices import Prices, Tariff
 from router.engine.saved import Renumbering, SavedPart
-from router.flow.jit import kernel, lean_kernel
+from router.flow.jit import kernel
 from router.network.arcs import Arcs
 
 TAUGHT_IN_PEAKS = 1.25
@@ -42,22 +42,12 @@ class Biller:
         self._peaks = np.zeros((len(tariff.names), len(arcs)))
 
     def bill(self, prices: Prices) -> Bill:
-        estimates = prices.estimates
-        charges = prices.charges, prices.loss_charges, self._extra_ms
-        delays, costs, latest, any_is_high = _costs(
-            estimates.conditions, estimates.fresh, estimates.forecast.delays, *charges, self._peaks
-        )
-        usual, dearest = _typical(latest) if any_is_high else (0.0, np.inf)
-        taught = _tame(
-            estimates.conditions,
-            estimates.fresh,
-            prices.loss_charges,
-            costs,
-            latest,
-            self._peaks,
-            usual,
-            dearest,
-        )
+        conditions, forecast, fresh, _ = prices.estimates
+        reported, added = conditions["delay_ms"], prices.charges + self._extra_ms
+        delays = np.where(fresh, reported, forecast.delays)
+        costs, latest = delays + added, reported + added
+        links = conditions, fresh, prices.loss_charges
+        taught = _tame(*links, costs, latest, self._peaks, *_typical(latest))
         return Bill(delays, costs, taught, latest)
 
     def save(self) -> SavedPart:
@@ -77,29 +67,6 @@ def _typical(costs: Floats) -> tuple[float, float]:
 
 
 @kernel
-def _costs(
-    conditions: Records,
-    fresh: Bools,
-    forecasts: Floats,
-    charges: Floats,
-    loss_charges: Floats,
-    extras: Floats,
-    peaks: Floats,
-) -> tuple[Floats, Floats, Floats, bool]:
-    """A `Bill`'s `delays`, `costs` and `latest` before taming, and whether any may need it."""
-    delays, costs, latest = np.empty(len(fresh)), np.empty_like(peaks), np.empty_like(peaks)
-    any_is_high = False
-    for kind in range(len(peaks)):
-        for arc in range(len(fresh)):
-            reported, added = conditions[arc]["delay_ms"], charges[kind, arc] + extras[arc]
-            delays[arc] = reported if fresh[arc] else forecasts[arc]
-            costs[kind, arc], latest[kind, arc] = delays[arc] + added, reported + added
-            headroom = _headroom(conditions[arc], loss_charges[kind, arc], costs[kind, arc])
-            any_is_high |= max(costs[kind, arc], latest[kind, arc]) > headroom * peaks[kind, arc]
-    return delays, costs, latest, any_is_high
-
-
-@kernel
 def _tame(
     conditions: Records,
     fresh: Bools,
@@ -116,18 +83,12 @@ def _tame(
         for arc in range(len(fresh)):
             cost, peak = costs[kind, arc], peaks[kind, arc]
             usual = max(peak, median) if peak > 0 else dearest
-            ceiling = usual * _headroom(conditions[arc], loss_charges[kind, arc], cost)
-            taught[kind, arc], latest[kind, arc] = (
-                min(cost, ceiling),
-                min(latest[kind, arc], ceiling),
-            )
+            ceiling = usual * TAUGHT_IN_PEAKS
+            if 2 * loss_charges[kind, arc] > cost and conditions[arc]["latest_loss"] == 0:
+                ceiling = usual  # The charge for a loss outlasts its report, and lifts no peak.
+            taught[kind, arc] = min(cost, ceiling)
+            latest[kind, arc] = min(latest[kind, arc], ceiling)
             costs[kind, arc] = cost if cost <= BELIEVED_IN_PEAKS * usual else ceiling
             if fresh[arc]:
                 peaks[kind, arc] = max(taught[kind, arc], peak * (1 - PEAK_FADING))
     return taught
-
-
-@lean_kernel
-def _headroom(link: np.void, loss_charge: float, cost: float) -> float:
-    """The charge for a loss outlasts the report of it, and must not lift the peak again."""
-    return 1.0 if 2 * loss_charge > cost and link["latest_loss"] == 0 else TAUGHT_IN_PEAKS

@@ -206,10 +206,8 @@ class Estimator:
         """With a blank row for each probe that is new."""
         views, losses, count = self._views, self._losses, len(reports.tallies)
         if len(views) < count or reports.replaced:
-            views, losses = (
-                ProbeView.extended(duplicate(views), count),
-                Loss.extended(duplicate(losses), count),
-            )
+            views = ProbeView.extended(duplicate(views), count)
+            losses = Loss.extended(duplicate(losses), count)
             views.put(reports.replaced, ProbeView.rows(1))
             losses.put(reports.replaced, Loss.rows(1))
         return views, losses, self._beliefs, reports.tallies, reports.cadences, reports.chains
@@ -217,10 +215,8 @@ class Estimator:
     def _drop_unused_beliefs(self) -> None:
         owners = positions_of(self._losses["belief"] != NO_BELIEF)
         self._beliefs = self._beliefs.take((self._losses["belief"][owners, None] + [0, 1]).ravel())
-        self._losses["belief"][owners], self._spare_belief = (
-            2 * np.arange(len(owners)),
-            2 * len(owners),
-        )
+        self._losses["belief"][owners] = 2 * np.arange(len(owners))
+        self._spare_belief = 2 * len(owners)
 
     def _advance(self, arcs: Ints, events: Ints) -> tuple[Bools, Bools, Floats]:
         table = NEXT_STATES, IS_ANSWERING
@@ -229,10 +225,8 @@ class Estimator:
     def _excused(self, reports: Reports) -> Bools:
         """The arcs of sites that have fallen quiet, if those outnumber the sites that report."""
         arcs, cadences = self._arcs, reports.cadences
-        is_answering, nobody = (
-            IS_ANSWERING[self._conditions["state"]],
-            np.zeros(len(arcs), np.bool_),
-        )
+        is_answering = IS_ANSWERING[self._conditions["state"]]
+        nobody = np.zeros(len(arcs), np.bool_)
         is_probed, is_heard = nobody.copy(), nobody.copy()
         owners = probes = np.arange(len(arcs))
         while len(probes):

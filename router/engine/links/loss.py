@@ -169,10 +169,8 @@ def _update(belief: np.void, lost: float, sent: float) -> None:
         belief["lost"][model] = kept * belief["lost"][model] + calm * lost
         belief["sent"][model] = kept * belief["sent"][model] + calm * sent
         for length in range(len(BURST_ROUNDS)):
-            goes_on, starts = (
-                1 - 1 / BURST_ROUNDS[length],
-                calm * MODELS[model, SHORT_BURSTS + length],
-            )
+            goes_on = 1 - 1 / BURST_ROUNDS[length]
+            starts = calm * MODELS[model, SHORT_BURSTS + length]
             for level in range(len(BURST_LOSSES)):
                 now = bursts[model, length, level] * fits[level] / evidence
                 bursts[model, length, level] = now * goes_on + starts * BURST_SHARES[length, level]
@@ -198,11 +196,9 @@ def _sum_up(loss: np.void, belief: np.void) -> None:
                 starts = min(
                     chance, MODELS[model, SHORT_BURSTS + length] * BURST_SHARES[length, level]
                 )
-                calm, usual, going = (
-                    calm - chance,
-                    usual + weight * starts * odds,
-                    weight * (chance - starts),
-                )
+                calm = calm - chance
+                usual = usual + weight * starts * odds
+                going = weight * (chance - starts)
                 burst_chance, burst = burst_chance + going, burst + going * odds
                 burst_squares += going * odds**2
         odds = weight * max(calm, 0.0) * _odds(lost / (belief["sent"][model] + PRIOR_SENT))

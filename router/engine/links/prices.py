@@ -95,8 +95,7 @@ class Tariff:
         self.class_of = np.array([number[flow.traffic_class] for flow in network.flows], np.int64)
         classes = [network.classes[name] for name in self.names]
         self._rates = np.array([(c.jitter, c.loss_ms, c.loss_delays) for c in classes], np.float64)
-        own_ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
-        self._own_ranks = own_ranks if own_ranks.any() else None
+        self._own_ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
 
     def price(
         self, estimates: LinkEstimates, restrictions: Restrictions, before: Prices | None = None
@@ -105,36 +104,30 @@ class Tariff:
         delays, levels, _ = estimates.forecast
         states = estimates.conditions["state"]
         if before and estimates.forecast is before.estimates.forecast:  # No round has closed.
-            figures = before[:6]
+            figures = list(before[:6])
         else:
-            figures = (
-                *_price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates),
-            )
-        if (
-            before
-            and (
-                estimates is before.estimates or not np.count_nonzero(states != _undrained(before))
-            )
-            and restrictions.arcs.keys() == before.restrictions.arcs.keys()
-            and restrictions.nodes.keys() == before.restrictions.nodes.keys()
-        ):
+            extras = self._arcs.extra_ms
+            figures = list(_price(estimates.conditions, delays, levels, extras, self._rates))
+        if before and _has_same_access(before, estimates, restrictions):
             return Prices._make((*figures, before.states, before.access, restrictions, estimates))
         states = states.copy()
-        ranks = STATE_RANKS.take(states)
-        if self._own_ranks is not None:
-            ranks = np.minimum(ranks + self._own_ranks, Rank.NEVER.value)
+        ranks = np.minimum(STATE_RANKS.take(states) + self._own_ranks, Rank.NEVER.value)
         if drained := list(restrictions.arcs):
             ranks[drained] = Rank.NEVER
             states[drained] = np.where(IS_OUT[states], states, LinkState.DRAINED.code)[drained]
         drained_nodes = np.zeros(len(self._arcs.is_transit), np.bool_)
-        if restrictions.nodes:
-            drained_nodes[list(restrictions.nodes)] = True
+        drained_nodes[list(restrictions.nodes)] = True
         access = Access(ranks, drained_nodes | ~self._arcs.is_transit, drained_nodes)
         return Prices._make((*figures, states, access, restrictions, estimates))
 
 
-def _undrained(prices: Prices) -> Ints:
-    return prices.estimates.conditions["state"] if prices.restrictions.arcs else prices.states
+def _has_same_access(before: Prices, estimates: LinkEstimates, restrictions: Restrictions) -> bool:
+    states, old_states = estimates.conditions["state"], before.estimates.conditions["state"]
+    return (
+        (estimates is before.estimates or not np.count_nonzero(states != old_states))
+        and restrictions.arcs.keys() == before.restrictions.arcs.keys()
+        and restrictions.nodes.keys() == before.restrictions.nodes.keys()
+    )
 
 
 @kernel

@@ -246,10 +246,8 @@ class Collector:
         stamps, lags, delays = self._clock
         lag, usual = received - stamp, lags[probe]
         if stamp <= stamps[probe] or lag > usual + LEAST_TOLERANCE_SECONDS:
-            clock, period = (
-                self._tables[Clock][probe],
-                self._tables[Cadence]["period_seconds"][probe],
-            )
+            clock = self._tables[Clock][probe]
+            period = self._tables[Cadence]["period_seconds"][probe]
             verdict = self._doubts.judge(probe, clock, period, (stamp, received, delay_ms))
             if isinstance(verdict, Rejection):
                 link = self._arcs.keys[self._probes.arc_of[probe]]

@@ -8,7 +8,7 @@ import numpy as np
 from router.arrays import Floats, Ints, positions_of
 from router.engine.links.prices import Access
 from router.engine.links.states import Rank
-from router.engine.routes.finder import PathFinder, least_of_each, with_rows
+from router.engine.routes.finder import PathFinder, least_of_each
 from router.flow import backup
 from router.flow.search import END, overwrite
 from router.flow.searches import NO_REACH
@@ -39,9 +39,8 @@ class BackupFinder:
         found = self._search(costs + access.barrier, access, flows, rows, unbanned, reach)
         if not access.has_fallbacks:
             return found
-        if not len(
-            lacking := positions_of((found.shares == backup.NO_BACKUP) & (rows[:, 0] != END))
-        ):
+        lacking = positions_of((found.shares == backup.NO_BACKUP) & (rows[:, 0] != END))
+        if not len(lacking):
             return found
         # Any other path does without one of this one's arcs, so each is banned in turn.
         tries, hops = np.nonzero(rows[lacking] != END)
@@ -71,7 +70,7 @@ class BackupFinder:
         if len(legs) > len(flows):
             rows, banned = rows[owners], banned[owners]
         guide = reach if len(reach) else searches.new_reach()
-        shares, backups, work = np.empty(len(legs), np.int64), None, 0
+        shares, backups, work = np.empty(len(legs), np.int64), np.full((len(legs), 1), END), 0
         for members, arc_costs in finder.by_group(legs, costs):
             if guide is not reach:
                 work += searches.fill_reach(closed, arc_costs, legs[members], guide)
@@ -80,8 +79,8 @@ class BackupFinder:
             shares[members], paths, more = backup.backup_paths(
                 graph, searches.demands, prices, guide, *wanted
             )
-            backups, work = with_rows(backups, len(legs), members, paths), work + more
-        assert backups is not None
+            backups, _ = overwrite(backups, members, paths)
+            work += more
         if len(legs) == len(flows):
             return Spares(shares, backups, work)
         flows = flows[owners]

@@ -72,12 +72,12 @@ class Backups:
         `routes` has every flow's path. Returns the flows whose backup changed, apart from `moved`.
         """
         access, seen, lost = self._allowed(prices.access), self._access_seen, moved[:0]
-        due = _drop(self.rows, self._is_owed, routes, moved)
+        due = self._drop(routes, moved)
         is_new = not seen or access != seen[1]
         if (is_new or not choices.is_round) and len(moved) < len(choices.flows):
             lost = choices.flows[self.unfit(choices.flows, prices.access)]
         if len(lost):
-            due = np.concatenate((due, _drop(self.rows, self._is_owed, routes, lost)))
+            due = np.concatenate((due, self._drop(routes, lost)))
         self._access_seen = prices.access, access
         if is_new and (not seen or access.allows_more_than(seen[1])):
             could_gain = self._spares.shares(self._finder.everyone, routes, self.rows) > 0
@@ -90,7 +90,7 @@ class Backups:
         self._is_owed[due] = True
         reach = choices.found.reach if choices.is_round or len(queue) == len(due) else NO_REACH
         taken = self._serve(queue, len(due), slices, routes, prices, reach)
-        gained = queue[taken[taken >= len(due)]] if len(queue) > len(due) else ()
+        gained = queue[taken[taken >= len(due)]]
         return np.sort(np.concatenate((lost, gained))) if len(gained) else lost
 
     def adopt(self, flows: Ints, rows: Ints, has_route: Bools) -> None:
@@ -103,6 +103,11 @@ class Backups:
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         """What was owed is not saved, since `renew` starts by looking at all that could gain."""
         Review.restore(self._reviews, saved, moved.unchanged_flows)
+
+    def _drop(self, routes: Ints, flows: Ints) -> Ints:
+        """Take away these flows' backups. Returns those of them that have a route to back up."""
+        self.rows[flows], self._is_owed[flows] = END, False
+        return flows.compress(routes[flows, 0] != END)
 
     def _longest_owed_first(self) -> Ints:
         """Each link that returns makes many flows owed, so a fixed order could starve the last."""
@@ -129,11 +134,8 @@ class Backups:
         return np.concatenate(taken)
 
     def _search(self, flows: Ints, routes: Ints, prices: Prices, reach: Floats) -> tuple[Ints, int]:
-        access, rows, old = (
-            self._allowed(prices.access),
-            routes.take(flows, 0),
-            self.rows.take(flows, 0),
-        )
+        access = self._allowed(prices.access)
+        rows, old = routes.take(flows, 0), self.rows.take(flows, 0)
         new = self._spares.search(prices.costs, access, flows, rows, reach)
         has_old = np.count_nonzero(old[:, 0] != END)
         shares = self._spares.shares(flows, rows, old) if has_old else np.full(len(old), NO_BACKUP)
@@ -156,18 +158,6 @@ class Backups:
         return access.with_ranks(np.where(is_fit, access.ranks, Rank.NEVER.value))
 
 
-@kernel
-def _drop(backups: Ints, is_owed: Bools, routes: Ints, flows: Ints) -> Ints:
-    """Take away these flows' backups. Returns those of them that have a route to back up."""
-    routed, count = np.empty(len(flows), np.int64), 0
-    for flow in flows:
-        for hop in range(backups.shape[1]):
-            backups[flow, hop] = END
-        is_owed[flow], routed[count] = False, flow
-        count += routes[flow, 0] != END
-    return routed[:count]
-
-
 @lean_kernel
 def _review(
     reviews: Records,
@@ -181,7 +171,7 @@ def _review(
     for flow in range(len(reviews)):
         review, cost = reviews[flow], sum_along(backups, flow, levels, kinds[flow])
         is_worse = cost > NOTABLY_WORSE * review["cost_ms"]
-        review["rounds_worse"] = (review["rounds_worse"] + 1) * is_worse
+        review["rounds_worse"] = review["rounds_worse"] + 1 if is_worse else 0
         review["rounds_since"] += 1
         is_owed[flow] |= (MUCH_WORSE * least_costs[flow] < cost) & _is_time(review)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, Records
+from router.arrays import Bools, Floats, Ints, Records, keys_among
 from router.columns import Columns, code_of
 from router.engine.links.prices import Prices
 from router.engine.links.states import STATE_REASONS, LinkState, Rank
@@ -63,8 +63,8 @@ class CauseWriter:
         rows = self.causes.rows
         rows["reason"][at], rows["arc"][at] = code_of(reason), NO_ARC
         rows["loss"][at] = rows["jitter_ms"][at] = np.nan
-        for flow in self._flows[at].tolist() if self.causes.orders else ():
-            self.causes.orders.pop(flow, None)
+        for flow in keys_among(self.causes.orders, self._flows[at]):
+            del self.causes.orders[flow]
 
     def is_by_choice(self, at: int) -> bool:
         """Whether nothing has been noted that forces this flow to move."""
@@ -143,8 +143,9 @@ def _blame(
             # A closed node stands as a drain of the arc that leaves it, unless that arc is worse.
             if hop > 0 and closed[tails[arc]] and (rank < NEVER or state < DRAINED):
                 rank, state, node = NEVER, DRAINED, tails[arc]
-            for position in range(after.shape[1] * (node == END)):
-                rank *= after[k, position] != arc
+            for position in range(after.shape[1]):
+                if node == END and after[k, position] == arc:
+                    rank = 0
             if rank > worst_rank or (rank == worst_rank and state > worst_state):
                 worst_rank, worst_state, culprit, blamed = rank, state, arc, node
         if has_exits[k] and drained[old_exit] and worst_rank < NEVER and old_exit != new_exit:
@@ -185,9 +186,11 @@ def _weigh(
                     break
                 cost, charge = costs[kind, arc], charges[kind, arc]
                 loss, jitter = losses[kind, arc], jitters[kind, arc]
-                cause["before_ms"] += cost * (sign > 0)
-                cause["after_ms"] += cost * (sign < 0)
                 is_left = sign > 0
+                if is_left:
+                    cause["before_ms"] += cost
+                else:
+                    cause["after_ms"] += cost
                 for position in range(after.shape[1]):
                     is_left &= after[k, position] != arc
                 for part, share in enumerate((cost - charge, loss, jitter, charge - loss - jitter)):

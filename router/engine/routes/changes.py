@@ -8,7 +8,7 @@ from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from router.arrays import Bools, Ints, Records, positions_of
+from router.arrays import Bools, Ints, Records, keys_among, positions_of
 from router.columns import Columns, code_of
 from router.flow.mixtures import Weights
 from router.flow.search import END
@@ -51,8 +51,8 @@ class Published(NamedTuple):
 
     def take(self, positions: Ints) -> "Published":
         flows, entries, rows, backups = (each.take(positions, axis=0) for each in self[:4])
-        spread = self.weights.keys() & flows.tolist() if self.weights else ()
-        return Published(flows, entries, rows, backups, {k: self.weights[k] for k in spread})
+        weights = {flow: self.weights[flow] for flow in keys_among(self.weights, flows)}
+        return Published(flows, entries, rows, backups, weights)
 
     def routes(self, arcs: Arcs) -> Iterator[Route]:
         pieces = (self._routes(arcs, piece) for piece in _pieces(len(self.flows)))
@@ -84,7 +84,7 @@ class Published(NamedTuple):
                 flows, *columns, *spans, strict=False
             )
         ]
-        for flow, route in zip(flows, routes, strict=True) if self.weights else ():
+        for flow, route in zip(flows, routes, strict=True):
             if weights := self.weights.get(flow):
                 heaviest_first = sorted(weights.items(), key=lambda item: -item[1])
                 route.paths[:] = [
@@ -112,18 +112,19 @@ class Decisions(NamedTuple):
 
     def events(self, links: Sequence[LinkKey], flow_names: Sequence[str]) -> Iterator[RouteChange]:
         for piece in _pieces(len(self.flows)):
-            part = Decisions._make((*(each[piece] for each in self[:4]), self.orders, self.former))
-            yield from part._events(links, flow_names)
+            yield from self._events(piece, links, flow_names)
 
-    def _events(self, links: Sequence[LinkKey], flow_names: Sequence[str]) -> Iterator[RouteChange]:
+    def _events(
+        self, piece: slice, links: Sequence[LinkKey], flow_names: Sequence[str]
+    ) -> Iterator[RouteChange]:
         def named(row: list[int]) -> NamedPath | None:
             return NamedPath(*names_along(links, row)) if row[0] != END else None
 
-        fields = [self.causes[name].tolist() for name in ("time", "revision", "reason", "arc")]
-        figures = zip(
-            *(self.causes[name].tolist() for name in Figures.__struct_fields__), strict=True
-        )
-        columns = self.flows.tolist(), self.before.tolist(), self.after.tolist(), *fields, figures
+        causes = self.causes[piece]
+        paths = [each[piece].tolist() for each in (self.flows, self.before, self.after)]
+        fields = [causes[name].tolist() for name in ("time", "revision", "reason", "arc")]
+        figures = zip(*(causes[name].tolist() for name in Figures.__struct_fields__), strict=True)
+        columns = *paths, *fields, figures
         for flow, before, after, time, revision, reason, arc, numbers in zip(*columns, strict=True):
             yield RouteChange(
                 time,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, positions_of
+from router.arrays import Bools, Ints
 from router.columns import GONE
 from router.engine.links.bills import Bill
 from router.engine.links.prices import Access, Prices
@@ -42,25 +42,24 @@ class Chooser:
     def __init__(self, finder: PathFinder, learner: str, seed: int, stopwatch: Stopwatch) -> None:
         """`learner` is for the flows that do not name their own."""
         self._finder = finder
-        self._calm = CalmPaths(finder)
-        self._learners = Learners(finder, learner, seed, stopwatch)
+        self.calm = CalmPaths(finder)
+        self.learners = Learners(finder, learner, seed, stopwatch)
         self._pinned: frozenset[int] = frozenset()
-        self.learner_names = self._learners.names
 
     def after_round(self, prices: Prices, bill: Bill, score: Score) -> Choices:
         flows = self._finder.everyone
         found = self._finder.search(prices.costs, prices.access, flows)
         writer = CauseWriter(self._finder, prices, flows)
-        calm = self._calm.update(flows, found, prices, writer, is_round=True)
-        self._learners.after_round(calm, found, prices, bill, score, writer)
+        calm = self.calm.update(flows, found, prices, writer, is_round=True)
+        self.learners.after_round(calm, found, prices, bill, score, writer)
         return self._settle(flows, calm, found, prices, writer, is_round=True)
 
     def repair(self, flows: Ints, prices: Prices) -> Choices:
         """Move these flows off whatever they may no longer use, with no learning."""
         found = self._finder.search(prices.costs, prices.access, flows)
         writer = CauseWriter(self._finder, prices, flows)
-        calm = self._calm.update(flows, found, prices, writer, is_round=False)
-        self._learners.repair(flows, calm, prices, writer)
+        calm = self.calm.update(flows, found, prices, writer, is_round=False)
+        self.learners.repair(flows, calm, prices, writer)
         return self._settle(flows, calm, found, prices, writer, is_round=False)
 
     def in_play(self, access: Access) -> Played:
@@ -68,57 +67,42 @@ class Chooser:
 
         Its rows are not a copy, and hold only until the next choice.
         """
-        rows, learners = self._calm.rows(self._finder.everyone), self._learners
+        rows, learners = self.calm.rows(self._finder.everyone), self.learners
         if len(learners.flows):
             rows, _ = overwrite(rows.copy(), learners.flows, learners.drawn(learners.flows))
         return Played(rows, learners.shares(), self._pinned, access)
 
-    def calm_rows(self) -> Ints:
-        return self._calm.rows(self._finder.everyone).copy()
-
     def weights_of(self, flow: int) -> dict[int, Weights]:
         """The flow with its exact weights, if it is following a learner."""
-        follows = len(self._learners.among(np.array([flow]))) and flow not in self._pinned
-        return {flow: self._learners.weights_of(flow)} if follows else {}
+        follows = len(self.learners.among(np.array([flow]))) and flow not in self._pinned
+        return {flow: self.learners.weights_of(flow)} if follows else {}
 
     def mark_users(self, arcs: Bools, flows: Bools) -> None:
         """Mark the flows that use any of these arcs, or would if their pin ended."""
-        self._calm.mark_users(arcs, flows)
-        if len(self._learners.flows):
-            flows[self._learners.using(arcs)] = True
+        self.calm.mark_users(arcs, flows)
+        if len(self.learners.flows):
+            flows[self.learners.using(arcs)] = True
 
     def plain_rows(self, flows: Ints, prices: Prices) -> Ints:
         """These flows' calm paths, but empty rows for those with a pin or a learner."""
-        rows = self._calm.rows(flows).copy()
+        rows = self.calm.rows(flows).copy()
         if special := [*self._pinned, *prices.restrictions.pins]:
             rows[np.isin(flows, special)] = END
-        if len(self._learners.flows):
-            rows[np.isin(flows, self._learners.flows)] = END
+        if len(self.learners.flows):
+            rows[np.isin(flows, self.learners.flows)] = END
         return rows
-
-    def bounds(self) -> Floats:
-        return self._learners.bounds()
-
-    def learner_faults(self) -> int:
-        return self._learners.faults.count
-
-    def credits(self) -> Floats:
-        return self._calm.credits()
-
-    def guarded(self) -> frozenset[int]:
-        return frozenset(positions_of(self._learners.is_guarded).tolist())
 
     def adopt(self, flows: Ints, rows: Ints, weights: dict[int, Weights]) -> None:
         """Carry on from routes that were published before."""
-        self._calm.adopt(flows, rows)
-        self._learners.adopt(flows, rows, weights)
+        self.calm.adopt(flows, rows)
+        self.learners.adopt(flows, rows, weights)
 
     def save(self) -> SavedPart:
-        return {**self._calm.save(), **self._learners.save(), "pinned": sorted(self._pinned)}
+        return {**self.calm.save(), **self.learners.save(), "pinned": sorted(self._pinned)}
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
-        self._calm.restore(saved, moved)
-        self._learners.restore(saved, moved)
+        self.calm.restore(saved, moved)
+        self.learners.restore(saved, moved)
         pinned = msgspec.convert(saved.get("pinned", []), list[int])
         self._pinned = frozenset(map(moved.flow, pinned)) - {GONE}
 
@@ -133,7 +117,7 @@ class Chooser:
         is_round: bool,
     ) -> Choices:
         rows, weights = calm.rows, {}
-        learners, pins = self._learners, prices.restrictions.pins
+        learners, pins = self.learners, prices.restrictions.pins
         if len(own := learners.among(flows)):
             rows, _ = overwrite(rows.copy(), flows.searchsorted(own), learners.drawn(own))
             weights = learners.announced(own)

@@ -4,7 +4,7 @@ A *leg* is a flow with one of its exits. Leg k is flow k's first, and further le
 Legs that see the same costs, having one class and avoiding the same links, are searched together.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from math import inf
 from typing import NamedTuple, TypeVar
 
@@ -81,7 +81,7 @@ class PathFinder:
         """The cheapest path of the least rank. `costs` has a row for each class."""
         (legs, owners), searches = self.legs_of(flows), self.searches
         reach = NO_REACH if searches.is_sparse else searches.new_reach()
-        totals, rows = np.empty(len(legs)), None
+        totals, rows = np.empty(len(legs)), np.full((len(legs), 1), END)
         with self._stopwatch.phase("linear_step"):
             for members, arc_costs in self.by_group(legs, costs):
                 totals[members], paths = searches.cheapest(
@@ -93,9 +93,7 @@ class PathFinder:
                     given = searches.closing(access.closed), self._demands, arc_costs, access.ranks
                     ranked = least_ranked_paths(*given, stuck_legs[order])
                     paths, _ = overwrite(paths, stuck[order], ranked)
-                rows = with_rows(rows, len(legs), members, paths)
-        if rows is None:
-            rows = np.full((0, 1), END)
+                rows, _ = overwrite(rows, members, paths)
         if access.has_fallbacks or self.has_further_legs:
             by_leg = self.appraise(flows[owners], rows, costs, access)
         else:
@@ -103,12 +101,8 @@ class PathFinder:
         if len(legs) == len(flows):
             return Found(by_leg, by_leg, owners, reach)
         hops = (rows != END).sum(axis=1)
-        return Found(
-            by_leg.take(least_of_each(owners, by_leg.ranks, by_leg.costs, hops)),
-            by_leg,
-            owners,
-            reach,
-        )
+        best = by_leg.take(least_of_each(owners, by_leg.ranks, by_leg.costs, hops))
+        return Found(best, by_leg, owners, reach)
 
     def to_same_exits(self, found: Found, rows: Ints) -> Paths:
         """The best to where each of `rows` ends, if no other exit outranks it."""
@@ -128,8 +122,8 @@ class PathFinder:
         least = np.empty(len(self.everyone))
         with self._stopwatch.phase("linear_step"):
             for members, arc_costs in self.by_group(self.everyone, costs):
-                ordinary, flows = arc_costs + access.barrier, self.everyone[members]
-                least[members] = self.searches.least_costs(access.closed, ordinary, flows)
+                ordinary = arc_costs + access.barrier
+                least[members] = self.searches.least_costs(access.closed, ordinary, members)
         if access.has_fallbacks and len(stuck := positions_of(least == inf)):
             least[stuck] = self.search(costs, access, stuck).best.costs
         return least
@@ -181,16 +175,16 @@ class PathFinder:
         )
         return np.r_[flows, legs], np.r_[positions, owners]
 
-    def by_group(self, legs: Ints, costs: Floats) -> Iterator[tuple[Ints | slice, Floats]]:
+    def by_group(self, legs: Ints, costs: Floats) -> Iterator[tuple[Ints, Floats]]:
         """Positions in `legs` that see the same costs, with those costs."""
         if not len(legs):
             return
-        batches: Sequence[Ints | slice] = [slice(None)]
+        batches = [np.arange(len(legs))]
         if len(self._groups) > 1:
             order = np.argsort(groups := self._group_of[legs], kind="stable")
             batches = np.split(order, positions_of(np.diff(groups[order]) > 0) + 1)
         for members in batches:
-            kind, avoided = self._groups[self._group_of[legs[members][0]]]
+            kind, avoided = self._groups[self._group_of[legs[members[0]]]]
             arc_costs = costs[kind]
             if avoided:
                 arc_costs = arc_costs.copy()
@@ -203,13 +197,6 @@ def _numbered(keys: Iterable[Key]) -> tuple[list[Key], list[int]]:
     numbers: dict[Key, int] = {}
     positions = [numbers.setdefault(key, len(numbers)) for key in keys]
     return list(numbers), positions
-
-
-def with_rows(table: Ints | None, count: int, members: Ints | slice, rows: Ints) -> Ints:
-    """Gather a table of `count` paths, which starts as None, from the groups of `by_group`."""
-    if isinstance(members, slice):
-        return rows
-    return overwrite(np.full((count, 1), END) if table is None else table, members, rows)[0]
 
 
 def least_of_each(owners: Ints, *keys: Ints | Floats | Bools) -> Ints:

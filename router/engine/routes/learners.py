@@ -4,7 +4,7 @@ from operator import index
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, positions_of
+from router.arrays import Bools, Floats, Ints, keys_among, positions_of
 from router.engine.links.bills import Bill
 from router.engine.links.prices import Access, Prices
 from router.engine.regret import Score
@@ -131,9 +131,7 @@ class Learners:
 
     def announced(self, flows: Ints) -> dict[int, Weights]:
         """The weights to publish, for those of these flows that are spread over several paths."""
-        if len(flows) == len(self.flows):
-            return self._announced.copy()
-        return {flow: self._announced[flow] for flow in self._announced.keys() & flows.tolist()}
+        return {flow: self._announced[flow] for flow in keys_among(self._announced, flows)}
 
     def shares(self) -> Shares:
         return Shares(self.flows, self._points)

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from router.arrays import Ints, Records, positions_of
+from router.arrays import Ints, Records, keys_among, positions_of
 from router.columns import GONE, Columns, code_of, duplicate
 from router.engine.routes.causes import Cause
 from router.engine.routes.changes import REASONS, Decisions
 from router.engine.saved import Renumbering, SavedPart
-from router.flow.jit import kernel
 from router.flow.search import END, overwrite
 from router.network.arcs import NO_ARC, Arcs
 from router.protocol.routes import Reason, RouteChange
@@ -68,15 +67,17 @@ class MoveLog:
     def record(self, moves: Decisions, rerouted: Ints) -> None:
         """`rerouted` are the positions of those that left a path."""
         self._keep(moves.flows, moves.causes, moves.before, moves.after)
-        for flow in self._written_out.keys() & moves.flows.tolist() if self._written_out else ():
+        for flow in keys_among(self._written_out, moves.flows):
             del self._written_out[flow]
         if special := moves.orders.keys() | moves.former.keys():
             written = moves.take(positions_of(np.isin(moves.flows, list(special))))
             events = written.events(self._arcs.keys, self._arcs.flow_names)
             self._written_out.update(zip(written.flows.tolist(), events, strict=True))
-        notable = _count(self._counts, self._by_reason, moves.flows, moves.causes, rerouted)
-        if len(notable):
-            latest = moves if len(notable) == len(moves.flows) else moves.take(notable)
+        reasons = moves.causes["reason"]
+        self._counts["reroutes"][moves.flows[rerouted]] += 1
+        self._by_reason += np.bincount(reasons[rerouted], minlength=len(REASONS))
+        if len(notable := positions_of(reasons != FIRST)[-RECENT_MOVES:]):
+            latest = moves if len(notable) == len(reasons) else moves.take(notable)
             self._latest = (*self._latest[1 - RECENT_MOVES :], latest)
 
     def adopt(self, events: Iterable[RouteChange]) -> None:
@@ -88,7 +89,8 @@ class MoveLog:
             written = self._written_out.get(flow)
             if event.revision > (written.revision if written else self._causes["revision"][flow]):
                 self._written_out[flow] = event
-                newer += [event] * (event.reason is not Reason.FIRST)
+                if event.reason is not Reason.FIRST:
+                    newer.append(event)
         newer.sort(key=lambda event: (event.time, index[event.flow]))
         self._latest = (*past.recent(), *newer)[-RECENT_MOVES:]
 
@@ -155,17 +157,3 @@ class MoveLog:
         self._causes.put(flows, causes)
         self._before, _ = overwrite(self._before, flows, before)
         self._after, _ = overwrite(self._after, flows, after)
-
-
-@kernel
-def _count(counts: Records, by_reason: Ints, flows: Ints, causes: Records, rerouted: Ints) -> Ints:
-    """Count the reroutes. Returns the positions of the last few moves that are not first routes."""
-    for k in rerouted:
-        counts[flows[k]]["reroutes"] += 1
-        by_reason[causes[k]["reason"]] += 1
-    notable, room = np.empty(RECENT_MOVES, np.int64), RECENT_MOVES
-    for k in range(len(flows) - 1, -1, -1):
-        if room and causes[k]["reason"] != FIRST:
-            room -= 1
-            notable[room] = k
-    return notable[room:]

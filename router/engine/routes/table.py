@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, Records, positions_of
+from router.arrays import Bools, Floats, Ints, Records, keys_among, positions_of
 from router.columns import GONE, code_of, duplicate
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import LinkState, Rank
@@ -30,7 +30,7 @@ from router.engine.routes.chooser import Choices
 from router.engine.routes.finder import PathFinder
 from router.engine.routes.moves import MoveLog
 from router.engine.saved import Renumbering, SavedPart
-from router.flow.jit import kernel, lean_kernel
+from router.flow.jit import kernel
 from router.flow.mixtures import Weights
 from router.flow.search import END, crossing, overwrite, rows_of, stacked
 from router.network.arcs import Path, names_along
@@ -88,7 +88,7 @@ class RouteTable:
 
     def in_doubt(self, flows: Ints, rows: Ints, prices: Prices) -> Bools:
         """Which flows are not published on these rows, over ordinary links, with fit backups."""
-        news, _ = _compare(self._rows, self._entries, flows, rows, *self._flagged_links(prices))
+        news, _ = _compare(self._rows, self._entries, flows, rows, self._flags(rows, prices))
         doubtful = (news > 0) | (self._finder.ranks_of(flows, rows, prices.access) > 0)
         if special := self._outdated.keys() | self._weights.keys():
             doubtful |= np.isin(flows, list(special))
@@ -96,14 +96,14 @@ class RouteTable:
 
     def publish(self, choices: Choices, prices: Prices, stamp: Stamp, slices: int) -> RouteChanges:
         """`slices` of work go to the backups that are owed."""
-        flows, rows, links = choices.flows, choices.rows, self._flagged_links(prices)
-        news, any_waits = _compare(self._rows, self._entries, flows, rows, *links)
+        flows, rows = choices.flows, choices.rows
+        news, any_waits = _compare(
+            self._rows, self._entries, flows, rows, self._flags(rows, prices)
+        )
         former, self._outdated = self._outdated, {}
         if former:
             news[flows.searchsorted(list(former))] |= OUTDATED
-        if (self._weights or choices.weights) and (
-            reweighed := self._reweigh(flows, choices.weights)
-        ):
+        if reweighed := self._reweigh(flows, choices.weights):
             news[flows.searchsorted(reweighed)] |= REWEIGHED
         blocked_ways = rows[:0]
         if any_waits:
@@ -125,7 +125,7 @@ class RouteTable:
         if len(backed_up):
             flows, news = np.concatenate((flows, backed_up)), np.concatenate((news, 0 * backed_up))
             before = stacked([before, self._rows.take(backed_up, axis=0)])
-            for flow in causes.orders.keys() & backed_up.tolist() if causes.orders else ():
+            for flow in keys_among(causes.orders, backed_up):
                 del causes.orders[flow]
         rows = self._rows.take(flows, axis=0)
         decisions = Decisions(flows, causes.rows, before, rows, causes.orders, former)
@@ -155,17 +155,22 @@ class RouteTable:
         self, decisions: Decisions, news: Ints, prices: Prices, stamp: Stamp
     ) -> RouteChanges:
         flows, causes, before, rows, *_ = decisions
-        as_of = np.nan if stamp.as_of is None else float(stamp.as_of)
-        times = float(stamp.time), as_of, int(stamp.least_revision)
-        links = prices.estimates.conditions, *self._flagged_links(prices)
-        _stamp(self._entries, flows, rows, causes, *links, *times)
-        is_move, rerouted = _classify(news, causes, before, IS_DRIFT)
+        entries = Entry.rows(len(flows))
+        entries["state"] = np.where(rows[:, 0] == END, NO_ROUTE, OK)
+        entries["reason"], entries["as_of"] = causes["reason"], stamp.as_of
+        entries["delay_ms"] = delays_along(rows, prices.estimates.conditions)
+        entries["unconfirmed"], entries["last_resort"] = self._flags(rows, prices)
+        entries["revision"] = np.maximum(self._entries["revision"][flows] + 1, stamp.least_revision)
+        causes["time"], causes["revision"] = stamp.time, entries["revision"]
+        self._entries.put(flows, entries)
+
+        is_shift = (news & (OUTDATED | REWEIGHED) > 0) & ~IS_DRIFT[causes["reason"]]
+        is_move = is_shift | (news & (MOVED | STRANDED) > 0)
         if len(at := positions_of(is_move)):
-            self.log.record(decisions if len(at) == len(flows) else decisions.take(at), rerouted)
-        spread = self._weights.keys() & flows.tolist() if self._weights else ()
-        entries, backups = self._entries.take(flows), self._backups.rows.take(flows, axis=0)
-        published = Published(flows, entries, rows, backups, {k: self._weights[k] for k in spread})
-        return RouteChanges.of(self._arcs, published, decisions, is_move)
+            has_left_a_path = news & np.where(before[:, 0] == END, OUTDATED, MOVED)
+            moves = decisions if len(at) == len(flows) else decisions.take(at)
+            self.log.record(moves, positions_of(has_left_a_path[at]))
+        return RouteChanges.of(self._arcs, self.published(flows), decisions, is_move)
 
     def reissue(self, flows: Ints, least_revision: int | Ints) -> Published:
         """Give these routes new revisions, as they are."""
@@ -236,8 +241,9 @@ class RouteTable:
 
             way, spare = named(old_rows[old]), named(old_backups[old])
             path, backup = self._arcs.path_for(flow, way), self._arcs.path_for(flow, spare)
-            weighted = spread.get(old, [(old_rows[old], 1.0)] * bool(way.path))
-            weights = {self._arcs.path_for(flow, named(each)): w for each, w in weighted}
+            weights = {path: 1.0} if way.path else {}
+            if old in spread:
+                weights = {self._arcs.path_for(flow, named(each)): w for each, w in spread[old]}
             self._install(flow, way, path, weights, is_whole=bool(backup) == bool(spare.path))
             rows[old, len(path) :] = backups[old, len(backup) :] = END
         self._rows, _ = overwrite(self._rows, moved.flows[kept], rows[kept])
@@ -261,16 +267,20 @@ class RouteTable:
 
     def _reweigh(self, flows: Ints, chosen: dict[int, Weights]) -> list[int]:
         """Take the chosen weights. Returns the flows for which they differ."""
-        spread = self._weights.keys() & flows.tolist() if self._weights else set()
+        spread = keys_among(self._weights, flows)
         differing = [k for k in spread | chosen.keys() if self._weights.get(k) != chosen.get(k)]
         for flow in spread - chosen.keys():
             del self._weights[flow]
         self._weights.update(chosen)
         return differing
 
-    def _flagged_links(self, prices: Prices) -> tuple[bool, Ints, Bools]:
-        """The arguments of `_flags`."""
-        return prices.access.has_fallbacks, prices.states, self._arcs.is_last_resort
+    def _flags(self, rows: Ints, prices: Prices) -> Bools:
+        """Which paths have a silent link, and in a second row which have a last resort."""
+        flags = np.zeros((2, len(rows)), np.bool_)
+        if prices.access.has_fallbacks:
+            crossing(rows, prices.states == SILENT, flags[0])
+            crossing(rows, self._arcs.is_last_resort, flags[1])
+        return flags
 
     def _newly_stranded(self, flows: Ints, rows: Ints, prices: Prices) -> tuple[Ints, Ints]:
         """A flow waits only while links that are yet to be measured could still give it a path.
@@ -289,46 +299,15 @@ class RouteTable:
         return at, finder.search(hops, unhindered, flows[at]).best.rows
 
 
-@kernel
 def delays_along(rows: Ints, conditions: Records) -> Floats:
-    totals = np.empty(len(rows))
-    for row in range(len(rows)):
-        totals[row] = _delay_along(rows, row, conditions)
-    return totals
-
-
-@lean_kernel
-def _delay_along(rows: Ints, row: int, conditions: Records) -> float:
-    """The sum of the row's latest measurements, to the nanosecond."""
-    total = 0.0
-    for hop in range(rows.shape[1]):
-        if rows[row, hop] != END:
-            total += conditions[rows[row, hop]]["delay_ms"]
-    return float(np.rint(total * 1e6) / 1e6)
-
-
-@lean_kernel
-def _flags(
-    rows: Ints, row: int, has_fallbacks: bool, states: Ints, is_last_resort: Bools
-) -> tuple[bool, bool]:
-    """Whether a path has a silent link, and whether it has a last resort."""
-    has_silent = has_last_resort = False
-    for hop in range(rows.shape[1] * has_fallbacks):
-        if rows[row, hop] != END:
-            has_silent |= states[rows[row, hop]] == SILENT
-            has_last_resort |= is_last_resort[rows[row, hop]]
-    return has_silent, has_last_resort
+    """The sum of each row's latest measurements, to the nanosecond."""
+    delays = np.where(rows == END, 0.0, conditions["delay_ms"][rows])
+    return np.asarray(delays.sum(axis=1).round(6))
 
 
 @kernel
 def _compare(
-    published: Ints,
-    entries: Records,
-    flows: Ints,
-    rows: Ints,
-    has_fallbacks: bool,
-    states: Ints,
-    is_last_resort: Bools,
+    published: Ints, entries: Records, flows: Ints, rows: Ints, flags: Bools
 ) -> tuple[Ints, bool]:
     """What is new about each chosen path, and whether any flow is still waiting for one."""
     news, any_waits = np.empty(len(flows), np.int64), False
@@ -340,7 +319,7 @@ def _compare(
             has_moved |= published[flow, hop] != rows[k, hop]
         has_moved |= published.shape[1] > common and published[flow, common] != END
         has_moved |= rows.shape[1] > common and rows[k, common] != END
-        is_silent, is_last = _flags(rows, k, has_fallbacks, states, is_last_resort)
+        is_silent, is_last = flags[0, k], flags[1, k]
         news[k] = (
             MOVED * has_moved
             + REGAINED * (has_moved & (entry["state"] == NO_ROUTE))
@@ -350,43 +329,3 @@ def _compare(
         )
         any_waits |= (entry["state"] == WAITING) & (rows[k, 0] == END)
     return news, any_waits
-
-
-@lean_kernel
-def _stamp(
-    entries: Records,
-    flows: Ints,
-    rows: Ints,
-    causes: Records,
-    conditions: Records,
-    has_fallbacks: bool,
-    states: Ints,
-    is_last_resort: Bools,
-    time: float,
-    as_of: float,
-    least_revision: int,
-) -> None:
-    """Give these flows' entries, and their causes, a new revision."""
-    for k in range(len(flows)):
-        entry, cause = entries[flows[k]], causes[k]
-        entry["state"] = NO_ROUTE if rows[k, 0] == END else OK
-        entry["reason"], entry["as_of"] = cause["reason"], as_of
-        entry["delay_ms"] = _delay_along(rows, k, conditions)
-        flags = _flags(rows, k, has_fallbacks, states, is_last_resort)
-        entry["unconfirmed"], entry["last_resort"] = flags
-        entry["revision"] = max(entry["revision"] + 1, least_revision)
-        cause["time"], cause["revision"] = time, entry["revision"]
-
-
-@kernel
-def _classify(news: Ints, causes: Records, before: Ints, is_drift: Bools) -> tuple[Bools, Ints]:
-    """Which changes are moves, and the positions among the moves of those that left a path."""
-    is_move, rerouted = np.empty(len(news), np.bool_), np.empty(len(news), np.int64)
-    moves = count = 0
-    for k in range(len(news)):
-        is_shift = news[k] & (OUTDATED | REWEIGHED) > 0 and not is_drift[causes[k]["reason"]]
-        is_move[k] = is_shift or news[k] & (MOVED | STRANDED) > 0
-        rerouted[count] = moves
-        count += news[k] & (OUTDATED if before[k, 0] == END else MOVED) > 0
-        moves += is_move[k]
-    return is_move, rerouted[:count]

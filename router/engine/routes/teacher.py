@@ -7,7 +7,7 @@ from zlib import crc32
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, Records, positions_of
+from router.arrays import Bools, Floats, Ints, Records, keys_among, positions_of
 from router.columns import Columns
 from router.engine.links.bills import Bill
 from router.engine.links.prices import Prices
@@ -114,7 +114,7 @@ class Teacher:
     def displace(self, flows: Ints) -> None:
         """These flows' points were moved for them."""
         self._close_bounds(flows)
-        for flow in self._alone.keys() & flows.tolist() if self._alone else ():
+        for flow in keys_among(self._alone, flows):
             self._alone[flow].restart(self._alone[flow].means())
 
     def cover(self, points: Mixtures) -> None:
@@ -123,10 +123,12 @@ class Teacher:
 
     def forget(self, flows: Ints, *, keep_bound: bool = False) -> None:
         self._close_bounds(flows)
-        blank, kept = Learning.rows(len(flows)), ["draws", "added_bound"][: 1 + keep_bound]
-        blank[kept] = self.memory[kept][flows]
+        blank = Learning.rows(len(flows))
+        blank["draws"] = self.memory["draws"][flows]
+        if keep_bound:
+            blank["added_bound"] = self.memory["added_bound"][flows]
         self.memory[flows] = blank
-        for flow in self._alone.keys() & flows.tolist() if self._alone else ():
+        for flow in keys_among(self._alone, flows):
             self._alone[flow].restart(None)
 
     def pasts(self) -> list[Past]:
