@@ -13,7 +13,7 @@ from scipy.signal import lfilter
 from router import Router
 from router.arrays import Floats, Ints
 from router.engine.links.prices import Access
-from router.engine.routes.finder import PathFinder
+from router.engine.routes.finder import RouteFinder
 from router.engine.stopwatch import Stopwatch
 from router.flow.search import END, widened
 from router.network import Network
@@ -46,7 +46,7 @@ class Score(NamedTuple):
 def shortest_paths(network: Network) -> Callable[[Floats], Ints]:
     """A search for every flow's path, given each direction's cost."""
     arcs, closed = Arcs(network), np.zeros(len(network.nodes), np.bool_)
-    finder = PathFinder(arcs, np.zeros(len(network.flows), np.int64), Stopwatch())
+    finder = RouteFinder(arcs, np.zeros(len(network.flows), np.int64), Stopwatch())
     access = Access(np.zeros(len(arcs), np.int64), closed, closed)
     return lambda costs: finder.search(costs[None], access, finder.everyone).best.rows
 

@@ -20,7 +20,7 @@ from router.service.probes.entries import use_known_names
 from router.sim.gains import Gain, Gains
 from router.sim.recording import Recording
 from router.sim.run import Run
-from router.sim.scenarios import SCENARIOS, World, network_for
+from router.sim.scenarios import SCENARIOS, Simulator, network_for
 from router.sim.trace import writing_trace
 
 USUAL_RIVALS = ("ewma", "leader", "ofw", "ogd")
@@ -68,7 +68,7 @@ def simulate(options: Namespace) -> None:
     network = network_for(options.scenario, load_network(options.network))
     _check_outputs([options.trace, options.plot], [Path(options.network)], options)
     runs = _runs(network, options, alone=False)
-    worlds = [World(network, SCENARIOS[options.scenario], options.seed) for _ in runs]
+    worlds = [Simulator(network, SCENARIOS[options.scenario], options.seed) for _ in runs]
     with _progress() as progress, ExitStack() as stack:
         if options.trace:
             stack.enter_context(file_errors(options.trace))

@@ -25,8 +25,8 @@ from router.runtime.tasks import in_thread_to_the_end, together, until_set
 from router.service.measurements.inbox import Inbox
 from router.service.probes import decoder_for, input_filters, sifted
 from router.service.probes.entries import use_known_names
-from router.sim.tape import Tape, open_tape
-from router.sim.trace import Heard
+from router.sim.trace import ReceivedMeasurement
+from router.sim.trace_file import TraceFile, open_trace_file
 
 WRITE_SECONDS, GZIP_WRITE_SECONDS = 0.1, 1.0
 RETRY_SECONDS = 2.0
@@ -37,8 +37,8 @@ MOST_NAMES_CHECKED, MOST_WARNINGS = 1_000_000, 20
 def record(options: Namespace) -> None:
     network = load_network(options.network) if options.network else None
     broker, topics = broker_from(options), Topics(options.prefix)
-    with open_tape(options.output) as tape:
-        recorder = Recorder(tape, topics, network)
+    with open_trace_file(options.output) as trace_file:
+        recorder = Recorder(trace_file, topics, network)
         asyncio.run(recorder.run(broker, options.duration))
     if not recorder.has_connected:
         raise CommandError(f"nothing was recorded, for want of a connection to {broker}")
@@ -49,9 +49,9 @@ def record(options: Namespace) -> None:
 class Recorder:
     """The loop notes when each message came, and a thread reads and writes it."""
 
-    def __init__(self, tape: Tape, topics: Topics, network: Network | None) -> None:
+    def __init__(self, trace_file: TraceFile, topics: Topics, network: Network | None) -> None:
         self.rows, self.skipped, self.has_connected = 0, Counter[Rejection](), False
-        self._tape, self._topics, self._inbox = tape, topics, Inbox()
+        self._trace_file, self._topics, self._inbox = trace_file, topics, Inbox()
         self._arcs, self._inputs = network and Arcs(network), network.inputs if network else ()
         self._checked: set[tuple[str, str, str | None]] = set()
         self._warnings = 0
@@ -76,7 +76,7 @@ class Recorder:
             await asyncio.Future()
 
     async def _keep_writing(self, stopping: asyncio.Event) -> None:
-        pause, is_last = GZIP_WRITE_SECONDS if self._tape.is_gzipped else WRITE_SECONDS, False
+        pause, is_last = GZIP_WRITE_SECONDS if self._trace_file.is_gzipped else WRITE_SECONDS, False
         while not is_last:
             is_last = await until_set(stopping, pause)
             if messages := [self._inbox.take() for _ in range(len(self._inbox))]:
@@ -93,10 +93,12 @@ class Recorder:
 
     def write(self, messages: list[tuple[str, bytes, float]]) -> None:
         if rows := [row for message in messages for row in self._rows_in(*message)]:
-            self._tape.add(rows)
+            self._trace_file.add(rows)
             self.rows += len(rows)
 
-    def _rows_in(self, topic: str, payload: bytes, received: float) -> Iterator[Heard]:
+    def _rows_in(
+        self, topic: str, payload: bytes, received: float
+    ) -> Iterator[ReceivedMeasurement]:
         if not (decode := decoder_for(topic, self._topics, self._inputs)):
             return
         (batch, problems), is_urgent = sifted(decode, payload), self._topics.is_urgent(topic)
@@ -104,7 +106,7 @@ class Recorder:
             self._skip(problem.reason, topic, str(problem))
         for each in batch:
             if (each.src, each.dst, each.link) in self._checked or self._is_fit(each, topic):
-                yield Heard(*astuple(each), received=received, is_urgent=is_urgent)
+                yield ReceivedMeasurement(*astuple(each), received=received, is_urgent=is_urgent)
 
     def _is_fit(self, measurement: Measurement, topic: str) -> bool:
         """A link that the network lacks is recorded, since the file may yet be put right."""

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from router.engine.links.prices import Access
-from router.engine.links.states import IS_ANSWERING, STATE_NAMES, LinkState, Rank
+from router.engine.links.states import IS_ANSWERING, STATE_NAMES, ArcState, Rank
 from router.engine.routes.finder import Paths
 from router.engine.snapshot import Snapshot
 from router.flow.search import path_in, rows_of
@@ -216,7 +216,7 @@ def _hindrances(
 ) -> list[str]:
     arcs, prices, notes = snapshot.arcs, snapshot.prices, []
     for arc in path:
-        if prices.states[arc] != LinkState.UP.code:
+        if prices.states[arc] != ArcState.UP.code:
             notes.append(f"{arcs.keys[arc]} is {STATE_NAMES[prices.states[arc]].replace('_', ' ')}")
         elif (
             not prices.estimates.conditions["is_steady"][arc]

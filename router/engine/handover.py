@@ -46,7 +46,7 @@ def restore(pipeline: Pipeline, definitions: list[str], saved: Saved) -> None:
         pipeline.collector.restore(saved.part("probes"), moved)
     with naming("routes"):
         afresh = pipeline.table.restore(saved.part("routes"), moved)
-        pipeline.chooser.adopt(afresh.flows, afresh.rows, afresh.weights)
+        pipeline.selector.adopt(afresh.flows, afresh.rows, afresh.weights)
 
 
 def resume(pipeline: Pipeline, journal: Journal, now: float) -> RouteChanges:
@@ -66,8 +66,8 @@ def _parts(pipeline: Pipeline) -> dict[str, Part]:
     return {
         "links": pipeline.estimator,
         "orders": pipeline.orders,
-        "bills": pipeline.biller,
+        "bills": pipeline.cost_meter,
         "regret": pipeline.ledger,
-        "choices": pipeline.chooser,
+        "choices": pipeline.selector,
         "moves": pipeline.table.log,
     }

@@ -7,15 +7,15 @@ from typing import Self
 import numpy as np
 
 from router.arrays import Ints, positions_of
-from router.engine.links.bills import Biller
 from router.engine.links.estimates import Estimator, LinkEstimates
-from router.engine.links.prices import Prices, Tariff
+from router.engine.links.prices import CostModel, Prices
 from router.engine.links.reports import Collector
+from router.engine.links.round_costs import CostMeter
 from router.engine.orders import OrderBook, Restrictions
 from router.engine.regret import Ledger
 from router.engine.routes.changes import RouteChanges
-from router.engine.routes.chooser import Choices, Chooser
-from router.engine.routes.finder import PathFinder
+from router.engine.routes.finder import RouteFinder
+from router.engine.routes.selector import Choices, PathSelector
 from router.engine.routes.table import RouteTable, Stamp
 from router.engine.snapshot import Snapshot
 from router.engine.stopwatch import Stopwatch
@@ -32,16 +32,16 @@ class Pipeline:
 
     def __init__(self, network: Network, learner: str, seed: int, stopwatch: Stopwatch) -> None:
         self.arcs = arcs = Arcs(network)
-        self.tariff = tariff = Tariff(arcs)
-        self.finder = finder = PathFinder(arcs, tariff.class_of, stopwatch)
+        self.cost_model = cost_model = CostModel(arcs)
+        self.finder = finder = RouteFinder(arcs, cost_model.class_of, stopwatch)
         self.collector = Collector(arcs)
         self.estimator = Estimator(arcs)
         self.orders = OrderBook(arcs)
-        self.biller = Biller(arcs, tariff)
-        self.ledger = Ledger(finder, tariff.names)
-        self.chooser = Chooser(finder, learner, seed, stopwatch)
+        self.cost_meter = CostMeter(arcs, cost_model)
+        self.ledger = Ledger(finder, cost_model.names)
+        self.selector = PathSelector(finder, learner, seed, stopwatch)
         self.table = RouteTable(finder)
-        self.prices = tariff.price(self.estimator.current(), self.orders.restrictions(0.0))
+        self.prices = cost_model.price(self.estimator.current(), self.orders.restrictions(0.0))
         self.now, self.least_revision = 0.0, 0
         self.failed = NOBODY
         """The arcs that the last `react` took down."""
@@ -59,10 +59,10 @@ class Pipeline:
             estimates = self.estimator.update(reports)
         if not np.count_nonzero(estimates.fresh):
             return self._refit(estimates, restrictions, NOBODY, backup_slices)
-        prices = self.tariff.price(estimates, restrictions, before)
-        bill = self.biller.bill(prices)
-        score = self.ledger.score(self.chooser.in_play(before.access), prices, bill)
-        choices = self.chooser.after_round(prices, bill, score)
+        prices = self.cost_model.price(estimates, restrictions, before)
+        incurred = self.cost_meter.measure(prices)
+        score = self.ledger.score(self.selector.in_play(before.access), prices, incurred)
+        choices = self.selector.after_round(prices, incurred, score)
         return self._publish(choices, prices, backup_slices)
 
     def react(self, now: float, backup_slices: int) -> RouteChanges:
@@ -73,11 +73,11 @@ class Pipeline:
         is_down = np.zeros(len(self.arcs), np.bool_)
         is_hit = np.zeros(len(self.arcs.flow_names), np.bool_)
         is_down[self.failed] = True
-        self.chooser.mark_users(is_down, is_hit)
+        self.selector.mark_users(is_down, is_hit)
         self.table.mark_users(is_down, is_hit)
-        prices = self.tariff.price(estimates, prices.restrictions, prices)
+        prices = self.cost_model.price(estimates, prices.restrictions, prices)
         return self._publish(
-            self.chooser.repair(positions_of(is_hit), prices), prices, backup_slices
+            self.selector.repair(positions_of(is_hit), prices), prices, backup_slices
         )
 
     def refit(self, now: float, suspects: Ints = NOBODY) -> RouteChanges:
@@ -88,7 +88,7 @@ class Pipeline:
     def adopt(self, routes: Iterable[Route], *, are_own: bool) -> Ints:
         """Take routes that were published before. Returns their flows, sorted, for `refit`."""
         flows, entries, rows, backups, weights = self.table.adopt(routes)
-        self.chooser.adopt(flows, rows, weights)
+        self.selector.adopt(flows, rows, weights)
         per_hop_ms = entries["delay_ms"] / np.maximum((rows != END).sum(axis=1), 1)
         delays = {
             arc: delay_ms
@@ -112,11 +112,11 @@ class Pipeline:
 
     def reprice(self) -> None:
         """After the estimator was told something outside a round. Then refit every flow."""
-        self.prices = self.tariff.price(self.estimator.current(), self.prices.restrictions)
+        self.prices = self.cost_model.price(self.estimator.current(), self.prices.restrictions)
 
     def snapshot(self, now: float) -> Snapshot:
-        accounts, played = self.ledger.accounts(), self.chooser.in_play(self.prices.access)
-        calm, learners = self.chooser.calm, self.chooser.learners
+        accounts, played = self.ledger.accounts(), self.selector.in_play(self.prices.access)
+        calm, learners = self.selector.calm, self.selector.learners
         return Snapshot(
             time=now,
             as_of=self.collector.as_of,
@@ -138,8 +138,8 @@ class Pipeline:
 
     def copy(self) -> Self:
         """They share what never changes."""
-        constants = self.arcs.network, self.arcs, self.tariff, self.finder, self._stopwatch
-        values = self.prices, self.chooser.learners.names
+        constants = self.arcs.network, self.arcs, self.cost_model, self.finder, self._stopwatch
+        values = self.prices, self.selector.learners.names
         return deepcopy(self, {id(each): each for each in (*constants, *values)})
 
     def _take_down_failed(self) -> tuple[Ints, LinkEstimates]:
@@ -154,7 +154,7 @@ class Pipeline:
         self, estimates: LinkEstimates, restrictions: Restrictions, flows: Ints, backup_slices: int
     ) -> RouteChanges:
         """Look at `flows` and any that the change could touch. Search only for those in doubt."""
-        before, prices = self.prices, self.tariff.price(estimates, restrictions, self.prices)
+        before, prices = self.prices, self.cost_model.price(estimates, restrictions, self.prices)
         if prices.access is not before.access:
             flows = self.finder.everyone
         elif restrictions is not before.restrictions:
@@ -163,8 +163,8 @@ class Pipeline:
         if not (len(flows) or (backup_slices and self.table.owes_backups)):
             self.prices = prices
             return RouteChanges()
-        flows = flows[self.table.in_doubt(flows, self.chooser.plain_rows(flows, prices), prices)]
-        return self._publish(self.chooser.repair(flows, prices), prices, backup_slices)
+        flows = flows[self.table.in_doubt(flows, self.selector.plain_rows(flows, prices), prices)]
+        return self._publish(self.selector.repair(flows, prices), prices, backup_slices)
 
     def _publish(self, choices: Choices, prices: Prices, backup_slices: int) -> RouteChanges:
         self.prices, stamp = prices, Stamp(self.now, self.collector.as_of, self.least_revision)

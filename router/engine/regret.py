@@ -15,17 +15,17 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns, duplicate
-from router.engine.links.bills import Bill
 from router.engine.links.prices import Access, Prices
+from router.engine.links.round_costs import RoundCosts
 from router.engine.links.states import IS_ANSWERING, Rank
-from router.engine.routes.finder import PathFinder, Paths
+from router.engine.routes.finder import Paths, RouteFinder
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
 from router.flow.mixtures import SHARE, Shares
 from router.flow.search import END, sums_along
 from router.ranges import COUNT
 
-DELAY, COST, TAUGHT, DOUBT = range(4)
+DELAY, COST, CLIPPED, DOUBT = range(4)
 RECENT_ROUNDS = 300
 ROUNDING = 1e-15
 """Of a total, in each round. It matters only once the total holds absurd delays."""
@@ -67,7 +67,7 @@ class Played(NamedTuple):
 
 
 class Score(NamedTuple):
-    """A round, in the terms in which learners are taught."""
+    """A round, in the terms in which learners see it."""
 
     paid: Floats
     """By each flow, or inf if it was not scored."""
@@ -79,7 +79,7 @@ class Score(NamedTuple):
     rounds: int
 
 
-class Terms(NamedTuple):
+class Baselines(NamedTuple):
     """What holds for as long as flows may go the same ways."""
 
     access: Access
@@ -88,12 +88,12 @@ class Terms(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, finder: PathFinder, classes: Sequence[str]) -> None:
+    def __init__(self, finder: RouteFinder, classes: Sequence[str]) -> None:
         self._finder, self._classes = finder, classes
         self._accounts = Account.rows(len(finder.everyone))
         self._enrolments = Enrolment.rows(len(finder.arcs))
         self._totals, self._rounds = np.zeros((len(classes), len(finder.arcs))), 0
-        self._terms: Terms | None = None
+        self._terms: Baselines | None = None
 
     def accounts(self) -> Records:
         return duplicate(self._accounts)
@@ -102,21 +102,23 @@ class Ledger:
         empty = np.full((len(self._accounts), 1), END)
         return self._terms.fewest_hops.rows if self._terms else empty
 
-    def score(self, played: Played, prices: Prices, bill: Bill) -> Score:
+    def score(self, played: Played, prices: Prices, incurred: RoundCosts) -> Score:
         """Enter a round, for the flows that were on a path of their best rank throughout."""
         finder, everyone, accounts = self._finder, self._finder.everyone, self._accounts
         before = played.access
         if not self._terms or self._terms.access != prices.access or prices.restrictions.arcs:
-            self._enrol(IS_ANSWERING[prices.estimates.conditions["state"]], bill.taught)
+            self._enrol(IS_ANSWERING[prices.estimates.conditions["state"]], incurred.clipped)
         paid = best = np.full(len(everyone), np.inf)
         access = prices.access.and_also(before)
         if self._rounds or before.ranks.min() < Rank.NEVER:
             terms = self._terms_for(access)
-            self._totals, self._rounds = self._totals + bill.costs, self._rounds + 1
-            self._terms = Terms(access, terms.fewest_hops, finder.least_costs(self._totals, access))
-            drawn, mean, scored = self._play(played, terms, prices, bill)
-            best = finder.least_costs(bill.costs, access)
-            fewest_hops = finder.sums(everyone, terms.fewest_hops.rows, bill.costs)
+            self._totals, self._rounds = self._totals + incurred.costs, self._rounds + 1
+            self._terms = Baselines(
+                access, terms.fewest_hops, finder.least_costs(self._totals, access)
+            )
+            drawn, mean, scored = self._play(played, terms, prices, incurred)
+            best = finder.least_costs(incurred.costs, access)
+            fewest_hops = finder.sums(everyone, terms.fewest_hops.rows, incurred.costs)
             totals = terms.least_totals, self._terms.least_totals
             paid = _enter(accounts, scored, drawn, mean, best, fewest_hops, *totals)
             best = np.minimum(best, paid)
@@ -139,11 +141,11 @@ class Ledger:
         COUNT.check("rounds", self._rounds)
 
     def _play(
-        self, played: Played, terms: Terms, prices: Prices, bill: Bill
+        self, played: Played, terms: Baselines, prices: Prices, incurred: RoundCosts
     ) -> tuple[Floats, Floats, Bools]:
         """The `_sums` of the paths drawn, their means by weight, and which flows to score."""
         finder, best_ranks = self._finder, terms.fewest_hops.ranks
-        figures = bill.delays, bill.costs, bill.taught, prices.doubts
+        figures = incurred.delays, incurred.costs, incurred.clipped, prices.doubts
         mean = drawn = _sums(played.rows, finder.class_of, *figures)
         scored: Bools = best_ranks < Rank.NEVER.value
         # While links stay as they were, and none is a fallback, every path played has rank 0.
@@ -155,7 +157,7 @@ class Ledger:
             owners, rows, parts = in_play = mixtures.take(mixtures.parts[:, SHARE].nonzero()[0])
             sums = _sums(rows, finder.class_of[owners], *figures) * parts[:, SHARE, None]
             mean = drawn.copy()
-            for column in (DELAY, COST, TAUGHT):
+            for column in (DELAY, COST, CLIPPED):
                 mean[flows, column] = in_play.totals(flows, sums[:, column])
             mean[flows, DOUBT] = 0.0  # Only `calm` lets doubts hold it back.
             if needs_checking:
@@ -170,16 +172,16 @@ class Ledger:
             self._totals = np.where(is_new, costs * self._rounds, self._totals)
             self._enrolments["has_total"] |= is_new
 
-    def _terms_for(self, access: Access) -> Terms:
+    def _terms_for(self, access: Access) -> Baselines:
         if self._terms and self._terms.access == access:
             return self._terms
         finder = self._finder
         fewest_hops = finder.search(np.ones_like(self._totals), access, finder.everyone).best
-        return Terms(access, fewest_hops, finder.least_costs(self._totals, access))
+        return Baselines(access, fewest_hops, finder.least_costs(self._totals, access))
 
 
 def _sums(paths: Ints, kinds: Ints, delays: Floats, *by_class: Floats) -> Floats:
-    """Along each path, in the columns DELAY, COST, TAUGHT and DOUBT."""
+    """Along each path, in the columns DELAY, COST, CLIPPED and DOUBT."""
     delay_sums = sums_along(paths, np.zeros_like(kinds), delays[None])
     return np.column_stack([delay_sums, *(sums_along(paths, kinds, each) for each in by_class)])
 
@@ -195,13 +197,13 @@ def _enter(
     least_before: Floats,
     least_after: Floats,
 ) -> Floats:
-    """Returns what each flow paid as learners are taught it, or inf."""
+    """Returns what each flow paid at the clipped costs, or inf."""
     paid = np.full(len(accounts), np.inf)
     for flow in range(len(accounts)):
         account = accounts[flow]
         account["recent_regret_ms"] *= 1 - 1 / RECENT_ROUNDS
         if scored[flow]:
-            cost, paid[flow] = mean[flow, COST], mean[flow, TAUGHT]
+            cost, paid[flow] = mean[flow, COST], mean[flow, CLIPPED]
             rise, gap = least_after[flow] - least_before[flow], cost - best[flow]
             account["rounds"] += 1
             account["paid_ms"] += mean[flow, DELAY]

@@ -57,7 +57,7 @@ class Router:
         """A round does as much for owed backups as this many calls of `find_backups` would."""
         self._settings = learner, seed, stopwatch or Stopwatch()
         self._pipeline = Pipeline(network, *self._settings)
-        self._definitions = definitions_of(network.flows, self._pipeline.chooser.learners.names)
+        self._definitions = definitions_of(network.flows, self._pipeline.selector.learners.names)
         self._preview: _Preview | None = None
 
     @property
@@ -308,7 +308,7 @@ class Router:
         pipeline = self._reacted()
         flow, as_of = pipeline.arcs.flow_index[name], pipeline.collector.as_of
         published = pipeline.table.published(np.array([flow]))
-        weights = pipeline.chooser.weights_of(flow)
+        weights = pipeline.selector.weights_of(flow)
         return current_routes(pipeline.arcs, published, weights, pipeline.prices, as_of)[0]
 
     def _reacted(self) -> Pipeline:

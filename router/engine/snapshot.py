@@ -11,7 +11,7 @@ from router.engine.links.prices import Prices
 from router.engine.links.states import STATE_NAMES
 from router.engine.regret import Played
 from router.engine.routes.changes import OK, STATES, Published
-from router.engine.routes.finder import PathFinder
+from router.engine.routes.finder import RouteFinder
 from router.engine.routes.moves import PastMoves
 from router.engine.routes.table import delays_along
 from router.flow.mixtures import Weights
@@ -30,7 +30,7 @@ class Snapshot:
     time: float
     as_of: float | None
     is_blind: bool
-    finder: PathFinder
+    finder: RouteFinder
     prices: Prices
     published: Published
     played: Played

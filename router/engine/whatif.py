@@ -14,7 +14,7 @@ from router.arrays import Bools, Floats, Ints, positions_of
 from router.engine.links.prices import Access
 from router.engine.links.states import Rank
 from router.engine.orders import OrderBook
-from router.engine.routes.finder import Found, PathFinder
+from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.snapshot import Snapshot
 from router.engine.stopwatch import Stopwatch
 from router.errors import InputError
@@ -106,7 +106,7 @@ class _Traffic:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._arcs, self._access = snapshot, snapshot.arcs, snapshot.prices.access
         # A finder of its own, or its searches would be timed as part of a round.
-        self._finder = finder = PathFinder(snapshot.arcs, snapshot.finder.class_of, Stopwatch())
+        self._finder = finder = RouteFinder(snapshot.arcs, snapshot.finder.class_of, Stopwatch())
         rows, weights = snapshot.published.rows, snapshot.published.weights
         self._counts = (rows[:, 0] != END).astype(np.int64)
         self._counts[list(weights)] = list(map(len, weights.values()))
@@ -220,7 +220,7 @@ class _Traffic:
         columns = flows, effects, before, refuges, shares, added_ms
         return _Outcome._make(column[order] for column in columns)
 
-    def _calm_paths(self, flows: Ints, found: Found, access: Access) -> Ints:
+    def _calm_paths(self, flows: Ints, found: SearchResult, access: Access) -> Ints:
         """As `CalmPaths` leaves them: a flow keeps its exit, unless one round pays for a change."""
         finder, rows = self._finder, self._snapshot.calm_rows[flows]
         near, target = found.best, found.best.rows
@@ -233,7 +233,9 @@ class _Traffic:
         moving = positions_of((ranks >= Rank.NEVER) | ((ranks > were) & (near.ranks < ranks)))
         return overwrite(rows, moving, target[moving])[0]
 
-    def _pins(self, flows: Ints, rows: Ints, found: Found, access: Access) -> tuple[Ints, Bools]:
+    def _pins(
+        self, flows: Ints, rows: Ints, found: SearchResult, access: Access
+    ) -> tuple[Ints, Bools]:
         """`rows` with each live pin in its place, and which those are."""
         pins, is_live = self._snapshot.prices.restrictions.pins, np.zeros(len(flows), np.bool_)
         if not pins or not len(at := positions_of(np.isin(flows, list(pins)))):

@@ -10,7 +10,7 @@ import numpy as np
 
 from router.arrays import Floats, Indices, Ints, Records
 from router.flow.jit import kernel, lean_kernel
-from router.flow.search import END, Demands, Graph, widened
+from router.flow.search import END, Demands, Digraph, widened
 
 NO_BACKUP = 2**62
 TOLL = 2**32
@@ -48,7 +48,7 @@ class Inbound(NamedTuple):
 
 @kernel
 def backup_paths(
-    graph: Graph,
+    graph: Digraph,
     demands: Demands,
     prices: tuple[Floats, Ints],
     reach: Floats,
@@ -114,7 +114,7 @@ def backup_paths(
 
 
 @kernel
-def shares(graph: Graph, tolls: Ints, paths: Ints, backups: Ints) -> Ints:
+def shares(graph: Digraph, tolls: Ints, paths: Ints, backups: Ints) -> Ints:
     """How much each backup shares with its path, on the scale of `backup_paths`."""
     penalties = tolls.copy(), np.zeros(len(graph.closed), np.int64)
     shared = np.zeros(len(paths), np.int64)
@@ -131,7 +131,7 @@ def shares(graph: Graph, tolls: Ints, paths: Ints, backups: Ints) -> Ints:
 
 @lean_kernel
 def _penalise(
-    graph: Graph, paths: Ints, row: int, penalties: tuple[Ints, Ints], sign: np.int64
+    graph: Digraph, paths: Ints, row: int, penalties: tuple[Ints, Ints], sign: np.int64
 ) -> np.int64:
     """Mark or unmark a path, so that a link outweighs all nodes. Returns what it has in all."""
     (arc_penalty, node_penalty), whole = penalties, np.int64(0)
@@ -147,7 +147,7 @@ def _penalise(
 
 
 @lean_kernel
-def _least_way_out(graph: Graph, costs: Floats, penalties: Ints, source: int) -> float:
+def _least_way_out(graph: Digraph, costs: Floats, penalties: Ints, source: int) -> float:
     """The cheapest first arc that shares nothing.
 
     Where the path runs through a hub, so do all the guide's distances, and this says far more.

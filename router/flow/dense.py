@@ -5,14 +5,14 @@ from numpy.typing import NDArray
 
 from router.arrays import Bools, Floats, Indices, Ints
 from router.flow.jit import kernel, lean_kernel, stored
-from router.flow.search import END, TIE, Demands, Graph, lanes_of
+from router.flow.search import END, TIE, Demands, Digraph, lanes_of
 
 MIDDLES_AT_ONCE = 8
 """A pass over the table tries this many nodes as a way round, for one load and store."""
 UNREACHED, NO_ARC = np.int32(-1), np.uint32(2**32 - 1)
 
 
-def all_distances(graph: Graph, costs: Floats) -> Floats:
+def all_distances(graph: Digraph, costs: Floats) -> Floats:
     """The least cost from each node to each, with no limit on hops."""
     nodes = len(graph.closed)
     distance = np.full((nodes + -nodes % MIDDLES_AT_ONCE, nodes + -nodes % 16), np.inf)
@@ -84,7 +84,7 @@ def pick(distances: Floats, sources: Indices, sinks: Indices, flows: Ints) -> Fl
 
 
 @kernel
-def useful_arcs(graph: Graph, costs: Floats, distance: Floats) -> Indices:
+def useful_arcs(graph: Digraph, costs: Floats, distance: Floats) -> Indices:
     """On a mesh, some way round beats most arcs, and no cheapest path uses those."""
     arcs, count = np.empty(len(costs) + 1, np.uint32), 0
     for arc in graph.arcs_out:
@@ -95,7 +95,7 @@ def useful_arcs(graph: Graph, costs: Floats, distance: Floats) -> Indices:
 
 @kernel
 def mesh_paths(
-    graph: Graph,
+    graph: Digraph,
     costs: Floats,
     distance: Floats,
     arcs: Indices,
@@ -143,7 +143,7 @@ def mesh_paths(
 
 @kernel
 def _count_hops(
-    graph: Graph, arcs: Indices, keeps_to: Bools, hops: NDArray[np.int32], via: Indices
+    graph: Digraph, arcs: Indices, keeps_to: Bools, hops: NDArray[np.int32], via: Indices
 ) -> int:
     """A breadth-first search in every lane at once. Returns the most hops that it found.
 

@@ -1,7 +1,7 @@
 """Lowering ½‖x − target‖² + rate × costs·x for many flows, by one Frank-Wolfe step or to the end.
 
 The gradient is the costs, which flows share, plus the pull x − target, which is 0 except on the few
-walks that a flow holds. So the linear step is a search from the source that the goal's table of
+walks that a flow holds. So the linear step is a search from the source that the policy's table of
 costs to go cuts short almost at once.
 
 The minimum is the projection of target − rate × costs. It is reached by pairwise Frank-Wolfe: shift
@@ -15,7 +15,7 @@ import numpy as np
 
 from router.arrays import Floats, Ints
 from router.flow.jit import lean_kernel
-from router.flow.layers import Asks, Layers, fill_ranks
+from router.flow.layers import Layers, Queries, fill_ranks
 from router.flow.mixtures import PARTS, WEIGHT, Mixtures
 from router.flow.ranked import BARRED
 from router.flow.search import END
@@ -58,7 +58,7 @@ class Workspace(NamedTuple):
 
 def descend(
     layers: Layers,
-    asks: Asks,
+    queries: Queries,
     costs: Floats,
     points: Mixtures,
     spans: tuple[Ints, Ints],
@@ -67,7 +67,7 @@ def descend(
     shares: Floats,
 ) -> Descent:
     """`targets` is a weight for each walk. A flow with a rate of 0 stays where it is."""
-    hops, nodes, flows = int(asks.hops.max()), len(layers.exit_ranks), len(rates)
+    hops, nodes, flows = int(queries.hops.max()), len(layers.exit_ranks), len(rates)
     width = max(hops, points.rows.shape[1])
     room = len(targets) + flows * (MOST_SEARCHES if shares[0] == TO_THE_END else 1) + 1
     owners, rows = np.empty(room, np.int64), np.empty((room, width), np.int64)
@@ -83,7 +83,7 @@ def descend(
         labelled=np.empty((hops + 1, nodes + 1), np.int64),
         walk_costs=np.empty(room),
     )
-    inputs = layers, asks, asks.order(), costs, points, *spans, targets, rates, shares
+    inputs = layers, queries, queries.order(), costs, points, *spans, targets, rates, shares
     count = _descend(*inputs, work, after, gains, shortfalls)
     return Descent(Mixtures._make(each[:count] for each in after), gains, shortfalls)
 
@@ -91,7 +91,7 @@ def descend(
 @lean_kernel
 def _descend(
     layers: Layers,
-    asks: Asks,
+    queries: Queries,
     order: Ints,
     all_costs: Floats,
     before: Mixtures,
@@ -106,13 +106,13 @@ def _descend(
     shortfalls: Floats,
 ) -> int:
     owners, rows, parts = after
-    goal, cost_row, end = END, END, 0
+    policy, cost_row, end = END, END, 0
     for k in order:
-        costs, rate, share, first = all_costs[asks.cost_rows[k]], rates[k], shares[k], end
-        ranks = layers.ranks[layers.rank_rows[asks.goals[k]]]
-        if asks.goals[k] != goal or asks.cost_rows[k] != cost_row:
-            goal, cost_row = asks.goals[k], asks.cost_rows[k]
-            fill_ranks(layers, goal, work.ranks_to_go)
+        costs, rate, share, first = all_costs[queries.cost_rows[k]], rates[k], shares[k], end
+        ranks = layers.ranks[layers.rank_rows[queries.policies[k]]]
+        if queries.policies[k] != policy or queries.cost_rows[k] != cost_row:
+            policy, cost_row = queries.policies[k], queries.cost_rows[k]
+            fill_ranks(layers, policy, work.ranks_to_go)
             _fill_costs(layers, ranks, costs, work.ranks_to_go, work.costs_to_go)
         for walk in range(starts[k], ends[k]):
             for hop in range(rows.shape[1]):
@@ -130,7 +130,7 @@ def _descend(
             cheapest, lowest, highest, mean = _prices(work, rows, parts, first, end)
             limit = lowest - ROUNDING * abs(lowest)
             if share == TO_THE_END:
-                for _ in range(1 + EDGES_BETWEEN_SEARCHES // ((end - first) * asks.hops[k])):
+                for _ in range(1 + EDGES_BETWEEN_SEARCHES // ((end - first) * queries.hops[k])):
                     tolerance = max(tolerance, TOLERANCE * (highest - lowest), ROUNDING * abs(mean))
                     if highest - lowest <= tolerance:
                         break
@@ -139,7 +139,7 @@ def _descend(
                 # A new walk must offer more than levelling still does, which keeps the walks few.
                 limit = min(lowest - tolerance, mean - (highest - lowest))
             _bound_pulls(work, rows, first, end)
-            least = _search(layers, asks, k, ranks, costs, rate, work, limit, rows[end])
+            least = _search(layers, queries, k, ranks, costs, rate, work, limit, rows[end])
             shortfalls[k] = (mean - least) / rate
             if least < limit and end - first < MOST_WALKS:
                 for column in range(COLUMNS):
@@ -252,7 +252,7 @@ def _bound_pulls(work: Workspace, rows: Ints, first: int, end: int) -> None:
 @lean_kernel
 def _search(
     layers: Layers,
-    asks: Asks,
+    queries: Queries,
     k: int,
     ranks: Ints,
     costs: Floats,
@@ -262,7 +262,7 @@ def _search(
     walk: Ints,
 ) -> float:
     """The least price of any walk, which is written in `walk`; or `limit`, if none is below it."""
-    graph, source, hops = layers.graph, asks.sources[k], asks.hops[k]
+    graph, source, hops = layers.graph, queries.sources[k], queries.hops[k]
     labels, labelled, last_hop, last_arc = work.labels, work.labelled, END, END
     labels[0, source], labelled[0, 0], labelled[0, 1] = 0.0, source, END
     for hop in range(hops):
@@ -273,7 +273,7 @@ def _search(
             if tail == END:
                 break
             so_far, labels[hop, tail] = labels[hop, tail], np.inf
-            rank = work.ranks_to_go[hops - hop, tail] if hop else asks.ranks[k]
+            rank = work.ranks_to_go[hops - hop, tail] if hop else queries.ranks[k]
             for at in range(graph.first_out[tail], graph.first_out[tail + 1]):
                 arc = graph.arcs_out[at]
                 head, price = graph.heads[arc], so_far + rate * costs[arc] + work.pulls[hop, arc]

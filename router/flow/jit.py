@@ -12,7 +12,7 @@ import numpy as np
 from numba.core import event
 from numba.extending import typeof_impl
 
-from router.flow.jit_cache import CACHE_ERRORS, KernelSource, compile_cached, delete_cached
+from router.flow.jit_cache import CACHE_ERRORS, JitSource, compile_cached, delete_cached
 
 MOST_NUMBERS_INTERPRETED = 100_000
 """A kernel that is given more than this is worth waiting for."""
@@ -20,7 +20,7 @@ MOST_NUMBERS_INTERPRETED = 100_000
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_kernels: list["Kernel"] = []
+_kernels: list["JitFunction"] = []
 _uses_cache = True
 _compiling_thread: int | None = None
 
@@ -46,12 +46,12 @@ def lean_kernel(function: Callable[P, R]) -> Callable[P, R]:
 def _kernel(function: Callable[P, R], **options: object) -> Callable[P, R]:
     if numba.config.DISABLE_JIT:
         return function
-    wrapped = Kernel(function, {"nogil": True, "error_model": "numpy", **options})
+    wrapped = JitFunction(function, {"nogil": True, "error_model": "numpy", **options})
     _kernels.append(wrapped)
     return cast(Callable[P, R], wrapped)
 
 
-class Kernel(KernelSource):
+class JitFunction(JitSource):
     """A function that runs compiled, or as plain Python while another thread is compiling."""
 
     def __call__(self, *arguments: Any) -> Any:
@@ -76,7 +76,7 @@ class Kernel(KernelSource):
         """The function as it was written, calling other kernels as they were."""
         code, scope = self.function.__code__, self.function.__globals__
         named = {name: scope.get(name) for name in code.co_names}
-        callees = {name: k.interpreted for name, k in named.items() if isinstance(k, Kernel)}
+        callees = {name: k.interpreted for name, k in named.items() if isinstance(k, JitFunction)}
         return FunctionType(code, scope | callees)
 
     def _should_interpret(self, arguments: tuple[Any, ...]) -> bool:
@@ -88,8 +88,8 @@ class Kernel(KernelSource):
         return _numbers_in(arguments) <= MOST_NUMBERS_INTERPRETED
 
 
-@typeof_impl.register(Kernel)  # type: ignore[untyped-decorator]
-def _type_of_kernel(callee: Kernel, _context: object) -> Any:
+@typeof_impl.register(JitFunction)  # type: ignore[untyped-decorator]
+def _type_of_kernel(callee: JitFunction, _context: object) -> Any:
     """Lets one kernel call another."""
     return numba.typeof(callee.compiled)
 

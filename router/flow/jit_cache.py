@@ -22,13 +22,13 @@ CACHE_ERRORS = OSError, EOFError, UnpicklingError
 
 
 @dataclass(eq=False)
-class KernelSource:
+class JitSource:
     function: Callable[..., Any]
     options: dict[str, object]
     """For `numba.njit`."""
 
 
-def compile_cached(source: KernelSource) -> Any:
+def compile_cached(source: JitSource) -> Any:
     """As `numba.njit`, with a cache if any folder is writable. Deletes older versions from it."""
     function, code = source.function, source.function.__code__
     parts = numba.config.BOUNDSCHECK, code.co_firstlineno, *_contents(source)
@@ -57,7 +57,7 @@ def delete_cached(dispatcher: Any, keep: str | None = None) -> None:
 
 def _contents(value: Any) -> Iterator[object]:
     """All that numba compiles into a kernel that names this value."""
-    if isinstance(value, KernelSource):
+    if isinstance(value, JitSource):
         yield from _contents(sorted(value.options.items()))
         yield from _contents(value.function.__code__)
         for annotation in value.function.__annotations__.values():

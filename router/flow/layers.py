@@ -1,4 +1,4 @@
-"""Flows' unrolled DAGs, never built, and shared by all the flows that have one goal.
+"""Flows' unrolled DAGs, never built, and shared by all the flows that have one policy.
 
 An edge is an arc at a hop count. A flow's DAG holds its walks of the least rank, up to a number of
 hops, that do not come back to its source. Tables are by hops left and by node. They are filled
@@ -12,7 +12,7 @@ import numpy as np
 from router.arrays import Bools, Floats, Ints
 from router.flow.jit import lean_kernel
 from router.flow.ranked import BARRED
-from router.flow.search import END, Graph
+from router.flow.search import END, Digraph
 
 FEW_ARCS = 2000
 """Up to here, each flow's norm is worth a pass of its own. It leaves out the ways back through the
@@ -20,21 +20,21 @@ source, which are a large part of a small network and next to none of a large on
 
 
 class Layers(NamedTuple):
-    graph: Graph
+    graph: Digraph
     ranks: Ints
     """Of the arcs, with a row for each set of avoided links."""
     exit_ranks: Ints
     """Of each node as one of several exits."""
     rank_rows: Ints
-    """For each goal, as are `exits` and `avoided`, which are rows of nodes."""
+    """For each policy, as are `exits` and `avoided`, which are rows of nodes."""
     exits: Ints
     avoided: Ints
 
 
-class Asks(NamedTuple):
+class Queries(NamedTuple):
     """For each of some flows."""
 
-    goals: Ints
+    policies: Ints
     sources: Ints
     ranks: Ints
     """The least that the flow can reach an exit with."""
@@ -43,23 +43,23 @@ class Asks(NamedTuple):
 
     def order(self) -> Ints:
         """One in which flows that can share tables follow each other."""
-        return np.lexsort((self.cost_rows, self.goals))
+        return np.lexsort((self.cost_rows, self.policies))
 
 
-def measure(layers: Layers, asks: Asks, costs: Floats) -> tuple[Floats, Floats]:
+def measure(layers: Layers, queries: Queries, costs: Floats) -> tuple[Floats, Floats]:
     """For each flow, the norm of the costs less node potentials, and its polytope's diameter."""
-    shape = asks.hops.max(), len(layers.exit_ranks)
+    shape = queries.hops.max(), len(layers.exit_ranks)
     tables = np.empty(shape, np.int64), np.empty(shape), np.empty(shape), np.empty(shape, bool)
-    squares, longest = np.empty((2, len(asks.hops)))
+    squares, longest = np.empty((2, len(queries.hops)))
     is_small = len(layers.graph.tails) <= FEW_ARCS
-    _measure(layers, asks, asks.order(), costs, is_small, *tables, squares, longest)
+    _measure(layers, queries, queries.order(), costs, is_small, *tables, squares, longest)
     return np.sqrt(squares), np.sqrt(2 * longest)
 
 
 @lean_kernel
-def fill_ranks(layers: Layers, goal: int, to_go: Ints) -> None:
+def fill_ranks(layers: Layers, policy: int, to_go: Ints) -> None:
     """The least rank from each node to an exit, for a walk that has come to that node."""
-    graph, ranks, exits = layers.graph, layers.ranks[layers.rank_rows[goal]], layers.exits[goal]
+    graph, ranks, exits = layers.graph, layers.ranks[layers.rank_rows[policy]], layers.exits[policy]
     for node in range(to_go.shape[1]):
         to_go[0, node] = BARRED
     has_choice = len(exits) > 1 and exits[1] != END
@@ -76,7 +76,7 @@ def fill_ranks(layers: Layers, goal: int, to_go: Ints) -> None:
                     if least == 0:
                         break
             to_go[left, node] = least
-        for node in layers.avoided[goal]:
+        for node in layers.avoided[policy]:
             if node != END:
                 to_go[left, node] = to_go[0, node]
 
@@ -84,7 +84,7 @@ def fill_ranks(layers: Layers, goal: int, to_go: Ints) -> None:
 @lean_kernel
 def _measure(
     layers: Layers,
-    asks: Asks,
+    queries: Queries,
     order: Ints,
     all_costs: Floats,
     is_small: bool,
@@ -96,13 +96,13 @@ def _measure(
     longest: Floats,
 ) -> None:
     """A node's potential is its mean cost to go, and its spread its edges' squares about that."""
-    graph, goal, cost_row = layers.graph, END, END
+    graph, policy, cost_row = layers.graph, END, END
     for k in order:
-        source, hops, costs = asks.sources[k], asks.hops[k], all_costs[asks.cost_rows[k]]
-        ranks = layers.ranks[layers.rank_rows[asks.goals[k]]]
-        if asks.goals[k] != goal:
-            fill_ranks(layers, asks.goals[k], to_go)
-        if is_small or asks.goals[k] != goal or asks.cost_rows[k] != cost_row:
+        source, hops, costs = queries.sources[k], queries.hops[k], all_costs[queries.cost_rows[k]]
+        ranks = layers.ranks[layers.rank_rows[queries.policies[k]]]
+        if queries.policies[k] != policy:
+            fill_ranks(layers, queries.policies[k], to_go)
+        if is_small or queries.policies[k] != policy or queries.cost_rows[k] != cost_row:
             for left in range(hops if is_small else len(to_go)):
                 for node in range(to_go.shape[1]):
                     mean, spread, rank = np.inf, 0.0, to_go[left, node]
@@ -112,17 +112,17 @@ def _measure(
                         beyond = to_go[left - 1], potentials[left - 1]
                         mean, spread = _centre(graph, ranks, costs, node, rank, *beyond)
                     potentials[left, node], spreads[left, node] = mean, spread
-        goal, cost_row = asks.goals[k], asks.cost_rows[k]
+        policy, cost_row = queries.policies[k], queries.cost_rows[k]
 
         beyond = to_go[hops - 1], potentials[hops - 1]
-        _, squares[k] = _centre(graph, ranks, costs, source, asks.ranks[k], *beyond)
+        _, squares[k] = _centre(graph, ranks, costs, source, queries.ranks[k], *beyond)
         longest[k] = 1
         for node in range(to_go.shape[1]):
             reached[hops - 1, node] = False
         for at in range(graph.first_out[source], graph.first_out[source + 1]):
             arc = graph.arcs_out[at]
             head = graph.heads[arc]
-            reached[hops - 1, head] |= ranks[arc] + to_go[hops - 1, head] == asks.ranks[k]
+            reached[hops - 1, head] |= ranks[arc] + to_go[hops - 1, head] == queries.ranks[k]
         for left in range(hops - 1, 0, -1):
             for node in range(to_go.shape[1]):
                 is_inner = to_go[0, node] == BARRED and potentials[left, node] < np.inf
@@ -137,7 +137,13 @@ def _measure(
 
 @lean_kernel
 def _centre(
-    graph: Graph, ranks: Ints, costs: Floats, node: int, rank: int, to_go: Ints, potentials: Floats
+    graph: Digraph,
+    ranks: Ints,
+    costs: Floats,
+    node: int,
+    rank: int,
+    to_go: Ints,
+    potentials: Floats,
 ) -> tuple[float, float]:
     """The mean cost to go by the node's edges, or inf, and the sum of their squares about it."""
     count, first, offsets, squares = 0, np.inf, 0.0, 0.0
@@ -157,7 +163,7 @@ def _centre(
 
 
 @lean_kernel
-def _is_fed(graph: Graph, ranks: Ints, node: int, rank: int, to_go: Ints, reached: Bools) -> bool:
+def _is_fed(graph: Digraph, ranks: Ints, node: int, rank: int, to_go: Ints, reached: Bools) -> bool:
     """Whether an edge leads to the node from one that is reached. On a mesh, the first does."""
     for at in range(graph.first_in[node], graph.first_in[node + 1]):
         arc = graph.arcs_in[at]

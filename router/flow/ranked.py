@@ -9,7 +9,7 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Indices, Ints
 from router.flow.jit import kernel
-from router.flow.search import ARC, END, HOPS, OLDER, PARENT, TIE, Demands, Graph, widened
+from router.flow.search import ARC, END, HOPS, OLDER, PARENT, TIE, Demands, Digraph, widened
 
 BARRED = 2**48
 """The rank of what may not be used at all."""
@@ -38,7 +38,7 @@ def appraise(
 
 @kernel
 def least_ranked_paths(
-    graph: Graph, demands: Demands, costs: Floats, ranks: Ints, flows: Ints
+    graph: Digraph, demands: Demands, costs: Floats, ranks: Ints, flows: Ints
 ) -> Ints:
     """A row for each of `flows`, which are sorted by origin. An infinite cost bars an arc."""
     paths, first = np.full((len(flows), 1), END), 0
@@ -61,7 +61,7 @@ def least_ranked_paths(
 
 @kernel
 def _sweep(
-    graph: Graph, demands: Demands, costs: Floats, ranks: Ints, origin: int, hops: int
+    graph: Digraph, demands: Demands, costs: Floats, ranks: Ints, origin: int, hops: int
 ) -> tuple[Ints, Ints]:
     """Bellman-Ford, one pass for each hop, leaving labels as `search` does."""
     nodes, source = len(graph.closed), demands.source[origin]

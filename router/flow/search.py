@@ -22,7 +22,7 @@ TIE = 1e-12
 BLOCK = 128
 
 
-class Graph(NamedTuple):
+class Digraph(NamedTuple):
     tails: Indices
     heads: Indices
     twins: Ints
@@ -46,14 +46,14 @@ class Demands(NamedTuple):
     avoided: Ints
 
 
-def build_graph(tails: Ints, heads: Ints, twins: Ints, nodes: int) -> Graph:
+def build_graph(tails: Ints, heads: Ints, twins: Ints, nodes: int) -> Digraph:
     def grouped(ends: Ints) -> tuple[Indices, Indices]:
         order = np.argsort(ends, kind="stable")
         first = np.searchsorted(ends[order], np.arange(nodes + 1))
         return first.astype(np.uint32), order.astype(np.uint32)
 
     ends = tails.astype(np.uint32), heads.astype(np.uint32)
-    return Graph(*ends, twins, *grouped(tails), *grouped(heads), np.zeros(nodes, np.bool_))
+    return Digraph(*ends, twins, *grouped(tails), *grouped(heads), np.zeros(nodes, np.bool_))
 
 
 @kernel
@@ -78,7 +78,7 @@ def lanes_of(block: Ints, origins: int) -> Indices:
 
 @kernel
 def cheapest_paths(
-    graph: Graph, costs: Floats, demands: Demands, origins: Ints, flows: Ints, reach: Floats
+    graph: Digraph, costs: Floats, demands: Demands, origins: Ints, flows: Ints, reach: Floats
 ) -> tuple[Floats, Ints]:
     """For each of `flows`, the least cost (or inf) and a path with it, of the fewest hops.
 
@@ -113,7 +113,7 @@ ARC, PARENT, OLDER, HOPS = range(4)
 
 @kernel
 def _sweep(
-    graph: Graph, demands: Demands, costs: Floats, origins: Ints, hops: np.int64
+    graph: Digraph, demands: Demands, costs: Floats, origins: Ints, hops: np.int64
 ) -> tuple[Floats, Ints, NDArray[np.int32], int]:
     nodes, lanes = len(graph.closed), len(origins)
     width = lanes if lanes < 4 else lanes + -lanes % 8
@@ -180,7 +180,7 @@ def _sweep(
 
 
 @kernel
-def least_costs(graph: Graph, demands: Demands, costs: Floats, flows: Ints) -> Floats:
+def least_costs(graph: Digraph, demands: Demands, costs: Floats, flows: Ints) -> Floats:
     """As `cheapest_paths` without the paths, for flows whose hops are limited, so few passes do."""
     nodes, lanes = len(graph.closed), len(demands.source)
     width, totals, deepest = lanes + -lanes % 8, np.full(len(flows), np.inf), 0

@@ -8,7 +8,7 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, positions_of
 from router.flow import dense, search, sparse
-from router.flow.search import BLOCK, END, Demands, Graph, origins_of, overwrite, sums_along
+from router.flow.search import BLOCK, END, Demands, Digraph, origins_of, overwrite, sums_along
 
 DENSE_ADVANTAGE = 10
 """About how many steps of Floyd-Warshall fit in the time that a sweep spends on one arc."""
@@ -23,7 +23,7 @@ NO_REACH = np.empty((0, 0))
 class Searches:
     """It never changes. `costs` is by arc and infinite where barred, and `closed` is by node."""
 
-    def __init__(self, graph: Graph, demands: Demands, *, is_limited: bool) -> None:
+    def __init__(self, graph: Digraph, demands: Demands, *, is_limited: bool) -> None:
         """`is_limited` says that some flow avoids nodes, or has a hop limit of its own."""
         self.graph, self.demands = graph, demands
         self._nodes, self._arcs = nodes, arcs = len(graph.closed), len(graph.tails)
@@ -36,8 +36,8 @@ class Searches:
         self._least_hop_limit = demands.max_hops.min(initial=nodes)
         self._sources = demands.source[demands.origin]
 
-    def closing(self, closed: Bools) -> Graph:
-        return Graph._make((*self.graph[:-1], closed))
+    def closing(self, closed: Bools) -> Digraph:
+        return Digraph._make((*self.graph[:-1], closed))
 
     def new_reach(self) -> Floats:
         """Room for the least cost from each origin to each node."""
@@ -85,15 +85,15 @@ class Searches:
         if not self.is_sparse:
             self.cheapest(closed, costs, flows, reach)
             return int(min(len(origins), self._origins_worth_mesh) * self._arcs)
-        roads, sources = sparse.roads_of(self.graph, costs), self.demands.source
+        adjacency, sources = sparse.adjacency_of(self.graph, costs), self.demands.source
         for origin in origins.tolist():
-            sparse.spread(roads, sparse.FORWARDS, int(sources[origin]), closed, reach[origin])
+            sparse.spread(adjacency, sparse.FORWARDS, int(sources[origin]), closed, reach[origin])
         return len(origins) * self.work_per_origin
 
     def _origins(self, flows: Ints) -> Ints:
         return origins_of(self.demands.origin, len(self.demands.source), flows)
 
-    def _between_ends(self, graph: Graph, costs: Floats, flows: Ints) -> tuple[Floats, Ints]:
+    def _between_ends(self, graph: Digraph, costs: Floats, flows: Ints) -> tuple[Floats, Ints]:
         ways = sparse.prepare(graph, costs, len(flows), int(self._sources[flows[0]]))
         rows = sparse.paths_between(graph, self.demands, *ways, flows)
         totals = sums_along(rows, np.zeros(len(rows), np.int64), costs[None])

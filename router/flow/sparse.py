@@ -11,7 +11,7 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Indices, Ints, Records
 from router.flow.jit import kernel, lean_kernel
-from router.flow.search import END, Demands, Graph, widened
+from router.flow.search import END, Demands, Digraph, widened
 
 LANDMARKS = 8
 FLOWS_WORTH_LANDMARKS = 64
@@ -22,7 +22,7 @@ DEAREST_IN_USUAL_COSTS = 1e3
 FORWARDS, BACKWARDS = 0, 1
 
 
-class Roads(NamedTuple):
+class Adjacency(NamedTuple):
     """Each node's arcs side by side in memory, with a row for each direction."""
 
     first: Indices
@@ -31,22 +31,22 @@ class Roads(NamedTuple):
     costs: Floats
 
 
-def roads_of(graph: Graph, costs: Floats) -> Roads:
+def adjacency_of(graph: Digraph, costs: Floats) -> Adjacency:
     arcs = np.array([graph.arcs_out, graph.arcs_in])
     ends = np.array([graph.heads.take(graph.arcs_out), graph.tails.take(graph.arcs_in)])
-    return Roads(np.array([graph.first_out, graph.first_in]), arcs, ends, costs.take(arcs))
+    return Adjacency(np.array([graph.first_out, graph.first_in]), arcs, ends, costs.take(arcs))
 
 
-def prepare(graph: Graph, costs: Floats, flows: int, start: int) -> tuple[Roads, Floats]:
+def prepare(graph: Digraph, costs: Floats, flows: int, start: int) -> tuple[Adjacency, Floats]:
     """What `paths_between` needs, for this many flows. Landmarks are sought from `start`."""
     sample = costs[:: 1 + len(costs) // 256]
     known = np.sort(sample[(sample > 0) & (sample < np.inf)])
     usual = known[len(known) // 2] if len(known) else 1.0
-    roads, nodes = roads_of(graph, costs + HOP_IN_USUAL_COSTS * usual), len(graph.closed)
+    adjacency, nodes = adjacency_of(graph, costs + HOP_IN_USUAL_COSTS * usual), len(graph.closed)
     if flows < FLOWS_WORTH_LANDMARKS:
-        return roads, np.empty((nodes, 0))
-    dearest = np.where(roads.costs < np.inf, DEAREST_IN_USUAL_COSTS * usual, np.inf)
-    capped = roads._replace(costs=np.minimum(roads.costs, dearest))
+        return adjacency, np.empty((nodes, 0))
+    dearest = np.where(adjacency.costs < np.inf, DEAREST_IN_USUAL_COSTS * usual, np.inf)
+    capped = adjacency._replace(costs=np.minimum(adjacency.costs, dearest))
     nowhere = np.zeros_like(graph.closed)
     heights, apart = np.empty((2 * LANDMARKS, nodes)), np.empty(nodes)
     spread(capped, FORWARDS, start, nowhere, apart)
@@ -57,13 +57,16 @@ def prepare(graph: Graph, costs: Floats, flows: int, start: int) -> tuple[Roads,
         apart = np.minimum(apart, np.minimum(away, back))
     heights = np.minimum(heights, heights.max(initial=0, where=heights < np.inf))
     heights[BACKWARDS::2] *= -1  # Now no arc rises by more than it costs, in any row.
-    return roads, np.ascontiguousarray(heights.T)
+    return adjacency, np.ascontiguousarray(heights.T)
 
 
 @kernel
-def spread(roads: Roads, side: int, start: int, closed: Bools, least: Floats) -> None:
+def spread(adjacency: Adjacency, side: int, start: int, closed: Bools, least: Floats) -> None:
     """Fill `least` with the cost between `start` and every node."""
-    keys, nodes = np.empty(roads.arcs.shape[1] + 2), np.empty(roads.arcs.shape[1] + 2, np.uint32)
+    keys, nodes = (
+        np.empty(adjacency.arcs.shape[1] + 2),
+        np.empty(adjacency.arcs.shape[1] + 2, np.uint32),
+    )
     for node in range(len(least)):
         least[node] = np.inf
     least[start], size = 0.0, _push(keys, nodes, np.int64(0), 0.0, np.uint32(start))
@@ -71,8 +74,11 @@ def spread(roads: Roads, side: int, start: int, closed: Bools, least: Floats) ->
         so_far, tail = keys[1], nodes[1]
         size = _pop(keys, nodes, size)
         if so_far == least[tail]:
-            for position in range(roads.first[side, tail], roads.first[side, tail + 1]):
-                head, through = roads.ends[side, position], so_far + roads.costs[side, position]
+            for position in range(adjacency.first[side, tail], adjacency.first[side, tail + 1]):
+                head, through = (
+                    adjacency.ends[side, position],
+                    so_far + adjacency.costs[side, position],
+                )
                 if through < least[head]:
                     least[head] = through
                     if not closed[head]:
@@ -93,10 +99,10 @@ VISIT = np.dtype(
 
 @kernel
 def paths_between(
-    graph: Graph, demands: Demands, roads: Roads, heights: Floats, flows: Ints
+    graph: Digraph, demands: Demands, adjacency: Adjacency, heights: Floats, flows: Ints
 ) -> Ints:
     """A row for each of `flows`."""
-    visits, room = np.empty(len(graph.closed), VISIT), roads.arcs.shape[1] + 2
+    visits, room = np.empty(len(graph.closed), VISIT), adjacency.arcs.shape[1] + 2
     heaps = (np.empty(room), np.empty(room, np.uint32)), (np.empty(room), np.empty(room, np.uint32))
     paths = np.full((len(flows), 1), END)
     for node in range(len(visits)):
@@ -105,7 +111,7 @@ def paths_between(
         origin = demands.origin[flows[k]]
         ends = demands.source[origin], demands.sink[flows[k]]
         middle = _meet(
-            roads, heights, graph.closed, demands.avoided[origin], ends, k, visits, heaps
+            adjacency, heights, graph.closed, demands.avoided[origin], ends, k, visits, heaps
         )
         if middle == END:
             continue
@@ -126,7 +132,7 @@ def paths_between(
 
 @lean_kernel
 def _meet(
-    roads: Roads,
+    adjacency: Adjacency,
     heights: Floats,
     closed: Bools,
     avoided: Ints,
@@ -152,13 +158,16 @@ def _meet(
         size, here = _pop(keys, nodes, behind if side else ahead), visits[tail]
         if not here["is_done"][side]:
             here["is_done"][side] = 1
-            for position in range(roads.first[side, tail], roads.first[side, tail + 1]):
-                head = roads.ends[side, position]
-                visit, through = visits[head], here["cost"][side] + roads.costs[side, position]
+            for position in range(adjacency.first[side, tail], adjacency.first[side, tail + 1]):
+                head = adjacency.ends[side, position]
+                visit, through = visits[head], here["cost"][side] + adjacency.costs[side, position]
                 if visit["flow"] != flow:
                     _open(visit, flow, _potential(heights, head, ends), closed[head])
                 if through < visit["cost"][side] and not visit["is_done"][side]:
-                    visit["cost"][side], visit["arc"][side] = through, roads.arcs[side, position]
+                    visit["cost"][side], visit["arc"][side] = (
+                        through,
+                        adjacency.arcs[side, position],
+                    )
                     key = through + (1 - 2 * side) * visit["potential"]
                     size = _push(keys, nodes, size, key, head)
                     if through + visit["cost"][1 - side] < best:

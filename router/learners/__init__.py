@@ -3,7 +3,7 @@
 - `auto` is what the daemon uses unless told otherwise.
 - `LEARNERS` are those that a flow may name in its place: the papers' learners and two baselines.
   Each keeps one flow's point in a set.
-- `team` lets many flows learn at once, which is how the daemon runs `ofw` and `ogd`.
+- `batch` lets many flows learn at once, which is how the daemon runs `ofw` and `ogd`.
 - `papers` has the rest of the papers, which no network file can ask for.
 """
 

@@ -15,8 +15,8 @@ from router.flow import LinearSet
 from router.learners.costs import Cost
 
 Domain = TypeVar("Domain", bound=LinearSet, covariant=True)
-Figure = Any
-"""A number, or an array with one for each flow of a `Team`."""
+Numeric = Any
+"""A number, or an array with one for each flow of a `LearnerBatch`."""
 
 
 @dataclass

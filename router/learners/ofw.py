@@ -13,9 +13,9 @@ import numpy as np
 
 from router.arrays import Floats, Ints
 from router.flow import LinearSet
+from router.learners.batch import LearnerBatch
 from router.learners.costs import Cost
-from router.learners.learner import Figure, Learner
-from router.learners.team import Team
+from router.learners.learner import Learner, Numeric
 
 
 class FrankWolfe(Learner[LinearSet]):
@@ -35,23 +35,23 @@ class FrankWolfe(Learner[LinearSet]):
         return float(_bound(self.domain.diameter, self.memory.largest_norm, self.memory.rounds))
 
 
-def learn_together(team: Team, means: Floats, rows: Ints) -> None:
+def learn_batch(batch: LearnerBatch, means: Floats, rows: Ints) -> None:
     """S_t / t is in those rows of `means`, and x_1 is the anchor."""
-    diameters, memory = team.note_gradient(), team.memory
+    diameters, memory = batch.note_gradient(), batch.memory
     norms, t = memory["largest_norm"], memory["rounds"]
     rates = _rate(diameters, np.where(norms > 0, norms, np.inf), t)
-    team.step_towards_vertex(means, rows, rates, _share(team.steps, t))
-    memory["bound"] = np.where(team.steps > 0, np.nan, _bound(diameters, norms, t))
+    batch.step_towards_vertex(means, rows, rates, _share(batch.steps, t))
+    memory["bound"] = np.where(batch.steps > 0, np.nan, _bound(diameters, norms, t))
 
 
-def _rate(diameter: Figure, largest_norm: Figure, t: Figure) -> Figure:
+def _rate(diameter: Numeric, largest_norm: Numeric, t: Numeric) -> Numeric:
     """t η_t, which goes with the mean gradient."""
     return diameter / (2 * largest_norm) * (3 / t) ** 0.75 * t
 
 
-def _share(step: Figure, t: Figure) -> Figure:
+def _share(step: Numeric, t: Numeric) -> Numeric:
     return np.minimum(1.0, np.where(step > 0, step, (3 / t) ** 0.5))
 
 
-def _bound(diameter: Figure, largest_norm: Figure, t: Figure) -> Figure:
+def _bound(diameter: Numeric, largest_norm: Numeric, t: Numeric) -> Numeric:
     return 2.194 * largest_norm * diameter * t**0.75

@@ -10,9 +10,9 @@ import numpy as np
 
 from router.flow import Polytope
 from router.flow.mixtures import WEIGHT
+from router.learners.batch import LearnerBatch
 from router.learners.costs import Cost
-from router.learners.learner import Figure, Learner
-from router.learners.team import Team
+from router.learners.learner import Learner, Numeric
 
 
 class GreedyProjection(Learner[Polytope]):
@@ -26,17 +26,17 @@ class GreedyProjection(Learner[Polytope]):
         return float(_bound(self.domain.diameter, self.memory.squared_norms, self.step or 0))
 
 
-def learn_together(team: Team) -> None:
-    diameters, squared_norms = team.note_gradient(), team.memory["squared_norms"]
+def learn_batch(batch: LearnerBatch) -> None:
+    diameters, squared_norms = batch.note_gradient(), batch.memory["squared_norms"]
     rates = _rate(diameters, np.where(squared_norms > 0, squared_norms, np.inf))
-    team.project(team.points.parts[:, WEIGHT], np.where(team.steps > 0, team.steps, rates))
-    team.memory["bound"] = _bound(diameters, squared_norms, team.steps)
+    batch.project(batch.points.parts[:, WEIGHT], np.where(batch.steps > 0, batch.steps, rates))
+    batch.memory["bound"] = _bound(diameters, squared_norms, batch.steps)
 
 
-def _rate(diameter: Figure, squared_norms: Figure) -> Figure:
+def _rate(diameter: Numeric, squared_norms: Numeric) -> Numeric:
     return diameter / (2 * squared_norms) ** 0.5
 
 
-def _bound(diameter: Figure, squared_norms: Figure, step: Figure) -> Figure:
+def _bound(diameter: Numeric, squared_norms: Numeric, step: Numeric) -> Numeric:
     fixed = diameter**2 / (2 * np.where(step > 0, step, np.inf)) + step * squared_norms / 2
     return np.where(step > 0, fixed, diameter * (2 * squared_norms) ** 0.5)

@@ -1,6 +1,6 @@
 """What an operator is told. "ok" means that it took effect, so what cannot is refused."""
 
-from router.engine.links.states import LinkState
+from router.engine.links.states import ArcState
 from router.engine.orders import OrderBook
 from router.engine.routes.changes import OK
 from router.engine.snapshot import Snapshot
@@ -10,7 +10,7 @@ from router.protocol.names import NamedPath
 from router.protocol.wording import first_few
 
 MOST_NAMED = 10
-UNUSABLE = {each.code: each.name.lower() for each in (LinkState.DOWN, LinkState.DRAINED)}
+UNUSABLE = {each.code: each.name.lower() for each in (ArcState.DOWN, ArcState.DRAINED)}
 
 
 def refuse_if_idle(command: Command, snapshot: Snapshot) -> None:

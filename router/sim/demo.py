@@ -14,9 +14,9 @@ from router.service.daemon import Daemon
 from router.service.http.server import serving
 from router.service.state.durable import RoutingOptions
 from router.sim.embedded import embedded_broker, free_port
-from router.sim.scenarios import World
+from router.sim.scenarios import Simulator
 
-EFFECTS = (World.drift, World.congestion, World.outage)
+EFFECTS = (Simulator.drift, Simulator.congestion, Simulator.outage)
 
 
 async def run_demo(
@@ -41,7 +41,7 @@ async def run_demo(
 async def _probe(daemon: Daemon, seconds: float | None, on_route: Callable[[Route], None]) -> None:
     """Play the network: report delays, and move traffic onto the routes that come back."""
     network, topics = daemon.durable.whole_network, daemon.publisher.topics
-    world = World(network, EFFECTS, seed=3)
+    world = Simulator(network, EFFECTS, seed=3)
 
     def on_message(topic: str, payload: bytes, retained: bool) -> None:
         if topic.startswith(topics.of("routes", "")):

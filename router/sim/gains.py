@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from router.arrays import Floats, Ints
 from router.engine.links.prices import Access
-from router.engine.links.states import IS_ANSWERING, LinkState, Rank
+from router.engine.links.states import IS_ANSWERING, ArcState, Rank
 from router.engine.snapshot import Snapshot
 from router.flow.search import END, path_in, rows_of
 from router.protocol.names import NamedPath
@@ -17,7 +17,7 @@ from router.protocol.names import NamedPath
 DELAY, LOSS, DOWN = range(3)
 
 
-class Service(Struct):
+class PathQuality(Struct):
     """Delay and loss are means over the rounds in which both routes were up."""
 
     delay_ms: float | None
@@ -29,8 +29,8 @@ class Service(Struct):
 class Gain(Struct):
     flow: str
     gain_ms: float | None
-    routed: Service
-    fixed: Service
+    routed: PathQuality
+    fixed: PathQuality
     fixed_path: NamedPath | None
     reroutes: int
 
@@ -52,7 +52,7 @@ class Gains:
         delays_ms = np.where(estimates.fresh, links["delay_ms"], estimates.forecast.delays)
         by_arc[:-1, DELAY] = delays_ms
         by_arc[:-1, LOSS] = np.log1p(-np.minimum(links["latest_loss"], 1 - 1e-9))
-        by_arc[:-1, DOWN] = links["state"] == LinkState.DOWN.code
+        by_arc[:-1, DOWN] = links["state"] == ArcState.DOWN.code
 
         routed, fixed = _along(before.rows, by_arc), _along(self._fixed, by_arc)
         for flow, weights in before.weights.items():
@@ -89,10 +89,10 @@ class Gains:
             gains.append(gain)
         return sorted(gains, key=lambda g: (g.routed.down - g.fixed.down, -(g.gain_ms or 0)))
 
-    def _service(self, flow: int, totals: Floats) -> Service:
+    def _service(self, flow: int, totals: Floats) -> PathQuality:
         compared, watched = int(self._rounds_compared[flow]), int(self._rounds_watched[flow])
         delay_ms, loss, down = totals.tolist()
-        return Service(
+        return PathQuality(
             delay_ms=round(delay_ms / compared, 6) if compared else None,
             loss=round(loss / compared, 6) if compared else None,
             down=round(down / watched, 6) if watched else 1.0,

@@ -10,7 +10,7 @@ from router.network.spelling import spelt_alike
 from router.protocol.measurements import Measurement
 from router.protocol.names import LinkKey
 from router.sim.recording import time_of
-from router.sim.trace import Heard
+from router.sim.trace import ReceivedMeasurement
 
 GAPS_SAMPLED = 10_000
 
@@ -25,7 +25,9 @@ def network_seen_in(rows: Iterable[Measurement]) -> Network:
         probe, time = (LinkKey(row.src, row.dst, row.link), row.probe), time_of(row)
         if time > last_seen.get(probe, time) and len(gaps) < GAPS_SAMPLED:
             gaps.append(time - last_seen[probe])
-            digits = 2 if isinstance(row, Heard) else 3  # Times of arrival are less regular.
+            digits = (
+                2 if isinstance(row, ReceivedMeasurement) else 3
+            )  # Times of arrival are less regular.
         last_seen[probe] = time
         for name, aliases in ((row.src, row.src_aliases), (row.dst, row.dst_aliases)):
             for alias in aliases:

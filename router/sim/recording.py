@@ -10,7 +10,7 @@ from router.errors import InputError
 from router.network.files import MAX_FILE_BYTES, STANDARD_INPUT, read_lines
 from router.protocol.measurements import LEAST_ROUND_SECONDS, Measurement, RejectedError, check
 from router.service.probes import atlas
-from router.sim.trace import Heard, read_trace
+from router.sim.trace import ReceivedMeasurement, read_trace
 
 ATLAS_SUFFIXES = (".json", ".ndjson", ".jsonl")
 MAX_ROWS_TO_SORT = 20_000_000
@@ -57,7 +57,7 @@ class Recording:
 
     def rounds(self, interval: float) -> Iterator[Round]:
         """Those that hold a measurement."""
-        for is_live, rows in groupby(self, lambda row: isinstance(row, Heard)):
+        for is_live, rows in groupby(self, lambda row: isinstance(row, ReceivedMeasurement)):
             yield from (_as_lived if is_live else self._from_the_start)(rows, interval)
 
     def _from_the_start(self, rows: Iterator[Measurement], interval: float) -> Iterator[Round]:
@@ -82,7 +82,7 @@ def looks_like_atlas(path: Path) -> bool:
 
 
 def time_of(row: Measurement) -> float:
-    return row.received if isinstance(row, Heard) else row.time or 0.0
+    return row.received if isinstance(row, ReceivedMeasurement) else row.time or 0.0
 
 
 def _as_lived(rows: Iterator[Measurement], interval: float) -> Iterator[Round]:
@@ -95,7 +95,7 @@ def _as_lived(rows: Iterator[Measurement], interval: float) -> Iterator[Round]:
         if not batch:
             number = floor(received / interval)
             opened, end = max(opened, number * interval), (number + 1) * interval
-        if isinstance(row, Heard) and row.is_urgent:
+        if isinstance(row, ReceivedMeasurement) and row.is_urgent:
             end = min(end, max(received, opened + LEAST_ROUND_SECONDS))
         batch.append(row)
     yield Round(end, batch)

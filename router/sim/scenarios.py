@@ -17,7 +17,7 @@ OUTAGE_EVERY_ROUNDS, OUTAGE_ROUNDS = 80, 25
 ATTACK_MS = 100.0
 
 
-class World:
+class Simulator:
     def __init__(self, network: Network, effects: Iterable["Effect"], seed: int) -> None:
         self._effects = tuple(effects)
         self._arcs = Arcs(network)
@@ -89,14 +89,14 @@ class World:
         return delays * (1 + (self._split_loads / (self._capacity or 1)) ** 4)
 
 
-Effect = Callable[[World, Floats], Floats]
+Effect = Callable[[Simulator, Floats], Floats]
 
 SCENARIOS: dict[str, tuple[Effect, ...]] = {
     "steady": (),
-    "drifting": (World.drift,),
-    "outage": (World.outage,),
-    "adversarial": (World.attack,),
-    "congested": (World.congestion,),
+    "drifting": (Simulator.drift,),
+    "outage": (Simulator.outage,),
+    "adversarial": (Simulator.attack,),
+    "congested": (Simulator.congestion,),
 }
 
 

@@ -42,7 +42,7 @@ _NOT_LEFT_AS_TEXT = re.compile(r"'*(?:[=+\-@]|(?:0\d+|\d+\.\d*0|\d+[eE]\d+|\d+(?
 """What a spreadsheet would run as a formula, or rewrite as a number or a date."""
 
 
-class Heard(Measurement, kw_only=True, gc=False):
+class ReceivedMeasurement(Measurement, kw_only=True, gc=False):
     """A measurement as it came from the broker."""
 
     received: float
@@ -82,7 +82,7 @@ def read_trace(path: Path) -> Iterator[Measurement]:
         if received is None:
             yield Measurement(*fields)
             continue
-        heard = Heard(*fields, received=received, is_urgent=row.get("urgent") == "1")
+        heard = ReceivedMeasurement(*fields, received=received, is_urgent=row.get("urgent") == "1")
         heard.time = None if time == received else time  # Its probe gave none.
         heard.src_aliases = _aliases(row.get("src_aliases"))
         heard.dst_aliases = _aliases(row.get("dst_aliases"))
@@ -90,13 +90,13 @@ def read_trace(path: Path) -> Iterator[Measurement]:
 
 
 def rows_as_text(measurements: Iterable[Measurement]) -> str:
-    """For `HEADER`, or if they are `Heard`, for `LIVE_HEADER`."""
+    """For `HEADER`, or if they are `ReceivedMeasurement`, for `LIVE_HEADER`."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for m in measurements:
         *names, probe = map(_as_text, (m.src, m.dst, m.link, m.probe))
         row = [m.time, *names, m.delay_ms, m.loss, m.sent, m.jitter_ms, probe]
-        if isinstance(m, Heard):
+        if isinstance(m, ReceivedMeasurement):
             row[0] = m.received if m.time is None else m.time
             for aliases in (m.src_aliases, m.dst_aliases):
                 row.append(_as_text(" ".join(map(_as_word, aliases[:MOST_ALIASES]))))

@@ -21,8 +21,8 @@ from router.protocol.measurements import Measurement
 from router.protocol.topics import Topics
 from router.service.probes import decoder_for, sifted
 from router.sim.recording import Recording
-from router.sim.tape import open_tape
-from router.sim.trace import Heard
+from router.sim.trace import ReceivedMeasurement
+from router.sim.trace_file import open_trace_file
 from tests.conftest import NETWORK
 
 pytestmark = pytest.mark.slow
@@ -132,19 +132,24 @@ def test_it_outlasts_the_broker_and_a_kill_and_publishes_nothing(
 @pytest.mark.parametrize("name", ["day.csv", "day.csv.gz"])
 def test_a_write_cut_off_at_any_byte_loses_only_itself(tmp_path, name):
     path = tmp_path / name
-    first = Heard("a", "b", 1.5, 0.25, "x", 5.0, 4, 0.5, "p", ("a 1", "a2"), received=10.5)
-    torn, last = Heard("é", "b", 2.5, received=11.25), Heard("a", "b", None, received=12.0)
+    first = ReceivedMeasurement(
+        "a", "b", 1.5, 0.25, "x", 5.0, 4, 0.5, "p", ("a 1", "a2"), received=10.5
+    )
+    torn, last = (
+        ReceivedMeasurement("é", "b", 2.5, received=11.25),
+        ReceivedMeasurement("a", "b", None, received=12.0),
+    )
     last.is_urgent = True
-    with open_tape(path) as tape:
-        tape.add([first])
+    with open_trace_file(path) as trace_file:
+        trace_file.add([first])
         length = path.stat().st_size
-        tape.add([torn])
+        trace_file.add([torn])
     content = path.read_bytes()
     for cut in range(length, len(content)):
         path.write_bytes(content[:cut])
         assert list(Recording(path)) in ([first], [first, torn])
-        with open_tape(path) as tape:
-            tape.add([last])
+        with open_trace_file(path) as trace_file:
+            trace_file.add([last])
         assert list(Recording(path)) in ([first, last], [first, torn, last])
 
 
@@ -165,8 +170,13 @@ def test_recorded_rounds_end_on_the_clock_or_early_for_what_is_urgent(tmp_path):
         (11.5, False),
         (20.5, False),
     ]
-    with open_tape(tmp_path / "day.csv") as tape:
-        tape.add([Heard("a", "b", 1, received=time, is_urgent=urgent) for time, urgent in arrivals])
+    with open_trace_file(tmp_path / "day.csv") as trace_file:
+        trace_file.add(
+            [
+                ReceivedMeasurement("a", "b", 1, received=time, is_urgent=urgent)
+                for time, urgent in arrivals
+            ]
+        )
     rounds = [(round(end, 3), len(rows)) for end, rows in Recording(tmp_path / "day.csv").rounds(1)]
     assert rounds == [(11, 1), (11.2, 2), (11.23, 1), (12, 1), (21, 1)]
 
@@ -233,7 +243,7 @@ def test_whatever_is_sent_the_recording_stays_readable_and_can_be_published(tmp_
     for message in messages:
         good, _ = sifted(decoder_for(message[0], Topics(), network.inputs), message[1])
         assert len(json.loads(msgspec.json.encode(good))) == len(good)
-    with open_tape(tmp_path / "day.csv") as tape:
-        recorder = Recorder(tape, Topics(), network)
+    with open_trace_file(tmp_path / "day.csv") as trace_file:
+        recorder = Recorder(trace_file, Topics(), network)
         recorder.write(sorted(messages, key=lambda message: b'"time": 46386' not in message[1]))
     assert Recording(tmp_path / "day.csv").rows == recorder.rows > 200

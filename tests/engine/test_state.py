@@ -12,7 +12,7 @@ import pytest
 from lab.synthetic.networks import Driven, hops_of, network, pings
 from router import Router, build_network
 from router.columns import GONE, Columns, code_of
-from router.engine.links.states import NEXT_STATES, LinkState
+from router.engine.links.states import NEXT_STATES, ArcState
 from router.errors import InputError
 from router.network.model import LEARNER_NAMES
 
@@ -73,10 +73,10 @@ def test_state_that_lacks_any_one_part_or_table_still_opens():
 
 
 def test_every_state_but_a_drain_can_be_reached_and_left():
-    reached = set(NEXT_STATES[np.arange(len(LinkState))[:, None] != NEXT_STATES].tolist())
-    assert reached == {state.code for state in LinkState} - {
-        LinkState.UNMEASURED.code,
-        LinkState.DRAINED.code,
+    reached = set(NEXT_STATES[np.arange(len(ArcState))[:, None] != NEXT_STATES].tolist())
+    assert reached == {state.code for state in ArcState} - {
+        ArcState.UNMEASURED.code,
+        ArcState.DRAINED.code,
     }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from router.learners.auto import forecast, guard
-from router.learners.auto.calm import Evidence, Patience, worth_moving
+from router.learners.auto.calm import Evidence, Hysteresis, worth_moving
 from router.learners.auto.forecast import Forecaster
 
 
@@ -58,7 +58,7 @@ def test_the_regression_is_solved_as_lapack_solves_it():
 
 def rounds_to_move(gain, price=0.1, noise=0.0, charge=0.0, doubt=0.0, fresh=True, level_gain=None):
     """A flow holds link 0, which costs `gain` more than link 1's 100. None if it never moves."""
-    patience, held = Patience.rows(1), (np.array([100.0 + gain]), np.array([[0]]))
+    patience, held = Hysteresis.rows(1), (np.array([100.0 + gain]), np.array([[0]]))
     levels = np.array([[100.0 + (gain if level_gain is None else level_gain), 100]])
     figures = np.array([[charge, 0.0]]), np.array([[doubt, 0.0]]), np.array([noise, 0.0])
     evidence, cheapest = (

@@ -12,8 +12,9 @@ from msgspec import Struct
 
 from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import duplicate
-from router.engine.links import verdicts
+from router.engine.links import health
 from router.engine.links.cadence import ASSUMED_PERIOD_SECONDS, OVERDUE_IN_PERIODS
+from router.engine.links.health import Condition, ProbeView
 from router.engine.links.loss import NO_BELIEF, Belief, Loss, check_beliefs
 from router.engine.links.outages import Outages
 from router.engine.links.probes import NO_PROBE
@@ -25,9 +26,8 @@ from router.engine.links.states import (
     NEXT_STATES,
     REPLY,
     STATE_NAMES,
-    LinkState,
+    ArcState,
 )
-from router.engine.links.verdicts import Condition, ProbeView
 from router.engine.saved import Renumbering, SavedPart
 from router.learners.auto.forecast import Forecast, Forecaster
 from router.network.arcs import NO_ARC, Arcs
@@ -76,17 +76,17 @@ class Estimator:
         """Take in a round that has closed."""
         conditions, arcs, events = self._conditions, self._every_arc, np.empty_like(self._every_arc)
         self._views, self._losses, *_ = probes = self._tables_for(reports)
-        heard, self._spare_belief, any_is_late = verdicts.hear_probes(probes, 0, self._spare_belief)
+        heard, self._spare_belief, any_is_late = health.update_probes(probes, 0, self._spare_belief)
         while heard < len(reports.tallies):
             self._drop_unused_beliefs()
             self._beliefs = Belief.extended(self._beliefs, 2 * len(self._beliefs) + 2)
             probes = *probes[:2], self._beliefs, *probes[3:]
-            heard, self._spare_belief, is_late = verdicts.hear_probes(
+            heard, self._spare_belief, is_late = health.update_probes(
                 probes, heard, self._spare_belief
             )
             any_is_late |= is_late
         excused = self._excused(reports) if any_is_late else np.zeros(len(arcs), np.bool_)
-        verdicts.hear_links(conditions, self._outages, probes, self._arcs.twins, excused, events)
+        health.update_links(conditions, self._outages, probes, self._arcs.twins, excused, events)
         fresh, reborn, delays = self._advance(arcs, events)
         if np.count_nonzero(reborn):
             self._forecaster.forget(positions_of(reborn))
@@ -101,7 +101,7 @@ class Estimator:
         """The arcs that a round shows to be down before it has closed. Changes nothing."""
         probes, links = self._tables_for(open_round), (self._conditions, NEXT_STATES)
         arcs, twins = np.fromiter(suspects, np.int64), self._arcs.twins
-        failed = verdicts.find_failed(arcs, probes, twins, *links)
+        failed = health.find_failed(arcs, probes, twins, *links)
         return np.array(sorted({*failed.tolist()}), np.int64)
 
     def take_down(self, failed: Ints, suspects: set[int], before: LinkEstimates) -> LinkEstimates:
@@ -116,8 +116,8 @@ class Estimator:
         Returns whether that is news.
         """
         conditions = self._conditions
-        held = arcs[conditions["state"][arcs] == LinkState.HELD_BACK.code]
-        is_new = conditions["state"][arcs] == LinkState.UNMEASURED.code
+        held = arcs[conditions["state"][arcs] == ArcState.HELD_BACK.code]
+        is_new = conditions["state"][arcs] == ArcState.UNMEASURED.code
         new, period = arcs[is_new], max(ASSUMED_PERIOD_SECONDS, self._arcs.network.interval)
         if not (len(held) or len(new)):
             return False
@@ -141,7 +141,7 @@ class Estimator:
         conditions["is_hearsay"] |= is_unheard
         live = np.union1d(live, twins[live][twins[live] != NO_ARC])
         back = live[is_unheard[live] & IS_OUT[conditions["state"][live]]]
-        conditions["state"][back], conditions["is_reborn"][back] = LinkState.UNMEASURED.code, True
+        conditions["state"][back], conditions["is_reborn"][back] = ArcState.UNMEASURED.code, True
         probes = positions_of(np.isin(probe_arcs[: len(self._views)], back))
         self._views["has_failed"][probes], self._views["unanswered"][probes] = False, 0.0
         return bool(len(back) or is_news.any())
@@ -157,16 +157,14 @@ class Estimator:
         states, own = self._conditions["state"], []
         has_figure = self._forecaster.predict().levels > 0
         was_out = IS_OUT[states]
-        states[was_out] = np.where(has_figure, LinkState.UP.code, LinkState.UNMEASURED.code)[
-            was_out
-        ]
+        states[was_out] = np.where(has_figure, ArcState.UP.code, ArcState.UNMEASURED.code)[was_out]
         is_back = np.r_[was_out, np.zeros(len(self._views) - len(states), np.bool_)]
         for outage in outages:
             if (arc := self._arcs.index.get(outage.link.key)) is not None:
-                states[arc] = LinkState.__members__.get(outage.state, LinkState.DOWN).code
+                states[arc] = ArcState.__members__.get(outage.state, ArcState.DOWN).code
                 is_back[arc] = False
                 self._conditions["is_borrowed"][arc] = not outage.is_own
-                if outage.is_own and states[arc] == LinkState.DOWN.code:
+                if outage.is_own and states[arc] == ArcState.DOWN.code:
                     own.append(arc)
         self._views["has_failed"][is_back], self._views["unanswered"][is_back] = False, 0.0
         self._views["has_failed"][own] = True
@@ -199,10 +197,10 @@ class Estimator:
         Outages.restore(self._outages, saved["outages"], moved.arcs)
         began = np.c_[self._outages["uptime_seconds"], self._outages["began"]]
         require(began[:, :-1] >= began[:, 1:], "Outages.began is out of order")
-        require(self._conditions["state"] != LinkState.DRAINED.code, "Condition.state is a drain")
+        require(self._conditions["state"] != ArcState.DRAINED.code, "Condition.state is a drain")
         self._forecaster.restore(saved, moved.arcs, moved.nodes)
 
-    def _tables_for(self, reports: Reports) -> verdicts.ProbeTables:
+    def _tables_for(self, reports: Reports) -> health.ProbeTables:
         """With a blank row for each probe that is new."""
         views, losses, count = self._views, self._losses, len(reports.tallies)
         if len(views) < count or reports.replaced:
@@ -220,7 +218,7 @@ class Estimator:
 
     def _advance(self, arcs: Ints, events: Ints) -> tuple[Bools, Bools, Floats]:
         table = NEXT_STATES, IS_ANSWERING
-        return verdicts.advance(self._conditions, self._outages, arcs, events, table)
+        return health.advance(self._conditions, self._outages, arcs, events, table)
 
     def _excused(self, reports: Reports) -> Bools:
         """The arcs of sites that have fallen quiet, if those outnumber the sites that report."""

@@ -47,7 +47,7 @@ class Reset(NamedTuple):
     jump_seconds: float
 
 
-class Doubts:
+class StampChecker:
     """Judges the measurements whose stamps are not plainly in order and on time."""
 
     def __init__(self, interval: float) -> None:

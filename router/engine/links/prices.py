@@ -8,7 +8,7 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records
 from router.engine.links.estimates import LinkEstimates
-from router.engine.links.states import IS_OUT, STATE_RANKS, LinkState, Rank
+from router.engine.links.states import IS_OUT, STATE_RANKS, ArcState, Rank
 from router.engine.orders import Restrictions
 from router.flow.jit import kernel
 from router.network.arcs import Arcs
@@ -78,13 +78,13 @@ class Prices(NamedTuple):
     loss_charges: Floats
     jitter_charges: Floats
     states: Ints
-    """Each arc's `LinkState`, with drains."""
+    """Each arc's `ArcState`, with drains."""
     access: Access
     restrictions: Restrictions
     estimates: LinkEstimates
 
 
-class Tariff:
+class CostModel:
     """The classes that a network's flows use. It never changes."""
 
     def __init__(self, arcs: Arcs) -> None:
@@ -114,7 +114,7 @@ class Tariff:
         ranks = np.minimum(STATE_RANKS.take(states) + self._own_ranks, Rank.NEVER.value)
         if drained := list(restrictions.arcs):
             ranks[drained] = Rank.NEVER
-            states[drained] = np.where(IS_OUT[states], states, LinkState.DRAINED.code)[drained]
+            states[drained] = np.where(IS_OUT[states], states, ArcState.DRAINED.code)[drained]
         drained_nodes = np.zeros(len(self._arcs.is_transit), np.bool_)
         drained_nodes[list(restrictions.nodes)] = True
         access = Access(ranks, drained_nodes | ~self._arcs.is_transit, drained_nodes)

@@ -18,9 +18,15 @@ from router.engine.links.cadence import (
     Gaps,
     keep_time,
 )
-from router.engine.links.freshness import LAG_GAIN, LEAST_TOLERANCE_SECONDS, NO_REPLY, Clock, Doubts
+from router.engine.links.freshness import (
+    LAG_GAIN,
+    LEAST_TOLERANCE_SECONDS,
+    NO_REPLY,
+    Clock,
+    StampChecker,
+)
+from router.engine.links.health import Delay
 from router.engine.links.probes import Probes, Spelling
-from router.engine.links.verdicts import Delay
 from router.engine.saved import Renumbering, SavedPart
 from router.network.arcs import Arcs
 from router.protocol.measurements import (
@@ -64,7 +70,7 @@ class Reports(NamedTuple):
 class Collector:
     def __init__(self, arcs: Arcs) -> None:
         self._arcs, self._interval = arcs, float(arcs.network.interval)
-        self._probes, self._doubts = Probes(arcs), Doubts(self._interval)
+        self._probes, self._stamps = Probes(arcs), StampChecker(self._interval)
         self._tables: dict[type[Columns], Records] = {
             kind: kind.rows(0) for kind in (Tally, Clock, Cadence, Gaps)
         }
@@ -248,11 +254,11 @@ class Collector:
         if stamp <= stamps[probe] or lag > usual + LEAST_TOLERANCE_SECONDS:
             clock = self._tables[Clock][probe]
             period = self._tables[Cadence]["period_seconds"][probe]
-            verdict = self._doubts.judge(probe, clock, period, (stamp, received, delay_ms))
-            if isinstance(verdict, Rejection):
+            outcome = self._stamps.judge(probe, clock, period, (stamp, received, delay_ms))
+            if isinstance(outcome, Rejection):
                 link = self._arcs.keys[self._probes.arc_of[probe]]
-                raise RejectedError(verdict, f"{link} at time {stamp}")
-            usual = verdict
+                raise RejectedError(outcome, f"{link} at time {stamp}")
+            usual = outcome
         stamps[probe], delays[probe] = stamp, delay_ms
         lags[probe] = lag if lag < usual else usual + LAG_GAIN * (lag - usual)
         return received if lag < -LEAST_TOLERANCE_SECONDS else stamp

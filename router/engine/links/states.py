@@ -25,7 +25,7 @@ NO_NEWS, REPLY, EARLY_REPLY, FAILURE, SILENCE = range(5)
 """What a round can say of a link. A reply is early while the link is serving a hold."""
 
 
-class Meaning(NamedTuple):
+class StateRule(NamedTuple):
     rank: Rank
     reason: Reason
     """What a route gives for leaving a link in this state."""
@@ -33,19 +33,19 @@ class Meaning(NamedTuple):
     """The state after REPLY, EARLY_REPLY, FAILURE and SILENCE. A dot means no change."""
 
 
-class LinkState(Enum):
+class ArcState(Enum):
     """The gravest come last. A state's position is its code in `router_link_state`.
 
     No report leads to DRAINED: it is how an operator's order shows on a link that is not out.
     """
 
     # fmt: off
-    UP         = Meaning(Rank.ORDINARY,  Reason.LEFT_LAST_RESORT, ".  .          DOWN  SILENT")
-    UNMEASURED = Meaning(Rank.NEVER,     Reason.WAITING,          "UP UP         DOWN  .")
-    DRAINED    = Meaning(Rank.NEVER,     Reason.DRAINED,          ".  .          .     .")
-    HELD_BACK  = Meaning(Rank.HELD_BACK, Reason.LINK_FLAPPING,    "UP .          DOWN  SILENT")
-    SILENT     = Meaning(Rank.SILENT,    Reason.LINK_SILENT,      "UP HELD_BACK  DOWN  .")
-    DOWN       = Meaning(Rank.NEVER,     Reason.LINK_DOWN,        "UP HELD_BACK  .     .")
+    UP         = StateRule(Rank.ORDINARY,  Reason.LEFT_LAST_RESORT, ".  .          DOWN  SILENT")
+    UNMEASURED = StateRule(Rank.NEVER,     Reason.WAITING,          "UP UP         DOWN  .")
+    DRAINED    = StateRule(Rank.NEVER,     Reason.DRAINED,          ".  .          .     .")
+    HELD_BACK  = StateRule(Rank.HELD_BACK, Reason.LINK_FLAPPING,    "UP .          DOWN  SILENT")
+    SILENT     = StateRule(Rank.SILENT,    Reason.LINK_SILENT,      "UP HELD_BACK  DOWN  .")
+    DOWN       = StateRule(Rank.NEVER,     Reason.LINK_DOWN,        "UP HELD_BACK  .     .")
     # fmt: on
 
     @property
@@ -53,16 +53,16 @@ class LinkState(Enum):
         return code_of(self)
 
 
-def _next_states(state: LinkState) -> list[int]:
+def _next_states(state: ArcState) -> list[int]:
     names = [".", *state.value.after.split()]
-    return [(state if name == "." else LinkState[name]).code for name in names]
+    return [(state if name == "." else ArcState[name]).code for name in names]
 
 
 # The table by code, for looking up every link at once.
-STATE_NAMES = tuple(state.name.lower() for state in LinkState)
-NEXT_STATES = np.array([_next_states(state) for state in LinkState])
-STATE_RANKS = np.array([state.value.rank for state in LinkState])
-STATE_REASONS = np.array([code_of(state.value.reason) for state in LinkState])
+STATE_NAMES = tuple(state.name.lower() for state in ArcState)
+NEXT_STATES = np.array([_next_states(state) for state in ArcState])
+STATE_RANKS = np.array([state.value.rank for state in ArcState])
+STATE_REASONS = np.array([code_of(state.value.reason) for state in ArcState])
 IS_ANSWERING = STATE_RANKS < Rank.SILENT
-IS_OUT = ~IS_ANSWERING & (NEXT_STATES[:, EARLY_REPLY] == LinkState.HELD_BACK.code)
+IS_OUT = ~IS_ANSWERING & (NEXT_STATES[:, EARLY_REPLY] == ArcState.HELD_BACK.code)
 """States that end with a recovery."""

@@ -1,1 +1,1 @@
-"""From prices to published routes: `chooser` makes choices, and `table` turns them into changes."""
+"""From prices to published routes: `selector` makes choices, and `table` makes them changes."""

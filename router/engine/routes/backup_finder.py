@@ -8,13 +8,13 @@ import numpy as np
 from router.arrays import Floats, Ints, positions_of
 from router.engine.links.prices import Access
 from router.engine.links.states import Rank
-from router.engine.routes.finder import PathFinder, least_of_each
+from router.engine.routes.finder import RouteFinder, least_of_each
 from router.flow import backup
 from router.flow.search import END, overwrite
 from router.flow.searches import NO_REACH
 
 
-class Spares(NamedTuple):
+class BackupPaths(NamedTuple):
     shares: Ints
     """How much each has in common with its path. `backup.NO_BACKUP` for an empty row."""
     rows: Ints
@@ -23,13 +23,13 @@ class Spares(NamedTuple):
 
 
 class BackupFinder:
-    def __init__(self, finder: PathFinder) -> None:
+    def __init__(self, finder: RouteFinder) -> None:
         self._finder = finder
         self._tolls = backup.TOLL * finder.arcs.is_last_resort.astype(np.int64)
 
     def search(
         self, costs: Floats, access: Access, flows: Ints, rows: Ints, reach: Floats
-    ) -> Spares:
+    ) -> BackupPaths:
         """`reach` is from a search for these flows, or has no rows.
 
         Every arc that `access` ranks must be a last resort, which a backup too does without if it
@@ -50,10 +50,10 @@ class BackupFinder:
         best = least_of_each(tries, others.shares, sums)
         found.shares[lacking] = others.shares[best]
         spares, _ = overwrite(found.rows, lacking, others.rows[best])
-        return Spares(found.shares, spares, found.work + others.work)
+        return BackupPaths(found.shares, spares, found.work + others.work)
 
     def shares(self, flows: Ints, rows: Ints, backups: Ints) -> Ints:
-        """As in `Spares`. An exit is a node that can be shared, if there are others."""
+        """As in `BackupPaths`. An exit is a node that can be shared, if there are others."""
         finder = self._finder
         shares = backup.shares(finder.searches.graph, self._tolls, rows, backups)
         if finder.has_further_legs:
@@ -63,7 +63,7 @@ class BackupFinder:
 
     def _search(
         self, costs: Floats, access: Access, flows: Ints, rows: Ints, banned: Ints, reach: Floats
-    ) -> Spares:
+    ) -> BackupPaths:
         finder, searches, closed = self._finder, self._finder.searches, access.closed
         graph = searches.closing(closed)
         legs, owners = finder.legs_of(flows)
@@ -82,9 +82,9 @@ class BackupFinder:
             backups, _ = overwrite(backups, members, paths)
             work += more
         if len(legs) == len(flows):
-            return Spares(shares, backups, work)
+            return BackupPaths(shares, backups, work)
         flows = flows[owners]
         backups[finder.ranks_of(flows, backups, access) >= Rank.DRAINED_EXIT.value] = END
         shares = self.shares(flows, rows, backups)
         best = least_of_each(owners, shares, finder.sums(flows, backups, costs))
-        return Spares(shares[best], backups[best], work)
+        return BackupPaths(shares[best], backups[best], work)

@@ -13,8 +13,8 @@ from router.columns import Columns
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import Rank
 from router.engine.routes.backup_finder import BackupFinder
-from router.engine.routes.chooser import Choices
-from router.engine.routes.finder import PathFinder
+from router.engine.routes.finder import RouteFinder
+from router.engine.routes.selector import Choices
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.backup import NO_BACKUP
 from router.flow.jit import kernel, lean_kernel
@@ -34,7 +34,7 @@ ROUNDS_BETWEEN_LOOKS = 60
 """And this often in any case, since another may have become better."""
 
 
-class Review(Columns):
+class BackupReview(Columns):
     """For each flow."""
 
     cost_ms: AmountOrInfinite = 0.0
@@ -46,10 +46,10 @@ class Review(Columns):
 class Backups:
     """After each `renew`, every one of `rows` is fit for use."""
 
-    def __init__(self, finder: PathFinder) -> None:
-        self._finder, self._spares = finder, BackupFinder(finder)
+    def __init__(self, finder: RouteFinder) -> None:
+        self._finder, self._backup_finder = finder, BackupFinder(finder)
         self.rows: Ints = np.full((len(finder.everyone), 1), END)
-        self._reviews = Review.rows(len(finder.everyone))
+        self._reviews = BackupReview.rows(len(finder.everyone))
         self._is_owed = np.zeros(len(finder.everyone), np.bool_)
         """The flows that are due a search, whether or not they have a backup."""
         self._access_seen: tuple[Access, Access] | None = None
@@ -80,7 +80,7 @@ class Backups:
             due = np.concatenate((due, self._drop(routes, lost)))
         self._access_seen = prices.access, access
         if is_new and (not seen or access.allows_more_than(seen[1])):
-            could_gain = self._spares.shares(self._finder.everyone, routes, self.rows) > 0
+            could_gain = self._backup_finder.shares(self._finder.everyone, routes, self.rows) > 0
             self._is_owed |= could_gain & (routes[:, 0] != END)
             self._is_owed[due], slices = False, max(slices, 1)
         if choices.is_round:
@@ -98,11 +98,11 @@ class Backups:
         self._is_owed[flows] = has_route & (rows[:, 0] == END)
 
     def save(self) -> SavedPart:
-        return Review.save(self._reviews)
+        return BackupReview.save(self._reviews)
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         """What was owed is not saved, since `renew` starts by looking at all that could gain."""
-        Review.restore(self._reviews, saved, moved.unchanged_flows)
+        BackupReview.restore(self._reviews, saved, moved.unchanged_flows)
 
     def _drop(self, routes: Ints, flows: Ints) -> Ints:
         """Take away these flows' backups. Returns those of them that have a route to back up."""
@@ -136,9 +136,13 @@ class Backups:
     def _search(self, flows: Ints, routes: Ints, prices: Prices, reach: Floats) -> tuple[Ints, int]:
         access = self._allowed(prices.access)
         rows, old = routes.take(flows, 0), self.rows.take(flows, 0)
-        new = self._spares.search(prices.costs, access, flows, rows, reach)
+        new = self._backup_finder.search(prices.costs, access, flows, rows, reach)
         has_old = np.count_nonzero(old[:, 0] != END)
-        shares = self._spares.shares(flows, rows, old) if has_old else np.full(len(old), NO_BACKUP)
+        shares = (
+            self._backup_finder.shares(flows, rows, old)
+            if has_old
+            else np.full(len(old), NO_BACKUP)
+        )
         costs = self._finder.class_of, prices.levels, prices.doubts
         better = _weigh(self._reviews, flows, shares, old, new.shares, new.rows, *costs)
         if has_old and len(better):  # None is given up for a link that may have died unheard.

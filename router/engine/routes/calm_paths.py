@@ -12,14 +12,14 @@ from router.columns import GONE
 from router.engine.links.prices import Prices
 from router.engine.links.states import Rank
 from router.engine.routes.causes import CauseWriter
-from router.engine.routes.finder import Found, PathFinder, Paths
+from router.engine.routes.finder import Paths, RouteFinder, SearchResult
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.search import END, crossing, overwrite
-from router.learners.auto.calm import Evidence, Patience, worth_moving
+from router.learners.auto.calm import Evidence, Hysteresis, worth_moving
 from router.protocol.routes import Reason
 
 
-class Held(NamedTuple):
+class HeldPaths(NamedTuple):
     """For each flow that was asked about."""
 
     rows: Ints
@@ -27,10 +27,13 @@ class Held(NamedTuple):
 
 
 class CalmPaths:
-    def __init__(self, finder: PathFinder) -> None:
+    def __init__(self, finder: RouteFinder) -> None:
         flows, self._finder = finder.arcs.network.flows, finder
         self._rows: Ints = np.full((len(flows), 1), END)
-        self._patience, self._exit_patience = Patience.rows(len(flows)), Patience.rows(len(flows))
+        self._hysteresis, self._exit_hysteresis = (
+            Hysteresis.rows(len(flows)),
+            Hysteresis.rows(len(flows)),
+        )
         self._reroute_prices = np.array([float(flow.reroute_price) for flow in flows])
         self._exit_prices = np.array([float(flow.price_of_exit) for flow in flows])
         self._has_exits = bool(finder.has_exits.any())
@@ -44,11 +47,17 @@ class CalmPaths:
 
     def credits(self) -> Floats:
         """What each flow has earned towards a reroute, and towards a change of exit."""
-        return np.array([self._patience["credit"], self._exit_patience["credit"]])
+        return np.array([self._hysteresis["credit"], self._exit_hysteresis["credit"]])
 
     def update(
-        self, flows: Ints, found: Found, prices: Prices, writer: CauseWriter, *, is_round: bool
-    ) -> Held:
+        self,
+        flows: Ints,
+        found: SearchResult,
+        prices: Prices,
+        writer: CauseWriter,
+        *,
+        is_round: bool,
+    ) -> HeldPaths:
         """Move the flows that must. In a round, which is for all, also those that gain by it."""
         finder, best = self._finder, found.best
         held = finder.appraise(flows, self.rows(flows), prices.costs, prices.access)
@@ -94,7 +103,7 @@ class CalmPaths:
                 paid = np.where(to_far[chosen], (self._exit_prices * best.costs)[chosen], paid)
             writer.cheaper(chosen, before.take(k, axis=0), after.take(k, axis=0), paid)
         held.ranks[at] = near.ranks[at]
-        return Held(self.rows(flows), held.ranks)
+        return HeldPaths(self.rows(flows), held.ranks)
 
     def adopt(self, flows: Ints, rows: Ints) -> None:
         self._rows, _ = overwrite(self._rows, flows, rows)
@@ -102,27 +111,27 @@ class CalmPaths:
     def save(self) -> SavedPart:
         return {
             "rows": self._rows.copy(),
-            "patience": Patience.save(self._patience),
-            "exit_patience": Patience.save(self._exit_patience),
+            "patience": Hysteresis.save(self._hysteresis),
+            "exit_patience": Hysteresis.save(self._exit_hysteresis),
         }
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         flows = moved.unchanged_flows
         if len(saved["rows"]):
             self.adopt(flows[flows != GONE], moved.routes("rows", saved["rows"])[0][flows != GONE])
-        Patience.restore(self._patience, saved["patience"], flows)
-        Patience.restore(self._exit_patience, saved["exit_patience"], flows)
+        Hysteresis.restore(self._hysteresis, saved["patience"], flows)
+        Hysteresis.restore(self._exit_hysteresis, saved["exit_patience"], flows)
 
     def _worth_moving(
         self, is_exit: bool, held: tuple[Floats, Ints], rival: tuple[Floats, Ints], prices: Prices
     ) -> Bools:
-        patience = self._exit_patience if is_exit else self._patience
+        hysteresis = self._exit_hysteresis if is_exit else self._hysteresis
         rates = self._exit_prices if is_exit else self._reroute_prices
         estimates = prices.estimates
         marks = estimates.fresh, estimates.conditions["is_hearsay"].copy()
         noises = estimates.forecast.noises
         evidence = Evidence(prices.levels, prices.charges, prices.doubts, noises, *marks)
-        return worth_moving(patience, self._finder.class_of, rates, held, rival, evidence)
+        return worth_moving(hysteresis, self._finder.class_of, rates, held, rival, evidence)
 
     def _awaits_steadiness(self, held: Paths, rival: Paths, prices: Prices) -> Bools:
         """A flow on a last resort does not leave it for a link that is still unsteady."""

@@ -7,8 +7,8 @@ import numpy as np
 from router.arrays import Bools, Floats, Ints, Records, keys_among
 from router.columns import Columns, code_of
 from router.engine.links.prices import Prices
-from router.engine.links.states import STATE_REASONS, LinkState, Rank
-from router.engine.routes.finder import PathFinder
+from router.engine.links.states import STATE_REASONS, ArcState, Rank
+from router.engine.routes.finder import RouteFinder
 from router.flow.jit import kernel
 from router.flow.search import END
 from router.network.arcs import NO_ARC
@@ -23,7 +23,7 @@ GAIN_REASONS = np.array(
     ]
 )
 """For a gain that is mostly in delay, in loss, in jitter and in outages."""
-NEVER, DRAINED, RELOADED = Rank.NEVER.value, LinkState.DRAINED.code, code_of(Reason.RELOADED)
+NEVER, DRAINED, RELOADED = Rank.NEVER.value, ArcState.DRAINED.code, code_of(Reason.RELOADED)
 
 
 class Cause(Columns):
@@ -53,7 +53,7 @@ class CauseWriter:
     """Collects the causes of one stage's decisions. The last word about a flow stands."""
 
     def __init__(
-        self, finder: PathFinder, prices: Prices, flows: Ints, so_far: Causes | None = None
+        self, finder: RouteFinder, prices: Prices, flows: Ints, so_far: Causes | None = None
     ) -> None:
         self._finder, self._prices, self._flows = finder, prices, flows
         self.causes = so_far or Causes(Cause.rows(len(flows)), {})

@@ -27,7 +27,7 @@ ROWS_AT_ONCE = 512
 Item = TypeVar("Item")
 
 
-class Entry(Columns):
+class RouteEntry(Columns):
     """For each flow, the fields of its `Route` that are not paths."""
 
     state = RouteState.WAITING
@@ -63,7 +63,7 @@ class Published(NamedTuple):
         nodes, ids, ends = arcs.names_in(self.rows[piece])
         spare_nodes, spare_ids, spare_ends = arcs.names_in(self.backups[piece])
         # No tuple is kept for each route, as each brings the next garbage collection nearer.
-        columns = [entries[name].tolist() for name in Entry.defaults]
+        columns = [entries[name].tolist() for name in RouteEntry.defaults]
         spans, names = (ends, ends[1:], spare_ends, spare_ends[1:]), arcs.flow_names
         routes = [
             Route(

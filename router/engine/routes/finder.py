@@ -33,7 +33,7 @@ class Paths(NamedTuple):
         return Paths(self.costs[positions], self.ranks[positions], self.rows[positions])
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     best: Paths
     """For each flow that was asked about."""
     by_leg: Paths
@@ -46,7 +46,7 @@ class Found(NamedTuple):
     """
 
 
-class PathFinder:
+class RouteFinder:
     def __init__(self, arcs: Arcs, class_of: Ints, stopwatch: Stopwatch) -> None:
         flows, node = arcs.network.flows, arcs.node_index
         self.arcs, self.class_of, self._stopwatch = arcs, class_of, stopwatch
@@ -77,7 +77,7 @@ class PathFinder:
         self.searches = Searches(self._graph, self._demands, is_limited=is_limited)
         self._no_costs = np.zeros((class_of.max(initial=0) + 1, len(arcs)))
 
-    def search(self, costs: Floats, access: Access, flows: Ints) -> Found:
+    def search(self, costs: Floats, access: Access, flows: Ints) -> SearchResult:
         """The cheapest path of the least rank. `costs` has a row for each class."""
         (legs, owners), searches = self.legs_of(flows), self.searches
         reach = NO_REACH if searches.is_sparse else searches.new_reach()
@@ -99,12 +99,12 @@ class PathFinder:
         else:
             by_leg = Paths(totals, np.where(totals < inf, 0, BARRED), rows)
         if len(legs) == len(flows):
-            return Found(by_leg, by_leg, owners, reach)
+            return SearchResult(by_leg, by_leg, owners, reach)
         hops = (rows != END).sum(axis=1)
         best = by_leg.take(least_of_each(owners, by_leg.ranks, by_leg.costs, hops))
-        return Found(best, by_leg, owners, reach)
+        return SearchResult(best, by_leg, owners, reach)
 
-    def to_same_exits(self, found: Found, rows: Ints) -> Paths:
+    def to_same_exits(self, found: SearchResult, rows: Ints) -> Paths:
         """The best to where each of `rows` ends, if no other exit outranks it."""
         exits = self.exits_of(found.by_leg.rows)
         is_other = exits != self.exits_of(rows)[found.owners]

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from router.arrays import Floats, Ints
 from router.engine.links.prices import Access
-from router.engine.routes.finder import PathFinder
+from router.engine.routes.finder import RouteFinder
 from router.engine.stopwatch import Stopwatch
 from router.flow import FlowPolytope, LinearSet
 from router.flow.mixtures import ANCHOR, WEIGHT, Mixtures, WeightedWalks
@@ -24,7 +24,7 @@ from router.network.arcs import Path
 from router.network.unroll import Unrolling, unroll
 
 SCALARS = "rounds", "largest_norm", "squared_norms", "mix_gap"
-"""The fields of `Memory` that are kept in the flow's row of `Learning`."""
+"""The fields of `Memory` that are kept in the flow's row of `LearnerState`."""
 
 
 class Scope(NamedTuple):
@@ -59,7 +59,7 @@ class Running(NamedTuple):
 
 
 class FlowLearner:
-    def __init__(self, flow: int, method: str, finder: PathFinder, stopwatch: Stopwatch) -> None:
+    def __init__(self, flow: int, method: str, finder: RouteFinder, stopwatch: Stopwatch) -> None:
         self._flow, self._method, self._finder, self._stopwatch = flow, method, finder, stopwatch
         self._settings = finder.arcs.network.flows[flow]
         self._means: Floats | None = None
@@ -70,7 +70,7 @@ class FlowLearner:
     ) -> bool:
         """Make the DAG match the scope. False if no DAG of the scope holds the fallback.
 
-        `row` is the flow's of `Learning`, and `priors` what to assume of the past of a new arc.
+        `row` is the flow's of `LearnerState`, and `priors` what to assume of the past of a new arc.
         """
         if self._running and self._running.scope == scope:
             return True

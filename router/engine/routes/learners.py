@@ -5,17 +5,17 @@ from operator import index
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, keys_among, positions_of
-from router.engine.links.bills import Bill
 from router.engine.links.prices import Access, Prices
+from router.engine.links.round_costs import RoundCosts
 from router.engine.regret import Score
 from router.engine.routes import saved_learners
-from router.engine.routes.calm_paths import Held
+from router.engine.routes.calm_paths import HeldPaths
 from router.engine.routes.causes import CauseWriter
 from router.engine.routes.faults import Faults
-from router.engine.routes.finder import Found, PathFinder
-from router.engine.routes.goals import Goals
-from router.engine.routes.room import Room
-from router.engine.routes.teacher import Hearing, Lesson, Teacher
+from router.engine.routes.feasible import FeasibleSet
+from router.engine.routes.finder import RouteFinder, SearchResult
+from router.engine.routes.policies import Policies
+from router.engine.routes.trainer import Feedback, ReportAge, Trainer
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
 from router.errors import InputError, unknown
@@ -50,7 +50,7 @@ FEW_HOPS = 3
 
 
 class Learners:
-    def __init__(self, finder: PathFinder, default: str, seed: int, stopwatch: Stopwatch) -> None:
+    def __init__(self, finder: RouteFinder, default: str, seed: int, stopwatch: Stopwatch) -> None:
         if default not in LEARNER_NAMES:
             raise InputError(unknown("learner", default, LEARNER_NAMES))
         check_unrolled_edges(finder.arcs.network, default)
@@ -63,11 +63,11 @@ class Learners:
         self._guards = Guard.rows(len(flows))
         self.is_guarded: Bools = np.zeros(len(flows), np.bool_)
         self.faults = Faults(finder.arcs.flow_names)
-        self._goals = Goals(finder, seed)
-        self._teacher = Teacher(finder, self.names, self._goals, self.faults, stopwatch)
+        self._policies = Policies(finder, seed)
+        self._trainer = Trainer(finder, self.names, self._policies, self.faults, stopwatch)
         self.flows = positions_of(self._always_learns)
         """Those that have a learner now."""
-        self._goals.enrol(self.flows)
+        self._policies.enrol(self.flows)
         self._points = NO_MIXTURES
         self._kept_to: Access | None = None
         """What all the points are known to obey."""
@@ -76,10 +76,10 @@ class Learners:
 
     def after_round(
         self,
-        calm: Held,
-        found: Found,
+        calm: HeldPaths,
+        found: SearchResult,
         prices: Prices,
-        bill: Bill,
+        incurred: RoundCosts,
         score: Score,
         writer: CauseWriter,
     ) -> None:
@@ -88,36 +88,44 @@ class Learners:
         watch(self._guards, score.regrets, paid, score.best)
         released = self._change_guards()
         if len(flows := self.flows):
-            room, before = self._room(flows, flows, calm, prices), self._points
+            feasible, before = self._feasible_set(flows, flows, calm, prices), self._points
             points, is_barred = before, np.zeros(len(before.owners), np.bool_)
             if prices.access is not self._kept_to or prices.access.has_fallbacks:
-                (points, is_barred), self._kept_to = self._keep_to(room, before), prices.access
-            hops = self._goals.hop_limits[flows]
+                (points, is_barred), self._kept_to = self._keep_to(feasible, before), prices.access
+            hops = self._policies.hop_limits[flows]
             if hops.max() > FEW_HOPS:
                 leaders = self._finder.search(score.totals, prices.access, flows).best.rows
-                good_paths = found.best.rows[flows], room.fallbacks, leaders
+                good_paths = found.best.rows[flows], feasible.fallbacks, leaders
                 hops = np.where(hops > FEW_HOPS, np.max([*map(hops_of, good_paths)], axis=0), hops)
             # A flow learns only while its calm path has the best rank, and no link held back.
-            can_learn = (room.ranks == found.best.ranks[flows]) & room.has_path
-            lesson, faults = Lesson(prices, bill, score, calm, self._guards), self.faults.count
-            points = self._teacher.teach(flows, points, hops, can_learn & ~room.is_shaky, lesson)
+            can_learn = (feasible.ranks == found.best.ranks[flows]) & feasible.has_path
+            feedback, faults = (
+                Feedback(prices, incurred, score, calm, self._guards),
+                self.faults.count,
+            )
+            points = self._trainer.train(
+                flows, points, hops, can_learn & ~feasible.is_shaky, feedback
+            )
             if self.faults.count > faults:
-                points, _ = self._keep_to(room, points)
-            self._teacher.memory["rounds_unannounced"][flows] += 1
-            self._play(room, before, points, is_barred, writer)
+                points, _ = self._keep_to(feasible, points)
+            self._trainer.memory["rounds_unannounced"][flows] += 1
+            self._play(feasible, before, points, is_barred, writer)
         # An obstacle that moved the calm path in the same round has the better claim.
         if released := [flow for flow in released if writer.is_by_choice(flow)]:
             writer.because(released, Reason.UNGUARDED)
 
-    def repair(self, flows: Ints, calm: Held, prices: Prices, writer: CauseWriter) -> None:
+    def repair(self, flows: Ints, calm: HeldPaths, prices: Prices, writer: CauseWriter) -> None:
         """Move the weight of these flows, which are sorted, off what they may no longer use."""
         if not len(own := self.among(flows)):
             return
         before = self._points.of(own)
-        _, is_hit = self._room(own, flows.searchsorted(own), calm, prices).obstacles(before)
+        _, is_hit = self._feasible_set(own, flows.searchsorted(own), calm, prices).obstacles(before)
         if len(own := own[is_hit | (before.totals(own, before.parts[:, DRAWN]) == 0)]):
-            room, before = self._room(own, flows.searchsorted(own), calm, prices), before.of(own)
-            self._play(room, before, *self._keep_to(room, before), writer)
+            feasible, before = (
+                self._feasible_set(own, flows.searchsorted(own), calm, prices),
+                before.of(own),
+            )
+            self._play(feasible, before, *self._keep_to(feasible, before), writer)
 
     def among(self, flows: Ints) -> Ints:
         """Those of these flows that have a learner."""
@@ -147,7 +155,7 @@ class Learners:
     def bounds(self) -> Floats:
         """On regret, apart from what the ledger has excused. NaN for a learner that has none."""
         bounds = np.where(self._is_auto, self._guards["allowance"] + self._guards["largest_gap"], 0)
-        flows, memory = positions_of(self.is_guarded | ~self._is_auto), self._teacher.memory
+        flows, memory = positions_of(self.is_guarded | ~self._is_auto), self._trainer.memory
         bounds[flows] += memory["added_bound"][flows] + memory["bound"][flows]
         return bounds
 
@@ -175,36 +183,36 @@ class Learners:
         given.parts[:, ANCHOR] = given.parts[:, WEIGHT] * is_settling[given.owners]
         self._hold(own, Mixtures.joined([given, old.take(positions_of(old.parts.sum(axis=1) > 0))]))
 
-        self._teacher.displace(moved)
-        self._teacher.memory["is_following"][own] = True
-        self._teacher.cover(given)
+        self._trainer.displace(moved)
+        self._trainer.memory["is_following"][own] = True
+        self._trainer.cover(given)
 
     def save(self) -> SavedPart:
-        teacher = self._teacher
-        memory, pasts = teacher.memory.take(self.flows), teacher.pasts()
-        learners = saved_learners.save(self.flows, memory, self._points, pasts, teacher.terms)
+        trainer = self._trainer
+        memory, pasts = trainer.memory.take(self.flows), trainer.pasts()
+        learners = saved_learners.save(self.flows, memory, self._points, pasts, trainer.terms)
         return {
             "guards": Guard.save(self._guards),
             "learners": learners,
-            "hearings": Hearing.save(teacher.hearings),
+            "hearings": ReportAge.save(trainer.report_ages),
             "faults": self.faults.count,
         }
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         Guard.restore(self._guards, saved["guards"], moved.unchanged_flows)
         self._change_guards()
-        Hearing.restore(self._teacher.hearings, saved["hearings"], moved.arcs)
+        ReportAge.restore(self._trainer.report_ages, saved["hearings"], moved.arcs)
         self.faults.count = index(saved.get("faults", 0))
         COUNT.check("faults", self.faults.count)
         if not (saved["learners"] and len(self.flows)):
             return
-        state = saved_learners.SavedLearners(saved["learners"], moved, self._goals)
+        state = saved_learners.SavedLearners(saved["learners"], moved, self._policies)
         restored, _ = self.faults.apart(np.intersect1d(state.flows, self.flows), state.take)
         for flows, memory, _ in restored:
-            self._teacher.memory.put(flows, memory)
+            self._trainer.memory.put(flows, memory)
         self._hold(self.flows, Mixtures.joined([NO_MIXTURES, *(each.points for each in restored)]))
-        self._teacher.resume(state.pasts(len(self._finder.arcs)))
-        self._teacher.terms = state.terms
+        self._trainer.resume(state.pasts(len(self._finder.arcs)))
+        self._trainer.terms = state.terms
 
     def _change_guards(self) -> list[int]:
         """Hand flows to OGD, or take them back. Returns those taken back."""
@@ -212,28 +220,33 @@ class Learners:
             return []
         self.is_guarded = self._guards["wanted"].copy()
         self.flows = positions_of(self._always_learns | self.is_guarded)
-        self._goals.enrol(changing)
-        self._teacher.forget(changing)
+        self._policies.enrol(changing)
+        self._trainer.forget(changing)
         self._hold(changing[~self._always_learns[changing]], NO_MIXTURES)
-        self._teacher.cover(self._points.of(changing))
+        self._trainer.cover(self._points.of(changing))
         return list(changing[~self.is_guarded[changing]].tolist())
 
-    def _room(self, flows: Ints, at: Ints, calm: Held, prices: Prices) -> Room:
-        return Room(flows, at, calm, prices, self._finder, self._goals.hop_limits)
+    def _feasible_set(self, flows: Ints, at: Ints, calm: HeldPaths, prices: Prices) -> FeasibleSet:
+        return FeasibleSet(flows, at, calm, prices, self._finder, self._policies.hop_limits)
 
-    def _keep_to(self, room: Room, points: Mixtures) -> tuple[Mixtures, Bools]:
+    def _keep_to(self, feasible: FeasibleSet, points: Mixtures) -> tuple[Mixtures, Bools]:
         """Also marks the walks that had to go."""
-        is_barred, is_hit = room.obstacles(points)
+        is_barred, is_hit = feasible.obstacles(points)
         if is_hit.any():
-            self._teacher.displace(room.flows[is_hit])
-            points = room.refit(points, is_barred, is_hit)
+            self._trainer.displace(feasible.flows[is_hit])
+            points = feasible.refit(points, is_barred, is_hit)
         return points, is_barred
 
     def _play(
-        self, room: Room, before: Mixtures, points: Mixtures, is_barred: Bools, writer: CauseWriter
+        self,
+        feasible: FeasibleSet,
+        before: Mixtures,
+        points: Mixtures,
+        is_barred: Bools,
+        writer: CauseWriter,
     ) -> None:
         """Draw, announce and say why. `is_barred` marks walks of `before`."""
-        flows, at, memory = room.flows, room.at, self._teacher.memory
+        flows, at, memory = feasible.flows, feasible.at, self._trainer.memory
         if is_barred.any():  # Their shares are what the draw moves from.
             barred = before.take(positions_of(is_barred)).cleared([WEIGHT, ANCHOR])
             points = Mixtures.joined([points, barred])
@@ -244,7 +257,7 @@ class Learners:
         patience[must_announce] = -1.0
         # Only a flow with walks draws, so its later draws do not depend on its wait for a route.
         memory["draws"][flows] += np.subtract(*points.spans(flows)) != 0
-        dice = self._goals.seeds[flows] + memory["draws"][flows]
+        dice = self._policies.seeds[flows] + memory["draws"][flows]
         with self._stopwatch.phase("decomposition"):
             after, announces = redraw(
                 points, flows, self._finder.searches.graph.tails, dice, patience
@@ -272,7 +285,7 @@ class Learners:
             gone = gone.take(np.lexsort((-gone.parts[:, ANNOUNCED], gone.owners)))
             owners, heaviest = np.unique(gone.owners, return_index=True)
             evicted = flows.searchsorted(owners)
-            writer.obstructed(at[evicted], gone.rows[heaviest], room.fallbacks[evicted])
+            writer.obstructed(at[evicted], gone.rows[heaviest], feasible.fallbacks[evicted])
 
     def _hold(self, flows: Ints, points: Mixtures) -> None:
         self._points, self._kept_to = self._points.replacing(flows, points), None

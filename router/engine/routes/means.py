@@ -8,7 +8,7 @@ from router.arrays import Bools, Floats, Ints
 from router.columns import GONE
 
 
-class Past(NamedTuple):
+class MeanCosts(NamedTuple):
     flows: Ints
     rounds: int
     means: Floats
@@ -29,13 +29,13 @@ class Means:
         rows += (costs[self._classes] - rows) / self._rounds[:, None]
         self.rows = np.where(is_barred, np.nan, rows)
 
-    def pasts(self) -> list[Past]:
+    def pasts(self) -> list[MeanCosts]:
         return [
-            Past(np.flatnonzero(self.row_of == row), rounds, self.rows[row])
+            MeanCosts(np.flatnonzero(self.row_of == row), rounds, self.rows[row])
             for row, rounds in enumerate(self._rounds.tolist())
         ]
 
-    def resume(self, pasts: list[Past]) -> None:
+    def resume(self, pasts: list[MeanCosts]) -> None:
         """Flows that are not among its own are left out, and so is a past that no flow has."""
         for row, past in enumerate(pasts, len(self.rows)):
             self.row_of[past.flows[self.row_of[past.flows] != GONE]] = row

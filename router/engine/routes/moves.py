@@ -20,7 +20,7 @@ RECENT_MOVES = 20
 FIRST = code_of(Reason.FIRST)
 
 
-class Count(Columns):
+class RerouteCount(Columns):
     """For each flow."""
 
     reroutes = 0
@@ -57,7 +57,7 @@ class PastMoves(NamedTuple):
 class MoveLog:
     def __init__(self, arcs: Arcs) -> None:
         self._arcs, flows = arcs, len(arcs.flow_names)
-        self._causes, self._counts = Cause.rows(flows), Count.rows(flows)
+        self._causes, self._counts = Cause.rows(flows), RerouteCount.rows(flows)
         self._before: Ints = np.full((flows, 1), END)
         self._after: Ints = self._before.copy()
         self._written_out: dict[int, RouteChange] = {}
@@ -123,12 +123,12 @@ class MoveLog:
             "after": past.last.after,
             "written_out": list(past.written_out.values()),
             "recent": past.recent(),
-            "counts": Count.save(self._counts),
+            "counts": RerouteCount.save(self._counts),
             "by_reason": {str(reason): count for reason, count in past.reroutes_by_reason.items()},
         }
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
-        Count.restore(self._counts, saved["counts"], moved.flows)
+        RerouteCount.restore(self._counts, saved["counts"], moved.flows)
         by_reason = msgspec.convert(saved["by_reason"], dict[str, int])
         COUNT.check("by_reason", list(by_reason.values()))
         self._by_reason[:] = [by_reason.get(reason, 0) for reason in REASONS]

@@ -6,12 +6,12 @@ import numpy as np
 
 from router.arrays import Ints, Records
 from router.columns import GONE
-from router.engine.routes.goals import Goals
-from router.engine.routes.means import Past
+from router.engine.routes.means import MeanCosts
+from router.engine.routes.policies import Policies
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.mixtures import ANNOUNCED, DRAWN, PARTS, SHARE, Mixtures
 from router.flow.search import END
-from router.learners.team import Learning
+from router.learners.batch import LearnerState
 from router.ranges import COUNT, LARGEST_MS, Range, check_shape, exactly, require
 from router.ranges import SHARE as FRACTION
 
@@ -19,11 +19,11 @@ WEIGHTS_ROUNDING = 1e-9
 
 
 def save(
-    flows: Ints, memory: Records, points: Mixtures, pasts: list[Past], terms: int
+    flows: Ints, memory: Records, points: Mixtures, pasts: list[MeanCosts], terms: int
 ) -> SavedPart:
     return {
         "flows": flows,
-        "memory": Learning.save(memory),
+        "memory": LearnerState.save(memory),
         "owners": points.owners,
         "walks": points.rows,
         "parts": dict(zip(PARTS, points.parts.T.copy(), strict=True)),
@@ -41,8 +41,8 @@ class Restored(NamedTuple):
 class SavedLearners:
     """Raises `BadStateError` if the tables do not fit each other."""
 
-    def __init__(self, saved: SavedPart, moved: Renumbering, goals: Goals) -> None:
-        self._saved, self._moved, self._goals = saved, moved, goals
+    def __init__(self, saved: SavedPart, moved: Renumbering, policies: Policies) -> None:
+        self._saved, self._moved, self._policies = saved, moved, policies
         flows, owners = self._flows_in(saved, "flows"), self._flows_in(saved, "owners")
         self.flows, self._order = np.unique(flows, return_index=True)
         """By their new numbers, as is all that it returns."""
@@ -58,10 +58,10 @@ class SavedLearners:
 
     def take(self, flows: Ints) -> Restored:
         """Some of `flows`, sorted. Raises `BadStateError` if anything of theirs is unsound."""
-        moved, memory = self._moved, Learning.rows(len(flows))
+        moved, memory = self._moved, LearnerState.rows(len(flows))
         at = self._order[self.flows.searchsorted(flows)]
         columns = {name: column[at] for name, column in self._saved["memory"].items()}
-        Learning.restore(memory, columns, np.arange(len(flows)))
+        LearnerState.restore(memory, columns, np.arange(len(flows)))
 
         old = self._points.of(flows)
         FRACTION.check("a weight", old.parts)
@@ -78,11 +78,11 @@ class SavedLearners:
         is_broken = ((walks == GONE) & (old.rows != END)).any(axis=1) | (old.rows[:, 0] == END)
         walks[is_broken] = END
         is_played = old.parts[:, SHARE] + old.parts[:, ANNOUNCED] > 0
-        is_allowed = self._goals.allow(old.owners, walks, may_loop=~is_played)
+        is_allowed = self._policies.allow(old.owners, walks, may_loop=~is_played)
         require(is_allowed | is_broken, "a walk is not one that its flow may take")
         return Restored(flows, memory, old._replace(rows=walks))
 
-    def pasts(self, arcs: int) -> list[Past]:
+    def pasts(self, arcs: int) -> list[MeanCosts]:
         """For a network with this many arcs."""
         moved, pasts = self._moved, []
         is_kept = moved.arcs != GONE
@@ -93,7 +93,7 @@ class SavedLearners:
             means = np.full(arcs, np.nan)
             means[moved.arcs[is_kept]] = saved["means"][is_kept]
             means[~((means >= 0) & (means <= LARGEST_MS))] = np.nan  # The ledger's stands in.
-            pasts.append(Past(flows[flows != GONE], rounds, means))
+            pasts.append(MeanCosts(flows[flows != GONE], rounds, means))
         return pasts
 
     def _flows_in(self, saved: SavedPart, name: str) -> Ints:

@@ -14,7 +14,7 @@ import numpy as np
 from router.arrays import Bools, Floats, Ints, Records, keys_among, positions_of
 from router.columns import GONE, code_of, duplicate
 from router.engine.links.prices import Access, Prices
-from router.engine.links.states import LinkState, Rank
+from router.engine.links.states import ArcState, Rank
 from router.engine.routes.backups import Backups
 from router.engine.routes.causes import Cause, Causes, CauseWriter
 from router.engine.routes.changes import (
@@ -22,13 +22,13 @@ from router.engine.routes.changes import (
     OK,
     WAITING,
     Decisions,
-    Entry,
     Published,
     RouteChanges,
+    RouteEntry,
 )
-from router.engine.routes.chooser import Choices
-from router.engine.routes.finder import PathFinder
+from router.engine.routes.finder import RouteFinder
 from router.engine.routes.moves import MoveLog
+from router.engine.routes.selector import Choices
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
 from router.flow.mixtures import Weights
@@ -42,7 +42,7 @@ IS_DRIFT = np.isin(list(Reason), [Reason.REBALANCED, Reason.GUARDED, Reason.UNGU
 """By code, the reasons for which a change of weights alone is not a move."""
 BACKUP_CAUSE = Cause.rows(1)
 BACKUP_CAUSE["reason"] = code_of(Reason.BACKUP)
-SILENT = LinkState.SILENT.code
+SILENT = ArcState.SILENT.code
 # What can be new about a route, as bits.
 MOVED, REWEIGHED, OUTDATED, REGAINED, STRANDED, SILENCED, CONFIRMED, RELABELLED = (
     1 << bit for bit in range(8)
@@ -56,9 +56,9 @@ class Stamp(NamedTuple):
 
 
 class RouteTable:
-    def __init__(self, finder: PathFinder) -> None:
+    def __init__(self, finder: RouteFinder) -> None:
         self._finder, self._arcs = finder, finder.arcs
-        self._entries = Entry.rows(len(finder.everyone))
+        self._entries = RouteEntry.rows(len(finder.everyone))
         self._rows: Ints = np.full((len(finder.everyone), 1), END)
         self._weights: dict[int, Weights] = {}
         self._outdated: dict[int, NamedPath] = {}
@@ -134,7 +134,7 @@ class RouteTable:
         return self._issue(decisions, news, prices, stamp)
 
     def _find_causes(self, decisions: Decisions, news: Ints, ways: Ints, prices: Prices) -> None:
-        """For the changes that no chooser decided. `ways` are those that stranded flows lack."""
+        """For changes that the selector did not decide. `ways` are what stranded flows lack."""
         flows, causes, _, rows, orders, _ = decisions
         writer = CauseWriter(self._finder, prices, flows, Causes(causes, orders))
         if len(at := positions_of((news > 0) & (news & (MOVED | OUTDATED | REWEIGHED) == 0))):
@@ -155,7 +155,7 @@ class RouteTable:
         self, decisions: Decisions, news: Ints, prices: Prices, stamp: Stamp
     ) -> RouteChanges:
         flows, causes, before, rows, *_ = decisions
-        entries = Entry.rows(len(flows))
+        entries = RouteEntry.rows(len(flows))
         entries["state"] = np.where(rows[:, 0] == END, NO_ROUTE, OK)
         entries["reason"], entries["as_of"] = causes["reason"], stamp.as_of
         entries["delay_ms"] = delays_along(rows, prices.estimates.conditions)
@@ -196,7 +196,7 @@ class RouteTable:
             paths.append(path)
             backups.append(spare)
         flows, routes = np.array(list(by_flow), np.int64), by_flow.values()
-        for name, default in Entry.defaults.items():
+        for name, default in RouteEntry.defaults.items():
             values = [getattr(route, name) for route in routes]
             if isinstance(default, Enum):
                 values = list(map(code_of, values))
@@ -207,7 +207,7 @@ class RouteTable:
 
     def save(self) -> SavedPart:
         return {
-            "entries": Entry.save(self._entries),
+            "entries": RouteEntry.save(self._entries),
             "rows": self._rows.copy(),
             "backup_rows": self._backups.rows.copy(),
             "weights": {flow: list(weights.items()) for flow, weights in self._weights.items()},
@@ -216,7 +216,7 @@ class RouteTable:
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> Published:
         """Returns the routes of the flows that must learn afresh."""
-        Entry.restore(self._entries, saved["entries"], moved.flows)
+        RouteEntry.restore(self._entries, saved["entries"], moved.flows)
         no_paths = np.full((len(moved.flows), 1), END)
         paths = saved if saved["entries"] and "rows" in saved else {}
         old_rows, old_backups = paths.get("rows", no_paths), paths.get("backup_rows", no_paths)
@@ -291,7 +291,7 @@ class RouteTable:
         if not len(at := at[self._entries["state"][flows[at]] == WAITING]):
             return at, rows[:0]
         finder, access, hops = self._finder, prices.access, np.ones_like(prices.costs)
-        is_blocked = (access.ranks == Rank.NEVER) & (prices.states != LinkState.UNMEASURED.code)
+        is_blocked = (access.ranks == Rank.NEVER) & (prices.states != ArcState.UNMEASURED.code)
         hopeful = access.with_ranks(np.where(is_blocked, Rank.NEVER.value, 0))
         at = at[finder.search(hops, hopeful, flows[at]).best.ranks == Rank.NEVER]
         obstacles = is_blocked.astype(np.int64) + access.drained[self._arcs.tails]

@@ -24,7 +24,7 @@ from router.ranges import Amount
 TIE = 1e-9
 
 
-class Tuning(NamedTuple):
+class CalmTuning(NamedTuple):
     """The percentage after each is how much halving or doubling it raises the excess delay.
 
     `make bench-tuning` measures that.
@@ -46,10 +46,10 @@ class Tuning(NamedTuple):
     """How many standard errors are taken off a gain in charges. Only loss shows it."""
 
 
-TUNING = Tuning()
+TUNING = CalmTuning()
 
 
-class Patience(Columns):
+class Hysteresis(Columns):
     """For each flow."""
 
     credit: Amount = 0.0
@@ -72,7 +72,7 @@ class Evidence(NamedTuple):
 
 
 def worth_moving(
-    patience: Records,
+    hysteresis: Records,
     classes: Ints,
     reroute_prices: Floats,
     held: tuple[Floats, Ints],
@@ -86,13 +86,13 @@ def worth_moving(
     """
     moving: Bools = held[0] == np.inf
     figures = *held, *cheapest, *evidence  # numba takes plain arrays faster than tuples of them.
-    _weigh(patience, classes, reroute_prices, *figures, TUNING, moving)
+    _weigh(hysteresis, classes, reroute_prices, *figures, TUNING, moving)
     return moving
 
 
 @lean_kernel
 def _weigh(
-    patience: Records,
+    hysteresis: Records,
     classes: Ints,
     reroute_prices: Floats,
     held_costs: Floats,
@@ -105,11 +105,11 @@ def _weigh(
     noises: Floats,
     fresh: Bools,
     hearsay: Bools,
-    tuning: Tuning,
+    tuning: CalmTuning,
     moving: Bools,
 ) -> None:
-    for flow in range(len(patience)):
-        state, gain, kind = patience[flow], held_costs[flow] - least_costs[flow], classes[flow]
+    for flow in range(len(hysteresis)):
+        state, gain, kind = hysteresis[flow], held_costs[flow] - least_costs[flow], classes[flow]
         state["rounds_held"] += 1
         if held_costs[flow] == np.inf:
             state["credit"], state["rounds_held"] = 0.0, 0

@@ -15,7 +15,7 @@ import numpy as np
 from router.arrays import Bools, Floats, Ints, Records
 from router.columns import Columns, SavedTables
 from router.flow.jit import kernel, lean_kernel, reordering_kernel
-from router.learners.auto.rhythm import Rhythm, change_chances, find_news
+from router.learners.auto.refresh import RefreshCycle, change_chances, find_news
 from router.ranges import Amount, Milliseconds, Range, require
 
 STEADY, ROSE, FELL, JUMPED_UP, JUMPED_DOWN, SOARED, PLUNGED = range(SITUATIONS := 7)
@@ -27,7 +27,7 @@ EXAMPLES_AT_ONCE = 128
 """They are added to a regression in batches, since sums over those vectorise."""
 
 
-class Tuning(NamedTuple):
+class ForecastTuning(NamedTuple):
     """The percentage after each is how much halving or doubling it raises the excess delay.
 
     `make bench-tuning` measures that.
@@ -73,7 +73,7 @@ class Tuning(NamedTuple):
     """And how much of a spike must have lasted, on average. 1%."""
 
 
-TUNING = Tuning()
+TUNING = ForecastTuning()
 
 PRIOR = np.zeros((SITUATIONS, FEATURES))
 PRIOR[STEADY, FAST] = PRIOR[[ROSE, FELL], LAST] = 0.35
@@ -128,11 +128,11 @@ class Forecaster:
         """`owners` holds the node that measures each link."""
         self._owners = owners
         self._tracks = Track.rows(len(owners))
-        self._rhythms = Rhythm.rows(nodes)
+        self._cycles = RefreshCycle.rows(nodes)
         self._regressions = Regression.rows(SITUATIONS)
 
     def learn(self, fresh: Bools, samples: Floats) -> None:
-        news = find_news(self._rhythms, self._owners, fresh, samples, self._tracks)
+        news = find_news(self._cycles, self._owners, fresh, samples, self._tracks)
         weights = fit_weights(self._regressions, PRIOR, TUNING.prior_examples)
         waiting = np.empty((SITUATIONS, FEATURES + 1, EXAMPLES_AT_ONCE)), np.zeros(SITUATIONS, int)
         _learn(self._tracks, self._regressions, news, samples, weights, *waiting, TUNING)
@@ -146,21 +146,21 @@ class Forecaster:
             self._tracks[column][links] = delays
 
     def predict(self) -> Forecast:
-        return Forecast(*_predict(self._tracks, change_chances(self._rhythms), self._owners))
+        return Forecast(*_predict(self._tracks, change_chances(self._cycles), self._owners))
 
     def save(self) -> SavedTables:
         return {
             "tracks": Track.save(self._tracks),
-            "rhythms": Rhythm.save(self._rhythms),
+            "rhythms": RefreshCycle.save(self._cycles),
             "regressions": Regression.save(self._regressions),
         }
 
     def restore(self, saved: SavedTables, links: Ints, nodes: Ints) -> None:
         Track.restore(self._tracks, saved["tracks"], links)
-        Rhythm.restore(self._rhythms, saved["rhythms"], nodes)
+        RefreshCycle.restore(self._cycles, saved["rhythms"], nodes)
         Regression.restore(self._regressions, saved["regressions"], np.arange(SITUATIONS))
-        rhythms, squares = self._rhythms, self._regressions["moments"][:, :, :FEATURES]
-        require(rhythms["changed"] <= rhythms["reached"], "Rhythm.changed is more than reached")
+        cycles, squares = self._cycles, self._regressions["moments"][:, :, :FEATURES]
+        require(cycles["changed"] <= cycles["reached"], "RefreshCycle.changed is more than reached")
         least = np.linalg.eigvalsh(squares + squares.mT).min()
         require(least > -TUNING.prior_examples, "Regression.moments are not sums of squares")
 
@@ -204,7 +204,7 @@ def _learn(
     weights: Floats,
     examples: Floats,
     counts: Ints,
-    tuning: Tuning,
+    tuning: ForecastTuning,
 ) -> None:
     # A huge spike times a small weight still moves a route, so it takes real evidence.
     believed = (
@@ -271,7 +271,7 @@ def _add_examples(regressions: Records, examples: Floats, counts: Ints, at: np.u
 
 
 @lean_kernel
-def _forget_a_little(regressions: Records, tuning: Tuning) -> None:
+def _forget_a_little(regressions: Records, tuning: ForecastTuning) -> None:
     """Weights that do worse than none were learned on a network that has since changed."""
     for situation in range(SITUATIONS):
         regression = regressions[situation]
@@ -285,7 +285,7 @@ def _forget_a_little(regressions: Records, tuning: Tuning) -> None:
 
 
 @reordering_kernel
-def _track(link: np.void, sample: float, tuning: Tuning) -> None:
+def _track(link: np.void, sample: float, tuning: ForecastTuning) -> None:
     """Update a link's level, noise, smoothers, situation and features."""
     link["samples"] += 1
     samples, level = link["samples"], link["level"]

@@ -23,7 +23,7 @@ from router.arrays import Floats, Records
 from router.columns import Columns
 from router.flow.jit import lean_kernel
 from router.flow.mixtures import WEIGHT
-from router.learners.team import Team
+from router.learners.batch import LearnerBatch
 from router.ranges import Amount
 
 GAP_GAIN = 0.25
@@ -70,11 +70,11 @@ def watch(guards: Records, regrets: Floats, paid: Floats, best: Floats) -> None:
         guard["wanted"] = hostile or regrets[flow] > guard["allowance"]
 
 
-def learn_together(team: Team, guards: Records) -> None:
-    memory = team.memory
+def learn_batch(batch: LearnerBatch, guards: Records) -> None:
+    memory = batch.memory
     # M starts at B √(h + 1), so a flow that was long guarded starts with small steps.
     at_first = guards["scale"] * np.sqrt(guards["guarded_rounds"] + 1)
     gaps = np.where(memory["mix_gap"] > 0, memory["mix_gap"], at_first)
-    rates = team.asks.hops / np.where(gaps > 0, gaps, np.inf)  # D² is at most twice the hops.
-    memory["mix_gap"] = gaps + team.project(team.points.parts[:, WEIGHT], rates)
+    rates = batch.queries.hops / np.where(gaps > 0, gaps, np.inf)  # D² is at most twice the hops.
+    memory["mix_gap"] = gaps + batch.project(batch.points.parts[:, WEIGHT], rates)
     memory["bound"] = 2 * memory["mix_gap"]

@@ -10,7 +10,7 @@ momentum and shrinks its step. While its moves stay downhill, the step grows.
 import numpy as np
 
 from router.flow.mixtures import ANCHOR, WEIGHT
-from router.learners.team import Team
+from router.learners.batch import LearnerBatch
 
 FIRST_STEP = 0.2
 """Steps are in units of one over the flow's delay. The first soon adapts, so it matters little."""
@@ -29,14 +29,14 @@ LEVEL_SLOPE = 1e-14
 """A slope below this is rounding."""
 
 
-def learn_together(team: Team) -> None:
-    weights = team.points.parts[:, WEIGHT]
-    last_moves = weights - team.points.parts[:, ANCHOR]
-    paid, slopes = team.cost_of(weights), team.cost_of(last_moves)
+def learn_batch(batch: LearnerBatch) -> None:
+    weights = batch.points.parts[:, WEIGHT]
+    last_moves = weights - batch.points.parts[:, ANCHOR]
+    paid, slopes = batch.cost_of(weights), batch.cost_of(last_moves)
     is_uphill, is_downhill = slopes > LEVEL_SLOPE * paid, slopes < -LEVEL_SLOPE * paid
-    steps = np.where(team.memory["relative_step"] > 0, team.memory["relative_step"], FIRST_STEP)
+    steps = np.where(batch.memory["relative_step"] > 0, batch.memory["relative_step"], FIRST_STEP)
     steps *= np.where(is_uphill, SHRINK, np.where(is_downhill, GROW, 1.0))
-    largest = np.where(team.memory["is_following"], FOLLOWING_STEP, LARGEST_STEP)
-    team.memory["relative_step"] = steps = steps.clip(LEAST_STEP, largest)
-    rates = np.where(team.steps > 0, team.steps, steps / np.where(paid > 0, paid, np.inf))
-    team.project(weights + MOMENTUM * team.for_walks(~is_uphill) * last_moves, rates)
+    largest = np.where(batch.memory["is_following"], FOLLOWING_STEP, LARGEST_STEP)
+    batch.memory["relative_step"] = steps = steps.clip(LEAST_STEP, largest)
+    rates = np.where(batch.steps > 0, batch.steps, steps / np.where(paid > 0, paid, np.inf))
+    batch.project(weights + MOMENTUM * batch.for_walks(~is_uphill) * last_moves, rates)

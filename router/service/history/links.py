@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from router.arrays import Floats, Ints, Records, positions_of
-from router.engine.links.states import IS_ANSWERING, STATE_NAMES, LinkState
+from router.engine.links.states import IS_ANSWERING, STATE_NAMES, ArcState
 from router.engine.routes.changes import LazyList
 from router.engine.snapshot import Snapshot
 from router.network.arcs import Arcs
@@ -19,7 +19,7 @@ LOSSY_FROM, LOSSY_UNTIL = 0.02, 0.01
 second. The gap keeps a link near the line from filling the history."""
 
 HEALTH_NAMES = (*STATE_NAMES, "lossy")
-UP, UNMEASURED, LOSSY = LinkState.UP.code, LinkState.UNMEASURED.code, len(STATE_NAMES)
+UP, UNMEASURED, LOSSY = ArcState.UP.code, ArcState.UNMEASURED.code, len(STATE_NAMES)
 
 Troubles = Mapping[LinkKey, tuple[str, float]]
 """The state of each link that is not up, and since when."""

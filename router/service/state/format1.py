@@ -13,11 +13,11 @@ from router.columns import SavedColumns
 from router.engine.links.estimates import Outage
 from router.engine.links.outages import OUTAGES_KEPT
 from router.engine.routes import saved_learners
-from router.engine.routes.means import Past
+from router.engine.routes.means import MeanCosts
 from router.engine.saved import Saved, SavedPart, definition
 from router.flow.mixtures import ANCHOR, ANNOUNCED, DRAWN, NO_MIXTURES, SHARE, WEIGHT, Mixtures
 from router.flow.search import rows_of
-from router.learners.team import Learning
+from router.learners.batch import LearnerState
 from router.network import Flow
 from router.protocol.names import LinkKey, NamedLink, NamedPath
 from router.protocol.routes import Route
@@ -173,7 +173,7 @@ def _learners(
     mixtures: dict[int, Any], table: SavedPart, is_guarded: np.ndarray, arcs: int
 ) -> SavedPart:
     flows, pasts = sorted(mixtures), []
-    memory, points = Learning.rows(len(flows)), [NO_MIXTURES]
+    memory, points = LearnerState.rows(len(flows)), [NO_MIXTURES]
     for flow, row in zip(flows, memory, strict=True):
         method, carried = mixtures[flow]["method"], mixtures[flow]["carried"]
         for name in ("rounds", "largest_norm", "squared_norms", "hops"):
@@ -186,7 +186,7 @@ def _learners(
             row["mix_gap"] = row["bound"] / 2
         means = np.full(arcs, np.nan)
         means[list(carried["mean_costs"])] = list(carried["mean_costs"].values())
-        pasts.append(Past(np.array([flow]), carried["rounds"], means))
+        pasts.append(MeanCosts(np.array([flow]), carried["rounds"], means))
         points.append(_point(mixtures[flow], table, flow))
     return saved_learners.save(np.array(flows, np.int64), memory, Mixtures.joined(points), pasts, 0)
 

@@ -1,6 +1,6 @@
 """Many flows that learn by one rule, at once, with no DAG of their own.
 
-A rule is a function of a `Team`. It stands in the file of its algorithm.
+A rule is a function of a `LearnerBatch`. It stands in the file of its algorithm.
 """
 
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ import numpy as np
 from router.arrays import Floats, Ints, Records
 from router.columns import Columns
 from router.flow.descent import TO_THE_END, Descent, descend
-from router.flow.layers import Asks, Layers, measure
+from router.flow.layers import Layers, Queries, measure
 from router.flow.mixtures import ANCHOR, WEIGHT, Mixtures
 from router.flow.search import sums_along
 from router.ranges import LARGEST_AMOUNT, Amount, Range
 
 
-class Learning(Columns):
+class LearnerState(Columns):
     """For each flow that has a learner. The first three are as in `Memory`."""
 
     rounds = 0
@@ -44,7 +44,7 @@ class Learning(Columns):
 
 
 @dataclass
-class Team:
+class LearnerBatch:
     """One round. A rule moves `points` once, and keeps `memory` up to date."""
 
     flows: Ints
@@ -53,13 +53,13 @@ class Team:
     steps: Floats
     """Each flow's fixed step, or 0."""
     layers: Layers
-    asks: Asks
+    queries: Queries
     costs: Floats
     """The gradient, in the rows that `asks` names."""
 
     def note_gradient(self) -> Floats:
         """Add its norm to the memory. Returns the diameters."""
-        memory, (norms, diameters) = self.memory, measure(self.layers, self.asks, self.costs)
+        memory, (norms, diameters) = self.memory, measure(self.layers, self.queries, self.costs)
         memory["rounds"] += 1
         memory["largest_norm"] = np.maximum(memory["largest_norm"], norms)
         memory["squared_norms"] += norms**2
@@ -70,7 +70,7 @@ class Team:
         return figures[self.flows.searchsorted(self.points.owners)]
 
     def cost_of(self, weights: Floats) -> Floats:
-        costs = sums_along(self.points.rows, self.for_walks(self.asks.cost_rows), self.costs)
+        costs = sums_along(self.points.rows, self.for_walks(self.queries.cost_rows), self.costs)
         return self.points.totals(self.flows, weights * costs)
 
     def project(self, targets: Floats, rates: Floats) -> Floats:
@@ -82,19 +82,19 @@ class Team:
         parts[:, ANCHOR] = parts[:, WEIGHT]
         self.points = self.points._replace(parts=parts)
         to_the_end = np.full(len(rates), TO_THE_END)
-        descent = self._descend(self.asks, self.costs, targets, rates, to_the_end)
+        descent = self._descend(self.queries, self.costs, targets, rates, to_the_end)
         self.memory["added_bound"] += np.maximum(descent.shortfalls, 0.0)
         return descent.gains
 
     def step_towards_vertex(self, costs: Floats, rows: Ints, rates: Floats, shares: Floats) -> None:
         """x ← x + share × (v − x), where v = argmin (rate × costs + x − anchor)·v."""
         anchors = self.points.parts[:, ANCHOR]
-        self._descend(self.asks._replace(cost_rows=rows), costs, anchors, rates, shares)
+        self._descend(self.queries._replace(cost_rows=rows), costs, anchors, rates, shares)
 
     def _descend(
-        self, asks: Asks, costs: Floats, targets: Floats, rates: Floats, shares: Floats
+        self, queries: Queries, costs: Floats, targets: Floats, rates: Floats, shares: Floats
     ) -> Descent:
         spans, targets = self.points.spans(self.flows), np.ascontiguousarray(targets)
-        descent = descend(self.layers, asks, costs, self.points, spans, targets, rates, shares)
+        descent = descend(self.layers, queries, costs, self.points, spans, targets, rates, shares)
         self.points = descent.points
         return descent

@@ -18,7 +18,7 @@ from router.engine.links import loss as losses
 from router.engine.links.cadence import OVERDUE_IN_PERIODS
 from router.engine.links.outages import is_steady, note_outage, outage_rate
 from router.engine.links.probes import NO_PROBE
-from router.engine.links.states import EARLY_REPLY, FAILURE, NO_NEWS, REPLY, SILENCE, LinkState
+from router.engine.links.states import EARLY_REPLY, FAILURE, NO_NEWS, REPLY, SILENCE, ArcState
 from router.flow.jit import kernel, lean_kernel
 from router.network.arcs import NO_ARC
 from router.protocol.measurements import MAX_DELAY_MS
@@ -59,7 +59,7 @@ class ProbeView(Columns):
 class Condition(Columns):
     """What is known of each arc. A doubt is a standard error."""
 
-    state = LinkState.UNMEASURED
+    state = ArcState.UNMEASURED
     is_borrowed = False
     """The figures are those of the opposite direction."""
     is_reborn = False
@@ -84,7 +84,7 @@ class Condition(Columns):
 
 
 @lean_kernel
-def hear_probes(probes: ProbeTables, start: int, spare_belief: int) -> tuple[int, int, bool]:
+def update_probes(probes: ProbeTables, start: int, spare_belief: int) -> tuple[int, int, bool]:
     """Bring each probe's view and loss up to the end of the round, from `start` on.
 
     It stops early if it runs out of rows for beliefs. Returns where it stopped, the next spare row,
@@ -145,7 +145,7 @@ def _track_jitter(view: np.void, tally: np.void) -> None:
 
 
 @lean_kernel
-def hear_links(
+def update_links(
     conditions: Records,
     outages: Records,
     probes: ProbeTables,

@@ -11,13 +11,13 @@ import numpy as np
 
 from router.arrays import Bools, Ints
 from router.columns import GONE
-from router.engine.links.bills import Bill
 from router.engine.links.prices import Access, Prices
+from router.engine.links.round_costs import RoundCosts
 from router.engine.links.states import Rank
 from router.engine.regret import Played, Score
-from router.engine.routes.calm_paths import CalmPaths, Held
+from router.engine.routes.calm_paths import CalmPaths, HeldPaths
 from router.engine.routes.causes import Causes, CauseWriter
-from router.engine.routes.finder import Found, PathFinder
+from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.routes.learners import Learners
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
@@ -34,24 +34,24 @@ class Choices(NamedTuple):
     """By flow, for those that are spread over several paths."""
     causes: Causes
     """Of use only for the flows whose choice has changed."""
-    found: Found
+    found: SearchResult
     is_round: bool
 
 
-class Chooser:
-    def __init__(self, finder: PathFinder, learner: str, seed: int, stopwatch: Stopwatch) -> None:
+class PathSelector:
+    def __init__(self, finder: RouteFinder, learner: str, seed: int, stopwatch: Stopwatch) -> None:
         """`learner` is for the flows that do not name their own."""
         self._finder = finder
         self.calm = CalmPaths(finder)
         self.learners = Learners(finder, learner, seed, stopwatch)
         self._pinned: frozenset[int] = frozenset()
 
-    def after_round(self, prices: Prices, bill: Bill, score: Score) -> Choices:
+    def after_round(self, prices: Prices, incurred: RoundCosts, score: Score) -> Choices:
         flows = self._finder.everyone
         found = self._finder.search(prices.costs, prices.access, flows)
         writer = CauseWriter(self._finder, prices, flows)
         calm = self.calm.update(flows, found, prices, writer, is_round=True)
-        self.learners.after_round(calm, found, prices, bill, score, writer)
+        self.learners.after_round(calm, found, prices, incurred, score, writer)
         return self._settle(flows, calm, found, prices, writer, is_round=True)
 
     def repair(self, flows: Ints, prices: Prices) -> Choices:
@@ -109,8 +109,8 @@ class Chooser:
     def _settle(
         self,
         flows: Ints,
-        calm: Held,
-        found: Found,
+        calm: HeldPaths,
+        found: SearchResult,
         prices: Prices,
         writer: CauseWriter,
         *,
@@ -132,7 +132,12 @@ class Chooser:
         return Choices(flows, rows, weights, writer.causes, found, is_round)
 
     def _follow_pins(
-        self, at: dict[int, int], calm: Held, found: Found, prices: Prices, writer: CauseWriter
+        self,
+        at: dict[int, int],
+        calm: HeldPaths,
+        found: SearchResult,
+        prices: Prices,
+        writer: CauseWriter,
     ) -> set[int]:
         """Returns which of the flows in `at` are on their pinned paths."""
         pins, orders = prices.restrictions.pins, prices.restrictions.flow_orders

@@ -4,18 +4,24 @@ import numpy as np
 
 from router.arrays import Bools, Ints, positions_of
 from router.engine.links.prices import Prices
-from router.engine.links.states import LinkState
-from router.engine.routes.calm_paths import Held
-from router.engine.routes.finder import PathFinder
+from router.engine.links.states import ArcState
+from router.engine.routes.calm_paths import HeldPaths
+from router.engine.routes.finder import RouteFinder
 from router.flow.mixtures import ANCHOR, WEIGHT, Mixtures, hops_of
 from router.flow.ranked import BARRED
 from router.flow.sampling import DUST
 from router.flow.search import widened
 
 
-class Room:
+class FeasibleSet:
     def __init__(
-        self, flows: Ints, at: Ints, calm: Held, prices: Prices, finder: PathFinder, limits: Ints
+        self,
+        flows: Ints,
+        at: Ints,
+        calm: HeldPaths,
+        prices: Prices,
+        finder: RouteFinder,
+        limits: Ints,
     ) -> None:
         """`at` is where `calm` has these flows, which are sorted. `limits` are on hops, by flow."""
         self._access, self._finder, self._limits = prices.access, finder, limits
@@ -25,11 +31,11 @@ class Room:
         self.is_shaky: Bools = self.ranks > 0
         """Links that are held back are no place to experiment, so these keep to their fallbacks."""
         if self.is_shaky.any():
-            is_held_back = np.append(prices.states == LinkState.HELD_BACK.code, False)
+            is_held_back = np.append(prices.states == ArcState.HELD_BACK.code, False)
             self.is_shaky &= is_held_back[self.fallbacks].any(axis=1)
 
     def obstacles(self, points: Mixtures) -> tuple[Bools, Bools]:
-        """The walks that are outside the room, and the flows that have weight to put somewhere."""
+        """The walks that are outside the set, and the flows that have weight to put somewhere."""
         flows, (owners, rows, parts) = self.flows, points
         at, ranks = flows.searchsorted(owners), self._finder.ranks_of(owners, rows, self._access)
         is_barred = (ranks != self.ranks[at]) | (ranks == BARRED)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from router.errors import InputError
 from router.network.files import MAX_LINE_CHARACTERS, STANDARD_INPUT, file_errors, read_lines
-from router.sim.trace import LIVE_HEADER, Heard, is_whole_row, rows_as_text
+from router.sim.trace import LIVE_HEADER, ReceivedMeasurement, is_whole_row, rows_as_text
 
 GZIP_WINDOW, CHUNK_BYTES = 31, 2**16
 
 
-class Tape:
+class TraceFile:
     def __init__(self, path: Path, file: FileIO) -> None:
         self._path, self._file = path, file
         self.is_gzipped = path.suffix.lower() == ".gz"
@@ -29,7 +29,7 @@ class Tape:
         else:
             self._mend_last_row()
 
-    def add(self, rows: Sequence[Heard]) -> None:
+    def add(self, rows: Sequence[ReceivedMeasurement]) -> None:
         with file_errors(self._path):
             self._write(rows_as_text(rows))
 
@@ -61,7 +61,7 @@ class Tape:
 
 
 @contextmanager
-def open_tape(path: Path) -> Iterator[Tape]:
+def open_trace_file(path: Path) -> Iterator[TraceFile]:
     """Starts the file, or carries on after its last whole row."""
     if path == STANDARD_INPUT or (path.exists() and not path.is_file()):
         raise InputError.at(path, None, "a recording must be a plain file")
@@ -73,5 +73,5 @@ def open_tape(path: Path) -> Iterator[Tape]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError.at(path, None, "another `router record` is writing it") from None
-            tape = Tape(path, file)
-        yield tape
+            trace_file = TraceFile(path, file)
+        yield trace_file

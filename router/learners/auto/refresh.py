@@ -15,7 +15,7 @@ from router.ranges import Amount, Share
 LONGEST_REPEAT = 64
 """A probe that repeats itself for more rounds than this is taken to be measuring a steady link."""
 REMEMBERED_SHARE = 0.995
-"""What is left of a count after each new case. It only sets how soon a new rhythm is learned."""
+"""What is left of a count after each new case. It only sets how soon a new cycle is learned."""
 REPEATER_BELOW = 0.25
 """A probe counts as one that repeats if a change is followed by another less often than this.
 
@@ -23,7 +23,7 @@ Probes are mostly near 0 or near 1, so the exact figure matters little.
 """
 
 
-class Rhythm(Columns):
+class RefreshCycle(Columns):
     """For each node that measures links."""
 
     repeats = 0

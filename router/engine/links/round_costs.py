@@ -11,44 +11,44 @@ from typing import NamedTuple
 import numpy as np
 
 from router.arrays import Bools, Floats, Records
-from router.engine.links.prices import Prices, Tariff
+from router.engine.links.prices import CostModel, Prices
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
 from router.network.arcs import Arcs
 
-TAUGHT_IN_PEAKS = 1.25
+CLIP_IN_PEAKS = 1.25
 BELIEVED_IN_PEAKS = 30.0
-"""A cost past this is taken for a fault of the probe, and regret too counts it as it is taught."""
+"""A cost past this is taken for a fault of the probe, and regret too counts it as it is clipped."""
 ARCS_SAMPLED = 500
 PEAK_FADING = 0.001
 """The share of a peak that each report wears away, so that rare spikes do not add up."""
 
 
-class Bill(NamedTuple):
+class RoundCosts(NamedTuple):
     """All but `delays` have a row for each class. Between reports, an arc costs its forecast."""
 
     delays: Floats
     costs: Floats
     """What regret is counted in."""
-    taught: Floats
+    clipped: Floats
     """What learners are shown."""
     latest: Floats
-    """As `taught`, but with each arc's last report standing until its next."""
+    """As `clipped`, but with each arc's last report standing until its next."""
 
 
-class Biller:
-    def __init__(self, arcs: Arcs, tariff: Tariff) -> None:
-        self._extra_ms, self._classes = arcs.extra_ms, tariff.names
-        self._peaks = np.zeros((len(tariff.names), len(arcs)))
+class CostMeter:
+    def __init__(self, arcs: Arcs, cost_model: CostModel) -> None:
+        self._extra_ms, self._classes = arcs.extra_ms, cost_model.names
+        self._peaks = np.zeros((len(cost_model.names), len(arcs)))
 
-    def bill(self, prices: Prices) -> Bill:
+    def measure(self, prices: Prices) -> RoundCosts:
         conditions, forecast, fresh, _ = prices.estimates
         reported, added = conditions["delay_ms"], prices.charges + self._extra_ms
         delays = np.where(fresh, reported, forecast.delays)
         costs, latest = delays + added, reported + added
         links = conditions, fresh, prices.loss_charges
-        taught = _tame(*links, costs, latest, self._peaks, *_typical(latest))
-        return Bill(delays, costs, taught, latest)
+        clipped = _clip(*links, costs, latest, self._peaks, *_typical(latest))
+        return RoundCosts(delays, costs, clipped, latest)
 
     def save(self) -> SavedPart:
         return {"peaks": dict(zip(self._classes, self._peaks.copy(), strict=True))}
@@ -67,7 +67,7 @@ def _typical(costs: Floats) -> tuple[float, float]:
 
 
 @kernel
-def _tame(
+def _clip(
     conditions: Records,
     fresh: Bools,
     loss_charges: Floats,
@@ -77,18 +77,18 @@ def _tame(
     median: float,
     dearest: float,
 ) -> Floats:
-    """Cap `costs` and `latest`, move the peaks on, and return what is taught."""
-    taught = np.empty_like(costs)
+    """Cap `costs` and `latest`, move the peaks on, and return the clipped costs."""
+    clipped = np.empty_like(costs)
     for kind in range(len(peaks)):
         for arc in range(len(fresh)):
             cost, peak = costs[kind, arc], peaks[kind, arc]
             usual = max(peak, median) if peak > 0 else dearest
-            ceiling = usual * TAUGHT_IN_PEAKS
+            ceiling = usual * CLIP_IN_PEAKS
             if 2 * loss_charges[kind, arc] > cost and conditions[arc]["latest_loss"] == 0:
                 ceiling = usual  # The charge for a loss outlasts its report, and lifts no peak.
-            taught[kind, arc] = min(cost, ceiling)
+            clipped[kind, arc] = min(cost, ceiling)
             latest[kind, arc] = min(latest[kind, arc], ceiling)
             costs[kind, arc] = cost if cost <= BELIEVED_IN_PEAKS * usual else ceiling
             if fresh[arc]:
-                peaks[kind, arc] = max(taught[kind, arc], peak * (1 - PEAK_FADING))
-    return taught
+                peaks[kind, arc] = max(clipped[kind, arc], peak * (1 - PEAK_FADING))
+    return clipped

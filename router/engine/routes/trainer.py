@@ -9,61 +9,66 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records, keys_among, positions_of
 from router.columns import Columns
-from router.engine.links.bills import Bill
 from router.engine.links.prices import Prices
+from router.engine.links.round_costs import RoundCosts
 from router.engine.regret import Score
-from router.engine.routes.calm_paths import Held
+from router.engine.routes.calm_paths import HeldPaths
 from router.engine.routes.faults import Faults
-from router.engine.routes.finder import PathFinder
+from router.engine.routes.finder import RouteFinder
 from router.engine.routes.flow_learner import FlowLearner, Scope
-from router.engine.routes.goals import Goals
-from router.engine.routes.means import Means, Past
+from router.engine.routes.means import MeanCosts, Means
+from router.engine.routes.policies import Policies
 from router.engine.stopwatch import Stopwatch
 from router.flow.mixtures import WEIGHT, Mixtures, hops_of
 from router.flow.ranked import BARRED
 from router.flow.sampling import LEAST_SHARE
 from router.learners import ofw, ogd
 from router.learners.auto import guard, settle
-from router.learners.team import Learning, Team
+from router.learners.batch import LearnerBatch, LearnerState
 from router.network.budget import SHARING_LEARNERS
 
 SETTLE, OFW, OGD = map(SHARING_LEARNERS.index, ("auto", "ofw", "ogd"))
 GUARD, ALONE = len(SHARING_LEARNERS), len(SHARING_LEARNERS) + 1
 """The rules that flows learn by. One that is `ALONE` has a `FlowLearner`."""
 NEGLIGIBLE_MS = 1e-12
-"""A lower cost is taught as 0. Steps go as one over the costs, and must stay finite."""
+"""A lower cost is shown as 0. Steps go as one over the costs, and must stay finite."""
 
 
-class Lesson(NamedTuple):
+class Feedback(NamedTuple):
     """One round. `calm` and `guards` are for every flow."""
 
     prices: Prices
-    bill: Bill
+    incurred: RoundCosts
     score: Score
-    calm: Held
+    calm: HeldPaths
     guards: Records
 
 
-class Hearing(Columns):
+class ReportAge(Columns):
     """For each arc, while there are split flows."""
 
     rounds_unheard = 0
 
 
-class Teacher:
+class Trainer:
     def __init__(
         self,
-        finder: PathFinder,
+        finder: RouteFinder,
         names: Sequence[str],
-        goals: Goals,
+        policies: Policies,
         faults: Faults,
         stopwatch: Stopwatch,
     ) -> None:
-        self._finder, self._goals, self._faults, self._stopwatch = finder, goals, faults, stopwatch
+        self._finder, self._policies, self._faults, self._stopwatch = (
+            finder,
+            policies,
+            faults,
+            stopwatch,
+        )
         rule_of = {name: rule for rule, name in enumerate(SHARING_LEARNERS)}
         self.rules = np.array([rule_of.get(name, ALONE) for name in names], np.int64)
         """For every flow, while it is not guarded."""
-        self.memory = Learning.rows(len(names))
+        self.memory = LearnerState.rows(len(names))
         self.terms = 0
         """A checksum of where flows could go in the last round."""
         self._means = Means(positions_of(self.rules == OFW), finder.class_of, len(finder.arcs))
@@ -71,15 +76,15 @@ class Teacher:
             flow: FlowLearner(flow, names[flow], finder, stopwatch)
             for flow in positions_of(self.rules == ALONE).tolist()
         }
-        self.hearings = Hearing.rows(len(finder.arcs))
+        self.report_ages = ReportAge.rows(len(finder.arcs))
 
-    def teach(
-        self, flows: Ints, points: Mixtures, hops: Ints, can_learn: Bools, lesson: Lesson
+    def train(
+        self, flows: Ints, points: Mixtures, hops: Ints, can_learn: Bools, feedback: Feedback
     ) -> Mixtures:
         """`hops` is the most that a good path needs. A flow whose learner fails has no weights."""
-        prices, bill, score, _, guards = lesson = _without_specks(lesson)
-        self._open_round(flows, hops, lesson)
-        costs = self._finder.sums(points.owners, points.rows, bill.taught)
+        prices, incurred, score, _, guards = feedback = _without_negligible_costs(feedback)
+        self._open_round(flows, hops, feedback)
+        costs = self._finder.sums(points.owners, points.rows, incurred.clipped)
         answered_for = points.totals(flows, points.parts[:, WEIGHT] * costs)
 
         rules = np.where(guards["wanted"][flows], GUARD, self.rules[flows])
@@ -90,13 +95,13 @@ class Teacher:
         for rule in set(rules[can_learn].tolist()):
             members = flows[can_learn & (rules == rule)]
             if rule == ALONE:
-                taught, failed = self._teach_alone(points, lesson, members)
+                trained, failed = self._train_alone(points, feedback, members)
             else:
-                job = partial(self._teach_team, rule, points, lesson)
-                taught, failed = self._faults.apart(members, job)
-            for piece in taught:
+                job = partial(self._train_batch, rule, points, feedback)
+                trained, failed = self._faults.apart(members, job)
+            for piece in trained:
                 learned[piece.owners] = True
-            pieces += taught
+            pieces += trained
             if len(failed):
                 self.forget(failed, keep_bound=True)
                 points = points.cleared([WEIGHT], np.isin(points.owners, failed))
@@ -123,7 +128,7 @@ class Teacher:
 
     def forget(self, flows: Ints, *, keep_bound: bool = False) -> None:
         self._close_bounds(flows)
-        blank = Learning.rows(len(flows))
+        blank = LearnerState.rows(len(flows))
         blank["draws"] = self.memory["draws"][flows]
         if keep_bound:
             blank["added_bound"] = self.memory["added_bound"][flows]
@@ -131,33 +136,35 @@ class Teacher:
         for flow in keys_among(self._alone, flows):
             self._alone[flow].restart(None)
 
-    def pasts(self) -> list[Past]:
+    def pasts(self) -> list[MeanCosts]:
         alone = ((flow, learner.means()) for flow, learner in self._alone.items())
-        own = [Past(np.array([flow]), 0, means) for flow, means in alone if means is not None]
+        own = [MeanCosts(np.array([flow]), 0, means) for flow, means in alone if means is not None]
         return self._means.pasts() + own
 
-    def resume(self, pasts: list[Past]) -> None:
+    def resume(self, pasts: list[MeanCosts]) -> None:
         self._means.resume([past for past in pasts if (self.rules[past.flows] == OFW).any()])
         for past in pasts:
             for flow in self._alone.keys() & past.flows.tolist():
                 self._alone[flow].restart(past.means)
 
-    def _open_round(self, flows: Ints, hops: Ints, lesson: Lesson) -> None:
+    def _open_round(self, flows: Ints, hops: Ints, feedback: Feedback) -> None:
         """Widen the DAGs that need it, and close the bounds of all that have changed."""
-        access, known = lesson.prices.access, self.memory["hops"][flows]
-        widths = np.minimum(np.where(hops > known, hops + 1, known), self._goals.hop_limits[flows])
+        access, known = feedback.prices.access, self.memory["hops"][flows]
+        widths = np.minimum(
+            np.where(hops > known, hops + 1, known), self._policies.hop_limits[flows]
+        )
         terms = crc32(access.ranks.tobytes() + access.closed.tobytes() + access.drained.tobytes())
         if len(changed := flows if terms != self.terms else flows[widths != known]):
             self._close_bounds(changed)
             self.terms, self.memory["hops"][flows] = terms, widths
-        self._close_bounds(flows[lesson.score.paid[flows] == np.inf])
-        self._note_steps(flows, lesson.score.regrets)
+        self._close_bounds(flows[feedback.score.paid[flows] == np.inf])
+        self._note_steps(flows, feedback.score.regrets)
         if len(self._means.rows):
-            self._means.add(lesson.bill.taught, _priors(lesson), access.ranks >= BARRED)
+            self._means.add(feedback.incurred.clipped, _priors(feedback), access.ranks >= BARRED)
 
     def _note_steps(self, flows: Ints, regrets: Floats) -> None:
         """A reload may change a flow's `step`, and the old one may have had no bound at all."""
-        memory, steps = self.memory, self._goals.steps[flows]
+        memory, steps = self.memory, self._policies.steps[flows]
         if len(changed := flows[abs(memory["fixed_step"][flows] - steps) > 0]):
             self._close_bounds(changed)
             np.maximum.at(memory["added_bound"], changed, regrets[changed])
@@ -170,45 +177,49 @@ class Teacher:
 
     def _awaits_reports(self, flows: Ints, points: Mixtures, prices: Prices) -> Bools:
         """Split traffic must see what its last move did before it makes the next."""
-        unheard, since_step = self.hearings["rounds_unheard"], self.memory["rounds_since_step"]
+        unheard, since_step = self.report_ages["rounds_unheard"], self.memory["rounds_since_step"]
         unheard[:] = (unheard + 1) * ~prices.estimates.fresh
         since_step[flows] += 1
         is_stale = np.append(unheard, 0)[points.rows].max(axis=1) >= since_step[points.owners]
         return points.totals(flows, is_stale * points.parts[:, WEIGHT]) >= LEAST_SHARE
 
-    def _teach_team(self, rule: int, points: Mixtures, lesson: Lesson, flows: Ints) -> Mixtures:
-        goals, memory = self._goals, self.memory.take(flows)
-        asks = goals.asks(flows, lesson.calm.ranks[flows], memory["hops"].copy())
-        costs = lesson.bill.latest if rule == SETTLE else lesson.bill.taught
-        layers = goals.layers(lesson.prices.access)
-        team = Team(flows, points.of(flows), memory, goals.steps[flows], layers, asks, costs)
+    def _train_batch(
+        self, rule: int, points: Mixtures, feedback: Feedback, flows: Ints
+    ) -> Mixtures:
+        policies, memory = self._policies, self.memory.take(flows)
+        queries = policies.queries(flows, feedback.calm.ranks[flows], memory["hops"].copy())
+        costs = feedback.incurred.latest if rule == SETTLE else feedback.incurred.clipped
+        layers = policies.layers(feedback.prices.access)
+        batch = LearnerBatch(
+            flows, points.of(flows), memory, policies.steps[flows], layers, queries, costs
+        )
         with self._stopwatch.phase("linear_step" if rule == OFW else "projection"):
             if rule == OFW:
-                ofw.learn_together(team, self._means.rows, self._means.row_of[flows])
+                ofw.learn_batch(batch, self._means.rows, self._means.row_of[flows])
             elif rule == OGD:
-                ogd.learn_together(team)
+                ogd.learn_batch(batch)
             elif rule == GUARD:
-                guard.learn_together(team, lesson.guards.take(flows))
+                guard.learn_batch(batch, feedback.guards.take(flows))
             else:
-                settle.learn_together(team)
+                settle.learn_batch(batch)
         sums = memory["squared_norms"] + memory["mix_gap"] + memory["added_bound"]
-        if not np.isfinite(sums.sum() + team.points.parts.sum()):
+        if not np.isfinite(sums.sum() + batch.points.parts.sum()):
             raise FloatingPointError("a weight or a sum is no longer finite")
         self.memory.put(flows, memory)
-        return team.points
+        return batch.points
 
-    def _teach_alone(
-        self, points: Mixtures, lesson: Lesson, flows: Ints
+    def _train_alone(
+        self, points: Mixtures, feedback: Feedback, flows: Ints
     ) -> tuple[list[Mixtures], Ints]:
         """As `Faults.apart` returns."""
-        calm, priors, moved, failed = lesson.calm, _priors(lesson), {}, []
+        calm, priors, moved, failed = feedback.calm, _priors(feedback), {}, []
         columns = flows.tolist(), self._finder.class_of[flows].tolist(), calm.ranks[flows].tolist()
         for flow, kind, rank in zip(*columns, strict=True):
             learner, row = self._alone[flow], self.memory[flow]
-            scope = Scope(lesson.prices.access, rank, int(row["hops"]))
+            scope = Scope(feedback.prices.access, rank, int(row["hops"]))
             try:
                 if learner.fit(scope, points, row, calm.rows[flow], priors[kind]):
-                    moved[flow] = learner.learn(lesson.bill.taught[kind], row)
+                    moved[flow] = learner.learn(feedback.incurred.clipped[kind], row)
             except Exception:
                 self._faults.note(flow)
                 failed.append(flow)
@@ -216,13 +227,15 @@ class Teacher:
         return [others, Mixtures.listing(moved, [WEIGHT])], np.array(failed, np.int64)
 
 
-def _without_specks(lesson: Lesson) -> Lesson:
-    bill = lesson.bill
-    taught, latest = (costs * (costs >= NEGLIGIBLE_MS) for costs in (bill.taught, bill.latest))
-    return lesson._replace(bill=bill._replace(taught=taught, latest=latest))
+def _without_negligible_costs(feedback: Feedback) -> Feedback:
+    incurred = feedback.incurred
+    clipped, latest = (
+        costs * (costs >= NEGLIGIBLE_MS) for costs in (incurred.clipped, incurred.latest)
+    )
+    return feedback._replace(incurred=incurred._replace(clipped=clipped, latest=latest))
 
 
-def _priors(lesson: Lesson) -> Floats:
+def _priors(feedback: Feedback) -> Floats:
     """What to assume of the past of an arc that is new to a learner."""
-    score = lesson.score
-    return score.totals / score.rounds if score.rounds else lesson.bill.taught
+    score = feedback.score
+    return score.totals / score.rounds if score.rounds else feedback.incurred.clipped
