@@ -234,7 +234,7 @@ class Router:
     def copy(self) -> Self:
         """A router that carries on exactly as this one would."""
         twin = copy(self)
-        twin._pipeline, twin._preview = self._pipeline.copy(), None
+        twin._pipeline, twin._preview = self._pipeline.copy(), None  # noqa: SLF001
         return twin
 
     # State
@@ -273,7 +273,7 @@ class Router:
 
     def become(self, successor: "Router", now: float | None = None) -> RouteChanges:
         """The second half of `apply`. It uses up the successor."""
-        pipeline, definitions = successor._pipeline, successor._definitions
+        pipeline, definitions = successor._pipeline, successor._definitions  # noqa: SLF001
         pipeline.least_revision = self.least_revision
         saved = handover.save(self._pipeline, self._definitions, with_open_round=True)
         handover.restore(pipeline, definitions, saved)

@@ -44,7 +44,7 @@ class Probes:
     def __deepcopy__(self, _: object) -> Self:
         twin = copy(self)
         vars(twin).update((name, copy(held)) for name, held in vars(self).items())
-        twin._arcs = self._arcs
+        twin._arcs = self._arcs  # noqa: SLF001
         return twin
 
     def arc_for(self, src: str, dst: str, link: str | None) -> int:

@@ -117,7 +117,7 @@ class FlowLearner:
         if self._running:
             learner = copy(self._running.learner)
             learner.memory = copy(learner.memory)
-            twin._running = self._running._replace(learner=learner)
+            twin._running = self._running._replace(learner=learner)  # noqa: SLF001
         return twin
 
     def _start(
