@@ -22,7 +22,7 @@ from router.engine.routes.finder import Paths, RouteFinder
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
 from router.flow.mixtures import SHARE, Shares
-from router.flow.search import END, sums_along
+from router.flow.search import END
 from router.ranges import COUNT
 
 DELAY, COST, CLIPPED, DOUBT = range(4)
@@ -180,10 +180,22 @@ class Ledger:
         return Baselines(access, fewest_hops, finder.least_costs(self._totals, access))
 
 
-def _sums(paths: Ints, kinds: Ints, delays: Floats, *by_class: Floats) -> Floats:
+@kernel
+def _sums(
+    paths: Ints, kinds: Ints, delays: Floats, costs: Floats, clipped: Floats, doubts: Floats
+) -> Floats:
     """Along each path, in the columns DELAY, COST, CLIPPED and DOUBT."""
-    delay_sums = sums_along(paths, np.zeros_like(kinds), delays[None])
-    return np.column_stack([delay_sums, *(sums_along(paths, kinds, each) for each in by_class)])
+    sums = np.zeros((len(paths), 4))
+    for row in range(len(paths)):
+        for hop in range(paths.shape[1]):
+            if paths[row, hop] == END:
+                break
+            kind, arc = np.uint64(kinds[row]), np.uint64(paths[row, hop])
+            sums[row, DELAY] += delays[arc]
+            sums[row, COST] += costs[kind, arc]
+            sums[row, CLIPPED] += clipped[kind, arc]
+            sums[row, DOUBT] += doubts[kind, arc]
+    return sums
 
 
 @kernel
