@@ -12,7 +12,7 @@ from router.runtime import files
 from router.service.database import Database
 from router.service.history.events import Incident
 from router.service.history.links import Troubles
-from router.service.history.tables import FORMAT_VERSION, SCHEMA, Batch
+from router.service.history.tables import FORMAT_VERSION, SCHEMA, EventBatch
 
 KEPT_SECONDS, MOST_BYTES = 30 * 86_400, 256 * 2**20
 OVERDUE_SECONDS = 3600
@@ -41,7 +41,10 @@ class Archive:
         return dict(msgspec.json.decode(rows[0][0], type=listing)) if rows else {}
 
     def write(
-        self, batches: Iterable[Batch], incidents: Iterable[Incident], troubles: Troubles | None
+        self,
+        batches: Iterable[EventBatch],
+        incidents: Iterable[Incident],
+        troubles: Troubles | None,
     ) -> None:
         """All of it or none."""
         with self._database.connect() as database:

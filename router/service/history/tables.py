@@ -45,7 +45,7 @@ _TYPE_NAMES = {kind: name for name, kind in EVENT_TYPES.items()}
 _DECODERS = {name: msgspec.json.Decoder(list[kind]) for name, kind in EVENT_TYPES.items()}  # type: ignore[valid-type]
 
 
-class Batch(NamedTuple):
+class EventBatch(NamedTuple):
     time: float
     incident: int
     type: str
@@ -54,14 +54,14 @@ class Batch(NamedTuple):
     """A JSON list."""
 
 
-def pack(events: Sequence[Event], incident: int) -> Batch:
+def pack(events: Sequence[Event], incident: int) -> EventBatch:
     links = set().union(*map(links_of, events))
     subjects = {_hash("flow", event.flow) for event in events if isinstance(event, RouteChange)}
     subjects.update(_hash("ends", *sorted((src, dst))) for src, dst, _ in links)
     subjects.update(_hash("id", link_id) for _, _, link_id in links if link_id)
     packed = zlib.compress(msgspec.json.encode(events))
     listed = str(sorted(subjects))
-    return Batch(events[0].time, incident, _TYPE_NAMES[type(events[0])], packed, listed)
+    return EventBatch(events[0].time, incident, _TYPE_NAMES[type(events[0])], packed, listed)
 
 
 def unpack(type_name: str, packed: bytes) -> Sequence[Event]:

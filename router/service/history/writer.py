@@ -18,7 +18,7 @@ from router.service.history.events import Event
 from router.service.history.incidents import Grouper, OpenIncident
 from router.service.history.links import LinkHealth, Troubles
 from router.service.history.queue import EventQueue
-from router.service.history.tables import EVENTS_IN_A_BATCH, Batch, pack
+from router.service.history.tables import EVENTS_IN_A_BATCH, EventBatch, pack
 
 LULL_SECONDS, MOST_LULLS = 0.08, 3
 """Writing waits for a lull, since one failure is often followed by more. It does not wait long,
@@ -44,7 +44,7 @@ class Writer:
         # Ids follow the clock too, so that none is used twice if the file cannot be read just now.
         last_incident = self._attempt(archive.last_incident) or 0
         self._grouper = Grouper(max(last_incident + 1, int(time() * 1000)))
-        self._batches: list[Batch] = []
+        self._batches: list[EventBatch] = []
         self._incidents: set[OpenIncident] = set()
         self._health: LinkHealth | None = None
         self._unwritten_bytes = 0
