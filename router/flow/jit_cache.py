@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
+from inspect import get_annotations
 from itertools import chain
 from pathlib import Path
 from pickle import UnpicklingError
@@ -31,7 +32,10 @@ class JitSource:
 def compile_cached(source: JitSource) -> Any:
     """As `numba.njit`, with a cache if any folder is writable. Deletes older versions from it."""
     function, code = source.function, source.function.__code__
-    parts = numba.config.BOUNDSCHECK, code.co_firstlineno, *_contents(source)
+    classes = [each for each in function.__globals__.values() if isinstance(each, type)]
+    kinds = *classes, *function.__annotations__.values()
+    layouts = [layout for kind in kinds for layout in _fields_in(kind)]
+    parts = numba.config.BOUNDSCHECK, code.co_firstlineno, layouts, *_contents(source)
     digest = sha256(repr(parts).encode()).hexdigest()[:16]
     # numba names the files after the function.
     renamed = FunctionType(code, function.__globals__)
@@ -60,8 +64,6 @@ def _contents(value: Any) -> Iterator[object]:
     if isinstance(value, JitSource):
         yield from _contents(sorted(value.options.items()))
         yield from _contents(value.function.__code__)
-        for annotation in value.function.__annotations__.values():
-            yield from _fields_in(annotation)
         for each in _globals_of(value.function):
             yield from _contents(each)
     elif isinstance(value, CodeType):
@@ -80,11 +82,11 @@ def _contents(value: Any) -> Iterator[object]:
 
 
 def _fields_in(annotation: Any) -> Iterator[object]:
-    """Those of the named tuples in an argument's type. numba knows such a tuple only by name."""
+    """Those of the named tuples in a type. numba knows such a tuple only by name."""
     members = get_args(annotation)
     if hasattr(annotation, "_fields"):
         yield annotation.__module__, annotation.__name__, annotation._fields
-        members = tuple(annotation.__annotations__.values())
+        members = tuple(get_annotations(annotation).values())
     for member in members:
         yield from _fields_in(member)
 
