@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from ipaddress import IPv4Address
 
 from router.agent.core.desired import DesiredState, Device, HostFacts, NextHop, Underlay
-from router.agent.core.site import Site
+from router.agent.core.site import Site, Tunnel
 from router.protocol.config import FlowConfig
 
 
@@ -16,8 +16,8 @@ class Kernel:
         self._by_label: dict[int, Device] = {}
         self._flows: dict[tuple, tuple[NextHop, ...] | None] = {}
 
-    def observe(self, site: Site) -> HostFacts:
-        underlays = {tunnel.ends: Underlay("eth0", 1500) for tunnel in site.tunnels.values()}
+    def observe(self, tunnels: list[Tunnel]) -> HostFacts:
+        underlays = {tunnel.ends: Underlay("eth0", 1500) for tunnel in tunnels}
         return HostFacts(underlays, {vni: device.label for vni, device in self.by_vni.items()})
 
     def install(self, desired: DesiredState) -> None:

@@ -77,7 +77,7 @@ class Node:
         core, local = self.core, now + self.clock_offset
         if core.site is not self._observed_site:
             self._observed_site = core.site
-            core.on_host(self.kernel.observe(core.site), local)
+            core.on_host(self.kernel.observe(core.tunnels()), local)
         changes, planned_at = self._planned
         if core.changes == changes and now < planned_at + 1:
             return False

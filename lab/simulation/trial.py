@@ -56,7 +56,10 @@ class Trial:
     def run(self) -> Outcome:
         """Raises `BrokenPromiseError`."""
         # As at a hub that has nearly filled its labels, so that they soon go to other links.
-        with patch.object(labels, "SHORT_LABELS", range(1, self._editor.most_links_at_a_node + 1)):
+        most = self._editor.most_links_at_a_node
+        with patch.multiple(
+            labels, SHORT_LABELS=range(1, most + 1), MOST_LINKS_ON_SHORT_LABELS=most
+        ):
             self._make_trouble()
             self._end_faults()
             return self._recover()

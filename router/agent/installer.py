@@ -51,7 +51,8 @@ class Installer:
         site = None
         while self._core.site and site is not self._core.site:
             site = self._core.site
-            self._core.on_host(await asyncio.to_thread(self._kernel.observe, site), monotonic())
+            host = await asyncio.to_thread(self._kernel.observe, self._core.tunnels())
+            self._core.on_host(host, monotonic())
 
     async def repair(self) -> None:
         """Raises `KernelError`."""
@@ -64,7 +65,8 @@ class Installer:
             await asyncio.to_thread(
                 self._kernel.apply, desired.setup, self._brokers, doubt_routes=Doubt.ROUTES in doubt
             )
-            self._core.on_setup_installed(desired.setup)
+            if not self._programs.is_dry_run:
+                self._core.on_setup_installed(desired.setup)
         self.replan()
 
     async def run(self) -> None:

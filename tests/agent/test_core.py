@@ -41,7 +41,7 @@ class Bench:
 
     def observe(self, uplink="eth0"):
         underlay = Underlay(uplink, 1500, uplink=Uplink(uplink))
-        ends = [tunnel.ends for tunnel in self.core.site.tunnels.values()]
+        ends = [tunnel.ends for tunnel in self.core.tunnels()]
         self.core.on_host(HostFacts(dict.fromkeys(ends, underlay)), self.now)
         self.devices = {key.dst: each.name for key, each in self.plan().setup.devices.items()}
 
@@ -204,6 +204,24 @@ def test_a_renamed_flow_has_its_path_from_the_first():
     assert bench.plan().flows == {"new": before} and bench.path("new") == "acd"
 
 
+@pytest.mark.parametrize(
+    ("links", "kept_seconds"), [("a-b:new b-d", 60), ("a-c b-d c-d", 0), ("a-c c-d", 0)]
+)
+def test_a_removed_link_stays_a_while_if_its_far_end_has_no_other(links, kept_seconds):
+    bench = Bench().with_both_paths()
+    new = describe(links)
+    unchanged = {(link["src"], link["dst"], None): link for link in DIAMOND["links"]}
+    new["links"] = [unchanged.get((k["src"], k["dst"], k.get("id")), k) for k in new["links"]]
+    bench.offer(compiled(new))
+    seconds = 0
+    while LinkKey("a", "b") in bench.plan().setup.devices:
+        assert bench.path() == "abd"
+        bench.now, seconds = bench.now + 10, seconds + 10
+    bench.core.tick(bench.now)
+    assert seconds == pytest.approx(kept_seconds, abs=10 * bool(kept_seconds))
+    assert not bench.last_said("b").is_up
+
+
 def test_a_drain_lasts_its_time_whatever_the_clock_and_across_a_restart():
     bench = Bench().with_both_paths()
     drain = Constraint(node="b", until=-1e9, expires_in=1800)
@@ -226,7 +244,7 @@ def test_a_topology_waits_for_its_configuration_and_the_wait_is_reported():
     bench.core.on_topology(new.topology, bench.now)
     assert len(bench.core.site.tunnels) == 2 and bench.problems() == []
     bench.now += 6
-    assert "config/<node>" in bench.problems()[0]
+    assert "has not come" in bench.problems()[0]
     bench.core.on_config(new.config, bench.now)
     assert len(bench.core.site.tunnels) == 3 and bench.problems() == []
 

@@ -184,6 +184,6 @@ def test_a_node_withdraws_a_link_that_it_no_longer_has(has_lost_state):
         a.hear(stale.notices(), 2)
     else:
         a.follow(site_of("a", "abc"))
-    stale.hear(a.withdraw_lost([], 2), 2)
+    stale.hear(a.withdraw_lost([], [], 2), 2)
     assert stale.is_up(AB) and not stale.is_up(ad)
-    assert a.withdraw_lost([], 3) == [] and a.digest == stale.digest
+    assert a.withdraw_lost([], [], 3) == [] and a.digest == stale.digest

@@ -13,7 +13,7 @@ from router.agent.core.saved import SavedState
 from router.agent.linux import nftables, routes, rules, tunnels
 from router.agent.linux.host import Surroundings
 from router.agent.linux.kernel import Ruleset
-from router.agent.linux.names import ALIAS
+from router.agent.linux.names import ALIAS, OUTER_MAC
 from router.agent.linux.programs import KernelError
 from router.network.compile import compile_node
 from router.network.loader import build_network
@@ -137,13 +137,25 @@ def test_a_failover_during_a_listing_neither_waits_for_it_nor_is_forgotten():
     assert nft.scripts[-1].count("flush chain netdev hindsight flow_") == 1
 
 
+def test_tables_that_cannot_be_listed_are_made_again():
+    def time_out():
+        raise KernelError("timed out")
+
+    ruleset = Ruleset(nft := ScriptedNft())
+    install(ruleset, TO_B)
+    nft.while_listing = time_out
+    ruleset.observe()
+    install(ruleset, TO_B)
+    assert "delete table" in nft.scripts[-1] and "fwd to 11" in nft.scripts[-1]
+
+
 def links_with(name, **damage):
     links = {each: {} for each in tunnels.PAIR}
     for device in SETUP.devices.values():
         ends = {"local": str(device.tunnel.near), "remote": str(device.tunnel.far)}
         links[device.name] = {"linkinfo": {"info_data": ends}}
     links[name] = links.get(name, {}) | damage
-    whole = {"ifalias": ALIAS, "flags": ["UP"], "mtu": 1500}
+    whole = {"ifalias": ALIAS, "flags": ["UP", "NOARP"], "mtu": 1500, "address": OUTER_MAC}
     return [{"ifname": each, **whole, **link} for each, link in links.items()]
 
 
@@ -151,7 +163,9 @@ def links_with(name, **damage):
     ("name", "damage", "expected"),
     [
         ("eth0", {"ifalias": "theirs"}, []),
-        (TO_B, {"flags": []}, ["set"]),
+        (TO_B, {"flags": ["NOARP"]}, ["set"]),
+        ("hindsight0", {"flags": ["UP"]}, ["set"]),
+        ("hindsight0", {"address": "02:11:22:33:44:55"}, ["set"]),
         ("hindsight1", {"mtu": 900}, ["set"]),
         (TO_B, {"linkinfo": {}}, ["delete", "add", "set", "set"]),
         ("hr7-000007", {}, ["delete"]),

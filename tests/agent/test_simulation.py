@@ -1,12 +1,12 @@
 """A quick set of the simulation's seeds, and proof that it notices what it is there to find."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 
 from lab.simulation.trial import BrokenPromiseError, Trial
 from router.agent.core import paths
-from router.agent.core.flows import Contact
 from router.agent.core.labels import Labels
 from router.agent.core.linkstate import LinkStateDatabase
 
@@ -44,7 +44,14 @@ def no_exit_tags(monkeypatch):
 
 
 def no_stray_links(monkeypatch):
-    monkeypatch.setattr(Contact, "may_have_missed_changes", False)
+    """They count as last resorts."""
+    whole = LinkStateDatabase.advertised_graph
+
+    def without_strays(self, **how):
+        graph = whole(self, **how)
+        return replace(graph, links={k: v for k, v in graph.links.items() if not v.last_resort})
+
+    monkeypatch.setattr(LinkStateDatabase, "advertised_graph", without_strays)
 
 
 @pytest.mark.parametrize(

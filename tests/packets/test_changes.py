@@ -42,6 +42,20 @@ def test_a_node_that_missed_a_change_still_fetches_it_through_the_overlay(lay, c
     assert reaches(lab.sites["a"], lab.sites["d"], lab.address("d"))
 
 
+def test_a_node_whose_only_link_is_replaced_fetches_the_network_over_the_old_one(lay):
+    lab = lay(describe("a-d:first"), 10, broker_at="d").start()
+    lab.wires["a-d:first"].cut()
+    for name in ("second", "third"):
+        before = lab.report("d")["network"]
+        lab.write(describe(f"a-d:{name}"))
+        lab.daemon.process.send_signal(signal.SIGHUP)
+        eventually(lambda: lab.report("d")["network"] != before)  # noqa: B023
+    lab.wires["a-d:first"].mend()
+    lab.await_path("a-d", "a third:d")
+    assert reaches(lab.sites["a"], lab.sites["d"], lab.address("d"))
+    eventually(lambda: lab.sites["d"].run("ip link").count(": hr") == 1)
+
+
 def test_a_file_counts_only_if_it_was_written_after_the_daemons_last_network(lay):
     lab = lay(describe("a-b"))
     daemons_file, agents_file = lab.file, lab.folder / "copy.yaml"

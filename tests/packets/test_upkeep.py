@@ -45,6 +45,8 @@ def test_what_somebody_else_breaks_is_repaired(lay):
             ("c", "ip link delete hindsight0"),
             ("b", f"ip link delete {tunnel}"),
             ("a", "ip link set hindsight1 down"),
+            ("c", "ip link set hindsight0 address 02:11:22:33:44:55"),
+            ("a", "ip link set hindsight0 arp on"),
         ):
             lab.sites[site].run(damage)
             assert stream.flows(), damage

@@ -137,7 +137,7 @@ def test_mangled_notices_leave_a_database_that_can_still_be_sent(seed):
     copy = new_database()
     copy.hear(database.notices(), 0)
     assert copy.digest == database.digest and {each.end for each in copy.notices()} >= set(ENDS)
-    assert copy.advertised_graph().links == SITE.graph.links
+    assert copy.advertised_graph(may_be_outdated=True).links == SITE.graph.links
 
 
 @pytest.mark.parametrize("seed", range(5))

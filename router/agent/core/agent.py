@@ -14,7 +14,7 @@ from router.agent.core.flows import Contact, FlowTable
 from router.agent.core.linkstate import LinkStateDatabase
 from router.agent.core.neighbours import DeviceCounters, Frame, Neighbours
 from router.agent.core.saved import SavedState
-from router.agent.core.site import Site
+from router.agent.core.site import Site, Tunnel
 from router.agent.core.tunnels import TunnelPlan, TunnelPlanner
 from router.protocol import frames
 from router.protocol.agents import AgentReport, Constraint, Installed
@@ -91,6 +91,10 @@ class AgentCore:
 
     # From the host
 
+    def tunnels(self) -> list[Tunnel]:
+        """Those that `on_host` needs facts about."""
+        return list(self._tunnels.tunnels.values())
+
     def on_host(self, host: HostFacts, now: float) -> None:
         self._host = host
         self._plan_tunnels(now)
@@ -140,7 +144,8 @@ class AgentCore:
             return []
         news = self._neighbours.announcements(self.site, now, is_alone=not self._has_daemon)
         if self.changes != self._changes_at_last_tick:
-            news += self._database.withdraw_lost(self._tunnel_plan.refused, now)
+            refused, retiring = self._tunnel_plan.refused, self._tunnels.retiring
+            news += self._database.withdraw_lost(refused, retiring, now)
             self._changes_at_last_tick = self.changes
         return self._flooder.tick(self.site, news, now)
 
@@ -181,6 +186,7 @@ class AgentCore:
         """None until there is a site, and the host has been seen."""
         if self.site is None or self._host is None:
             return None
+        self._retire_tunnels(self.site, now)
         parts = self.site, self._tunnel_plan.devices, self._database.mtus()
         setup = self._setup
         if setup is None or (setup.site, setup.devices, setup.mtus) != parts:
@@ -240,12 +246,21 @@ class AgentCore:
         self.site = site
         self._database.follow(site)
         self._flows.follow(site.flows)
+        self._tunnels.follow(site, now)
         self._plan_tunnels(now)
 
+    def _retire_tunnels(self, site: Site, now: float) -> None:
+        def may_cross(hop: LinkKey) -> bool:
+            return hop.src == site.node or hop.src not in site.graph.no_transit
+
+        if self._tunnels.retiring and self._tunnels.retire(self._database.reached(may_cross), now):
+            self._changes += 1
+            self._plan_tunnels(now)
+
     def _plan_tunnels(self, now: float) -> None:
-        if self.site is None or self._host is None:
+        if self._host is None:
             return
-        plan = self._tunnels.plan(self.site, self._host)
+        plan = self._tunnels.plan(self._host)
         if plan != self._tunnel_plan:
             self._tunnel_plan = plan
             self._neighbours.follow(plan.devices.values(), now)

@@ -60,6 +60,6 @@ class Configurator:
                 f" it has no node {node!r} with an address at both ends of a link"
             )
         return (
-            "the daemon's configuration has not come; upgrade the daemon first, and let this"
-            " agent's login read the topics `topology` and `config/<node>`"
+            "the daemon's configuration has not come; upgrade the daemon first, let it write"
+            " the topics `topology` and `config/#` and this agent read them, and then reload it"
         )

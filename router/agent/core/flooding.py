@@ -127,19 +127,9 @@ class Flooder:
         ]
         if not any(each.monitor.is_last_resort for each in alive):
             return alive
-        reached = self._reached_ordinarily(site)
+        reached = self._database.reached(lambda hop: not site.graph.links[hop].last_resort)
         return [
             each
             for each in alive
             if not each.monitor.is_last_resort or each.device.tunnel.key.dst not in reached
         ]
-
-    def _reached_ordinarily(self, site: Site) -> set[str]:
-        reached, queue = {site.node}, [site.node]
-        for name in queue:
-            for hop in site.graph.leaving[name]:
-                is_ordinary = not site.graph.links[hop].last_resort
-                if hop.dst not in reached and is_ordinary and self._database.is_up(hop):
-                    reached.add(hop.dst)
-                    queue.append(hop.dst)
-        return reached

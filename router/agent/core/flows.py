@@ -26,10 +26,6 @@ class Contact(NamedTuple):
     has_daemon: bool
     has_current_site: bool
 
-    @property
-    def may_have_missed_changes(self) -> bool:
-        return not (self.has_daemon and self.has_current_site)
-
 
 class FlowTable:
     def __init__(self, routes: Iterable[Route], choices: Mapping[str, Choice], now: float) -> None:
@@ -72,7 +68,10 @@ class FlowTable:
             return PathFinder(setup.site.node, graph, database, setup.devices, constraints, now)
 
         finder = finder_on(setup.site.graph)
-        advertised = cache(lambda: finder_on(database.advertised_graph()))
+        may_be_outdated = not (contact.has_daemon and contact.has_current_site)
+        advertised = cache(
+            lambda: finder_on(database.advertised_graph(may_be_outdated=may_be_outdated))
+        )
         pinned = {each.flow for each in constraints}
         flows, described = {}, {}
         for flow in self._flows:
@@ -80,9 +79,9 @@ class FlowTable:
             last = state.choice
             chooser = Chooser(finder, flow, state, is_alone=not contact.has_daemon)
             choice = chooser.choose(now, is_pinned=flow.name in pinned)
-            if choice is None and contact.may_have_missed_changes:
-                # The network may have changed while this node was away, and the news of that may
-                # have to come over the very links that it does not know.
+            if choice is None:
+                # One end may have missed a change of the network, and the news of that may have to
+                # come over the very links that the other end does not know.
                 choice = Chooser(advertised(), flow, state, is_alone=False).fallback()
             state.choice = choice or chooser.kept()
             if last.paths and state.choice != last:

@@ -1,6 +1,6 @@
 """The link-state database: what an agent knows of every link, from the notices of their ends."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from math import inf
 
@@ -95,8 +95,6 @@ class LinkStateDatabase:
         self._ends = {key: end_number(key) for key in keys | {key.reversed() for key in keys}}
         self._keys = {end: key for key, end in self._ends.items()}
         self._strays = {number: None for number in self._links if 2 * number not in self._keys}
-        for number in self._strays:
-            self._links[number].is_tested_here = False
         self.bare_digest = 0
         for end, notice in self._notices.items():
             if end in self._keys:
@@ -115,7 +113,7 @@ class LinkStateDatabase:
             if (known and notice <= known) or not self._has_room_for(notice):
                 continue
             link = self._links.get(notice.end // 2)
-            if known and link and link.is_tested_here and self._is_own(notice.end):
+            if known and link and link.is_tested_here and self._is_own(notice):
                 # It is from an earlier life of this agent.
                 if notice.serial < LARGEST_SERIAL:
                     news.append(self._store(known._replace(serial=notice.serial + 1), now))
@@ -136,21 +134,25 @@ class LinkStateDatabase:
         notice = Notice(self._end(key), serial, label, delay_ms, mtu, pack_fields(fields))
         self._store(notice, now)
         link = self._links[notice.end // 2]
-        link.is_tested_here, link.overruled_at = notice.end in self._keys, inf
+        link.is_tested_here, link.overruled_at = True, inf
         link.turn(notice.is_up, now)
         return notice
 
-    def withdraw_lost(self, refused: Iterable[LinkKey], now: float) -> list[Notice]:
+    def withdraw_lost(
+        self, refused: Iterable[LinkKey], retiring: Container[LinkKey], now: float
+    ) -> list[Notice]:
         """Say that the node's links which it has no tunnel for are down, if any seems to be up.
 
         Nobody else can: a node that missed the change would go on using them, and could not fetch
         the new network over them either.
         """
-        node, lost = self._node, list(refused)
+        lost = list(refused)
         for number in self._strays:
             key = self._links[number].key
-            if key and node in (key.src, key.dst):
-                lost.append(key if key.src == node else key.reversed())
+            if key and key.dst == self._node:
+                key = key.reversed()
+            if key and key.src == self._node and key not in retiring:
+                lost.append(key)
         withdrawals = []
         for key in lost:
             if (link := self.link(key)) and link.last_word.is_up:
@@ -176,16 +178,29 @@ class LinkStateDatabase:
         packed = notice.field(NoticeField.FEATURES) if notice else None
         return feature in features_in(packed or b"")
 
-    def advertised_graph(self) -> Graph:
-        """The network as the notices have it, for when this node's version may be out of date."""
-        links = dict(self._graph.links)
+    def reached(self, may_cross: Callable[[LinkKey], bool]) -> set[str]:
+        """The nodes that live links of this node's version lead to."""
+        reached, queue = {self._node}, [self._node]
+        for name in queue:
+            for hop in self._graph.leaving[name]:
+                if hop.dst not in reached and may_cross(hop) and self.is_up(hop):
+                    reached.add(hop.dst)
+                    queue.append(hop.dst)
+        return reached
+
+    def advertised_graph(self, *, may_be_outdated: bool) -> Graph:
+        """With the stray links that are up and, if need be, each node's own word on transit."""
+        strays = {}
         for number in self._strays:
             link = self._links[number]
             if link.key and link.is_up:
                 # Nothing says what a stray link costs its owner, so it is taken to be dear.
-                links[link.key] = links[link.key.reversed()] = LinkSettings(last_resort=True)
-        speakers = {key.src for key in links if self.has_feature(key, Feature.NOTICE_FIELDS)}
-        return Graph(links, self._graph.no_transit - speakers)
+                strays[link.key] = strays[link.key.reversed()] = LinkSettings(last_resort=True)
+        links, no_transit = {**self._graph.links, **strays}, self._graph.no_transit
+        if may_be_outdated:
+            heard = (key for key in links if key.src in self._graph.no_transit)
+            no_transit -= {key.src for key in heard if self.has_feature(key, Feature.NOTICE_FIELDS)}
+        return Graph(links, no_transit)
 
     def mtus(self) -> Mtus:
         if self._mtus is None:
@@ -207,8 +222,8 @@ class LinkStateDatabase:
     def _end(self, key: LinkKey) -> int:
         return self._ends.get(key) or end_number(key)
 
-    def _is_own(self, end: int) -> bool:
-        key = self._keys.get(end)
+    def _is_own(self, notice: Notice) -> bool:
+        key = self._keys.get(notice.end) or _named_in(notice)
         return key is not None and key.src == self._node
 
     def _has_room_for(self, notice: Notice) -> bool:
@@ -217,7 +232,7 @@ class LinkStateDatabase:
         if len(self._strays) >= MOST_STRAY_LINKS:
             oldest = next(iter(self._strays))
             del self._strays[oldest]
-            if self._links[oldest].last_word.is_up:
+            if self._links[oldest].is_up or self._links[oldest].is_tested_here:
                 self._strays[oldest] = None  # To the back, so that the next try looks at another.
                 return False
             del self._links[oldest]

@@ -1,13 +1,16 @@
 """Which of a node's tunnels may be made on this host, and how."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from router.agent.core.desired import LEAST_MTU, MTU, TUNNEL_BYTES, Device, HostFacts, Underlay
 from router.agent.core.labels import Labels
 from router.agent.core.site import Site, Tunnel
+from router.protocol.frames import MOST_LINKS_AT_A_NODE
 from router.protocol.names import LinkKey
+
+RETIREMENT_SECONDS = 60.0
 
 
 class TunnelPlan(NamedTuple):
@@ -20,18 +23,45 @@ class TunnelPlan(NamedTuple):
 
 
 class TunnelPlanner:
+    """A link that leaves the network retires: its tunnel stays until the links that remain join its
+    two ends. The far end may still have to fetch the new network, and have no other way to.
+    """
+
     def __init__(self, labels: Mapping[int, int], wireguards: Mapping[str, str]) -> None:
         self.labels = Labels(labels)
         self.wireguards = dict(wireguards)
         """The interface that each tunnel has gone through, by its ends."""
+        self.tunnels: dict[LinkKey, Tunnel] = {}
+        self.retiring: dict[LinkKey, float] = {}
+        """Those that the site no longer has, and when each goes at the latest."""
 
-    def plan(self, site: Site, host: HostFacts) -> TunnelPlan:
-        labels = self.labels.assign(
-            {tunnel.vni: tunnel for tunnel in site.tunnels.values()}.keys(), host.labels
-        )
+    def follow(self, site: Site, now: float) -> None:
+        vnis = {tunnel.vni for tunnel in site.tunnels.values()}
+        leaving = [
+            tunnel
+            for key, tunnel in self.tunnels.items()
+            if tunnel.vni not in vnis and key.src == site.node and site.graph.leaving[key.dst]
+        ]
+        del leaving[MOST_LINKS_AT_A_NODE - len(vnis) :]
+        self.tunnels = {**site.tunnels, **{tunnel.key: tunnel for tunnel in leaving}}
+        self.retiring = {
+            tunnel.key: self.retiring.get(tunnel.key, now + RETIREMENT_SECONDS)
+            for tunnel in leaving
+        }
+
+    def retire(self, reached: Container[str], now: float) -> bool:
+        """False if no tunnel goes. The network's own live links lead to `reached`."""
+        done = {key for key, until in self.retiring.items() if key.dst in reached or now >= until}
+        for key in done:
+            del self.retiring[key], self.tunnels[key]
+        return bool(done)
+
+    def plan(self, host: HostFacts) -> TunnelPlan:
+        vnis = dict.fromkeys(tunnel.vni for tunnel in self.tunnels.values())
+        labels = self.labels.assign(vnis, host.labels)
         devices, refused = {}, {}
         cautions: list[str] = []
-        for key, tunnel in site.tunnels.items():
+        for key, tunnel in self.tunnels.items():
             underlay = host.underlays.get(tunnel.ends)
             if underlay is None:
                 continue

@@ -2,10 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from router.agent.core.desired import DesiredState, HostFacts, Setup
-from router.agent.core.site import Site
+from router.agent.core.site import Site, Tunnel
 from router.agent.linux import host, nftables, routes, rules, tunnels
 from router.agent.linux.names import OUTER_DEVICE
 from router.agent.linux.nftables import ListedTable
@@ -40,8 +40,8 @@ class Ruleset:
         try:
             listed = {family: nftables.observe(self._programs, family) for family in FAMILIES}
         except KernelError as error:  # nft starts again at every commit to any table.
-            log.warning("cannot check the agent's tables: %s", error)
-            return
+            log.warning("%s; loading the agent's tables afresh", error)
+            listed = dict.fromkeys(FAMILIES)
         with self._lock:
             for family, table in listed.items():
                 known = self._has[family]
@@ -82,8 +82,8 @@ class Kernel:
         self._routed_for: tuple[object, ...] = ()
         self._mentioned: set[int] = set()
 
-    def observe(self, site: Site) -> HostFacts:
-        self._observed = host.observe(self._programs, site.tunnels.values())
+    def observe(self, wanted: Collection[Tunnel]) -> HostFacts:
+        self._observed = host.observe(self._programs, wanted)
         self._note_devices(self._observed.links)
         return HostFacts(self._observed.underlays, tunnels.labels_in(self._observed.links))
 

@@ -49,7 +49,7 @@ class VerdictMap(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class WantedTable:
     chains: Mapping[str, Chain | None]
     """None leaves a chain's rules as they are."""
     maps: Mapping[str, VerdictMap] = field(default_factory=dict)
@@ -107,7 +107,7 @@ def removal(family: str) -> list[str]:
     return [f"add table {family} {TABLE}", f"delete table {family} {TABLE}"]
 
 
-def changes(family: str, has: ListedTable | None, wants: Table) -> Transaction:
+def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transaction:
     table, lines = f"{family} {TABLE}", []
     if has is None:
         lines, has = [*removal(family), f"add table {table}"], ListedTable({}, {})

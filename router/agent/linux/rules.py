@@ -16,7 +16,7 @@ from router.agent.core.desired import BUCKETS, DesiredState, NextHop, Setup
 from router.agent.core.numbers import number_of
 from router.agent.core.site import Site, Tunnel
 from router.agent.linux.names import INNER_DEVICE, OUTER_DEVICE, OUTER_MAC, PORT
-from router.agent.linux.nftables import Chain, Hook, Table, VerdictMap
+from router.agent.linux.nftables import Chain, Hook, VerdictMap, WantedTable
 from router.network.model import Prefix
 from router.protocol import frames
 from router.protocol.config import FlowConfig
@@ -30,18 +30,18 @@ Indexes = frozenset[tuple[str, str]]
 """Each device that exists, and its index. A rule that named a device would fail if it went."""
 
 
-def forwarding_table(desired: DesiredState, indexes: Indexes) -> Table:
+def forwarding_table(desired: DesiredState, indexes: Indexes) -> WantedTable:
     """It leaves out what needs a device that is not there."""
     fixed, index_of = _fixed_part(desired.setup, indexes), dict(indexes)
     chains = dict(fixed.chains)
     for flow in desired.setup.site.flows:
         next_hops = desired.flows.get(flow.name)
         chains[_flow_chain(flow)] = None if next_hops is None else _flow(next_hops, index_of)
-    return Table(chains, fixed.maps)
+    return WantedTable(chains, fixed.maps)
 
 
 @lru_cache(maxsize=1)
-def filter_table(setup: Setup) -> Table:
+def filter_table(setup: Setup) -> WantedTable:
     """What keeps strangers out of the tunnels, and the tunnels out of the open."""
     groups: dict[tuple[int, str | None], list[Tunnel]] = defaultdict(list)
     for device in setup.devices.values():
@@ -73,7 +73,7 @@ def filter_table(setup: Setup) -> Table:
     }
     for hook, rule in hooked.items():
         chains[hook] = Chain((rule,), Hook(f"type filter hook {hook} priority -10", "accept"))
-    return Table(chains)
+    return WantedTable(chains)
 
 
 def _clamp(mtu: int | None) -> Chain:
@@ -103,7 +103,7 @@ def _flow(next_hops: Sequence[NextHop], index_of: Mapping[str, str]) -> Chain:
 
 
 @lru_cache(maxsize=1)
-def _fixed_part(setup: Setup, indexes: Indexes) -> Table:
+def _fixed_part(setup: Setup, indexes: Indexes) -> WantedTable:
     site, index_of = setup.site, dict(indexes)
     lookups = _prefix_lookups(site)
     chains = dict(lookups.chains)
@@ -128,7 +128,7 @@ def _fixed_part(setup: Setup, indexes: Indexes) -> Table:
         # Through the veth, so that replies leave by the interface that requests came in on.
         chains["to_host"] = Chain((f"ether daddr set {OUTER_MAC} fwd to {index}",))
         chains["classify"] = Chain(("goto by_destination",), _ingress(INNER_DEVICE, index))
-    return Table(chains, lookups.maps)
+    return WantedTable(chains, lookups.maps)
 
 
 def _arrival(device: str, index: str) -> Chain:
@@ -151,7 +151,7 @@ def _ingress(device: str, index: str) -> Hook:
 
 
 @lru_cache(maxsize=1)
-def _prefix_lookups(site: Site) -> Table:
+def _prefix_lookups(site: Site) -> WantedTable:
     """Which flow a packet from the host belongs to, and whether one that arrives is delivered."""
     chains: dict[str, Chain] = {}
     verdicts: dict[tuple[int, tuple[FlowConfig, ...]], str] = {}
@@ -166,7 +166,7 @@ def _prefix_lookups(site: Site) -> Table:
     chains["by_destination"], to_flows = _longest_match("carried", carried)
     delivered = dict.fromkeys(site.exit.prefixes, "goto to_host")
     chains["deliver"], to_host = _longest_match("delivered", delivered)
-    return Table(chains, to_flows | to_host)
+    return WantedTable(chains, to_flows | to_host)
 
 
 def _selection(flow: FlowConfig, version: int) -> str:

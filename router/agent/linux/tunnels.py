@@ -35,10 +35,12 @@ def commands(devices: Iterable[Device], links: Listing, *, has_ipv6: bool) -> li
         lines.append(
             f"link add name {OUTER_DEVICE} address {OUTER_MAC} type veth peer name {INNER_DEVICE}"
         )
+    elif own[OUTER_DEVICE]["address"] != OUTER_MAC:
+        lines.append(f"link set dev {OUTER_DEVICE} address {OUTER_MAC}")
     lines += [_creation(name, tunnel) for name, tunnel in wanted.items() if name not in fitting]
     quiet = "arp off multicast off addrgenmode none" if has_ipv6 else "arp off multicast off"
     for name in (OUTER_DEVICE, INNER_DEVICE, *wanted):
-        if name not in fitting:
+        if name not in fitting or "NOARP" not in own[name]["flags"]:
             lines.append(f"link set dev {name} alias {ALIAS} {quiet}")
         if name not in fitting or "UP" not in own[name]["flags"] or own[name]["mtu"] != MTU:
             lines.append(f"link set dev {name} mtu {MTU} up")
