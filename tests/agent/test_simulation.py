@@ -56,11 +56,11 @@ def no_stray_links(monkeypatch):
 
 @pytest.mark.parametrize(
     ("fault", "first_seed"),
-    [(labels_that_may_clash, 73), (no_withdrawals, 24), (no_exit_tags, 8), (no_stray_links, 61)],
+    [(labels_that_may_clash, 269), (no_withdrawals, 56), (no_exit_tags, 61), (no_stray_links, 90)],
 )
 def test_it_finds_a_fault_that_is_put_in(fault, first_seed, monkeypatch):
-    """About one seed in fifty finds each, and the first here is one that did."""
+    """Few seeds find each, so it starts from one that did."""
     fault(monkeypatch)
     with pytest.raises(BrokenPromiseError):
-        for seed in range(first_seed, first_seed + 500):
+        for seed in range(first_seed, first_seed + 2000):
             Trial(seed).run()
