@@ -222,6 +222,15 @@ def test_a_removed_link_stays_a_while_if_its_far_end_has_no_other(links, kept_se
     assert not bench.last_said("b").is_up
 
 
+def test_a_link_with_new_addresses_must_answer_before_a_removed_one_goes():
+    bench = Bench().with_both_paths()
+    bench.offer(compiled(describe("a-c b-d c-d")))
+    bench.observe()
+    assert "b" in bench.devices
+    bench.run(1)
+    assert LinkKey("a", "b") not in bench.plan().setup.devices
+
+
 def test_a_drain_lasts_its_time_whatever_the_clock_and_across_a_restart():
     bench = Bench().with_both_paths()
     drain = Constraint(node="b", until=-1e9, expires_in=1800)

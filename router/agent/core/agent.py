@@ -250,10 +250,16 @@ class AgentCore:
         self._plan_tunnels(now)
 
     def _retire_tunnels(self, site: Site, now: float) -> None:
-        def may_cross(hop: LinkKey) -> bool:
-            return hop.src == site.node or hop.src not in site.graph.no_transit
+        if not self._tunnels.retiring:
+            return
+        answering = self.links()
 
-        if self._tunnels.retiring and self._tunnels.retire(self._database.reached(may_cross), now):
+        def may_cross(hop: LinkKey) -> bool:
+            if hop.src == site.node:  # Its addresses may have changed since it was announced.
+                return answering.get(hop, False)
+            return hop.src not in site.graph.no_transit
+
+        if self._tunnels.retire(self._database.reached(may_cross), now):
             self._changes += 1
             self._plan_tunnels(now)
 

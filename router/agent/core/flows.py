@@ -84,7 +84,8 @@ class FlowTable:
                 # come over the very links that the other end does not know.
                 choice = Chooser(advertised(), flow, state, is_alone=False).fallback()
             state.choice = choice or chooser.kept()
-            if last.paths and state.choice != last:
+            has_moved = state.choice.paths != last.paths
+            if last.paths and (has_moved or (state.route and state.choice.source != last.source)):
                 self._log_fallback(flow.name, state.choice, now)
             if state.choice.paths or last.paths or now >= self._started_at + STARTING_SECONDS:
                 flows[flow.name] = _next_hops(state.choice, setup, finder)
