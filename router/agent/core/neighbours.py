@@ -77,7 +77,7 @@ class Neighbours:
         before, self.by_device = self.by_device, {}
         for device in devices:
             neighbour = before.get(device.name)
-            if neighbour is None:
+            if neighbour is None or neighbour.device.tunnel.ends != device.tunnel.ends:
                 monitor = LinkMonitor(now, self._random.getrandbits(32), is_last_resort=False)
                 neighbour = Neighbour(device, monitor)
             if device.uplink != neighbour.device.uplink:
