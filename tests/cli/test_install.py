@@ -64,7 +64,7 @@ def test_the_agent_imports_each_of_its_requirements_and_needs_nothing_else(small
     result = small_python(
         "-c",
         "import sys, router.cli.agent as agent\n"
-        "agent.Site(agent.load_network('network.yaml'), 'hq')\n"
+        "agent.Site(agent.compile_node(agent.load_network('network.yaml'), 'hq'))\n"
         "print(*sys.modules)",
     )
     assert result.returncode == 0, result.stderr
