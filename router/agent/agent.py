@@ -41,9 +41,9 @@ class Agent:
         self.client = BrokerClient(broker, topics, self.core, self._on_message)
         self.report = AgentReport(self.core.name, "online")
         self._planned_changes = self.core.changes
-        self._state_dir, self._kept = state_dir, kept
+        self._state_dir, self._node = state_dir, kept.node
         self._network_file, self._superseded_mtime_ns = network_file, kept.superseded_mtime_ns
-        self._is_saved = False
+        self._on_disk: AgentFile | None = None
         self._save_error: str | None = None
 
     async def run(self) -> None:
@@ -97,14 +97,14 @@ class Agent:
             await asyncio.sleep(SAVE_GAP_SECONDS)
 
     def _snapshot(self, now: float) -> AgentFile:
-        return AgentFile(self._kept.node, self.core.saved_state(now), self._superseded_mtime_ns)
+        return AgentFile(self._node, self.core.saved_state(now), self._superseded_mtime_ns)
 
     def _save(self, kept: AgentFile) -> None:
-        if self._is_saved and kept == self._kept:
+        if kept == self._on_disk:
             return
         try:
             store.save(self._state_dir, kept)
-            self._kept, self._is_saved, self._save_error = kept, True, None
+            self._on_disk, self._save_error = kept, None
         except OSError as error:
-            self._is_saved = False
+            self._on_disk = None
             self._save_error = f"cannot save to {self._state_dir}: {error.strerror}"

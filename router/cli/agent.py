@@ -51,8 +51,8 @@ def _carry_out(options: Namespace) -> None:
     node_agent = Agent(kept, state_dir, file, Programs(is_dry_run=options.dry_run), broker, topics)
     if is_from_file:
         asyncio.run(node_agent.installer.observe())
-        for refusal in node_agent.core.refusals():
-            raise InputError.at(options.network, None, refusal)
+        if refusals := node_agent.core.refusals():
+            raise InputError.at(options.network, None, refusals[0])
     if options.dry_run:
         if not kept.state.compiled:
             raise InputError("a dry run needs the network file, since no copy has been kept yet")

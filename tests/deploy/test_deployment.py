@@ -86,15 +86,8 @@ def test_the_shipped_broker_lets_an_agent_use_only_its_own_topics(tmp_path, netw
     version = eventually(lambda: agent.latest.get("router/network"))["version"]
 
     measurement = {"src": "a", "dst": "São Paulo", "delay_ms": 5}
-    for topic in (
-        "network",
-        "topology",
-        "config/a",
-        "restraints",
-        "routes/f",
-        "status/main",
-        "agents/São Paulo",
-    ):
+    from_daemon = "network", "topology", "config/a", "restraints", "routes/f", "status/main"
+    for topic in (*from_daemon, "agents/São Paulo"):
         for outsider in (agent, subscriber, probe):
             outsider.send("[0]", f"router/{topic}")
     agent.send({"action": "drain", "node": "a"}, "router/control")
@@ -108,15 +101,7 @@ def test_the_shipped_broker_lets_an_agent_use_only_its_own_topics(tmp_path, netw
     eventually(lambda: daemon.metric("router_agents", state="ok") == 2)
     eventually(lambda: "router/agents/a" in agent.latest and "router/agents/a" in operator.latest)
 
-    readable = [
-        "network",
-        "topology",
-        "config/a",
-        "restraints",
-        "routes/f",
-        "status/main",
-        "agents/a",
-    ]
+    readable = *from_daemon, "agents/a"
     assert agent.latest.keys() == {f"router/{topic}" for topic in readable}
     assert subscriber.latest.keys() == {"router/routes/f", "router/status/main"}
     assert [0] not in [payload for _, payload in operator.messages]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from math import inf
 
 from router.agent.core.linkstate import LinkStateDatabase
@@ -35,15 +35,23 @@ class _Packed:
     """Some notices in frames, made once in each form that a neighbour needs."""
 
     def __init__(self, notices: Sequence[Notice]) -> None:
-        self._contents = cache(
-            lambda with_fields: list(frames.notice_frames(notices, with_fields=with_fields))
-        )
+        self._notices = notices
+
+    @cached_property
+    def whole(self) -> list[bytes]:
+        return list(frames.notice_frames(self._notices, with_fields=True))
+
+    @cached_property
+    def bare(self) -> list[bytes]:
+        return list(frames.notice_frames(self._notices, with_fields=False))
 
     def frames_for(self, neighbour: Neighbour) -> list[Frame]:
         if neighbour.features is None:  # It will skip a kind that it does not know.
-            contents = self._contents(True) + self._contents(False)
+            contents = self.whole + self.bare
+        elif Feature.NOTICE_FIELDS in neighbour.features:
+            contents = self.whole
         else:
-            contents = self._contents(Feature.NOTICE_FIELDS in neighbour.features)
+            contents = self.bare
         neighbour.notice_bytes += sum(map(len, contents))
         return [Frame(neighbour.device.name, frames.NOTICE_TYPE, each) for each in contents]
 

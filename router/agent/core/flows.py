@@ -69,9 +69,12 @@ class FlowTable:
 
         finder = finder_on(setup.site.graph)
         may_be_outdated = not (contact.has_daemon and contact.has_current_site)
-        advertised = cache(
-            lambda: finder_on(database.advertised_graph(may_be_outdated=may_be_outdated))
-        )
+
+        @cache
+        def advertised() -> PathFinder:
+            graph = database.advertised_graph(may_be_outdated=may_be_outdated)
+            return finder if graph == setup.site.graph else finder_on(graph)
+
         pinned = {each.flow for each in constraints}
         flows, described = {}, {}
         for flow in self._flows:

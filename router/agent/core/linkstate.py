@@ -196,8 +196,10 @@ class LinkStateDatabase:
             if link.key and link.is_up:
                 # Nothing says what a stray link costs its owner, so it is taken to be dear.
                 strays[link.key] = strays[link.key.reversed()] = LinkSettings(last_resort=True)
-        links, no_transit = {**self._graph.links, **strays}, self._graph.no_transit
-        if may_be_outdated:
+        links, no_transit = self._graph.links, self._graph.no_transit
+        if strays:
+            links = {**links, **strays}
+        if may_be_outdated and no_transit:
             heard = (key for key in links if key.src in self._graph.no_transit)
             no_transit -= {key.src for key in heard if self.has_feature(key, Feature.NOTICE_FIELDS)}
         return Graph(links, no_transit)

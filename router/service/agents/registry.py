@@ -19,7 +19,7 @@ from router.service.publishing.publisher import Publisher
 from router.service.state.durable import DurableRouter
 
 REFRESH_SECONDS = 10.0
-"""The most that an agent's idea of the time left on a drain can be out by."""
+"""How old the time left on a retained drain can be, while a daemon runs."""
 
 log = logging.getLogger("router")
 
