@@ -48,6 +48,7 @@ TIME = Range(-float_info.max, float_info.max)
 Amount = Annotated[Any, Range(0, LARGEST_AMOUNT)]
 AmountOrInfinite = Annotated[Any, Range(0, LARGEST_AMOUNT, np.inf)]
 Milliseconds = Annotated[Any, MILLISECONDS]
+Rate = Annotated[Any, Range(0, LARGEST_AMOUNT, np.nan)]
 Period = Annotated[Any, Range(1e-9, LARGEST_AMOUNT)]
 Share = Annotated[Any, SHARE]
 Time = Annotated[Any, TIME]

@@ -11,6 +11,7 @@ from router.engine.links.estimates import Estimator, LinkEstimates
 from router.engine.links.prices import CostModel, Prices
 from router.engine.links.reports import Collector
 from router.engine.links.round_costs import CostMeter
+from router.engine.load.traffic import FlowTraffic
 from router.engine.orders import OrderBook, Restrictions
 from router.engine.regret import Ledger
 from router.engine.routes.changes import RouteChanges
@@ -36,6 +37,7 @@ class Pipeline:
         self.finder = finder = RouteFinder(arcs, cost_model.class_of, stopwatch)
         self.collector = Collector(arcs)
         self.estimator = Estimator(arcs)
+        self.traffic = FlowTraffic(arcs)
         self.orders = OrderBook(arcs)
         self.cost_meter = CostMeter(arcs, cost_model)
         self.ledger = Ledger(finder, cost_model.names)

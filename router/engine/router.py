@@ -88,6 +88,7 @@ class Router:
         sent: int | None = None,
         jitter_ms: float | None = None,
         probe: str | None = None,
+        rate_mbps: float | None = None,
     ) -> None:
         """Take one measurement. Of a probe's delays in one round the newest counts; packets add up.
 
@@ -95,7 +96,13 @@ class Router:
         `received` by the caller's. Raises `RejectedError`, a ValueError, and then changes nothing.
         """
         spelling = src, dst, link, probe
-        self._pipeline.collector.observe(spelling, delay_ms, loss, time, received, sent, jitter_ms)
+        self._pipeline.collector.observe(
+            spelling, delay_ms, loss, time, received, sent, jitter_ms, rate_mbps
+        )
+
+    def observe_traffic(self, flow: str, rate_mbps: float) -> None:
+        """Take what a flow has sent since its last report. Raises `RejectedError`."""
+        self._pipeline.traffic.observe(flow, rate_mbps)
 
     def observe_all(
         self, batch: Sequence[Measurement], received: float

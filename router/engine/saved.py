@@ -73,7 +73,7 @@ def definition(flow: Flow, learner: str) -> str:
     settings = {
         "src": flow.src,
         "dst": sorted(flow.exits),
-        "mode": flow.mode,
+        "mode": "split" if flow.mode == "split" else "single",  # `auto` learns as `single` does.
         "learner": learner,
         "class": flow.traffic_class != DEFAULT_CLASS and flow.traffic_class,
         "max_hops": flow.max_hops,

@@ -18,12 +18,22 @@ from router.protocol.names import LinkKey, NamedPath, Shard
 
 LEARNER_NAMES = ("auto", "ofw", "ofw-stochastic", "ogd", "ogd-lazy", "hedge", "leader", "ewma")
 INPUT_FORMATS = ("telegraf-influx", "telegraf-json", "ripe-atlas")
-MODES = ("single", "split")
+MODES = ("auto", "single", "split")
 DEFAULT_REROUTE_PRICE = 0.1
 EXIT_PRICE_IN_REROUTES = 10
 
 Address = IPv4Address | IPv6Address
 Prefix = IPv4Network | IPv6Network
+
+
+@dataclass(frozen=True, slots=True)
+class Uplink:
+    """One of a node's ways out. The links over it share its capacity."""
+
+    interface: str
+    _: KW_ONLY
+    up_mbps: float | None = None
+    down_mbps: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +44,13 @@ class Node:
     address: Address | None = None
     prefixes: tuple[Prefix, ...] = ()
     transit: bool = True
+    uplinks: tuple[Uplink, ...] = ()
+
+    def uplink_of(self, link_id: str | None) -> Uplink | None:
+        """As far as the file tells: the one that is named like the link, or else the only one."""
+        if len(self.uplinks) == 1:
+            return self.uplinks[0]
+        return next((each for each in self.uplinks if each.interface == link_id), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +62,8 @@ class Link:
     extra_ms: float = 0.0
     last_resort: bool = False
     trusted: bool = False
+    capacity_mbps: float | None = None
+    """In each direction."""
     addresses: tuple[Address, Address] | None = None
     """Its `src` end, then its `dst` end, where those are not the nodes' own."""
 
@@ -60,7 +79,7 @@ class Flow:
     dst: str | tuple[str, ...]
     """A node, or several of which any will do."""
     _: KW_ONLY
-    mode: str = "single"
+    mode: str = "auto"
     learner: str | None = None
     traffic_class: str = DEFAULT_CLASS
     max_hops: int | None = None
@@ -126,6 +145,9 @@ class Network:
     """Links that the graph file listed a second time, from their other end."""
     description: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """What `build_network` makes it from, with no file to read. Kept only if it has agents."""
+    shards: int = 1
+    other_flows: frozenset[str] = field(default=frozenset(), repr=False)
+    """The names of those that other shards route, over the same links."""
 
     @cached_property
     def agent_nodes(self) -> dict[str, int]:
@@ -190,7 +212,9 @@ class Network:
         return hops
 
     def shard(self, shard: Shard) -> "Network":
-        return replace(self, flows=tuple(flow for flow in self.flows if shard.owns(flow.name)))
+        flows = tuple(flow for flow in self.flows if shard.owns(flow.name))
+        others = frozenset(flow.name for flow in self.flows) - {flow.name for flow in flows}
+        return replace(self, flows=flows, shards=shard.total, other_flows=others)
 
     @cached_property
     def _without_transit(self) -> frozenset[str]:

@@ -9,13 +9,17 @@ from typing import Any
 from router.errors import unknown
 from router.network.addresses import AddressPlan, read_address, read_prefixes
 from router.network.document import Value, one_or_more
-from router.network.model import Link, Network, Node, nodes_of
+from router.network.model import Link, Network, Node, Uplink, nodes_of
 from router.network.spelling import first_spellings
+from router.protocol.measurements import MAX_RATE_MBPS
 from router.protocol.names import LinkKey
 
 MAX_LINKS = 500_000
-LINK_KEYS = ("id", "extra_ms", "last_resort", "trusted", "addresses")
-NODE_KEYS = ("aliases", "address", "prefixes", "transit")
+LINK_KEYS = ("id", "extra_ms", "last_resort", "trusted", "addresses", "capacity_mbps")
+NODE_KEYS = ("aliases", "address", "prefixes", "transit", "uplinks")
+UPLINK_KEYS = ("up_mbps", "down_mbps")
+MAX_UPLINKS = 64
+LEAST_CAPACITY_MBPS = 0.001
 
 
 def read_links(
@@ -78,6 +82,8 @@ def read_nodes(entries: Mapping[str, Value], network: Network, plan: AddressPlan
             plan.add_address(settings["address"], name, fields["address"])
         if "transit" in fields:
             settings["transit"] = fields["transit"].truth("transit")
+        if "uplinks" in fields:
+            settings["uplinks"] = _uplinks(fields["uplinks"])
         prefixes = read_prefixes(fields.get("prefixes"))
         plan.add_owner(prefixes, name)
         nodes[name] = replace(nodes[name], prefixes=tuple(prefixes), **settings)
@@ -95,6 +101,26 @@ def node_named(value: Value, network: Network) -> str:
     if (node := network.node(name)) is None:
         raise value.error(unknown("node", name, network.nodes))
     return node
+
+
+def _uplinks(listing: Value) -> tuple[Uplink, ...]:
+    """A mapping from interfaces to their settings, or just their names."""
+    uplinks = []
+    if isinstance(listing.content, dict):
+        for typed, entry in listing.mapping("uplinks").items():
+            fields = entry.fields("an uplink", [], UPLINK_KEYS)
+            capacities = {key: _capacity(fields, key) for key in fields}
+            uplinks.append(Uplink(replace(entry, content=typed).name("an uplink"), **capacities))
+    else:
+        names = dict.fromkeys(value.name("an uplink") for value in one_or_more(listing))
+        uplinks = [Uplink(name) for name in names]
+    if len(uplinks) > MAX_UPLINKS:
+        raise listing.error(f"a node may have up to {MAX_UPLINKS} uplinks")
+    return tuple(uplinks)
+
+
+def _capacity(fields: Mapping[str, Value], key: str) -> float:
+    return fields[key].number(key, LEAST_CAPACITY_MBPS, MAX_RATE_MBPS)
 
 
 def _mesh(wildcard: Value, node_entries: Mapping[str, Value], directed: bool) -> Network:
@@ -115,6 +141,8 @@ def _link(entry: Value, mesh: Network) -> Link:
     fields, settings = entry.fields("a link", ["src", "dst"], LINK_KEYS), dict[str, Any]()
     if "extra_ms" in fields:
         settings["extra_ms"] = fields["extra_ms"].number("extra_ms", 0, 1e6)
+    if "capacity_mbps" in fields:
+        settings["capacity_mbps"] = _capacity(fields, "capacity_mbps")
     for key in fields.keys() & {"last_resort", "trusted"}:
         settings[key] = fields[key].truth(key)
     if "addresses" in fields:

@@ -9,6 +9,7 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_BATCH = 50_000
 MAX_DELAY_MS = 1e12
 MAX_SENT = 10**9
+MAX_RATE_MBPS = 1e9
 MAX_PROBE_CHARACTERS = 255
 LEAST_ROUND_SECONDS = 0.03
 """An urgent measurement ends a round early, but not within this."""
@@ -31,6 +32,15 @@ class Measurement(Struct, omit_defaults=True, gc=False):
     src_aliases: tuple[str, ...] = ()
     """Other names for `src`, of which the first that the network knows is used in its place."""
     dst_aliases: tuple[str, ...] = ()
+    rate_mbps: float | None = None
+    """What the link carried in this direction since the last report."""
+
+
+class Traffic(Struct, gc=False):
+    """What a flow has sent since its last report."""
+
+    flow: str
+    rate_mbps: float
 
 
 class Rejection(StrEnum):
@@ -44,6 +54,8 @@ class Rejection(StrEnum):
     AMBIGUOUS_LINK = auto()
     BAD_DELAY = auto()
     BAD_LOSS = auto()
+    BAD_RATE = auto()
+    UNKNOWN_FLOW = auto()
     DUPLICATE = auto()
     OUT_OF_ORDER = auto()
     LATE = auto()
@@ -59,7 +71,15 @@ def check(measurement: Measurement) -> Measurement:
     """As `check_figures`, for what is passed on before any router has seen it."""
     m = measurement
     check_figures(m.delay_ms, m.loss, m.time, m.sent, m.jitter_ms, m.probe)
+    if m.rate_mbps is not None:
+        check_rate(m.rate_mbps)
     return measurement
+
+
+def check_rate(rate_mbps: float) -> None:
+    if not 0 <= rate_mbps <= MAX_RATE_MBPS:
+        limits = f"from 0 to {MAX_RATE_MBPS:,.0f}"
+        raise RejectedError(Rejection.BAD_RATE, f"rate_mbps is {rate_mbps}, and must be {limits}")
 
 
 def check_figures(

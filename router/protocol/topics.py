@@ -70,7 +70,7 @@ class Topics:
         return topic + URGENT if is_urgent else topic
 
     def every(self, kind: str) -> str:
-        """The filter for all `measurements`, `routes`, `status`, `orders` or `agents`."""
+        """The filter for all topics of a kind, such as `measurements`, `traffic` or `routes`."""
         return f"{self.prefix}/{kind}/#"
 
     def of(self, kind: str, name: str) -> str:

@@ -38,7 +38,8 @@ def test_format_1_opens_whole_and_is_kept_whole(folder):
     store.save(folder, AgentFile(node="a", state=core.saved_state(0)))
     state = json.loads(json.dumps(to_builtins(store.load(folder, "a").state)))
     assert state["compiled"]["topology"]["version"] == OLD["network"]["version"]
-    for field in ("routes", "choices", "labels", "wireguards"):
+    assert state["routes"] == [route | {"spread": False} for route in OLD["routes"]]
+    for field in ("choices", "labels", "wireguards"):
         assert state[field] == OLD[field]
     assert [notice[:5] for notice in state["notices"]] == OLD["notices"]
     drain, pin = OLD["restraints"]

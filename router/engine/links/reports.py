@@ -35,17 +35,19 @@ from router.protocol.measurements import (
     RejectedError,
     Rejection,
     check_figures,
+    check_rate,
 )
-from router.ranges import TIME, Amount, AmountOrInfinite, Share, require
+from router.ranges import TIME, Amount, AmountOrInfinite, Rate, Share, require
 
 
 class Tally(Columns):
     """What one probe has said in one round."""
 
     delay_ms: Delay = np.nan
-    """Of its newest reply, as are `loss` and `jitter_ms`."""
+    """Of its newest reply, as are `loss`, `jitter_ms` and `rate_mbps`."""
     loss: Share = 0.0
     jitter_ms: Delay = np.nan
+    rate_mbps: Rate = np.nan
     sent: Amount = 0.0
     """Packets in the reports that had a reply and a count, as is `lost`."""
     lost: Amount = 0.0
@@ -101,7 +103,10 @@ class Collector:
         received: float | None,
         sent: int | None,
         jitter_ms: float | None,
+        rate_mbps: float | None,
     ) -> None:
+        if rate_mbps is not None:
+            check_rate(rate_mbps)
         probe = self._probes.spellings.get(spelling)
         if probe is None:
             arc = self._probes.arc_for(*spelling[:3])
@@ -134,6 +139,8 @@ class Collector:
             tally["lost"][probe] += sent * (loss or 0.0)
         if jitter_ms is not None:
             tally["jitter_ms"][probe] = jitter_ms
+        if rate_mbps is not None:
+            tally["rate_mbps"][probe] = rate_mbps
 
     def observe_all(
         self, batch: Sequence[Measurement], received: float
@@ -151,7 +158,7 @@ class Collector:
                 spelling = each.src, each.dst, each.link, each.probe
                 figures = each.delay_ms, each.loss, each.time, received, each.sent, each.jitter_ms
                 try:
-                    self.observe(spelling, *figures)
+                    self.observe(spelling, *figures, each.rate_mbps)
                 except RejectedError as error:
                     refused.append((each, error.with_traceback(None)))
                 if self._probes.replacements != replacements:

@@ -37,6 +37,7 @@ class RouteEntry(Columns):
     delay_ms: Milliseconds = 0.0
     unconfirmed = False
     last_resort = False
+    spread = False
 
 
 class Published(NamedTuple):
@@ -71,7 +72,7 @@ class Published(NamedTuple):
                 STATES[state],
                 path := nodes[a:b],
                 links := ids[a + 1 : b],
-                delay_ms if path else None,
+                ms if path else None,
                 [WeightedPath(path, links, 1.0)] if path else [],
                 NamedPath(spare_nodes[c:d], spare_ids[c + 1 : d]) if c < d else None,
                 revision,
@@ -79,8 +80,9 @@ class Published(NamedTuple):
                 REASONS[reason],
                 unsure,
                 last,
+                spread,
             )
-            for flow, state, reason, revision, as_of, delay_ms, unsure, last, a, b, c, d in zip(
+            for flow, state, reason, revision, as_of, ms, unsure, last, spread, a, b, c, d in zip(
                 flows, *columns, *spans, strict=False
             )
         ]

@@ -1,0 +1,1 @@
+"""From traffic to tolls: `traffic`, then `queues` and `capacity`, then `loads`."""

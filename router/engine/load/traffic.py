@@ -1,0 +1,108 @@
+"""How much each flow sends, from its reports."""
+
+import numpy as np
+
+from router.arrays import Floats, Records
+from router.columns import Columns
+from router.engine.saved import Renumbering, SavedPart
+from router.flow.jit import lean_kernel
+from router.network.arcs import Arcs
+from router.protocol.measurements import MAX_RATE_MBPS, RejectedError, Rejection, check_rate
+from router.ranges import Amount, Rate
+
+BYTES_PER_MEGABIT = 125_000
+OVERDUE_IN_GAPS = 3
+FIRST_GAP_SECONDS = 30.0
+"""What is assumed of something that has been reported only once."""
+ERROR_GAIN, LEAST_GAIN = 0.2, 0.15
+JUMP_IN_ERRORS = 4.0
+"""A report that is this many of the usual errors from the estimate is taken as it is."""
+
+
+class Meter(Columns):
+    """For each flow or arc."""
+
+    reported_mbps: Rate = np.nan
+    """The latest. NaN before the first report, and once the next is overdue."""
+    rate_mbps: Rate = np.nan
+    """Smoothed."""
+    error_mbps: Rate = 0.0
+    """How far a report usually is from the estimate before it."""
+    bias_mbps = 0.0
+    """The same, with its sign."""
+    silence_seconds: Amount = 0.0
+    gap_seconds: Amount = FIRST_GAP_SECONDS
+    bytes: Amount = 0.0
+
+
+class FlowTraffic:
+    def __init__(self, arcs: Arcs) -> None:
+        self._arcs = arcs
+        self.meters = Meter.rows(len(arcs.flow_names))
+        self._reports: dict[int, float] = {}
+
+    def observe(self, flow: str, rate_mbps: float) -> None:
+        number = self._arcs.flow_index.get(flow)
+        if number is None or not 0 <= rate_mbps <= MAX_RATE_MBPS:
+            check_rate(rate_mbps)
+            if flow in self._arcs.network.other_flows:
+                return
+            raise RejectedError(Rejection.UNKNOWN_FLOW, f"the network has no flow {flow[:80]!r}")
+        self._reports[number] = rate_mbps
+
+    @property
+    def has_reports(self) -> bool:
+        """In the round that is still open."""
+        return bool(self._reports)
+
+    def close(self, elapsed_seconds: float) -> None:
+        reports = np.full(len(self.meters), np.nan)
+        reports[list(self._reports)] = list(self._reports.values())
+        self._reports = {}
+        read_meters(self.meters, reports, elapsed_seconds)
+
+    def save(self) -> SavedPart:
+        return {"flows": Meter.save(self.meters)}
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        Meter.restore(self.meters, saved["flows"], moved.flows)
+
+
+@lean_kernel
+def read_meters(meters: Records, reports: Floats, elapsed_seconds: float) -> None:
+    """Enter a round, in which NaN is no report. A rate of 0 stands until the next report."""
+    for k in range(len(meters)):
+        meter, report = meters[k], reports[k]
+        meter["silence_seconds"] += elapsed_seconds
+        is_overdue = meter["silence_seconds"] > OVERDUE_IN_GAPS * meter["gap_seconds"]
+        if report >= 0:
+            is_in_step = meter["reported_mbps"] > 0
+            seconds = meter["silence_seconds"] if is_in_step else elapsed_seconds
+            if is_in_step:
+                meter["gap_seconds"] = max(seconds, meter["gap_seconds"] / 2)
+            meter["bytes"] += report * seconds * BYTES_PER_MEGABIT
+            meter["reported_mbps"], meter["silence_seconds"] = report, 0.0
+            _smooth(meter, report)
+        elif is_overdue and meter["reported_mbps"] > 0:
+            # The next gap is at least as long, so a slow reporter is soon waited for.
+            meter["gap_seconds"] = min(2 * meter["silence_seconds"], 4 * FIRST_GAP_SECONDS)
+            meter["reported_mbps"] = meter["rate_mbps"] = np.nan
+
+
+@lean_kernel
+def _smooth(meter: np.void, report: float) -> None:
+    """Trigg and Leach's rule: errors of one sign are followed at once, and noise is averaged."""
+    error = report - meter["rate_mbps"]
+    if np.isnan(error):
+        meter["rate_mbps"], meter["error_mbps"], meter["bias_mbps"] = report, 0.0, 0.0
+        return
+    usual = meter["error_mbps"]
+    largest = JUMP_IN_ERRORS * usual + 0.05 * max(report, meter["rate_mbps"])
+    counted = min(max(error, -largest), largest)
+    meter["error_mbps"] += ERROR_GAIN * (abs(counted) - usual)
+    meter["bias_mbps"] += ERROR_GAIN * (counted - meter["bias_mbps"])
+    if abs(error) >= JUMP_IN_ERRORS * usual or report == 0:
+        meter["rate_mbps"] = report
+    else:
+        gain = max(LEAST_GAIN, min(abs(meter["bias_mbps"]) / meter["error_mbps"], 1.0))
+        meter["rate_mbps"] += gain * error
