@@ -96,8 +96,9 @@ def link_reports(
 def _charges(snapshot: Snapshot, kind: int, arc: int) -> dict[str, float]:
     prices = snapshot.prices
     loss, jitter = prices.loss_charges[kind, arc], prices.jitter_charges[kind, arc]
-    outages, extra = prices.charges[kind, arc] - loss - jitter, snapshot.arcs.extra_ms[arc]
-    charges = {"loss": loss, "jitter": jitter, "outages": outages, "extra": extra}
+    load, extra = prices.load_charges[arc], snapshot.arcs.extra_ms[arc]
+    outages = prices.charges[kind, arc] - loss - jitter - load
+    charges = {"loss": loss, "jitter": jitter, "outages": outages, "load": load, "extra": extra}
     return {name: round(float(ms), 6) for name, ms in charges.items() if ms >= 1e-6}
 
 

@@ -46,7 +46,7 @@ def restore(pipeline: Pipeline, definitions: list[str], saved: Saved) -> None:
         pipeline.collector.restore(saved.part("probes"), moved)
     with naming("routes"):
         afresh = pipeline.table.restore(saved.part("routes"), moved)
-        pipeline.selector.adopt(afresh.flows, afresh.rows, afresh.weights)
+        pipeline.selector.adopt(afresh.flows, afresh.rows, afresh.weights, afresh.entries["spread"])
 
 
 def resume(pipeline: Pipeline, journal: Journal, now: float) -> RouteChanges:
@@ -65,6 +65,7 @@ def resume(pipeline: Pipeline, journal: Journal, now: float) -> RouteChanges:
 def _parts(pipeline: Pipeline) -> dict[str, Part]:
     return {
         "links": pipeline.estimator,
+        "loads": pipeline.load,
         "orders": pipeline.orders,
         "bills": pipeline.cost_meter,
         "regret": pipeline.ledger,

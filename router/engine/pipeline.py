@@ -11,7 +11,7 @@ from router.engine.links.estimates import Estimator, LinkEstimates
 from router.engine.links.prices import CostModel, Prices
 from router.engine.links.reports import Collector
 from router.engine.links.round_costs import CostMeter
-from router.engine.load.traffic import FlowTraffic
+from router.engine.load.loads import LoadEstimator
 from router.engine.orders import OrderBook, Restrictions
 from router.engine.regret import Ledger
 from router.engine.routes.changes import RouteChanges
@@ -37,13 +37,13 @@ class Pipeline:
         self.finder = finder = RouteFinder(arcs, cost_model.class_of, stopwatch)
         self.collector = Collector(arcs)
         self.estimator = Estimator(arcs)
-        self.traffic = FlowTraffic(arcs)
+        self.load = LoadEstimator(arcs)
         self.orders = OrderBook(arcs)
         self.cost_meter = CostMeter(arcs, cost_model)
         self.ledger = Ledger(finder, cost_model.names)
         self.selector = PathSelector(finder, learner, seed, stopwatch)
         self.table = RouteTable(finder)
-        self.prices = cost_model.price(self.estimator.current(), self.orders.restrictions(0.0))
+        self.prices = cost_model.price(self.estimator.current(None), self.orders.restrictions(0.0))
         self.now, self.least_revision = 0.0, 0
         self.failed = NOBODY
         """The arcs that the last `react` took down."""
@@ -58,7 +58,11 @@ class Pipeline:
         if reports is None:
             return self._refit(before.estimates, restrictions, NOBODY, backup_slices)
         with self._stopwatch.phase("forecast"):
-            estimates = self.estimator.update(reports)
+            seen, loads = self.estimator.observe(reports), None
+            if self.load.is_needed(reports):
+                routes = self.selector.traffic(before)
+                loads = self.load.update(reports, seen.conditions, seen.fresh, seen.reborn, routes)
+            estimates = self.estimator.estimate(reports, seen, loads)
         if not np.count_nonzero(estimates.fresh):
             return self._refit(estimates, restrictions, NOBODY, backup_slices)
         prices = self.cost_model.price(estimates, restrictions, before)
@@ -90,7 +94,7 @@ class Pipeline:
     def adopt(self, routes: Iterable[Route], *, are_own: bool) -> Ints:
         """Take routes that were published before. Returns their flows, sorted, for `refit`."""
         flows, entries, rows, backups, weights = self.table.adopt(routes)
-        self.selector.adopt(flows, rows, weights)
+        self.selector.adopt(flows, rows, weights, entries["spread"])
         per_hop_ms = entries["delay_ms"] / np.maximum((rows != END).sum(axis=1), 1)
         delays = {
             arc: delay_ms
@@ -114,7 +118,10 @@ class Pipeline:
 
     def reprice(self) -> None:
         """After the estimator was told something outside a round. Then refit every flow."""
-        self.prices = self.cost_model.price(self.estimator.current(), self.prices.restrictions)
+        loads = (
+            self.load.current(self.selector.traffic(self.prices)) if self.load.is_active else None
+        )
+        self.prices = self.cost_model.price(self.estimator.current(loads), self.prices.restrictions)
 
     def snapshot(self, now: float) -> Snapshot:
         accounts, played = self.ledger.accounts(), self.selector.in_play(self.prices.access)
@@ -133,6 +140,8 @@ class Pipeline:
             guarded=frozenset(positions_of(learners.is_guarded).tolist()),
             learner_faults=learners.faults.count,
             credits=calm.credits(),
+            waits=self.selector.damper.waits(),
+            is_crowded=self.selector.damper.is_crowded,
             accounts=accounts,
             bounds_ms=learners.bounds() + accounts["excused_ms"],
             fewest_hop_rows=self.ledger.fewest_hop_rows(),

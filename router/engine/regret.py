@@ -64,6 +64,8 @@ class Played(NamedTuple):
     pinned: frozenset[int]
     access: Access
     """What they were chosen under."""
+    tolerances_ms: Floats
+    """How much dearer than its best path each flow was content to be, because of its own load."""
 
 
 class Score(NamedTuple):
@@ -77,6 +79,8 @@ class Score(NamedTuple):
     totals: Floats
     """Of each class and arc, over `rounds`."""
     rounds: int
+    is_rebased: Bools
+    """The flow's least total has jumped, since its best fixed path has come or gone."""
 
 
 class Baselines(NamedTuple):
@@ -109,9 +113,13 @@ class Ledger:
         if not self._terms or self._terms.access != prices.access or prices.restrictions.arcs:
             self._enrol(IS_ANSWERING[prices.estimates.conditions["state"]], incurred.clipped)
         paid = best = np.full(len(everyone), np.inf)
-        access = prices.access.and_also(before)
+        access, is_rebased = prices.access.and_also(before), np.zeros(len(everyone), np.bool_)
         if self._rounds or before.ranks.min() < Rank.NEVER:
             terms = self._terms_for(access)
+            if self._terms and terms is not self._terms:
+                is_rebased = ~np.isclose(
+                    terms.least_totals, self._terms.least_totals, 4 * ROUNDING, 0
+                )
             self._totals, self._rounds = self._totals + incurred.costs, self._rounds + 1
             self._terms = Baselines(
                 access, terms.fewest_hops, finder.least_costs(self._totals, access)
@@ -120,10 +128,12 @@ class Ledger:
             best = finder.least_costs(incurred.costs, access)
             fewest_hops = finder.sums(everyone, terms.fewest_hops.rows, incurred.costs)
             totals = terms.least_totals, self._terms.least_totals
-            paid = _enter(accounts, scored, drawn, mean, best, fewest_hops, *totals)
+            paid = _enter(
+                accounts, scored, drawn, mean, best, fewest_hops, *totals, played.tolerances_ms
+            )
             best = np.minimum(best, paid)
         regrets = accounts["regret_ms"] - accounts["excused_ms"]
-        return Score(paid, best, regrets, self._totals, self._rounds)
+        return Score(paid, best, regrets, self._totals, self._rounds, is_rebased)
 
     def save(self) -> SavedPart:
         return {
@@ -208,6 +218,7 @@ def _enter(
     fewest_hops: Floats,
     least_before: Floats,
     least_after: Floats,
+    tolerances: Floats,
 ) -> Floats:
     """Returns what each flow paid at the clipped costs, or inf."""
     paid = np.full(len(accounts), np.inf)
@@ -225,5 +236,6 @@ def _enter(
             account["gap_ms"] += gap
             account["saved_ms"] += fewest_hops[flow] - cost
             account["excused_ms"] += cost - paid[flow] + ROUNDING * least_after[flow]
-            account["excused_ms"] += min(max(gap, 0.0), EXCUSED_DOUBTS * mean[flow, DOUBT])
+            tolerated = EXCUSED_DOUBTS * mean[flow, DOUBT] + tolerances[flow]
+            account["excused_ms"] += min(max(gap, 0.0), tolerated)
     return paid

@@ -23,6 +23,7 @@ from router.errors import InputError, unknown
 from router.network import Network
 from router.protocol.control import Command, Order
 from router.protocol.measurements import Measurement, RejectedError
+from router.protocol.names import LinkKey
 from router.protocol.routes import Route, RouteChange, RouteState
 from router.ranges import BadStateError
 
@@ -102,7 +103,12 @@ class Router:
 
     def observe_traffic(self, flow: str, rate_mbps: float) -> None:
         """Take what a flow has sent since its last report. Raises `RejectedError`."""
-        self._pipeline.traffic.observe(flow, rate_mbps)
+        self._pipeline.load.traffic.observe(flow, rate_mbps)
+
+    def observe_uplinks(self, node: str, links: Mapping[str, Iterable[LinkKey]]) -> None:
+        """Take which of a node's links leave by each interface, and so share its capacity."""
+        interfaces = {key: interface for interface, keys in links.items() for key in keys}
+        self._pipeline.load.share_uplinks(node, interfaces)
 
     def observe_all(
         self, batch: Sequence[Measurement], received: float

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from router.arrays import Floats, Ints, Records
+from router.arrays import Bools, Floats, Ints, Records
 from router.engine.links.prices import Prices
 from router.engine.links.states import STATE_NAMES
 from router.engine.regret import Played
@@ -43,6 +43,10 @@ class Snapshot:
     """Errors that cost a flow its learning."""
     credits: Floats
     """Earned towards a reroute, and in a second row towards a change of exit."""
+    waits: Ints
+    """Rounds before it may move again, since the delay has been following its moves."""
+    is_crowded: Bools
+    """For each arc: flows join and leave it one at a time, for the same reason."""
     accounts: Records
     bounds_ms: Floats
     """On regret. NaN for a learner that has none."""

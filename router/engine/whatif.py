@@ -120,7 +120,7 @@ class _Traffic:
             self._rows, _ = overwrite(self._rows, parts, rows_of(paths))
             self._shares[parts] = shares
         self._ranks = finder.ranks_of(self._owners, self._rows, self._access)
-        self._arc_delays_ms = np.r_[snapshot.prices.estimates.forecast.delays, 0.0]  # And for END.
+        self._arc_delays_ms = np.r_[snapshot.prices.estimates.expected_ms, 0.0]  # And for END.
         self._delays_ms = self._arc_delays_ms[self._rows].sum(axis=1)
 
     def without(self, nodes: list[int], arcs: list[int]) -> Access:

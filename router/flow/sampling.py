@@ -10,23 +10,29 @@ from router.flow.search import END
 LEAST_SHARE = 1e-5
 """A walk with less weight is not played."""
 DUST = 1e-12
+KEPT_DOWN_TO = 0.5
+"""A steady flow keeps its path until that has less than this share of the heaviest one's weight."""
 COLUMNS = len(PARTS)
 
 
 def redraw(
-    points: Mixtures, flows: Ints, tails: Indices, dice: Ints, patience: Floats
+    points: Mixtures, flows: Ints, tails: Indices, dice: Ints, patience: Floats, is_steady: Bools
 ) -> tuple[Mixtures, Bools]:
     """Play the flows' weights. Also says which flows are to announce their shares.
 
     Loops are erased, which never makes a walk slower. The draw changes with probability equal to
     the share that moved: the maximal coupling. A flow announces when its draw changes, or once the
     share that has moved since it last did is more than its `patience`. `dice` seed the draws.
+
+    A flow that `is_steady` does not draw. It takes its heaviest path, and keeps that while it can.
     """
     room = 2 * len(points.owners) + 1
     owners, rows = np.empty(room, np.int64), np.empty((room, points.rows.shape[1]), np.int64)
     after, announces = Mixtures(owners, rows, np.empty((room, COLUMNS))), np.empty(len(flows), bool)
     spans = points.spans(flows)
-    count = _redraw(points, *spans, tails, dice, patience, after, np.empty(room), announces)
+    count = _redraw(
+        points, *spans, tails, dice, patience, is_steady, after, np.empty(room), announces
+    )
     return Mixtures._make(each[:count].copy() for each in after), announces
 
 
@@ -38,6 +44,7 @@ def _redraw(
     tails: Indices,
     dice: Ints,
     patience: Floats,
+    is_steady: Bools,
     after: Mixtures,
     shares: Floats,
     announces: Bools,
@@ -65,7 +72,11 @@ def _redraw(
         for walk in range(first, end):
             shares[walk] = shares[walk] / played if played else 0.0
             moved += max(0.0, parts[walk, ANNOUNCED] - shares[walk])
-        announces[k] = _couple(parts, shares, first, end, dice[k]) or moved > patience[k]
+        if is_steady[k]:
+            has_changed = _take_heaviest(parts, shares, first, end)
+        else:
+            has_changed = _couple(parts, shares, first, end, dice[k])
+        announces[k] = has_changed or moved > patience[k]
         for walk in range(first, end):
             parts[walk, SHARE] = shares[walk]
             parts[walk, ANNOUNCED] = shares[walk] if announces[k] else parts[walk, ANNOUNCED]
@@ -130,6 +141,21 @@ def _couple(parts: Floats, shares: Floats, first: int, end: int, dice: int) -> b
     for walk in range(first, end):
         parts[walk, DRAWN] = walk == chosen
     return chosen != drawn
+
+
+@lean_kernel
+def _take_heaviest(parts: Floats, shares: Floats, first: int, end: int) -> bool:
+    """Says if the path changed."""
+    drawn, heaviest, most = END, END, 0.0
+    for walk in range(first, end):
+        drawn = walk if parts[walk, DRAWN] else drawn
+        if shares[walk] > most:
+            heaviest, most = walk, shares[walk]
+    if drawn != END and most > 0 and shares[drawn] >= KEPT_DOWN_TO * most:
+        return False
+    for walk in range(first, end):
+        parts[walk, DRAWN] = walk == heaviest
+    return heaviest != drawn
 
 
 @lean_kernel

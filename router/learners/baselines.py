@@ -11,7 +11,7 @@ class Leader(Learner[LinearSet]):
     """Follow the leader: the path with the least total delay so far."""
 
     def learn(self, cost: Cost) -> None:
-        self._record(cost)
+        self.record(cost)
         self._move_if_better(margin=1e-9)
 
     def _move_if_better(self, margin: float) -> None:
@@ -25,5 +25,5 @@ class Ewma(Leader):
     """The shortest path on smoothed delays, once it is a tenth better. `step` is the gain."""
 
     def learn(self, cost: Cost) -> None:
-        self._record(cost, gain=min(1, self.step or BABEL_GAIN))
+        self.record(cost, gain=min(1, self.step or BABEL_GAIN))
         self._move_if_better(margin=0.1)

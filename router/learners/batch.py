@@ -1,6 +1,6 @@
 """Many flows that learn by one rule, at once, with no DAG of their own.
 
-A rule is a function of a `LearnerBatch`. It stands in the file of its algorithm.
+A `LearnerBatch` is the `Points` that the daemon hands to a rule.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from router.flow.descent import TO_THE_END, Descent, descend
 from router.flow.layers import Layers, Queries, measure
 from router.flow.mixtures import ANCHOR, WEIGHT, Mixtures
 from router.flow.search import sums_along
+from router.learners.learner import Norms
 from router.ranges import LARGEST_AMOUNT, Amount, Range
 
 
@@ -27,6 +28,7 @@ class LearnerState(Columns):
     """Δ for `hedge`, and M for the guard."""
     relative_step: Amount = 0.0
     """For `settle`: its step times the flow's delay, or 0 before the first."""
+    stretch_rounds = 0
     hops = 0
     """How far its DAG is unrolled."""
     bound: Annotated[Any, Range(0, LARGEST_AMOUNT, np.nan)] = 0.0
@@ -56,14 +58,23 @@ class LearnerBatch:
     queries: Queries
     costs: Floats
     """The gradient, in the rows that `asks` names."""
+    means: tuple[Floats, Ints] | None = None
+    """For Frank-Wolfe: a table of mean gradients, and each flow's row of it."""
 
-    def note_gradient(self) -> Floats:
-        """Add its norm to the memory. Returns the diameters."""
+    def note_gradient(self, *, is_for_descent: bool = False) -> Norms:
         memory, (norms, diameters) = self.memory, measure(self.layers, self.queries, self.costs)
+        if is_for_descent:
+            # No cost is negative, so a step gains only on the links that it takes weight off.
+            kinds, is_held = (
+                self.for_walks(self.queries.cost_rows),
+                self.points.parts[:, WEIGHT] > 0,
+            )
+            squares = sums_along(self.points.rows, kinds, self.costs**2) * is_held
+            norms = np.minimum(norms, np.sqrt(self.points.totals(self.flows, squares)))
         memory["rounds"] += 1
         memory["largest_norm"] = np.maximum(memory["largest_norm"], norms)
         memory["squared_norms"] += norms**2
-        return diameters
+        return Norms(diameters, memory["rounds"], memory["largest_norm"], memory["squared_norms"])
 
     def for_walks(self, figures: Any) -> Any:
         """A figure for each flow, repeated for each of its walks."""
@@ -73,11 +84,12 @@ class LearnerBatch:
         costs = sums_along(self.points.rows, self.for_walks(self.queries.cost_rows), self.costs)
         return self.points.totals(self.flows, weights * costs)
 
-    def project(self, targets: Floats, rates: Floats) -> Floats:
+    def project(self, rates: Floats, targets: Floats | None = None) -> Floats:
         """x ← P(target − rate × gradient), and the old x becomes the anchor.
 
         Returns gradient·(old x − x) − ‖x − target‖² / (2 × rate), where the target is the old x.
         """
+        targets = self.points.parts[:, WEIGHT] if targets is None else targets
         parts = self.points.parts.copy()
         parts[:, ANCHOR] = parts[:, WEIGHT]
         self.points = self.points._replace(parts=parts)
@@ -86,9 +98,9 @@ class LearnerBatch:
         self.memory["added_bound"] += np.maximum(descent.shortfalls, 0.0)
         return descent.gains
 
-    def step_towards_vertex(self, costs: Floats, rows: Ints, rates: Floats, shares: Floats) -> None:
-        """x ← x + share × (v − x), where v = argmin (rate × costs + x − anchor)·v."""
-        anchors = self.points.parts[:, ANCHOR]
+    def step_towards_vertex(self, rates: Floats, shares: Floats) -> None:
+        assert self.means
+        (costs, rows), anchors = self.means, self.points.parts[:, ANCHOR]
         self._descend(self.queries._replace(cost_rows=rows), costs, anchors, rates, shares)
 
     def _descend(

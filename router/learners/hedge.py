@@ -25,7 +25,7 @@ class Hedge(Learner[Polytope]):
     def learn(self, cost: Cost) -> None:
         memory = self.memory
         _, before = self._weigh()
-        gradient = self._record(cost)
+        gradient = self.record(cost)
         paid, spread = float(gradient @ self.point), self.domain.gradient_norm(gradient)
         spread *= self.domain.diameter
         memory.point, after = self._weigh()

@@ -6,17 +6,48 @@ largest ‖g_t‖, and S_t = g_1 + … + g_t. The point x_t is played before g_t
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from router.arrays import Floats
-from router.flow import LinearSet
+from router.flow import LinearSet, Polytope
 from router.learners.costs import Cost
 
 Domain = TypeVar("Domain", bound=LinearSet, covariant=True)
 Numeric = Any
 """A number, or an array with one for each flow of a `LearnerBatch`."""
+
+
+class Norms(NamedTuple):
+    """What a step size or a bound may depend on."""
+
+    diameter: Numeric
+    rounds: Numeric
+    largest: Numeric
+    squares: Numeric
+    """Σ‖g‖²."""
+
+
+class Points(Protocol):
+    """One round's gradient at one point or many, and the moves that can be made from there.
+
+    `ofw.learn` and `ogd.learn` are written against this alone. So the daemon's flows, which are a
+    `LearnerBatch`, and a `PointInSet` in any convex set run the same code.
+    """
+
+    @property
+    def steps(self) -> Numeric:
+        """A fixed step, or 0."""
+
+    def note_gradient(self, *, is_for_descent: bool = False) -> Norms:
+        """Add it to the memory. For descent, a norm need only bound what a step can gain."""
+
+    def project(self, rates: Numeric) -> Numeric:
+        """x ← P(x − rate × g)."""
+
+    def step_towards_vertex(self, rates: Numeric, shares: Numeric) -> None:
+        """x ← x + share × (v − x), where v = argmin (rate × S_t / t + x − x_1)·v."""
 
 
 @dataclass
@@ -58,7 +89,12 @@ class Learner(ABC, Generic[Domain]):
         """The most that regret can be so far on any sequence of costs, or None without a bound."""
         return None
 
-    def _record(self, cost: Cost, gain: float = 0.0) -> Floats:
+    @property
+    def norms(self) -> Norms:
+        memory = self.memory
+        return Norms(self.domain.diameter, memory.rounds, memory.largest_norm, memory.squared_norms)
+
+    def record(self, cost: Cost, gain: float = 0.0) -> Floats:
         """Note the gradient at the point, with a weight of at least `gain`, and return it."""
         memory, gradient = self.memory, cost.gradient(self.point)
         norm = self.domain.gradient_norm(gradient)
@@ -68,3 +104,27 @@ class Learner(ABC, Generic[Domain]):
         weight = max(gain, 1 / memory.rounds)
         memory.mean_gradient = memory.mean_gradient + weight * (gradient - memory.mean_gradient)
         return gradient
+
+
+class PointInSet:
+    """A learner's point as `Points`, for a round with this cost."""
+
+    def __init__(self, learner: Learner[LinearSet], cost: Cost) -> None:
+        self._learner, self._cost, self.steps = learner, cost, learner.step or 0.0
+
+    def note_gradient(self, *, is_for_descent: bool = False) -> Norms:
+        self._gradient = self._learner.record(self._cost)
+        return self._learner.norms
+
+    def project(self, rates: Numeric) -> None:
+        domain, memory = self._learner.domain, self._learner.memory
+        assert isinstance(domain, Polytope)
+        if rates > 0:
+            memory.point = domain.project(memory.point - rates * self._gradient, memory.point)
+
+    def step_towards_vertex(self, rates: Numeric, shares: Numeric) -> None:
+        memory = self._learner.memory
+        if rates > 0:
+            direction = rates * memory.mean_gradient + memory.point - memory.first_point
+            vertex = self._learner.domain.linear_step(direction)
+            memory.point = memory.point + shares * (vertex - memory.point)

@@ -23,7 +23,7 @@ class StochasticFrankWolfe(Learner[LinearSet]):
         self._mean_cost: Cost = Delay(memory.mean_gradient)
 
     def learn(self, cost: Cost) -> None:
-        self._record(cost)
+        self.record(cost)
         t = self.memory.rounds
         self._mean_cost = cost if t == 1 else self._mean_cost.averaged(cost, t)
         vertex = self.domain.linear_step(self._mean_gradient())

@@ -16,7 +16,7 @@ from router.learners.learner import Learner
 
 class LazyProjection(Learner[Polytope]):
     def learn(self, cost: Cost) -> None:
-        self._record(cost)
+        self.record(cost)
         memory = self.memory
         if memory.squared_norms > 0:
             step = self.step or self.domain.diameter / sqrt(memory.squared_norms)

@@ -9,6 +9,7 @@ from router.errors import InputError
 from router.protocol.control import Order
 from router.protocol.names import NamedLink, NamedPath, WeightedPath
 from router.protocol.times import check_time
+from router.protocol.wording import load_text
 
 WEIGHT_TOLERANCE = 1e-3
 MAX_ROUTE_DELAY_MS = 1e18
@@ -47,6 +48,9 @@ class Reason(StrEnum):
     RELOADED = "reloaded", "the network file changed"
     DRAINED = "drained", "an operator drained a node or link that it used"
     LEFT_LAST_RESORT = "left_last_resort", "there is a steady way round the last resort again"
+    SPREAD = "spread", "its own load is too much for one path"
+    GATHERED = "gathered", "its load no longer calls for several paths, or cannot be divided"
+    LINK_LOADED = "link_loaded", "a link that it used had too much load"
     LINK_JITTERY = "link_jittery", "a link that it used had too much jitter"
     LINK_LOSSY = "link_lossy", "a link that it used had too much packet loss"
     LINK_FLAPPING = "link_flapping", "a link that it used keeps going down"
@@ -106,8 +110,10 @@ class Figures(Struct, frozen=True, omit_defaults=True, gc=False):
     price_ms: float | None = None
     """What the reroute had to save."""
     loss: float | None = None
-    """Of the link that was the cause, as is `jitter_ms`."""
+    """Of the link that was the cause, as are the rest."""
     jitter_ms: float | None = None
+    load_mbps: float | None = None
+    capacity_mbps: float | None = None
 
 
 class RouteChange(Struct, frozen=True, gc=False):
@@ -137,4 +143,6 @@ class RouteChange(Struct, frozen=True, gc=False):
             detail = f", about {self.figures.loss:.1%}"
         elif self.reason is Reason.LINK_JITTERY:
             detail = f", about {self.figures.jitter_ms:.3g} ms"
+        elif self.figures.load_mbps is not None:
+            detail = f" had {load_text(self.figures.load_mbps, self.figures.capacity_mbps)}"
         return f"{self.reason.meaning}: {self.link.key}{detail}"

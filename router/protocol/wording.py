@@ -43,3 +43,13 @@ def span_text(seconds: float, exact_under: float = 0) -> str:
         if amount or parts:
             parts.append(f"{amount} {unit}" if amount else "")
     return " ".join(parts[:2]).strip()
+
+
+def load_text(load_mbps: float, capacity_mbps: float | None) -> str:
+    """Rates to three figures.
+
+    >>> load_text(12345.6, 9920.0), load_text(0.5, None)
+    ('12,300 of 9,920 Mbit/s', '0.5 Mbit/s')
+    """
+    rates = [load_mbps] if capacity_mbps is None else [load_mbps, capacity_mbps]
+    return " of ".join(f"{float(f'{rate:.3g}'):,.12g}" for rate in rates) + " Mbit/s"

@@ -72,7 +72,7 @@ def test_draws_have_the_weights_as_marginals_and_move_as_little_as_those_do():
         weighted = [((arc,), weight) for arc, weight in enumerate(mix)]
         new = Mixtures.listing(dict.fromkeys(flows.tolist(), weighted), [WEIGHT])
         points = Mixtures.joined([points.cleared([WEIGHT]), new])
-        points, _ = redraw(points, flows, tails, flows * 100 + t, np.ones(len(flows)))
+        points, _ = redraw(points, flows, tails, flows * 100 + t, np.ones(len(flows)), flows < 0)
         previous, drawn = drawn, points.drawn(flows)[:, 0]
         moves += 0 if previous is None else np.mean(previous != drawn)
     for count, share in zip(np.bincount(drawn), mixes[-1], strict=True):
@@ -84,6 +84,6 @@ def test_a_walk_is_played_without_its_loop_and_a_sliver_not_at_all():
     tails = np.array([0, 1, 2, 1, 0], np.uint32)  # a→b, b→c, c→b, b→z and a→z.
     weighted = [((0, 1, 2, 3), 0.25), ((0, 3), 0.75 - 1e-7), ((4,), 1e-7)]
     flows, points = np.array([0]), Mixtures.listing({0: weighted}, [WEIGHT])
-    played, _ = redraw(points, flows, tails, flows, np.ones(1))
+    played, _ = redraw(points, flows, tails, flows, np.ones(1), flows < 0)
     assert played.weights(flows, SHARE) == played.weights(flows, DRAWN) == [{(0, 3): 1.0}]
     assert played.weights(flows, WEIGHT) == [pytest.approx(dict(weighted))]

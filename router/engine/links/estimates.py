@@ -28,6 +28,7 @@ from router.engine.links.states import (
     STATE_NAMES,
     ArcState,
 )
+from router.engine.load.loads import Loads
 from router.engine.saved import Renumbering, SavedPart
 from router.learners.auto.forecast import Forecast, Forecaster
 from router.network.arcs import NO_ARC, Arcs
@@ -39,10 +40,28 @@ class LinkEstimates(NamedTuple):
     conditions: Records
     """A `Condition` for each arc."""
     forecast: Forecast
+    """Of its delay with no queue, as far as queues are known."""
     fresh: Bools
     """The arcs that have a new delay this round."""
     is_mostly_quiet: bool
     """Most sites have stopped reporting, so their silence is being excused."""
+    loads: Loads | None
+    """None until some traffic has been reported."""
+
+    @property
+    def expected_ms(self) -> Floats:
+        """Each arc's next delay, if its load stays as it is."""
+        return self.forecast.delays + self.loads.queues_ms if self.loads else self.forecast.delays
+
+
+class Observations(NamedTuple):
+    """What a round says of each arc, before it is known how much of that is load."""
+
+    conditions: Records
+    fresh: Bools
+    reborn: Bools
+    """Their delays start a new series."""
+    is_mostly_quiet: bool
 
 
 class Outage(Struct, frozen=True):
@@ -68,12 +87,12 @@ class Estimator:
         self._forecaster = Forecaster(arcs.tails, len(arcs.node_index))
         self._outage = cache(partial(_outage, arcs))  # The journal lists them in each round.
 
-    def current(self) -> LinkEstimates:
-        fresh = np.zeros(len(self._arcs), np.bool_)
-        return LinkEstimates(duplicate(self._conditions), self._forecaster.predict(), fresh, False)
+    def current(self, loads: Loads | None) -> LinkEstimates:
+        fresh, forecast = np.zeros(len(self._arcs), np.bool_), self._forecaster.predict()
+        return LinkEstimates(duplicate(self._conditions), forecast, fresh, False, loads)
 
-    def update(self, reports: Reports) -> LinkEstimates:
-        """Take in a round that has closed."""
+    def observe(self, reports: Reports) -> Observations:
+        """Take in a round that has closed. `estimate` must follow."""
         conditions, arcs, events = self._conditions, self._every_arc, np.empty_like(self._every_arc)
         self._views, self._losses, *_ = probes = self._tables_for(reports)
         heard, self._spare_belief, any_is_late = health.update_probes(probes, 0, self._spare_belief)
@@ -87,15 +106,24 @@ class Estimator:
             any_is_late |= is_late
         excused = self._excused(reports) if any_is_late else np.zeros(len(arcs), np.bool_)
         health.update_links(conditions, self._outages, probes, self._arcs.twins, excused, events)
-        fresh, reborn, delays = self._advance(arcs, events)
+        fresh, reborn = self._advance(arcs, events)
+        return Observations(conditions, fresh, reborn, any_is_late and bool(excused.any()))
+
+    def estimate(self, reports: Reports, seen: Observations, loads: Loads | None) -> LinkEstimates:
+        """Learn from what is left of a round once its queues are taken out."""
+        conditions, fresh, reborn, is_mostly_quiet = seen
+        delays = conditions["delay_ms"].copy()
+        if loads:
+            delays = np.maximum(delays - loads.queues_ms, 0.0)
+            overflowing = positions_of(loads.is_overflowing & fresh)
+            probes = self._tables_for(reports._replace(replaced=()))
+            health.forgive_overflow(conditions, probes, self._arcs.twins, overflowing)
         if np.count_nonzero(reborn):
             self._forecaster.forget(positions_of(reborn))
         if np.count_nonzero(fresh):
             self._forecaster.learn(fresh, delays)
-        is_mostly_quiet = any_is_late and bool(excused.any())
-        return LinkEstimates(
-            duplicate(conditions), self._forecaster.predict(), fresh, is_mostly_quiet
-        )
+        forecast = self._forecaster.predict()
+        return LinkEstimates(duplicate(conditions), forecast, fresh, is_mostly_quiet, loads)
 
     def newly_failed(self, open_round: Reports, suspects: Iterable[int]) -> Ints:
         """The arcs that a round shows to be down before it has closed. Changes nothing."""
@@ -216,7 +244,7 @@ class Estimator:
         self._losses["belief"][owners] = 2 * np.arange(len(owners))
         self._spare_belief = 2 * len(owners)
 
-    def _advance(self, arcs: Ints, events: Ints) -> tuple[Bools, Bools, Floats]:
+    def _advance(self, arcs: Ints, events: Ints) -> tuple[Bools, Bools]:
         table = NEXT_STATES, IS_ANSWERING
         return health.advance(self._conditions, self._outages, arcs, events, table)
 

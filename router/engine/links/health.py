@@ -12,12 +12,13 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, Records
+from router.arrays import Bools, Ints, Records
 from router.columns import Columns
 from router.engine.links import loss as losses
 from router.engine.links.cadence import OVERDUE_IN_PERIODS
 from router.engine.links.outages import is_steady, note_outage, outage_rate
 from router.engine.links.probes import NO_PROBE
+from router.engine.links.queue_loss import note_queue
 from router.engine.links.states import EARLY_REPLY, FAILURE, NO_NEWS, REPLY, SILENCE, ArcState
 from router.flow.jit import kernel, lean_kernel
 from router.network.arcs import NO_ARC
@@ -112,6 +113,7 @@ def update_probes(probes: ProbeTables, start: int, spare_belief: int) -> tuple[i
                 if spare_belief == len(beliefs):
                     return probe, spare_belief, any_is_late
                 loss["belief"], spare_belief = spare_belief, spare_belief + 2
+            note_queue(loss, beliefs, view, tally["delay_ms"], lost / sent if lost else 0.0)
             losses.count(loss, beliefs, lost, sent)
             _track_jitter(view, tally)
             view["delay_ms"], view["loss"] = tally["delay_ms"], tally["loss"]
@@ -211,6 +213,18 @@ def update_links(
 
 
 @lean_kernel
+def forgive_overflow(conditions: Records, probes: ProbeTables, twins: Ints, arcs: Ints) -> None:
+    """What these arcs have just lost was lost to load, which has a price of its own."""
+    _, counts, beliefs, _, _, chains = probes
+    for arc in arcs:
+        probe = first = twins[arc] if conditions[arc]["is_borrowed"] else arc
+        while probe != NO_PROBE:
+            losses.forget_latest(counts[probe], beliefs)
+            counts[probe]["is_queued"], probe = True, chains[probe]
+        conditions[arc]["loss"], conditions[arc]["loss_doubt"] = _pooled_loss(probes, first)
+
+
+@lean_kernel
 def _pooled_loss(probes: ProbeTables, first: int) -> tuple[float, float]:
     """Loss that another probe rules out is its own target's, and not the link's."""
     views, counts, _, _, cadences, chains = probes
@@ -294,21 +308,20 @@ def find_failed(
 @kernel
 def advance(
     conditions: Records, outages: Records, arcs: Ints, events: Ints, table: tuple[Ints, Bools]
-) -> tuple[Bools, Bools, Floats]:
+) -> tuple[Bools, Bools]:
     """Move these arcs to their next states. This is the only way that a report changes one.
 
-    Returns which of them have a new delay, which of those are reborn, and the delays.
+    Returns which of them have a new delay, and which of those are reborn.
     """
     next_states, is_answering = table
     fresh, reborn = np.empty(len(arcs), np.bool_), np.empty(len(arcs), np.bool_)
-    delays = np.empty(len(arcs))
     for k in range(len(arcs)):
         link = conditions[arcs[k]]
         before, after = link["state"], next_states[link["state"], events[k]]
         if is_answering[before] and not is_answering[after]:
             note_outage(outages[arcs[k]], link["period_seconds"])
-        fresh[k], delays[k] = events[k] == REPLY or events[k] == EARLY_REPLY, link["delay_ms"]
+        fresh[k] = events[k] == REPLY or events[k] == EARLY_REPLY
         reborn[k] = fresh[k] and (link["is_reborn"] or not is_answering[before])
         link["is_hearsay"] &= not fresh[k]
         link["state"], link["is_reborn"] = after, link["is_reborn"] and not fresh[k]
-    return fresh, reborn, delays
+    return fresh, reborn

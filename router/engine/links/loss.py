@@ -17,7 +17,7 @@ import numpy as np
 from router.arrays import Ints, Records
 from router.columns import Columns
 from router.flow.jit import lean_kernel
-from router.ranges import ROUNDING, Amount, Range, Share, require
+from router.ranges import ROUNDING, Amount, Milliseconds, Range, Share, require
 
 MODELS = np.array(
     [
@@ -82,10 +82,22 @@ class Loss(Columns):
     assumed_packets: Annotated[Any, Range(1, MOST_PACKETS_IN_A_ROUND)] = ASSUMED_PACKETS
     belief = NO_BELIEF
     """The first of its two `Belief` rows. Most probes never lose a packet, and have none."""
+    earlier_lost_lately: Amount = 0.0
+    """As of the second of those rows, like the next."""
+    earlier_had_burst = False
+    floor_ms: Milliseconds = np.nan
+    """The delay with no queue. This and the rest are kept by `queue_loss.py`."""
+    lossy_ms: Milliseconds = 0.0
+    """The delay when it last lost a packet."""
+    recent_rate: Share = 0.0
+    is_queued = False
+    """It has lost packets in a queue that is still there."""
+    is_adding_up = False
+    """The latest round continues a queue, so the second row stays as it was before that."""
 
 
 class Belief(Columns):
-    """A probe has one as of now, and one from before the latest round, in case an outage began."""
+    """A probe has one as of now, and one to go back to if an outage or a queue has begun."""
 
     weights: Share = np.zeros(len(MODELS))
     lost: Packets = np.zeros(len(MODELS))
@@ -111,7 +123,10 @@ def count(loss: np.void, beliefs: Records, lost: float, sent: float) -> None:
     if row != NO_BELIEF:
         if beliefs[row]["weights"][0] == 0:
             _begin(loss, beliefs[row])
-        beliefs[row + 1] = beliefs[row]
+        if not loss["is_adding_up"]:
+            beliefs[row + 1] = beliefs[row]
+            loss["earlier_lost_lately"] = loss["lost_lately"]
+            loss["earlier_had_burst"] = loss["has_had_burst"]
         _update(beliefs[row], lost, sent)
         loss["lost_lately"] = loss["lost_lately"] * exp(-sent / LATELY_PACKETS) + lost
         _sum_up(loss, beliefs[row])
@@ -249,7 +264,7 @@ def chance_of_run(loss: np.void, beliefs: Records, packets: float) -> float:
         lost = belief["lost"][model] + min(MODELS[model, PRIOR_LOST], NEW_LINK_LOST)
         chance += max(calm, 0.0) * _all_lost(lost, belief["sent"][model], packets)
         total += belief["weights"][model] * chance
-    return total
+    return max(total, loss["recent_rate"] ** packets) if loss["is_queued"] else total
 
 
 @lean_kernel
@@ -272,3 +287,20 @@ def blame_on_outage(loss: np.void, beliefs: Records) -> None:
     if loss["belief"] != NO_BELIEF:
         beliefs[loss["belief"]] = beliefs[loss["belief"] + 1]
         _sum_up(loss, beliefs[loss["belief"]])
+
+
+@lean_kernel
+def forget_latest(loss: np.void, beliefs: Records) -> None:
+    """As if what the latest round or queue lost had never been sent."""
+    loss["lost_lately"], loss["has_had_burst"] = (
+        loss["earlier_lost_lately"],
+        loss["earlier_had_burst"],
+    )
+    blame_on_outage(loss, beliefs)
+
+
+@lean_kernel
+def forget_all(loss: np.void, beliefs: Records) -> None:
+    """As if the link had never lost a packet."""
+    loss["lost_lately"], loss["has_had_burst"] = 0.0, False
+    _begin(loss, beliefs[loss["belief"]])

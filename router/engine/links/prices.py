@@ -19,6 +19,8 @@ DARK_SECOND_MS = 2000.0
 RESTART_SECONDS = 1.5
 """How long traffic stays stalled after it has been moved, while senders' timers run out."""
 LARGEST_DARK_SHARE = 0.5
+LOAD_DOUBT = 0.25
+"""The share of a charge for load that may be error."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,16 +74,35 @@ class Prices(NamedTuple):
     levels: Floats
     """The same, once any spike in the delay has passed."""
     charges: Floats
-    """For loss, jitter and outages."""
+    """For loss, jitter, outages and load."""
     doubts: Floats
     """The standard error of `charges`."""
     loss_charges: Floats
     jitter_charges: Floats
+    load_charges: Floats
+    """The marginal delay of its queues, which is one row for all classes."""
+    link_doubts: Floats
+    """The part of `doubts` that is not about load."""
     states: Ints
     """Each arc's `ArcState`, with drains."""
     access: Access
     restrictions: Restrictions
     estimates: LinkEstimates
+
+    @property
+    def empty_costs(self) -> Floats:
+        return self.costs - self.load_charges
+
+    @property
+    def noises(self) -> Floats:
+        """How far chance may put an empty link's cost from the truth."""
+        return np.hypot(self.estimates.forecast.noises, 2 * self.link_doubts)
+
+    @property
+    def latest(self) -> Floats:
+        """As `costs`, but by each arc's last report, and without `extra_ms`."""
+        delays, loads = self.estimates.conditions["delay_ms"], self.estimates.loads
+        return np.asarray(self.charges + (delays - loads.queues_ms if loads else delays))
 
 
 class CostModel:
@@ -95,19 +116,18 @@ class CostModel:
         self.class_of = np.array([number[flow.traffic_class] for flow in network.flows], np.int64)
         classes = [network.classes[name] for name in self.names]
         self._rates = np.array([(c.jitter, c.loss_ms, c.loss_delays) for c in classes], np.float64)
+        self._no_charges = np.zeros(len(arcs))
         self._own_ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
 
     def price(
         self, estimates: LinkEstimates, restrictions: Restrictions, before: Prices | None = None
     ) -> Prices:
         """`before` only saves time. Its access is kept if no link or drain has changed."""
-        delays, levels, _ = estimates.forecast
         states = estimates.conditions["state"]
         if before and estimates.forecast is before.estimates.forecast:  # No round has closed.
-            figures = list(before[:6])
+            figures = list(before[:8])
         else:
-            extras = self._arcs.extra_ms
-            figures = list(_price(estimates.conditions, delays, levels, extras, self._rates))
+            figures = self._figures(estimates)
         if before and _has_same_access(before, estimates, restrictions):
             return Prices._make((*figures, before.states, before.access, restrictions, estimates))
         states = states.copy()
@@ -119,6 +139,16 @@ class CostModel:
         drained_nodes[list(restrictions.nodes)] = True
         access = Access(ranks, drained_nodes | ~self._arcs.is_transit, drained_nodes)
         return Prices._make((*figures, states, access, restrictions, estimates))
+
+    def _figures(self, estimates: LinkEstimates) -> list[Floats]:
+        delays, levels, _ = estimates.forecast
+        figures = _price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates)
+        if not estimates.loads:
+            return [*figures, self._no_charges, figures[3]]
+        marginals, link_doubts = estimates.loads.marginals_ms, figures[3].copy()
+        figures[:3] += marginals
+        figures[3] = np.hypot(link_doubts, LOAD_DOUBT * marginals)
+        return [*figures, marginals, link_doubts]
 
 
 def _has_same_access(before: Prices, estimates: LinkEstimates, restrictions: Restrictions) -> bool:

@@ -67,6 +67,12 @@ class Reports(NamedTuple):
     """The next probe of the same arc."""
     replaced: tuple[int, ...]
     """The probes that have taken over the number of one that fell silent."""
+    seconds: float = 0.0
+    """How long it lasted, leaving out any time in which nothing at all was heard."""
+
+    @property
+    def has_rates(self) -> bool:
+        return bool(np.count_nonzero(self.tallies["rate_mbps"] >= 0))
 
 
 class Collector:
@@ -181,16 +187,17 @@ class Collector:
         now = float(now)  # An int would have the kernel compiled again.
         if self._has_unstamped or self._newest_time > now + LEAST_TOLERANCE_SECONDS:
             self._newest_time, self._has_unstamped = now, False
-        tallies, cadences, chains, replaced = self.so_far()
+        tallies, cadences, chains, replaced, _ = self.so_far()
         pause = 0.0 if self.heard_at is None else max(0.0, now - self.heard_at)
         pauses = pause, self._pause_seconds
         if not keep_time(cadences, self._tables[Gaps], tallies, now, *pauses, self._interval):
             return None
+        seconds = min(pause, OVERDUE_IN_PERIODS * max(self._pause_seconds, self._interval))
         self.heard_at, self._pause_seconds = now, pause
         self.failing_arcs, self._replaced = set(), ()
         self._tables[Tally] = Tally.rows(len(self._tables[Tally]))
         self._bind_tallies()
-        return Reports(tallies, cadences, chains, replaced)
+        return Reports(tallies, cadences, chains, replaced, seconds or self._interval)
 
     def is_all_quiet(self, now: float) -> bool:
         """True if even the probe that reports most often is overdue, or none has reported yet."""

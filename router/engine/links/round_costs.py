@@ -42,10 +42,12 @@ class CostMeter:
         self._peaks = np.zeros((len(cost_model.names), len(arcs)))
 
     def measure(self, prices: Prices) -> RoundCosts:
-        conditions, forecast, fresh, _ = prices.estimates
+        conditions, _, fresh, _, loads = prices.estimates
         reported, added = conditions["delay_ms"], prices.charges + self._extra_ms
-        delays = np.where(fresh, reported, forecast.delays)
-        costs, latest = delays + added, reported + added
+        if loads:
+            added -= loads.queues_ms  # The charge for load holds the queue too.
+        delays = np.where(fresh, reported, prices.estimates.expected_ms)
+        costs, latest = np.maximum(delays + added, 0.0), np.maximum(reported + added, 0.0)
         links = conditions, fresh, prices.loss_charges
         clipped = _clip(*links, costs, latest, self._peaks, *_typical(latest))
         return RoundCosts(delays, costs, clipped, latest)

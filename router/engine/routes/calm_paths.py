@@ -11,11 +11,13 @@ from router.arrays import Bools, Floats, Ints, positions_of
 from router.columns import GONE
 from router.engine.links.prices import Prices
 from router.engine.links.states import Rank
+from router.engine.routes.admission import Admission
 from router.engine.routes.causes import CauseWriter
 from router.engine.routes.finder import Paths, RouteFinder, SearchResult
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.search import END, crossing, overwrite
 from router.learners.auto.calm import Evidence, Hysteresis, worth_moving
+from router.learners.auto.damping import Moves
 from router.protocol.routes import Reason
 
 
@@ -55,10 +57,9 @@ class CalmPaths:
         found: SearchResult,
         prices: Prices,
         writer: CauseWriter,
-        *,
-        is_round: bool,
+        admission: Admission | None,
     ) -> HeldPaths:
-        """Move the flows that must. In a round, which is for all, also those that gain by it."""
+        """Move the flows that must. In a round, which has an admission, also those that gain."""
         finder, best = self._finder, found.best
         held = finder.appraise(flows, self.rows(flows), prices.costs, prices.access)
         near = finder.to_same_exits(found, held.rows) if self._has_exits else best
@@ -70,7 +71,7 @@ class CalmPaths:
         moving, to_far = must_move, np.zeros(len(flows), np.bool_)
         if self._has_exits:  # A flow that has to move changes exit too if one round pays for it.
             to_far = must_move & (near.costs > best.costs * (1 + self._exit_prices[flows]))
-        if is_round:
+        if admission:
             rival_costs = (
                 near.costs if must_wait is None else np.where(must_wait, np.inf, near.costs)
             )
@@ -90,18 +91,27 @@ class CalmPaths:
 
         at = positions_of(moving)
         before, after = held.rows.take(at, axis=0), target.take(at, axis=0)
+        costs = np.where(must_move[at], 0.0, near.costs[at])
+        paid = self._reroute_prices[flows[at]] * costs
+        if self._has_exits:
+            costs = np.where(to_far[at] > must_move[at], best.costs[at], costs)
+            paid = np.where(to_far[at], self._exit_prices[flows[at]] * costs, paid)
+        if admission and len(at):
+            gains = np.subtract(
+                held.costs[at], costs, np.full(len(at), np.inf), where=~must_move[at]
+            )
+            if not (
+                admitted := admission.admit(Moves(at, before, after), gains, costs, paid)
+            ).all():
+                at, before, after, paid = (each[admitted] for each in (at, before, after, paid))
         self._rows, differed = overwrite(self._rows, flows[at], after)
         is_first, is_forced = differed & (before[:, 0] == END), must_move[at]
         if len(first := at[is_first]):
             writer.because(first, Reason.FIRST)
         if len(k := positions_of((differed & is_forced) > is_first)):
             writer.obstructed(at[k], before.take(k, axis=0), after.take(k, axis=0))
-        if is_round and len(k := positions_of(differed > is_forced)):
-            chosen = at[k]
-            paid = self._reroute_prices[chosen] * near.costs[chosen]
-            if self._has_exits:
-                paid = np.where(to_far[chosen], (self._exit_prices * best.costs)[chosen], paid)
-            writer.cheaper(chosen, before.take(k, axis=0), after.take(k, axis=0), paid)
+        if len(k := positions_of(differed > is_forced)):
+            writer.cheaper(at[k], before.take(k, axis=0), after.take(k, axis=0), paid[k])
         held.ranks[at] = near.ranks[at]
         return HeldPaths(self.rows(flows), held.ranks)
 

@@ -14,15 +14,19 @@ from router.flow.search import END
 from router.network.arcs import NO_ARC
 from router.protocol.control import Order
 from router.protocol.routes import Reason
-from router.ranges import AmountOrInfinite, Milliseconds, Share, Time
+from router.ranges import AmountOrInfinite, Milliseconds, Rate, Share, Time
 
 GAIN_REASONS = np.array(
     [
         code_of(reason)
-        for reason in (Reason.FASTER, Reason.LINK_LOSSY, Reason.LINK_JITTERY, Reason.LINK_FLAPPING)
+        for reason in (
+            *(Reason.FASTER, Reason.LINK_LOSSY, Reason.LINK_JITTERY),
+            *(Reason.LINK_FLAPPING, Reason.LINK_LOADED),
+        )
     ]
 )
-"""For a gain that is mostly in delay, in loss, in jitter and in outages."""
+"""For a gain that is mostly in delay, in loss, in jitter, in outages and in load."""
+LINK_LOADED = code_of(Reason.LINK_LOADED)
 NEVER, DRAINED, RELOADED = Rank.NEVER.value, ArcState.DRAINED.code, code_of(Reason.RELOADED)
 
 
@@ -37,6 +41,8 @@ class Cause(Columns):
     price_ms: AmountOrInfinite = np.nan
     loss: Share = np.nan
     jitter_ms: Milliseconds = np.nan
+    load_mbps: Rate = np.nan
+    capacity_mbps: Rate = np.nan
     time: Time = np.nan
     revision = 0
 
@@ -62,7 +68,8 @@ class CauseWriter:
         """Give a reason that is about no link, keeping any costs that were noted."""
         rows = self.causes.rows
         rows["reason"][at], rows["arc"][at] = code_of(reason), NO_ARC
-        rows["loss"][at] = rows["jitter_ms"][at] = np.nan
+        for figure in ("loss", "jitter_ms", "load_mbps", "capacity_mbps"):
+            rows[figure][at] = np.nan
         for flow in keys_among(self.causes.orders, self._flows[at]):
             del self.causes.orders[flow]
 
@@ -85,8 +92,18 @@ class CauseWriter:
         prices, kinds = self._prices, self._finder.class_of[self._flows[at]]
         parts = prices.costs, prices.charges, prices.loss_charges, prices.jitter_charges
         conditions = prices.estimates.conditions
-        _weigh(self.causes.rows, at, before, after, kinds, parts, conditions, GAIN_REASONS)
-        self.causes.rows["price_ms"][at] = price_ms
+        rows, loads = self.causes.rows, prices.load_charges
+        _weigh(rows, at, before, after, kinds, parts, loads, conditions, GAIN_REASONS)
+        rows["price_ms"][at] = price_ms
+        if prices.estimates.loads:
+            loaded = at[rows["reason"][at] == LINK_LOADED]
+            self._blame_load(loaded, rows["arc"][loaded])
+
+    def spread(self, at: Ints, before: Ints) -> None:
+        """The flows are too much for `before`. Its link with the dearest queue is named."""
+        self.afresh(at, Reason.SPREAD)
+        charges = np.append(self._prices.load_charges, -1.0)[before]
+        self._blame_load(at, before[np.arange(len(at)), charges.argmax(axis=1)])
 
     def obstructed(self, at: Ints, before: Ints, after: Ints) -> None:
         """The flows must leave `before`. The gravest obstacle that `after` avoids is named."""
@@ -105,6 +122,13 @@ class CauseWriter:
             if order := drains.arcs.get(arc) if is_drained_link else drains.nodes.get(node):
                 rows["reason"][position] = code_of(Reason.DRAINED)
                 self.causes.orders[flow] = order
+
+    def _blame_load(self, at: Ints, arcs: Ints) -> None:
+        assert self._prices.estimates.loads
+        rows, reports = self.causes.rows, self._prices.estimates.loads.bottlenecks(arcs)
+        rows["arc"][at] = arcs
+        for figure in ("load_mbps", "capacity_mbps"):
+            rows[figure][at] = reports[figure]
 
 
 @kernel
@@ -158,6 +182,7 @@ def _blame(
         cause["before_ms"] = before_ms
         cause["after_ms"] = np.nan if new_exit == END else after_ms
         cause["price_ms"] = cause["loss"] = cause["jitter_ms"] = np.nan
+        cause["load_mbps"] = cause["capacity_mbps"] = np.nan
     return nodes
 
 
@@ -169,15 +194,17 @@ def _weigh(
     after: Ints,
     kinds: Ints,
     parts: tuple[Floats, Floats, Floats, Floats],
+    loads: Floats,
     conditions: Records,
     reasons: Ints,
 ) -> None:
     costs, charges, losses, jitters = parts
-    gains, largest, culprits = np.empty(4), np.empty(4), np.empty(4, np.int64)
+    gains, largest, culprits = np.empty(5), np.empty(5), np.empty(5, np.int64)
     for k in range(len(at)):
         cause, kind = causes[at[k]], kinds[k]
         cause["before_ms"] = cause["after_ms"] = 0.0
-        for part in range(4):
+        cause["load_mbps"] = cause["capacity_mbps"] = np.nan
+        for part in range(5):
             gains[part], largest[part], culprits[part] = 0.0, 0.0, NO_ARC
         for sign, paths in ((1.0, before), (-1.0, after)):
             for hop in range(paths.shape[1]):
@@ -193,12 +220,13 @@ def _weigh(
                     cause["after_ms"] += cost
                 for position in range(after.shape[1]):
                     is_left &= after[k, position] != arc
-                for part, share in enumerate((cost - charge, loss, jitter, charge - loss - jitter)):
+                outages = charge - loss - jitter - loads[arc]
+                for part, share in enumerate((cost - charge, loss, jitter, outages, loads[arc])):
                     gains[part] += sign * share
                     if is_left and part > 0 and share > largest[part]:
                         largest[part], culprits[part] = share, arc
         main, to_beat = 0, max(cause["before_ms"] - cause["after_ms"], 0.0) / 2
-        for part in range(1, 4):
+        for part in range(1, 5):
             if gains[part] > to_beat and culprits[part] != NO_ARC:
                 main, to_beat = part, gains[part]
         cause["reason"], cause["arc"] = reasons[main], culprits[main]

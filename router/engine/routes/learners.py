@@ -1,21 +1,23 @@
-"""The flows that have a learner of their own: split ones, guarded ones, and those that name one."""
+"""The flows that have a point: split, spread and guarded ones, and those that name a learner."""
 
+from collections.abc import Set
 from operator import index
 
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, keys_among, positions_of
 from router.engine.links.prices import Access, Prices
-from router.engine.links.round_costs import RoundCosts
-from router.engine.regret import Score
 from router.engine.routes import saved_learners
+from router.engine.routes.admission import Admission
+from router.engine.routes.balancer import balanced
 from router.engine.routes.calm_paths import HeldPaths
 from router.engine.routes.causes import CauseWriter
 from router.engine.routes.faults import Faults
 from router.engine.routes.feasible import FeasibleSet
 from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.routes.policies import Policies
-from router.engine.routes.trainer import Feedback, ReportAge, Trainer
+from router.engine.routes.stretches import ArcAge
+from router.engine.routes.trainer import Feedback, Trainer
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
 from router.errors import InputError, unknown
@@ -24,6 +26,7 @@ from router.flow.mixtures import (
     ANNOUNCED,
     DRAWN,
     NO_MIXTURES,
+    PARTS,
     SHARE,
     WEIGHT,
     Mixtures,
@@ -43,6 +46,8 @@ WEIGHT_ROUNDS_THAT_MATTER = 0.01
 """Weights are announced once the share that has moved, times the rounds since they last were,
 reaches this: 1% at once, 0.1% after ten rounds. So they are neither chatty nor left stale."""
 LEAST_SHIFT = 1e-4
+AT_ONCE = 100
+"""As if so many rounds had passed. A flow that has been balanced has moved for a reason."""
 NEAR = 0.02
 """Two points are near if no more than this share of the weight is on other paths."""
 FEW_HOPS = 3
@@ -56,17 +61,18 @@ class Learners:
         check_unrolled_edges(finder.arcs.network, default)
         flows, self._finder, self._stopwatch = finder.arcs.network.flows, finder, stopwatch
         self.names = tuple(flow.learner or default for flow in flows)
-        self._is_auto = np.array([name == "auto" for name in self.names], np.bool_)
-        self._always_learns = ~self._is_auto | np.array(
-            [f.mode == "split" for f in flows], np.bool_
-        )
+        self.is_auto = np.array([name == "auto" for name in self.names], np.bool_)
+        self.is_split = np.array([flow.mode == "split" for flow in flows], np.bool_)
+        self._always_learns = ~self.is_auto | self.is_split
+        self.has_point: Bools = self._always_learns
+        self.is_spread: Bools = np.zeros(len(flows), np.bool_)
         self._guards = Guard.rows(len(flows))
         self.is_guarded: Bools = np.zeros(len(flows), np.bool_)
         self.faults = Faults(finder.arcs.flow_names)
         self._policies = Policies(finder, seed)
         self._trainer = Trainer(finder, self.names, self._policies, self.faults, stopwatch)
         self.flows = positions_of(self._always_learns)
-        """Those that have a learner now."""
+        """Those that have a point now."""
         self._policies.enrol(self.flows)
         self._points = NO_MIXTURES
         self._kept_to: Access | None = None
@@ -76,17 +82,17 @@ class Learners:
 
     def after_round(
         self,
-        calm: HeldPaths,
+        feedback: Feedback,
         found: SearchResult,
-        prices: Prices,
-        incurred: RoundCosts,
-        score: Score,
+        admission: Admission,
+        pinned: Set[int],
         writer: CauseWriter,
     ) -> None:
         """Step every learner, after handing over the flows whose guards have changed their mind."""
-        paid = np.where(self._is_auto, score.paid, np.inf)
+        prices, _, score, calm, _ = feedback
+        paid = np.where(self.is_auto, score.paid, np.inf)
         watch(self._guards, score.regrets, paid, score.best)
-        released = self._change_guards()
+        released = self.regroup(self.is_spread)
         if len(flows := self.flows):
             feasible, before = self._feasible_set(flows, flows, calm, prices), self._points
             points, is_barred = before, np.zeros(len(before.owners), np.bool_)
@@ -99,13 +105,21 @@ class Learners:
                 hops = np.where(hops > FEW_HOPS, np.max([*map(hops_of, good_paths)], axis=0), hops)
             # A flow learns only while its calm path has the best rank, and no link held back.
             can_learn = (feasible.ranks == found.best.ranks[flows]) & feasible.has_path
-            feedback, faults = (
-                Feedback(prices, incurred, score, calm, self._guards),
-                self.faults.count,
-            )
+            can_learn, faults = can_learn & ~feasible.is_shaky, self.faults.count
+            is_balanced = np.zeros(len(flows), np.bool_)
+            if admission.congestion:
+                is_balanced = can_learn & (self.is_auto & ~self.is_guarded)[flows]
+                is_balanced &= (admission.rates_mbps[flows] >= 0) & ~np.isin(flows, list(pinned))
             points = self._trainer.train(
-                flows, points, hops, can_learn & ~feasible.is_shaky, feedback
+                flows, points, hops, can_learn & ~is_balanced, feedback, self._guards
             )
+            if admission.congestion and len(own := flows[is_balanced]):
+                given = calm.rows[own], admission.congestion, admission.rates_mbps, prices
+                with self._stopwatch.phase("projection"):
+                    moved = balanced(own, points.of(own), *given, self._finder)
+                points = points.replacing(own, moved)
+                self._trainer.cover(moved)
+                self._trainer.memory["rounds_unannounced"][own] = AT_ONCE
             if self.faults.count > faults:
                 points, _ = self._keep_to(feasible, points)
             self._trainer.memory["rounds_unannounced"][flows] += 1
@@ -113,6 +127,41 @@ class Learners:
         # An obstacle that moved the calm path in the same round has the better claim.
         if released := [flow for flow in released if writer.is_by_choice(flow)]:
             writer.because(released, Reason.UNGUARDED)
+
+    def spread(self, is_spread: Bools, calm_rows: Ints, writer: CauseWriter) -> None:
+        """These are the flows to divide from now on. Each starts from the path that it is on."""
+        if not (is_spread != self.is_spread).any():
+            return
+        writer.afresh(positions_of(is_spread < self.is_spread), Reason.GATHERED)
+        begun = positions_of(is_spread > self.is_spread)
+        new = begun[~self.has_point[begun]]
+        self.regroup(is_spread)
+        self._hold(new, Mixtures(new, calm_rows[new], np.ones((len(new), len(PARTS)))))
+        if len(begun):
+            writer.spread(begun, self.drawn(begun))
+
+    def regroup(self, is_spread: Bools) -> list[int]:
+        """Give points to the flows that now need them. Returns those that their guards let go."""
+        handed = positions_of(self._guards["wanted"] != self.is_guarded)
+        if not (
+            len(handed) or (is_spread is not self.is_spread and (is_spread != self.is_spread).any())
+        ):
+            return []
+        had_point, self.is_guarded, self.is_spread = (
+            self.has_point,
+            self._guards["wanted"].copy(),
+            is_spread,
+        )
+        self.has_point = self._always_learns | self.is_guarded | is_spread
+        self.flows, changing = (
+            positions_of(self.has_point),
+            positions_of(self.has_point != had_point),
+        )
+        self._policies.enrol(changing)
+        self._trainer.forget(np.union1d(handed, changing))
+        self._hold(changing, NO_MIXTURES)
+        self._trainer.cover(self._points.of(handed))
+        return list(handed[~self.is_guarded[handed]].tolist())
 
     def repair(self, flows: Ints, calm: HeldPaths, prices: Prices, writer: CauseWriter) -> None:
         """Move the weight of these flows, which are sorted, off what they may no longer use."""
@@ -131,7 +180,7 @@ class Learners:
         """Those of these flows that have a learner."""
         if not len(self.flows):
             return self.flows
-        return flows[self._always_learns[flows] | self.is_guarded[flows]]
+        return flows[self.has_point[flows]]
 
     def drawn(self, flows: Ints) -> Ints:
         """A row for each of these flows, which are sorted."""
@@ -154,8 +203,8 @@ class Learners:
 
     def bounds(self) -> Floats:
         """On regret, apart from what the ledger has excused. NaN for a learner that has none."""
-        bounds = np.where(self._is_auto, self._guards["allowance"] + self._guards["largest_gap"], 0)
-        flows, memory = positions_of(self.is_guarded | ~self._is_auto), self._trainer.memory
+        bounds = np.where(self.is_auto, self._guards["allowance"] + self._guards["largest_gap"], 0)
+        flows, memory = positions_of(self.is_guarded | ~self.is_auto), self._trainer.memory
         bounds[flows] += memory["added_bound"][flows] + memory["bound"][flows]
         return bounds
 
@@ -172,7 +221,7 @@ class Learners:
         given = Mixtures.listing(listed, [WEIGHT, SHARE, ANNOUNCED])
         given.parts[:, DRAWN] = [path == paths[k] for k, point in points.items() for path in point]
 
-        is_settling = self._is_auto & ~self.is_guarded
+        is_settling = self.is_auto & ~self.is_guarded
         pairs = zip(self._points.weights(own, WEIGHT), points.values(), strict=True)
         moved = own[is_settling[own] | [_overlap(*pair) < 1 - NEAR for pair in pairs]]
         old = self._points.of(own).cleared([SHARE, ANNOUNCED, DRAWN])
@@ -190,18 +239,20 @@ class Learners:
     def save(self) -> SavedPart:
         trainer = self._trainer
         memory, pasts = trainer.memory.take(self.flows), trainer.pasts()
-        learners = saved_learners.save(self.flows, memory, self._points, pasts, trainer.terms)
+        learners = saved_learners.save(
+            self.flows, memory, self._points, pasts, trainer.stretches.terms
+        )
         return {
             "guards": Guard.save(self._guards),
             "learners": learners,
-            "hearings": ReportAge.save(trainer.report_ages),
+            "hearings": ArcAge.save(trainer.stretches.ages),
             "faults": self.faults.count,
         }
 
-    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+    def restore(self, saved: SavedPart, moved: Renumbering, is_spread: Bools) -> None:
         Guard.restore(self._guards, saved["guards"], moved.unchanged_flows)
-        self._change_guards()
-        ReportAge.restore(self._trainer.report_ages, saved["hearings"], moved.arcs)
+        self.regroup(is_spread)
+        ArcAge.restore(self._trainer.stretches.ages, saved["hearings"], moved.arcs)
         self.faults.count = index(saved.get("faults", 0))
         COUNT.check("faults", self.faults.count)
         if not (saved["learners"] and len(self.flows)):
@@ -212,19 +263,7 @@ class Learners:
             self._trainer.memory.put(flows, memory)
         self._hold(self.flows, Mixtures.joined([NO_MIXTURES, *(each.points for each in restored)]))
         self._trainer.resume(state.pasts(len(self._finder.arcs)))
-        self._trainer.terms = state.terms
-
-    def _change_guards(self) -> list[int]:
-        """Hand flows to OGD, or take them back. Returns those taken back."""
-        if not len(changing := positions_of(self._guards["wanted"] != self.is_guarded)):
-            return []
-        self.is_guarded = self._guards["wanted"].copy()
-        self.flows = positions_of(self._always_learns | self.is_guarded)
-        self._policies.enrol(changing)
-        self._trainer.forget(changing)
-        self._hold(changing[~self._always_learns[changing]], NO_MIXTURES)
-        self._trainer.cover(self._points.of(changing))
-        return list(changing[~self.is_guarded[changing]].tolist())
+        self._trainer.stretches.terms = state.terms
 
     def _feasible_set(self, flows: Ints, at: Ints, calm: HeldPaths, prices: Prices) -> FeasibleSet:
         return FeasibleSet(flows, at, calm, prices, self._finder, self._policies.hop_limits)
@@ -259,9 +298,8 @@ class Learners:
         memory["draws"][flows] += np.subtract(*points.spans(flows)) != 0
         dice = self._policies.seeds[flows] + memory["draws"][flows]
         with self._stopwatch.phase("decomposition"):
-            after, announces = redraw(
-                points, flows, self._finder.searches.graph.tails, dice, patience
-            )
+            tails, is_steady = self._finder.searches.graph.tails, self.is_spread[flows]
+            after, announces = redraw(points, flows, tails, dice, patience, is_steady)
         self._points = self._points.replacing(flows, after)
         if not announces.any():
             return
@@ -273,9 +311,13 @@ class Learners:
         had_path = old[:, 0] != END
         if len(shifted := positions_of(announces & had_path & ~must_announce)):
             writer.cheaper(at[shifted], old[shifted], new[shifted], np.full(len(shifted), np.nan))
-            is_spread = before.totals(flows, was_announced) > 1
-            is_spread |= after.totals(flows, after.parts[:, ANNOUNCED] > 0) > 1
-            writer.because(at[shifted[is_spread[shifted]]], Reason.REBALANCED)
+            had_several = before.totals(flows, was_announced) > 1
+            has_several = after.totals(flows, after.parts[:, ANNOUNCED] > 0) > 1
+            writer.because(at[shifted[(had_several | has_several)[shifted]]], Reason.REBALANCED)
+            if len(k := shifted[(is_steady & (has_several > had_several))[shifted]]):
+                writer.spread(at[k], old[k])
+            if len(k := shifted[(is_steady & (has_several < had_several))[shifted]]):
+                writer.afresh(at[k], Reason.GATHERED)
             writer.because(at[shifted[is_guarded[shifted]]], Reason.GUARDED)
         if len(taken := at[announces & is_guarded & ~had_path].tolist()):
             writer.because(list(filter(writer.is_by_choice, taken)), Reason.GUARDED)

@@ -9,19 +9,23 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from router.arrays import Bools, Ints
+from router.arrays import Bools, Ints, positions_of
 from router.columns import GONE
 from router.engine.links.prices import Access, Prices
 from router.engine.links.round_costs import RoundCosts
 from router.engine.links.states import Rank
 from router.engine.regret import Played, Score
+from router.engine.routes.admission import Admission
 from router.engine.routes.calm_paths import CalmPaths, HeldPaths
 from router.engine.routes.causes import Causes, CauseWriter
+from router.engine.routes.damper import Damper
 from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.routes.learners import Learners
+from router.engine.routes.spreading import Spreading
+from router.engine.routes.trainer import Feedback
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
-from router.flow.mixtures import Weights
+from router.flow.mixtures import ANNOUNCED, SHARE, Mixtures, Weights
 from router.flow.search import END, overwrite, rows_of
 from router.protocol.routes import Reason
 
@@ -32,6 +36,8 @@ class Choices(NamedTuple):
     rows: Ints
     weights: dict[int, Weights]
     """By flow, for those that are spread over several paths."""
+    is_divided: Bools
+    """For every flow: its traffic should follow its weights, if it has any."""
     causes: Causes
     """Of use only for the flows whose choice has changed."""
     found: SearchResult
@@ -44,21 +50,36 @@ class PathSelector:
         self._finder = finder
         self.calm = CalmPaths(finder)
         self.learners = Learners(finder, learner, seed, stopwatch)
+        self.damper, self.spreading = Damper(finder), Spreading(finder)
         self._pinned: frozenset[int] = frozenset()
 
     def after_round(self, prices: Prices, incurred: RoundCosts, score: Score) -> Choices:
         flows = self._finder.everyone
         found = self._finder.search(prices.costs, prices.access, flows)
         writer = CauseWriter(self._finder, prices, flows)
-        calm = self.calm.update(flows, found, prices, writer, is_round=True)
-        self.learners.after_round(calm, found, prices, incurred, score, writer)
+        learners = self.learners
+        if prices.estimates.loads:
+            self.spreading.review(self.in_play(prices.access).rows, found, prices, self._pinned)
+            learners.spread(self.spreading.is_wanted, self.calm.rows(flows), writer)
+        self.damper.listen(prices)
+        is_echoing, is_calm = self.damper.is_echoing, ~learners.has_point
+        is_calm[list(self._pinned)] = False
+        # The calm path of such a flow is the one that its point draws, so letting go moves nothing.
+        is_held = learners.is_auto & (learners.is_spread | (learners.is_guarded & is_echoing))
+        admission = Admission(prices, self._finder.class_of, self.damper, is_calm, is_held)
+        calm = self.calm.update(flows, found, prices, writer, admission)
+        feedback = Feedback(prices, incurred, score, calm, is_echoing | learners.is_spread)
+        learners.after_round(feedback, found, admission, self._pinned, writer)
+        if len(held := positions_of(is_held & learners.has_point)):
+            self.calm.adopt(held, learners.drawn(held))
         return self._settle(flows, calm, found, prices, writer, is_round=True)
 
     def repair(self, flows: Ints, prices: Prices) -> Choices:
         """Move these flows off whatever they may no longer use, with no learning."""
         found = self._finder.search(prices.costs, prices.access, flows)
         writer = CauseWriter(self._finder, prices, flows)
-        calm = self.calm.update(flows, found, prices, writer, is_round=False)
+        calm = self.calm.update(flows, found, prices, writer, None)
+        self.damper.stop_listening(flows)
         self.learners.repair(flows, calm, prices, writer)
         return self._settle(flows, calm, found, prices, writer, is_round=False)
 
@@ -70,7 +91,23 @@ class PathSelector:
         rows, learners = self.calm.rows(self._finder.everyone), self.learners
         if len(learners.flows):
             rows, _ = overwrite(rows.copy(), learners.flows, learners.drawn(learners.flows))
-        return Played(rows, learners.shares(), self._pinned, access)
+        return Played(rows, learners.shares(), self._pinned, access, self.spreading.tolerances_ms)
+
+    def traffic(self, prices: Prices) -> Mixtures:
+        """Where the published routes send each flow's traffic, by `SHARE`."""
+        rows, pins = self.in_play(prices.access).rows, prices.restrictions.pins
+        is_divided = self._is_divided()
+        if pinned := sorted(self._pinned & pins.keys()):
+            rows, _ = overwrite(rows.copy(), np.array(pinned), rows_of([pins[k] for k in pinned]))
+            is_divided[pinned] = False
+        whole = Mixtures.blank(self._finder.everyone, rows).take(positions_of(~is_divided))
+        whole.parts[:, SHARE] = 1.0
+        points = self.learners.shares().mixtures
+        divided = points.take(
+            positions_of(is_divided[points.owners] & (points.parts[:, ANNOUNCED] > 0))
+        )
+        divided.parts[:, SHARE] = divided.parts[:, ANNOUNCED]
+        return Mixtures.joined([whole, divided])
 
     def weights_of(self, flow: int) -> dict[int, Weights]:
         """The flow with its exact weights, if it is following a learner."""
@@ -92,19 +129,29 @@ class PathSelector:
             rows[np.isin(flows, self.learners.flows)] = END
         return rows
 
-    def adopt(self, flows: Ints, rows: Ints, weights: dict[int, Weights]) -> None:
+    def adopt(self, flows: Ints, rows: Ints, weights: dict[int, Weights], is_spread: Bools) -> None:
         """Carry on from routes that were published before."""
         self.calm.adopt(flows, rows)
+        self.damper.stop_listening(flows)
+        self.spreading.adopt(flows, is_spread)
+        self.learners.regroup(self.spreading.is_wanted)
         self.learners.adopt(flows, rows, weights)
 
     def save(self) -> SavedPart:
-        return {**self.calm.save(), **self.learners.save(), "pinned": sorted(self._pinned)}
+        parts = self.calm, self.damper, self.spreading, self.learners
+        saved = {name: each for part in parts for name, each in part.save().items()}
+        return saved | {"pinned": sorted(self._pinned)}
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         self.calm.restore(saved, moved)
-        self.learners.restore(saved, moved)
+        self.damper.restore(saved, moved)
+        self.spreading.restore(saved, moved)
+        self.learners.restore(saved, moved, self.spreading.is_wanted)
         pinned = msgspec.convert(saved.get("pinned", []), list[int])
         self._pinned = frozenset(map(moved.flow, pinned)) - {GONE}
+
+    def _is_divided(self) -> Bools:
+        return self.learners.is_split | self.learners.is_spread
 
     def _settle(
         self,
@@ -129,7 +176,7 @@ class PathSelector:
             rows, _ = overwrite(rows.copy(), positions, rows_of([pins[flow] for flow in pinned]))
             for flow in pinned:
                 weights.pop(flow, None)
-        return Choices(flows, rows, weights, writer.causes, found, is_round)
+        return Choices(flows, rows, weights, self._is_divided(), writer.causes, found, is_round)
 
     def _follow_pins(
         self,

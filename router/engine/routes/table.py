@@ -63,6 +63,9 @@ class RouteTable:
         self._weights: dict[int, Weights] = {}
         self._outdated: dict[int, NamedPath] = {}
         """Flows whose published route does not fit the network any more, with its path."""
+        self._is_split = np.array([f.mode == "split" for f in finder.arcs.network.flows], np.bool_)
+        self._spread: set[int] = set()
+        """The other flows whose traffic should follow their weights."""
         self._backups = Backups(finder)
         self.log = MoveLog(finder.arcs)
 
@@ -103,7 +106,7 @@ class RouteTable:
         former, self._outdated = self._outdated, {}
         if former:
             news[flows.searchsorted(list(former))] |= OUTDATED
-        if reweighed := self._reweigh(flows, choices.weights):
+        if reweighed := self._reweigh(choices):
             news[flows.searchsorted(reweighed)] |= REWEIGHED
         blocked_ways = rows[:0]
         if any_waits:
@@ -160,6 +163,7 @@ class RouteTable:
         entries["reason"], entries["as_of"] = causes["reason"], stamp.as_of
         entries["delay_ms"] = delays_along(rows, prices.estimates.conditions)
         entries["unconfirmed"], entries["last_resort"] = self._flags(rows, prices)
+        entries["spread"] = self._is_spread(flows, entries)
         entries["revision"] = np.maximum(self._entries["revision"][flows] + 1, stamp.least_revision)
         causes["time"], causes["revision"] = stamp.time, entries["revision"]
         self._entries.put(flows, entries)
@@ -201,6 +205,7 @@ class RouteTable:
             if isinstance(default, Enum):
                 values = list(map(code_of, values))
             self._entries[name][flows] = [default if each is None else each for each in values]
+        self._note_spread(flows)
         self._rows, _ = overwrite(self._rows, flows, rows_of(paths))
         self._backups.adopt(flows, rows_of(backups), self._rows[flows, 0] != END)
         return self.published(flows)
@@ -252,6 +257,7 @@ class RouteTable:
             (self._entries["state"] == OK) & (self._rows[:, 0] == END)
         ).tolist():
             self._outdated.setdefault(flow, NamedPath([], []))
+        self._note_spread(self._finder.everyone)
         return self.published(moved.flows[is_redefined])
 
     def _install(
@@ -265,14 +271,27 @@ class RouteTable:
         if () not in weights and path in weights and len(weights) > 1:
             self._weights[flow] = weights
 
-    def _reweigh(self, flows: Ints, chosen: dict[int, Weights]) -> list[int]:
-        """Take the chosen weights. Returns the flows for which they differ."""
-        spread = keys_among(self._weights, flows)
-        differing = [k for k in spread | chosen.keys() if self._weights.get(k) != chosen.get(k)]
-        for flow in spread - chosen.keys():
+    def _reweigh(self, choices: Choices) -> list[int]:
+        """Take the chosen weights. Returns the flows for which they, or their meaning, differ."""
+        chosen, weighted = choices.weights, keys_among(self._weights, choices.flows)
+        differing = {k for k in weighted | chosen.keys() if self._weights.get(k) != chosen.get(k)}
+        for flow in weighted - chosen.keys():
             del self._weights[flow]
         self._weights.update(chosen)
-        return differing
+        spread = {k for k in chosen if choices.is_divided[k] > self._is_split[k]}
+        flipped = spread ^ (self._spread & weighted)
+        self._spread ^= flipped
+        return list(differing | flipped)
+
+    def _is_spread(self, flows: Ints, entries: Records) -> Bools:
+        is_spread: Bools = self._is_split[flows] & (entries["state"] == OK)
+        return is_spread | np.isin(flows, list(self._spread)) if self._spread else is_spread
+
+    def _note_spread(self, flows: Ints) -> None:
+        """Of routes that were published before."""
+        marked = flows[self._entries["spread"][flows] > self._is_split[flows]].tolist()
+        self._spread = (self._spread - set(flows.tolist())) | (self._weights.keys() & marked)
+        self._entries["spread"][flows] = self._is_spread(flows, self._entries[flows])
 
     def _flags(self, rows: Ints, prices: Prices) -> Bools:
         """Which paths have a silent link, and in a second row which have a last resort."""

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
-from zlib import crc32
 
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, Records, keys_among, positions_of
-from router.columns import Columns
 from router.engine.links.prices import Prices
 from router.engine.links.round_costs import RoundCosts
 from router.engine.regret import Score
@@ -18,6 +16,7 @@ from router.engine.routes.finder import RouteFinder
 from router.engine.routes.flow_learner import FlowLearner, Scope
 from router.engine.routes.means import MeanCosts, Means
 from router.engine.routes.policies import Policies
+from router.engine.routes.stretches import Stretches
 from router.engine.stopwatch import Stopwatch
 from router.flow.mixtures import WEIGHT, Mixtures, hops_of
 from router.flow.ranked import BARRED
@@ -35,19 +34,14 @@ NEGLIGIBLE_MS = 1e-12
 
 
 class Feedback(NamedTuple):
-    """One round. `calm` and `guards` are for every flow."""
+    """One round. `calm` and `loads_links` are for every flow."""
 
     prices: Prices
     incurred: RoundCosts
     score: Score
     calm: HeldPaths
-    guards: Records
-
-
-class ReportAge(Columns):
-    """For each arc, while there are split flows."""
-
-    rounds_unheard = 0
+    loads_links: Bools
+    """The delay of its links is known to follow its moves."""
 
 
 class Trainer:
@@ -69,21 +63,25 @@ class Trainer:
         self.rules = np.array([rule_of.get(name, ALONE) for name in names], np.int64)
         """For every flow, while it is not guarded."""
         self.memory = LearnerState.rows(len(names))
-        self.terms = 0
-        """A checksum of where flows could go in the last round."""
+        self.stretches = Stretches(finder)
         self._means = Means(positions_of(self.rules == OFW), finder.class_of, len(finder.arcs))
         self._alone = {
             flow: FlowLearner(flow, names[flow], finder, stopwatch)
             for flow in positions_of(self.rules == ALONE).tolist()
         }
-        self.report_ages = ReportAge.rows(len(finder.arcs))
 
     def train(
-        self, flows: Ints, points: Mixtures, hops: Ints, can_learn: Bools, feedback: Feedback
+        self,
+        flows: Ints,
+        points: Mixtures,
+        hops: Ints,
+        can_learn: Bools,
+        feedback: Feedback,
+        guards: Records,
     ) -> Mixtures:
         """`hops` is the most that a good path needs. A flow whose learner fails has no weights."""
-        prices, incurred, score, _, guards = feedback = _without_negligible_costs(feedback)
-        self._open_round(flows, hops, feedback)
+        prices, incurred, score, _, _ = feedback = _without_negligible_costs(feedback)
+        self._open_round(flows, points, hops, feedback)
         costs = self._finder.sums(points.owners, points.rows, incurred.clipped)
         answered_for = points.totals(flows, points.parts[:, WEIGHT] * costs)
 
@@ -97,7 +95,7 @@ class Trainer:
             if rule == ALONE:
                 trained, failed = self._train_alone(points, feedback, members)
             else:
-                job = partial(self._train_batch, rule, points, feedback)
+                job = partial(self._train_batch, rule, points, feedback, guards)
                 trained, failed = self._faults.apart(members, job)
             for piece in trained:
                 learned[piece.owners] = True
@@ -147,18 +145,18 @@ class Trainer:
             for flow in self._alone.keys() & past.flows.tolist():
                 self._alone[flow].restart(past.means)
 
-    def _open_round(self, flows: Ints, hops: Ints, feedback: Feedback) -> None:
+    def _open_round(self, flows: Ints, points: Mixtures, hops: Ints, feedback: Feedback) -> None:
         """Widen the DAGs that need it, and close the bounds of all that have changed."""
         access, known = feedback.prices.access, self.memory["hops"][flows]
         widths = np.minimum(
             np.where(hops > known, hops + 1, known), self._policies.hop_limits[flows]
         )
-        terms = crc32(access.ranks.tobytes() + access.closed.tobytes() + access.drained.tobytes())
-        if len(changed := flows if terms != self.terms else flows[widths != known]):
-            self._close_bounds(changed)
-            self.terms, self.memory["hops"][flows] = terms, widths
-        self._close_bounds(flows[feedback.score.paid[flows] == np.inf])
-        self._note_steps(flows, feedback.score.regrets)
+        lengths, score = self.memory["stretch_rounds"][flows], feedback.score
+        has_ended = self.stretches.ended(flows, lengths, points, access, score)
+        self._close_bounds(flows[has_ended | (widths != known) | (score.paid[flows] == np.inf)])
+        self._note_steps(flows, score.regrets)
+        self.memory["hops"][flows] = widths
+        self.memory["stretch_rounds"][flows] += 1
         if len(self._means.rows):
             self._means.add(feedback.incurred.clipped, _priors(feedback), access.ranks >= BARRED)
 
@@ -174,17 +172,21 @@ class Trainer:
         """A theorem is for a stretch of scored rounds on one set. Its end adds the bound so far."""
         self.memory["added_bound"][flows] += np.nan_to_num(self.memory["bound"][flows])
         self.memory["bound"][flows] *= 0
+        self.memory["stretch_rounds"][flows] = 0
 
     def _awaits_reports(self, flows: Ints, points: Mixtures, prices: Prices) -> Bools:
         """Split traffic must see what its last move did before it makes the next."""
-        unheard, since_step = self.report_ages["rounds_unheard"], self.memory["rounds_since_step"]
+        unheard, since_step = (
+            self.stretches.ages["rounds_unheard"],
+            self.memory["rounds_since_step"],
+        )
         unheard[:] = (unheard + 1) * ~prices.estimates.fresh
         since_step[flows] += 1
         is_stale = np.append(unheard, 0)[points.rows].max(axis=1) >= since_step[points.owners]
         return points.totals(flows, is_stale * points.parts[:, WEIGHT]) >= LEAST_SHARE
 
     def _train_batch(
-        self, rule: int, points: Mixtures, feedback: Feedback, flows: Ints
+        self, rule: int, points: Mixtures, feedback: Feedback, guards: Records, flows: Ints
     ) -> Mixtures:
         policies, memory = self._policies, self.memory.take(flows)
         queries = policies.queries(flows, feedback.calm.ranks[flows], memory["hops"].copy())
@@ -195,13 +197,14 @@ class Trainer:
         )
         with self._stopwatch.phase("linear_step" if rule == OFW else "projection"):
             if rule == OFW:
-                ofw.learn_batch(batch, self._means.rows, self._means.row_of[flows])
+                batch.means = self._means.rows, self._means.row_of[flows]
+                memory["bound"] = ofw.bound(ofw.learn(batch), batch.steps)
             elif rule == OGD:
-                ogd.learn_batch(batch)
+                memory["bound"] = ogd.bound(ogd.learn(batch), batch.steps)
             elif rule == GUARD:
-                guard.learn_batch(batch, feedback.guards.take(flows))
+                guard.learn(batch, guards.take(flows), feedback.loads_links[flows])
             else:
-                settle.learn_batch(batch)
+                settle.learn(batch)
         sums = memory["squared_norms"] + memory["mix_gap"] + memory["added_bound"]
         if not np.isfinite(sums.sum() + batch.points.parts.sum()):
             raise FloatingPointError("a weight or a sum is no longer finite")

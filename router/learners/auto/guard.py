@@ -19,10 +19,9 @@ falls, the second terms add up to at most D² / 2η = M. So regret is at most 2M
 
 import numpy as np
 
-from router.arrays import Floats, Records
+from router.arrays import Bools, Floats, Records
 from router.columns import Columns
 from router.flow.jit import lean_kernel
-from router.flow.mixtures import WEIGHT
 from router.learners.batch import LearnerBatch
 from router.ranges import Amount
 
@@ -36,6 +35,9 @@ LEAST_SCALE_IN_DELAYS = 0.1
 """So that a flow may hold a path that is a little slower for as long as `calm` wants to."""
 HOSTILE_SHARE = 0.25
 """A flow stays guarded while its smoothed gap is above this share of B."""
+CAUTION = 8.0
+"""M is kept above this times B √(h + 100) for a flow that takes its delay with it. Its steps are then
+so small that its path seldom changes. Raising M never breaks the bound."""
 
 
 class Guard(Columns):
@@ -70,11 +72,14 @@ def watch(guards: Records, regrets: Floats, paid: Floats, best: Floats) -> None:
         guard["wanted"] = hostile or regrets[flow] > guard["allowance"]
 
 
-def learn_batch(batch: LearnerBatch, guards: Records) -> None:
+def learn(batch: LearnerBatch, guards: Records, loads_links: Bools) -> None:
+    """`loads_links` marks the flows whose own moves are known to change the delays."""
     memory = batch.memory
     # M starts at B √(h + 1), so a flow that was long guarded starts with small steps.
     at_first = guards["scale"] * np.sqrt(guards["guarded_rounds"] + 1)
     gaps = np.where(memory["mix_gap"] > 0, memory["mix_gap"], at_first)
+    least = CAUTION * guards["scale"] * np.sqrt(guards["guarded_rounds"] + HEAD_START_ROUNDS)
+    gaps = np.maximum(gaps, least * loads_links)
     rates = batch.queries.hops / np.where(gaps > 0, gaps, np.inf)  # D² is at most twice the hops.
-    memory["mix_gap"] = gaps + batch.project(batch.points.parts[:, WEIGHT], rates)
+    memory["mix_gap"] = gaps + batch.project(rates)
     memory["bound"] = 2 * memory["mix_gap"]

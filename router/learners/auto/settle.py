@@ -29,7 +29,7 @@ LEVEL_SLOPE = 1e-14
 """A slope below this is rounding."""
 
 
-def learn_batch(batch: LearnerBatch) -> None:
+def learn(batch: LearnerBatch) -> None:
     weights = batch.points.parts[:, WEIGHT]
     last_moves = weights - batch.points.parts[:, ANCHOR]
     paid, slopes = batch.cost_of(weights), batch.cost_of(last_moves)
@@ -39,4 +39,4 @@ def learn_batch(batch: LearnerBatch) -> None:
     largest = np.where(batch.memory["is_following"], FOLLOWING_STEP, LARGEST_STEP)
     batch.memory["relative_step"] = steps = steps.clip(LEAST_STEP, largest)
     rates = np.where(batch.steps > 0, batch.steps, steps / np.where(paid > 0, paid, np.inf))
-    batch.project(weights + MOMENTUM * batch.for_walks(~is_uphill) * last_moves, rates)
+    batch.project(rates, weights + MOMENTUM * batch.for_walks(~is_uphill) * last_moves)

@@ -1,0 +1,141 @@
+"""Fitting a queue that builds up gradually: scale × load / (pole − load).
+
+It is fitted to *steps*: how much the delay changed when the load did. A change of delay at a
+steady load is in no step, so a link that is slow for other reasons is not taken to be busy. The
+curve follows most convex shapes near the loads that it has lately seen, which is where it is used.
+"""
+
+from math import exp, log, sqrt
+from typing import Annotated, Any
+
+import numpy as np
+
+from router.columns import Columns
+from router.flow.jit import lean_kernel
+from router.ranges import LARGEST_AMOUNT, Amount, Range, Share
+
+STEPS_KEPT = 16
+KEPT_WEIGHT, WEIGHT_AFTER_SURPRISE, LEAST_WEIGHT = 0.97, 0.6, 0.05
+"""What each new step leaves of the others' weights, and what one that the curve missed does."""
+SHAPE_ERROR = 0.2
+"""The share of a step that the curve may miss. It also keeps a spike from outweighing the rest."""
+EVIDENCE_TO_BELIEVE, EVIDENCE_TO_KEEP = 35.0, 12.0
+"""In explained squares, of which one step can give 25. So one coincidence is not enough."""
+EXPLAINED_TO_BELIEVE, EXPLAINED_TO_KEEP = 0.7, 0.4
+USUAL_SCALE_MS, PRIOR_WEIGHT = 1.0, 0.3
+"""Of the poles that fit equally well, the one is taken that makes the scale nearest to this."""
+NEAREST_POLE, FARTHEST_POLE = 0.01, 10.0
+"""Beyond the highest load in any step, as a share of that load."""
+POLES_TRIED, REFINEMENTS = 12, 4
+PLAUSIBLE_WITHIN = 4.0
+"""Poles whose squared error is this close to the least make up the doubt."""
+
+
+class Fit(Columns):
+    """For each queue."""
+
+    scale_ms: Amount = 0.0
+    """0 until the steps show that load slows the link."""
+    pole_mbps: Annotated[Any, Range(1e-12, LARGEST_AMOUNT)] = np.inf
+    pole_doubt: Amount = 0.0
+    """As a share of the pole."""
+    from_mbps: Amount = np.zeros(STEPS_KEPT)
+    to_mbps: Amount = np.zeros(STEPS_KEPT)
+    rise_ms = np.zeros(STEPS_KEPT)
+    weights: Share = np.zeros(STEPS_KEPT)
+
+
+@lean_kernel
+def add_step(fit: np.void, from_mbps: float, to_mbps: float, rise_ms: float, noise: float) -> None:
+    """Enter a step in place of the one that says least, and fit again."""
+    weights, kept = fit["weights"], KEPT_WEIGHT
+    if fit["scale_ms"] > 0:
+        is_past_pole = max(from_mbps, to_mbps) >= fit["pole_mbps"]
+        expected = fit["scale_ms"] * _shape(fit["pole_mbps"], from_mbps, to_mbps)
+        if is_past_pole or (rise_ms - expected) ** 2 > 9 * _variance(rise_ms, noise):
+            kept = WEIGHT_AFTER_SURPRISE
+    weakest, least = 0, np.inf
+    for k in range(STEPS_KEPT):
+        weights[k] = weights[k] * kept if weights[k] > LEAST_WEIGHT else 0.0
+        worth = weights[k] * sqrt(abs(fit["to_mbps"][k] - fit["from_mbps"][k]))
+        if worth < least:
+            weakest, least = k, worth
+    fit["from_mbps"][weakest], fit["to_mbps"][weakest] = from_mbps, to_mbps
+    fit["rise_ms"][weakest], weights[weakest] = rise_ms, 1.0
+    _refit(fit, noise)
+
+
+@lean_kernel
+def stretch(fit: np.void, factor: float) -> None:
+    """The capacity has changed by this factor, and the queue keeps its shape."""
+    fit["pole_mbps"] *= factor
+    for k in range(STEPS_KEPT):
+        fit["from_mbps"][k] *= factor
+        fit["to_mbps"][k] *= factor
+
+
+@lean_kernel
+def _refit(fit: np.void, noise: float) -> None:
+    top = total = agreeing = 0.0
+    for k in range(STEPS_KEPT):
+        if fit["weights"][k] > 0:
+            rise, top = fit["rise_ms"][k], max(top, fit["from_mbps"][k], fit["to_mbps"][k])
+            square = fit["weights"][k] * rise**2 / _variance(rise, noise)
+            total += square
+            if rise * (fit["to_mbps"][k] - fit["from_mbps"][k]) > 0:
+                agreeing += square
+    needed = max(EVIDENCE_TO_BELIEVE, EXPLAINED_TO_BELIEVE * total)
+    if fit["scale_ms"] > 0:
+        needed = max(EVIDENCE_TO_KEEP, EXPLAINED_TO_KEEP * total)
+    fit["scale_ms"], fit["pole_mbps"] = 0.0, np.inf
+    if agreeing < needed:
+        return
+
+    # The search is over the logarithm of the pole's distance beyond `top`.
+    stride = log(FARTHEST_POLE / NEAREST_POLE) / (POLES_TRIED - 1)
+    best, most = 0.0, -np.inf
+    for k in range(POLES_TRIED):
+        place = log(NEAREST_POLE) + k * stride
+        merit = _solve(fit, top * (1 + exp(place)), noise)[2]
+        if merit > most:
+            best, most = place, merit
+    for _ in range(REFINEMENTS):
+        stride, centre = stride / 2, best
+        for place in (centre - stride, centre + stride):
+            merit = _solve(fit, top * (1 + exp(place)), noise)[2]
+            if merit > most:
+                best, most = place, merit
+    pole = top * (1 + exp(best))
+    scale, explained, _ = _solve(fit, pole, noise)
+    if explained >= needed:
+        fit["scale_ms"], fit["pole_mbps"] = scale, pole
+        # The fall in merit at twice the distance gives the width of the peak.
+        farther = top * (1 + 2 * exp(best))
+        fall = explained - _solve(fit, farther, noise)[1]
+        fit["pole_doubt"] = (farther / pole - 1) * sqrt(PLAUSIBLE_WITHIN / max(fall, 1e-3))
+
+
+@lean_kernel
+def _solve(fit: np.void, pole_mbps: float, noise: float) -> tuple[float, float, float]:
+    """By least squares: the scale, the squares that it explains, and those less the prior's."""
+    products = squares = 0.0
+    for k in range(STEPS_KEPT):
+        if fit["weights"][k] > 0:
+            shape = _shape(pole_mbps, fit["from_mbps"][k], fit["to_mbps"][k])
+            weight = fit["weights"][k] / _variance(fit["rise_ms"][k], noise)
+            products += weight * shape * fit["rise_ms"][k]
+            squares += weight * shape**2
+    if not (products > 0 and squares > 0):
+        return 0.0, 0.0, -1e9
+    scale, explained = products / squares, products**2 / squares
+    return scale, explained, explained - PRIOR_WEIGHT * log(scale / USUAL_SCALE_MS) ** 2
+
+
+@lean_kernel
+def _shape(pole_mbps: float, from_mbps: float, to_mbps: float) -> float:
+    return pole_mbps * (to_mbps - from_mbps) / ((pole_mbps - to_mbps) * (pole_mbps - from_mbps))
+
+
+@lean_kernel
+def _variance(rise_ms: float, noise: float) -> float:
+    return noise**2 + (SHAPE_ERROR * rise_ms) ** 2

@@ -1,0 +1,73 @@
+"""The queues that traffic waits in: one for each arc, and one each way for a shared uplink."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from router.flow.search import END
+from router.network.arcs import NO_ARC, Arcs
+from router.protocol.names import LinkKey
+
+ReportedUplinks = Mapping[str, Mapping[LinkKey, str]]
+"""For each node whose agent has said so, the interface that each of its links leaves by."""
+
+
+class UplinkQueue(NamedTuple):
+    node: str
+    interface: str
+    is_down: bool
+
+    def __str__(self) -> str:
+        return f"{self.interface} at {self.node}, {'down' if self.is_down else 'up'}"
+
+
+class Queues:
+    """An arc's own queue has the arc's number, and uplinks come after those. It never changes."""
+
+    def __init__(self, arcs: Arcs, reported: ReportedUplinks) -> None:
+        self.reported = reported
+        self.uplinks: list[UplinkQueue] = []
+        self.of_arcs = np.full((len(arcs), 3), END)
+        self.of_arcs[:, 0] = np.arange(len(arcs))
+        links, nodes = arcs.network.links, arcs.network.nodes
+        given = [link.capacity_mbps or np.inf for link in links]
+        given = np.repeat(given, len(arcs) // len(links)).tolist()
+        for uplink, members in _members(arcs, reported).items():
+            settings = {each.interface: each for each in nodes[uplink.node].uplinks}
+            capacity = np.inf
+            if own := settings.get(uplink.interface):
+                capacity = (own.down_mbps if uplink.is_down else own.up_mbps) or np.inf
+            if len(members) == 1:
+                given[members[0]] = min(given[members[0]], capacity)
+            else:
+                self.of_arcs[members, 1 + uplink.is_down] = len(given)
+                self.uplinks.append(uplink)
+                given.append(capacity)
+        self.given_mbps = np.array(given)
+        """The capacity that the file gives, or inf."""
+        numbers = {uplink: len(arcs) + k for k, uplink in enumerate(self.uplinks)}
+        opposites = arcs.twins.tolist()
+        if arcs.network.directed:
+            opposites = [arcs.index.get(key.reversed(), NO_ARC) for key in arcs.keys]
+        opposites += [numbers.get(k._replace(is_down=not k.is_down), NO_ARC) for k in self.uplinks]
+        self.opposites = np.array(opposites)
+
+    def __len__(self) -> int:
+        return len(self.given_mbps)
+
+
+def _members(arcs: Arcs, reported: ReportedUplinks) -> dict[UplinkQueue, list[int]]:
+    members: dict[UplinkQueue, list[int]] = defaultdict(list)
+    nodes = arcs.network.nodes
+    if not (reported or any(node.uplinks for node in nodes.values())):
+        return members
+    for arc, key in enumerate(arcs.keys):
+        for outward, is_down in (key, False), (key.reversed(), True):
+            interface = reported.get(outward.src, {}).get(outward)
+            if interface is None and (uplink := nodes[outward.src].uplink_of(key.id)):
+                interface = uplink.interface
+            if interface is not None:
+                members[UplinkQueue(outward.src, interface, is_down)].append(arc)
+    return members

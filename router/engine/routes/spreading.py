@@ -1,0 +1,192 @@
+"""Which `mode: auto` flows have their traffic divided among several paths.
+
+A flow is spread when moving part of it lowers the total delay by more than moving all or none of
+it. That happens only if its own traffic slows a link. It is gathered again once that has ended, or
+if the links show that its traffic is not following the weights.
+"""
+
+from collections.abc import Set
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Bools, Floats, Ints, Records
+from router.columns import Columns
+from router.engine.links.prices import Prices
+from router.engine.routes.finder import RouteFinder, SearchResult
+from router.engine.saved import Renumbering, SavedPart
+from router.flow.jit import kernel, lean_kernel
+from router.flow.mixtures import SHARE, Mixtures
+from router.flow.search import END
+from router.learners.auto.balance import GAIN_IN_MARGINALS, least_gain_ms
+from router.learners.congestion import (
+    Congestion,
+    Detour,
+    added_cost,
+    best_move_mbps,
+    new_detour,
+    plan_detour,
+    slope_ms,
+)
+from router.ranges import Amount
+
+GAIN_TO_SPREAD, GAIN_TO_STAY = 0.03, 0.005
+"""What spreading must take off the total delay, as a share of the flow's own."""
+ROUNDS_TO_GATHER = 10
+TELLING_SHARE, MISSING_BELOW, REPORTS_TO_GIVE_UP = 0.25, 0.2, 3
+"""A path with the first share of the weight must carry the second share of what that calls for."""
+FIRST_PAUSE_ROUNDS, LONGEST_PAUSE_ROUNDS = 60, 3600
+"""How long a flow that could not be divided keeps to one path. It doubles with each failure."""
+
+
+class Spread(Columns):
+    """For each flow."""
+
+    is_wanted = False
+    needless_rounds = 0
+    undivided_reports = 0
+    pause_rounds = 0
+    """What is left of it."""
+    last_pause_rounds = 0
+    tolerance_ms: Amount = 0.0
+    """The lead that another path can have and get none of its traffic. For a flow on one path, that
+    is how much of the lead would be gone if the whole flow took it."""
+
+
+class _Flows(NamedTuple):
+    rates_mbps: Floats
+    kinds: Ints
+    may_spread: Bools
+    is_split: Bools
+
+
+class Spreading:
+    def __init__(self, finder: RouteFinder) -> None:
+        modes = np.array([flow.mode for flow in finder.arcs.network.flows], str)
+        self._finder, self._spreads = finder, Spread.rows(len(modes))
+        self._may_spread, self._is_split = modes == "auto", modes == "split"
+        self.tolerances_ms = np.zeros(len(modes))
+
+    @property
+    def is_wanted(self) -> Bools:
+        return self._spreads["is_wanted"].copy()
+
+    def review(self, rows: Ints, found: SearchResult, prices: Prices, pinned: Set[int]) -> None:
+        """Enter a round. `rows` are the paths that the flows are on, or have drawn."""
+        finder, loads = self._finder, prices.estimates.loads
+        assert loads
+        held = finder.appraise(finder.everyone, rows, prices.costs, prices.access)
+        rivals = finder.to_same_exits(found, rows) if finder.has_further_legs else found.best
+        paths = rows, rivals.rows, (rivals.ranks == held.ranks) & (rivals.costs < held.costs)
+        may_spread = self._may_spread.copy()
+        may_spread[list(pinned)] = False
+        flows = _Flows(loads.rates_mbps, finder.class_of, may_spread, self._is_split)
+        is_telling = prices.estimates.fresh & ~loads.is_overflowing
+        carried = np.where(is_telling, loads.carried_mbps, np.nan)
+        routes = loads.routes, *loads.routes.spans(finder.everyone)
+        links = prices.empty_costs, prices.noises, loads.marginals_ms, carried
+        _review(self._spreads, loads.congestion, flows, *paths, *routes, *links)
+        self.tolerances_ms = self._spreads["tolerance_ms"].copy()
+
+    def adopt(self, flows: Ints, is_spread: Bools) -> None:
+        self._spreads["is_wanted"][flows] = is_spread & self._may_spread[flows]
+
+    def save(self) -> SavedPart:
+        return {"spreads": Spread.save(self._spreads)}
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        Spread.restore(self._spreads, saved["spreads"], moved.unchanged_flows)
+        self._spreads["is_wanted"] &= self._may_spread
+        self.tolerances_ms = self._spreads["tolerance_ms"].copy()
+
+
+@kernel
+def _review(
+    spreads: Records,
+    model: Congestion,
+    flows: _Flows,
+    held: Ints,
+    rivals: Ints,
+    is_rival: Bools,
+    routes: Mixtures,
+    starts: Ints,
+    ends: Ints,
+    all_costs: Floats,
+    noises: Floats,
+    marginals: Floats,
+    carried_mbps: Floats,
+) -> None:
+    detour = new_detour(held.shape[1] + max(rivals.shape[1], routes.rows.shape[1]))
+    for flow in range(len(spreads)):
+        spread, rate, costs = spreads[flow], flows.rates_mbps[flow], all_costs[flows.kinds[flow]]
+        spread["tolerance_ms"], spread["pause_rounds"] = 0.0, max(spread["pause_rounds"] - 1, 0)
+        may_spread = flows.may_spread[flow] and spread["pause_rounds"] == 0
+        if not (may_spread and rate >= 0):
+            spread["is_wanted"] = False
+        if spread["is_wanted"]:
+            span = starts[flow], ends[flow]
+            gain = _gain_of_staying(model, routes, span, held[flow], rate, costs, detour)
+            is_needless = gain <= GAIN_TO_STAY * rate * _cost(held[flow], costs)
+            spread["needless_rounds"] = spread["needless_rounds"] + 1 if is_needless else 0
+            spread["is_wanted"] = spread["needless_rounds"] < ROUNDS_TO_GATHER
+            _check_division(spread, routes, span, rate, carried_mbps)
+        elif is_rival[flow] and rate > 0 and not flows.is_split[flow]:
+            saving = plan_detour(model, held[flow], rivals[flow], costs, detour)
+            whole = added_cost(model, detour, rate)
+            spread["tolerance_ms"] = max(whole / rate - slope_ms(model, detour, 0.0), 0.0)
+            least_gain = GAIN_TO_SPREAD * rate * _cost(held[flow], costs)
+            if may_spread and spread["tolerance_ms"] * rate > least_gain:
+                part = best_move_mbps(model, detour, saving, rate)
+                gain = saving * part - added_cost(model, detour, part)
+                spread["is_wanted"] = gain - max(saving * rate - whole, 0.0) > least_gain
+                spread["needless_rounds"] = spread["undivided_reports"] = 0
+        if spread["is_wanted"] or (flows.is_split[flow] and rate >= 0):
+            spread["tolerance_ms"] = least_gain_ms(held[flow], costs, noises[flows.kinds[flow]])
+            spread["tolerance_ms"] += GAIN_IN_MARGINALS * _cost(held[flow], marginals)
+
+
+@lean_kernel
+def _gain_of_staying(
+    model: Congestion,
+    routes: Mixtures,
+    span: tuple[int, int],
+    path: Ints,
+    rate_mbps: float,
+    costs: Floats,
+    detour: Detour,
+) -> float:
+    """What the flow's own traffic would add to the total delay if it all took `path`."""
+    gain = 0.0
+    for walk in range(span[0], span[1]):
+        moved = rate_mbps * routes.parts[walk, SHARE]
+        plan_detour(model, routes.rows[walk], path, costs, detour)
+        gain += added_cost(model, detour, moved) - moved * slope_ms(model, detour, 0.0)
+    return gain
+
+
+@lean_kernel
+def _check_division(
+    spread: np.void, routes: Mixtures, span: tuple[int, int], rate: float, carried_mbps: Floats
+) -> None:
+    """One connection cannot be divided, and some subscribers follow only `path`."""
+    is_missing = is_seen = False
+    for walk in range(span[0], span[1]):
+        share = routes.parts[walk, SHARE]
+        for arc in routes.rows[walk]:
+            if arc != END and TELLING_SHARE <= share < 1 and carried_mbps[arc] >= 0:
+                is_seen = True
+                is_missing |= carried_mbps[arc] < MISSING_BELOW * share * rate
+    if is_seen:
+        spread["undivided_reports"] = spread["undivided_reports"] + 1 if is_missing else 0
+    if spread["undivided_reports"] >= REPORTS_TO_GIVE_UP:
+        pause = min(max(2 * spread["last_pause_rounds"], FIRST_PAUSE_ROUNDS), LONGEST_PAUSE_ROUNDS)
+        spread["pause_rounds"] = spread["last_pause_rounds"] = pause
+        spread["is_wanted"] = False
+
+
+@lean_kernel
+def _cost(path: Ints, costs: Floats) -> float:
+    total = 0.0
+    for arc in path:
+        total += costs[arc] if arc != END else 0.0
+    return total

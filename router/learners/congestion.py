@@ -1,0 +1,184 @@
+"""The convex cost that the daemon minimises: the delay of all traffic, added up.
+
+A queue that carries ℓ delays each packet by q(ℓ), and so costs ℓ q(ℓ). The gradient of that is the
+marginal delay q + ℓ q′: what one more unit waits, plus what it makes the others wait.
+
+    q(ℓ) = scale × ℓ / (pole − ℓ)  +  depth × ((ℓ − knee) / (limit − knee))², from the knee on
+
+The first term is a queue that builds up gradually. The second is a buffer that fills at the limit.
+It begins a little early, which keeps some headroom.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from router.arrays import Floats, Ints, Records
+from router.columns import Columns
+from router.flow.jit import kernel, lean_kernel
+from router.flow.search import END
+
+STRAIGHT_FROM = 0.95
+"""Past this share of the pole the first term goes on along its tangent, so that it stays finite."""
+BISECTIONS = 20
+
+
+class Curve(Columns):
+    """For each queue. The defaults are those of one that load has not been seen to slow."""
+
+    scale_ms = 0.0
+    pole_mbps = np.inf
+    depth_ms = 0.0
+    knee_mbps = np.inf
+    limit_mbps = np.inf
+
+
+class Congestion(NamedTuple):
+    curves: Records
+    queues: Ints
+    """For each arc: its own, and those of the uplinks at its two ends, or `END`."""
+    loads_mbps: Floats
+    """Of each queue. The kernels that move traffic change it."""
+
+    def copy(self) -> "Congestion":
+        return self._replace(loads_mbps=self.loads_mbps.copy())
+
+
+class Detour(NamedTuple):
+    """What moving traffic from one path to another does. Rows that are not in use have `END`."""
+
+    queues: Ints
+    signs: Floats
+    """1 for a queue that gains the traffic, −1 for one that loses it, and 0 for one that does both."""
+
+
+@lean_kernel
+def gradual_ms(scale_ms: float, pole_mbps: float, load_mbps: float) -> float:
+    """The first term of q."""
+    use = load_mbps / pole_mbps
+    bent = min(use, STRAIGHT_FROM)
+    return scale_ms * (bent / (1 - bent) + (use - bent) / (1 - bent) ** 2)
+
+
+@lean_kernel
+def queue_ms(curve: np.void, load_mbps: float) -> float:
+    delay = gradual_ms(curve["scale_ms"], curve["pole_mbps"], load_mbps)
+    if load_mbps > curve["knee_mbps"]:
+        filled = (load_mbps - curve["knee_mbps"]) / (curve["limit_mbps"] - curve["knee_mbps"])
+        delay += curve["depth_ms"] * filled**2
+    return delay
+
+
+@lean_kernel
+def marginal_ms(curve: np.void, load_mbps: float) -> float:
+    use = load_mbps / curve["pole_mbps"]
+    toll = curve["scale_ms"] * use / (1 - min(use, STRAIGHT_FROM)) ** 2
+    if load_mbps > curve["knee_mbps"]:
+        headroom = curve["limit_mbps"] - curve["knee_mbps"]
+        toll += 2 * curve["depth_ms"] * load_mbps * (load_mbps - curve["knee_mbps"]) / headroom**2
+    return float(queue_ms(curve, load_mbps) + toll)
+
+
+@kernel
+def marginals_ms(model: Congestion) -> Floats:
+    """Of each arc, with its uplinks."""
+    marginals = np.zeros(len(model.queues))
+    for arc in range(len(marginals)):
+        for queue in model.queues[arc]:
+            if queue != END:
+                marginals[arc] += marginal_ms(model.curves[queue], max(model.loads_mbps[queue], 0))
+    return marginals
+
+
+@lean_kernel
+def add_load(model: Congestion, paths: Ints, rates_mbps: Floats) -> None:
+    for path in range(len(paths)):
+        for hop in range(paths.shape[1]):
+            if paths[path, hop] == END:
+                break
+            for queue in model.queues[paths[path, hop]]:
+                if queue != END:
+                    model.loads_mbps[queue] += rates_mbps[path]
+
+
+@kernel
+def new_detour(hops: int) -> Detour:
+    """With room for two paths that have this many hops between them."""
+    return Detour(np.full(3 * hops + 1, END), np.zeros(3 * hops + 1))
+
+
+@lean_kernel
+def plan_detour(model: Congestion, old: Ints, new: Ints, costs: Floats, detour: Detour) -> float:
+    """Fill `detour`. Returns what it saves in `costs`, which are by arc."""
+    detour.queues[0] = END
+    return _enter(model, old, -1.0, costs, detour) - _enter(model, new, 1.0, costs, detour)
+
+
+@lean_kernel
+def _enter(model: Congestion, path: Ints, sign: float, costs: Floats, detour: Detour) -> float:
+    total = 0.0
+    for arc in path:
+        if arc == END:
+            break
+        total += costs[arc]
+        for queue in model.queues[arc]:
+            if queue == END:
+                continue
+            at = 0
+            while detour.queues[at] != END and detour.queues[at] != queue:
+                at += 1
+            if detour.queues[at] == END:
+                detour.queues[at], detour.queues[at + 1], detour.signs[at] = queue, END, 0.0
+            detour.signs[at] += sign
+    return total
+
+
+@lean_kernel
+def added_cost(model: Congestion, detour: Detour, moved_mbps: float) -> float:
+    """The rise in load times queueing delay, over all queues, if this much takes the detour."""
+    total = 0.0
+    for at in range(len(detour.queues)):
+        if detour.queues[at] == END:
+            break
+        curve, before = model.curves[detour.queues[at]], max(model.loads_mbps[detour.queues[at]], 0)
+        after = max(before + detour.signs[at] * moved_mbps, 0.0)
+        total += after * queue_ms(curve, after) - before * queue_ms(curve, before)
+    return total
+
+
+@lean_kernel
+def slope_ms(model: Congestion, detour: Detour, moved_mbps: float) -> float:
+    """The derivative of `added_cost`. It never falls as more is moved."""
+    total = 0.0
+    for at in range(len(detour.queues)):
+        queue, sign = detour.queues[at], detour.signs[at]
+        if queue == END:
+            break
+        load = max(model.loads_mbps[queue] + sign * moved_mbps, 0.0)
+        total += sign * marginal_ms(model.curves[queue], load)
+    return total
+
+
+@lean_kernel
+def best_move_mbps(model: Congestion, detour: Detour, saving_ms: float, most_mbps: float) -> float:
+    """How much should take a detour that saves this on empty links: an exact line search."""
+    if slope_ms(model, detour, 0.0) >= saving_ms:
+        return 0.0
+    if slope_ms(model, detour, most_mbps) <= saving_ms:
+        return most_mbps
+    low, high = 0.0, most_mbps
+    for _ in range(BISECTIONS):
+        middle = (low + high) / 2
+        if slope_ms(model, detour, middle) < saving_ms:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@lean_kernel
+def take_detour(model: Congestion, detour: Detour, moved_mbps: float) -> None:
+    for at in range(len(detour.queues)):
+        if detour.queues[at] == END:
+            break
+        model.loads_mbps[detour.queues[at]] += detour.signs[at] * moved_mbps
