@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
-PUBLISH, RETAINED = 3, 1
+PUBLISH, SUBSCRIBE, RETAINED = 3, 8, 1
 
 
 class Relay:
@@ -70,6 +70,26 @@ class Relay:
         for each in self._sockets:
             with each, suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
+
+
+class RefusingRelay(Relay):
+    """As a broker whose ACL refuses one short filter. Mosquitto's `acl_file` never says so."""
+
+    def __init__(self, port, topic_filter, *, answers, hangs_up):
+        self._filter, self._answers, self._hangs_up = topic_filter.encode(), answers, hangs_up
+        super().__init__(port)
+
+    def _pass(self, gate, source, sink, retained_delay_seconds):
+        reader = source.makefile("rb")
+        while packet := _packet(reader):
+            if packet[0] >> 4 != SUBSCRIBE or self._filter not in packet:
+                sink.sendall(packet)
+                continue
+            if self._answers:
+                source.sendall(b"\x90\x03" + packet[2:4] + b"\x80")
+            if self._hangs_up:
+                break
+        sink.shutdown(socket.SHUT_RDWR)
 
 
 def _packet(reader):

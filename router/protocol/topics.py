@@ -63,7 +63,9 @@ class Topics:
         return kind, unquote(name)
 
     def is_urgent(self, topic: str) -> bool:
-        return topic.endswith(URGENT) and topic != self.of("measurements", URGENT[1:])
+        if not topic.endswith(URGENT) or topic.startswith(self.of("traffic", "")):
+            return False
+        return topic != self.of("measurements", URGENT[1:])
 
     def measurements_of(self, sender: str, *, is_urgent: bool) -> str:
         topic = self.of("measurements", sender)

@@ -58,11 +58,14 @@ def test_the_shipped_broker_gives_each_user_only_its_part(tmp_path, network_file
         outsider.send({"action": "drain", "node": "b"}, "router/control")
         outsider.send({"state": "forged"}, "router/routes/f")
     subscriber.send({"src": "a", "dst": "z", "link": "x", "delay_ms": 1})
+    subscriber.send({"flow": "f", "rate_mbps": 1}, "router/traffic/subscriber")
+    probe.send({"flow": "f", "rate_mbps": 2}, "router/traffic/probe")
     probe.send({"src": "a", "dst": "b", "delay_ms": 5})
     probe.send("ping,host=b,url=z average_response_ms=10", "telegraf/b/ping")
     eventually(lambda: subscriber.route()["path"] == ["a", "b", "z"])
     assert [route["state"] for route in subscriber.history()] == ["waiting", "ok"]
     assert probe.messages == []
+    assert daemon.metric("router_measurements_total") == 3
     assert command("drain", "b", "--broker", broker.url).returncode == 1
     assert command("drain", "b", "--broker", broker.url, *login("operator")).returncode == 0
     assert daemon.metric("router_commands_total") == 1
@@ -93,6 +96,8 @@ def test_the_shipped_broker_lets_an_agent_use_only_its_own_topics(tmp_path, netw
     agent.send({"action": "drain", "node": "a"}, "router/control")
     agent.send(measurement, "router/measurements/São Paulo")
     subscriber.send(measurement, "router/measurements/subscriber")
+    for topic in ("router/traffic/São Paulo", "router/traffic/a/more", "router/traffic/a"):
+        agent.send({"flow": "f", "rate_mbps": 1}, topic)
     for topic in ("router/measurements/a", "router/measurements/a/urgent"):
         agent.send(measurement, topic)
     eventually(lambda: agent.route()["state"] == "ok")
@@ -105,7 +110,8 @@ def test_the_shipped_broker_lets_an_agent_use_only_its_own_topics(tmp_path, netw
     assert agent.latest.keys() == {f"router/{topic}" for topic in readable}
     assert subscriber.latest.keys() == {"router/routes/f", "router/status/main"}
     assert [0] not in [payload for _, payload in operator.messages]
-    assert daemon.metric("router_measurements_total") == 2
+    assert [topic for topic in operator.latest if "traffic" in topic] == ["router/traffic/a"]
+    assert daemon.metric("router_measurements_total") == 3
     assert daemon.metric("router_commands_total") == 0
 
 

@@ -14,6 +14,7 @@ from router.runtime.mqtt.connection import FILTERS_PER_REQUEST, Connection
 from router.runtime.tasks import batches, together, until_set
 from router.service.agents.registry import AgentRegistry
 from router.service.measurements.intake import Intake
+from router.service.mqtt.optional import OptionalSubscription
 from router.service.mqtt.problems import Problem, Problems
 from router.service.publishing.publisher import Publisher
 from router.service.publishing.retained import NOTHING
@@ -49,6 +50,7 @@ class Subscriptions:
         self._routes = publisher.routes
         self._marker = self._topics.between_daemons(publisher.daemon_id, "marker")
         self._marker_came = asyncio.Event()
+        self._traffic = OptionalSubscription(self._topics.every("traffic"))
         self._heard_anything = self._has_heard_heartbeats = False
         self._subscribed: set[str] = set()
         self._unanswered: set[str] = set()
@@ -91,6 +93,7 @@ class Subscriptions:
             await self._fetch(connection, self._route_topics(rest))
             await self._await_marker(connection)
         await self._follow_filters(connection)
+        self._problems.note_refused(await self._traffic.ask(connection))
         if self._unknown_routes:
             message = "%d retained routes, such as %r, are for no flow here, and are left alone"
             log.warning(message, self._unknown_routes, self._an_unknown_flow)

@@ -1,14 +1,13 @@
-"""What probes send, as measurements. A decoder raises `RejectedError` only for a whole message."""
+"""What probes send, decoded. A decoder raises `RejectedError` only for a whole message."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 from router.network import Input
-from router.protocol.measurements import Measurement, RejectedError, check
+from router.protocol.measurements import Measurement, RejectedError, Traffic, check, check_rate
 from router.protocol.topics import Topics, matches
 from router.service.probes import atlas, native, telegraf
-from router.service.probes.entries import Decoded
 
-Decoder = Callable[[bytes], Sequence[Decoded]]
+Decoder = Callable[[bytes], Sequence[Measurement | Traffic | RejectedError]]
 
 DECODERS: dict[str, Decoder] = {
     "json": native.decode,
@@ -26,10 +25,15 @@ def input_filters(topics: Topics, inputs: Iterable[Input]) -> set[str]:
 
 def decoder_for(topic: str, topics: Topics, inputs: Iterable[Input]) -> Decoder | None:
     everything = *inputs, Input(topics.every("measurements"), "json")
-    return next((DECODERS[each.format] for each in everything if matches(each.topic, topic)), None)
+    for each in everything:
+        if matches(each.topic, topic):
+            return DECODERS[each.format]
+    return native.decode_traffic if matches(topics.every("traffic"), topic) else None
 
 
-def sifted(decode: Decoder, payload: bytes) -> tuple[list[Measurement], list[RejectedError]]:
+def sifted(
+    decode: Decoder, payload: bytes
+) -> tuple[list[Measurement | Traffic], list[RejectedError]]:
     """What is fit to pass on, and why the rest is not. In JSON, a NaN would become "no reply"."""
     good, problems = [], []
     try:
@@ -40,7 +44,11 @@ def sifted(decode: Decoder, payload: bytes) -> tuple[list[Measurement], list[Rej
         try:
             if isinstance(entry, RejectedError):
                 raise entry
-            good.append(check(entry))
+            if isinstance(entry, Traffic):
+                check_rate(entry.rate_mbps)
+            else:
+                check(entry)
+            good.append(entry)
         except RejectedError as error:
             problems.append(error)
     return good, problems

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from msgspec.json import encode
 
-from router.protocol.measurements import MAX_BATCH, Measurement, RejectedError, Rejection
+from router.protocol.measurements import MAX_BATCH, Measurement, RejectedError, Rejection, Traffic
 
 LATEST_EPOCH_SECONDS = 1e11
 
 Decoded = Measurement | RejectedError
+Entry = TypeVar("Entry", bound=Measurement | Traffic)
 Raw = TypeVar("Raw")
 
 
@@ -29,15 +30,17 @@ def json_entries(payload: bytes) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def each(batch: Sequence[Raw], convert: Callable[[Raw], Measurement | None]) -> list[Decoded]:
+def each(
+    batch: Sequence[Raw], convert: Callable[[Raw], Entry | None]
+) -> list[Entry | RejectedError]:
     """Convert every entry. None stands for one that is not about delay."""
     check_length(batch)
-    entries: list[Decoded] = []
+    entries: list[Entry | RejectedError] = []
     for raw in batch:
         try:
-            if measurement := convert(raw):
-                encode(measurement)  # JSON can spell half a character, which nothing can store.
-                entries.append(measurement)
+            if entry := convert(raw):
+                encode(entry)  # JSON can spell half a character, which nothing can store.
+                entries.append(entry)
         except (ValueError, OverflowError) as error:
             entries.append(RejectedError(Rejection.MALFORMED, str(error)[:200]))
     return entries
