@@ -94,6 +94,10 @@ def _refuse_hopeless_flows(network: Network, file: str) -> None:
 def _policy_notes(network: Network) -> Iterator[str]:
     if count := sum(link.last_resort for link in network.links):
         yield f"{counted(count, 'link')} only as a last resort"
+    if count := sum(link.capacity_mbps is not None for link in network.links):
+        yield f"{counted(count, 'link')} with a given capacity"
+    if count := sum(len(node.uplinks) for node in network.nodes.values()):
+        yield f"{counted(count, 'uplink')} listed"
     if count := sum(not node.transit for node in network.nodes.values()):
         yield f"{counted(count, 'node')} with no transit"
     if count := sum(len(flow.exits) > 1 for flow in network.flows):
