@@ -24,6 +24,7 @@ from router.network import Network
 from router.network.arcs import Arcs
 from router.protocol.names import LinkKey
 from router.sim.recording import Recording
+from router.sim.rows import measurements_in
 
 PLOT = Path("docs/images/quality.png")
 SEEDS = range(100, 105)
@@ -34,9 +35,10 @@ def recordings(folder: Path) -> Iterator[tuple[str, Network, Floats]]:
     for file in sorted(folder.glob("*.yaml")):
         network = load_network(file)
         links, rows = Arcs(network).keys, []
-        for _, measurements in Recording(file.with_suffix(".csv.gz")).rounds(network.interval):
+        for _, heard in Recording(file.with_suffix(".csv.gz")).rounds(network.interval):
             delays = {
-                LinkKey(each.src, each.dst, each.link): each.delay_ms for each in measurements
+                LinkKey(each.src, each.dst, each.link): each.delay_ms
+                for each in measurements_in(heard)
             }
             rows.append([delays[link] for link in links])
         yield file.stem, network, np.array(rows)

@@ -19,6 +19,7 @@ from router.network.loader import load_network
 from router.service.probes.entries import use_known_names
 from router.sim.gains import Gain, Gains
 from router.sim.recording import Recording
+from router.sim.rows import measurements_in
 from router.sim.run import Run
 from router.sim.scenarios import SCENARIOS, Simulator, network_for
 from router.sim.trace import writing_trace
@@ -44,15 +45,17 @@ def replay(options: Namespace) -> None:
         if options.routes:
             stack.enter_context(file_errors(options.routes))
             routes_file = stack.enter_context(options.routes.open("wb"))
-        for now, measurements in recording.rounds(network.interval):
-            use_known_names(measurements, network.node)
-            changes, *_ = [run.play(now, measurements) for run in runs]
+        for now, rows in recording.rounds(network.interval):
+            use_known_names(measurements_in(rows), network.node)
+            changes, *_ = [run.play(now, rows) for run in runs]
             gains.add(first.snapshot)
             if options.routes:
                 routes_file.write(msgspec.json.Encoder().encode_lines(changes))
-            progress.advance(task, len(measurements))
+            progress.advance(task, len(rows))
     if not first.accepted:
-        cause = f"no row fits the network: {next(iter(first.first_rejections.values()))}"
+        cause = "it holds the traffic of flows, but no measurement of a link"
+        if first.first_rejections:
+            cause = f"no measurement fits the network: {'; '.join(first.first_rejections.values())}"
         raise InputError.at(options.trace, None, cause)
     for reason, count in first.rejected.items():
         warn(f"skipped {count:,} rows as {reason}; the first: {first.first_rejections[reason]}")
@@ -76,11 +79,18 @@ def simulate(options: Namespace) -> None:
         for number in progress.track(range(options.rounds), description="Simulating"):
             now = round(number * network.interval, 6)
             for run, world in zip(runs, worlds, strict=True):
-                measurements = world.measure(now)
-                world.follow(run.play(now, measurements))
+                rows = world.measure(now)
+                world.follow(run.play(now, rows))
                 if options.trace and run is runs[0]:
-                    write(measurements)
+                    write(rows)
     _report(runs, f"{Path(options.network).stem}, {options.scenario}", options.plot)
+    losses = [
+        f"{run.learner} {world.rush_hour.lost_share:.2%}"
+        for run, world in zip(runs, worlds, strict=True)
+        if world.rush_hour
+    ]
+    if losses:
+        print(f"Traffic lost: {', '.join(losses)}.")
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path], options: Namespace) -> None:

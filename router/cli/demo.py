@@ -24,7 +24,7 @@ def demo(options: Namespace) -> None:
         handle_signals(daemon)
         broker = daemon.broker
         screen.print(
-            "Simulated probes, with drift, congestion and outages, are feeding the real daemon.\n\n"
+            "Simulated probes, with drift, outages and a rush hour, feed the real daemon.\n\n"
             f"  Status page  {url}/\n"
             f"  Scrape       {url}/metrics\n"
             f"  Subscribe    mosquitto_sub -h {broker.host} -p {broker.port} -t 'router/routes/#'\n"
@@ -34,6 +34,8 @@ def demo(options: Namespace) -> None:
 
     def on_route(route: Route) -> None:
         path = path_text(route.path, route.links) or route.state
+        if route.spread and len(route.paths) > 1:
+            path = f"spread over {len(route.paths)} paths"
         if route.state != "waiting" and paths.get(route.flow) != path:
             paths[route.flow] = path
             screen.print(f"{strftime('%X')}  {route.flow:<12}", end=" ")

@@ -12,7 +12,7 @@ from router.protocol.times import span_seconds
 DAEMON_LISTEN, AGENT_LISTEN = "127.0.0.1:9477", "127.0.0.1:9478"
 TWIN_PORT = 9479
 """For a second daemon that is started like the first on one machine. An agent has 9478."""
-SCENARIO_NAMES = ("steady", "drifting", "outage", "adversarial", "congested")
+SCENARIO_NAMES = ("steady", "drifting", "outage", "adversarial", "congested", "rush-hour")
 NETWORK_HELP = "a network file, or one of first, two-sites, cloud-mesh, backbone, branches"
 LINK_HELP = "a link's id, or its two ends and perhaps its id"
 
@@ -96,7 +96,7 @@ def build_parser() -> ArgumentParser:
     )
     _add_broker(publish)
 
-    record = command("record", "record", "write live measurements as a trace")
+    record = command("record", "record", "write live measurements and traffic as a trace")
     record.add_argument(
         "network", nargs="?", metavar="NETWORK", help="the network file, for its inputs and aliases"
     )
@@ -155,12 +155,12 @@ def build_parser() -> ArgumentParser:
         "--gains", type=Path, metavar="OUT.jsonl", help="write what each flow gained by it"
     )
     replay.add_argument("--limit", type=_natural, default=50, metavar="N", help="flows to list")
-    simulate = command("simulate", "compare", "compare learners on invented delays")
+    simulate = command("simulate", "compare", "compare learners on invented delays and traffic")
     simulate.add_argument("network", metavar="NETWORK", help=NETWORK_HELP)
     simulate.add_argument("--scenario", choices=SCENARIO_NAMES, default="drifting")
     simulate.add_argument("--rounds", type=_count, default=1000, metavar="N")
     simulate.add_argument(
-        "--trace", type=Path, metavar="OUT.csv", help="write the delays that the first learner met"
+        "--trace", type=Path, metavar="OUT.csv", help="write what the first learner met"
     )
     for comparing in (replay, simulate):
         comparing.add_argument(

@@ -5,37 +5,39 @@ import json
 import sys
 import threading
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import groupby, islice
 from time import monotonic, sleep, time
 
-import msgspec
-
 from router.cli import CommandError, warn
 from router.cli.connect import broker_from
 from router.errors import InputError
 from router.network.files import MAX_FILE_BYTES, STANDARD_INPUT, read_lines
-from router.protocol.measurements import Measurement, RejectedError
+from router.protocol.measurements import Measurement, RejectedError, Traffic
 from router.protocol.topics import Topics
+from router.protocol.wording import counted
 from router.runtime.mqtt.broker import Broker
 from router.runtime.mqtt.connection import BrokerError
-from router.service.probes import DECODERS, fping, json_stream, sifted
-from router.sim.recording import Recording, looks_like_atlas, time_of
+from router.service.probes import DECODERS, fping, json_stream, native, sifted
+from router.sim.recording import Recording, looks_like_atlas
+from router.sim.rows import Row, measurements_in, messages_of, time_of
 from router.sim.trace import read_trace
 
 BATCH = 1000
 RETRY_SECONDS = 2.0
 MOST_LINES_WAITING = 10_000
 MOST_WARNINGS_OF_A_FILE = 10
+NOUNS = {"measurements": "measurement", "traffic": "traffic report"}
 
-Batch = list[Measurement]
+Batch = list[Measurement | Traffic]
 
 
 def publish(options: Namespace) -> None:
     broker = broker_from(options)
-    topic = Topics(options.prefix).of("measurements", options.src or "publish")
+    topics = {kind: Topics(options.prefix).of(kind, options.src or "publish") for kind in NOUNS}
     options.format = options.format or ("ripe-atlas" if looks_like_atlas(options.file) else "csv")
     if options.format == "fping" and not options.src:
         raise InputError("fping does not say where it runs; name that node with --src")
@@ -44,7 +46,7 @@ def publish(options: Namespace) -> None:
     # A probe's lines must be read, and stamped, even while the broker is keeping us waiting.
     lines_ahead = MOST_LINES_WAITING if is_live and options.format != "csv" else 1
     try:
-        sent = asyncio.run(_send(broker, topic, batches, is_live, lines_ahead))
+        sent = asyncio.run(_send(broker, topics, batches, is_live, lines_ahead))
     except BrokerError as error:
         raise CommandError(f"no connection to {error}") from None
     except RejectedError as error:
@@ -52,7 +54,8 @@ def publish(options: Namespace) -> None:
     if not sent:
         hint = "; fping reports on standard error, so add 2>&1" if options.format == "fping" else ""
         raise InputError.at(options.file, None, f"no {options.format} measurements{hint}")
-    print(f"published {sent:,} measurements to {topic}", file=sys.stderr)
+    for kind, count in sorted(sent.items()):
+        print(f"published {counted(count, NOUNS[kind])} to {topics[kind]}", file=sys.stderr)
 
 
 def _batches(options: Namespace) -> Iterator[Batch]:
@@ -71,21 +74,21 @@ def _batches(options: Namespace) -> Iterator[Batch]:
 def _stamped(batches: Iterator[Batch]) -> Iterator[Batch]:
     """With the time of reading, so that the daemon can refuse what is held up on the way."""
     for batch in batches:
-        for each in batch:
+        for each in measurements_in(batch):
             each.time = time() if each.time is None else each.time
         yield batch
 
 
 def _relabelled(batches: Iterator[Batch], src: str | None, link: str | None) -> Iterator[Batch]:
     for batch in batches:
-        for each in batch:
+        for each in measurements_in(batch):
             each.link = link or each.link
             if src:
                 each.src, each.src_aliases = src, ()
         yield batch
 
 
-def _played(rows: Iterator[Measurement], speed: float | None) -> Iterator[Batch]:
+def _played(rows: Iterator[Row], speed: float | None) -> Iterator[Batch]:
     """A recording is played as if it were happening now, so its own times are left out."""
     start = None
     for stamp, group in groupby(rows, time_of):
@@ -96,7 +99,9 @@ def _played(rows: Iterator[Measurement], speed: float | None) -> Iterator[Batch]
             yield list(map(_untimed, batch))
 
 
-def _untimed(row: Measurement) -> Measurement:
+def _untimed(row: Row) -> Measurement | Traffic:
+    if isinstance(row, Traffic):
+        return row  # Its time is never sent.
     fields = {name: getattr(row, name) for name in Measurement.__struct_fields__ if name != "time"}
     return Measurement(**fields)
 
@@ -104,14 +109,16 @@ def _untimed(row: Measurement) -> Measurement:
 def _decoded(options: Namespace) -> Iterator[Batch]:
     if options.format == "fping":
         found = (fping.from_line(line.strip(), options.src) for line in read_lines(options.file))
-        yield from ([measurement] for measurement in found if measurement)
+        for measurement in filter(None, found):
+            yield [measurement]
         return
+    decode = native.decode_either if options.format == "json" else DECODERS[options.format]
     skipped = 0
     for line, message in _messages(options):
         if isinstance(message, RejectedError):
             good, problems = Batch(), [message]
         else:
-            good, problems = sifted(DECODERS[options.format], message.encode())
+            good, problems = sifted(decode, message.encode())
         for problem in problems:
             skipped += 1
             if options.file == STANDARD_INPUT or skipped <= MOST_WARNINGS_OF_A_FILE:
@@ -132,17 +139,22 @@ def _messages(options: Namespace) -> Iterator[tuple[int, str | RejectedError]]:
 
 
 async def _send(
-    broker: Broker, topic: str, batches: Iterator[Batch], is_live: bool, lines_ahead: int
-) -> int:
+    broker: Broker,
+    topics: dict[str, str],
+    batches: Iterator[Batch],
+    is_live: bool,
+    lines_ahead: int,
+) -> Counter[str]:
     """A live probe outlasts the broker. What it measures meanwhile is dropped, not sent late."""
-    reader, sent, has_connected = _Reader(batches, lines_ahead), 0, False
+    reader, sent, has_connected = _Reader(batches, lines_ahead), Counter[str](), False
     while True:
         try:
             async with broker.connect() as connection:
                 has_connected, reader.is_dropping = True, False
                 while batch := await reader.next():
-                    await connection.publish(topic, msgspec.json.encode(batch))
-                    sent += len(batch)
+                    for kind, count, payload in messages_of(batch):
+                        await connection.publish(topics[kind], payload)
+                        sent[kind] += count
                 return sent
         except BrokerError as error:
             if not (is_live and has_connected) or reader.is_done:

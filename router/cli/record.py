@@ -16,16 +16,18 @@ from router.errors import InputError
 from router.network import Network
 from router.network.arcs import Arcs
 from router.network.loader import load_network
-from router.protocol.measurements import MAX_MESSAGE_BYTES, Measurement, Rejection
-from router.protocol.names import is_name
+from router.protocol.measurements import MAX_MESSAGE_BYTES, Measurement, Rejection, Traffic
+from router.protocol.names import MAX_FLOW_NAME_CHARACTERS, UNPRINTABLE, is_name
 from router.protocol.topics import Topics
+from router.protocol.wording import counted
 from router.runtime.mqtt.broker import Broker
 from router.runtime.mqtt.connection import keep_trying
 from router.runtime.tasks import in_thread_to_the_end, together, until_set
 from router.service.measurements.inbox import Inbox
+from router.service.mqtt.optional import OptionalSubscription
 from router.service.probes import decoder_for, input_filters, sifted
 from router.service.probes.entries import use_known_names
-from router.sim.trace import ReceivedMeasurement
+from router.sim.rows import ReceivedMeasurement, Row, TimedTraffic
 from router.sim.trace_file import TraceFile, open_trace_file
 
 WRITE_SECONDS, GZIP_WRITE_SECONDS = 0.1, 1.0
@@ -43,7 +45,10 @@ def record(options: Namespace) -> None:
     if not recorder.has_connected:
         raise CommandError(f"nothing was recorded, for want of a connection to {broker}")
     skipped = "".join(f"; skipped {n:,} as {reason}" for reason, n in recorder.skipped.items())
-    warn(f"recorded {recorder.rows:,} measurements in {options.output}{skipped}")
+    recorded = f"{recorder.rows - recorder.traffic_rows:,} measurements"
+    if recorder.traffic_rows:
+        recorded += f" and {counted(recorder.traffic_rows, 'traffic report')}"
+    warn(f"recorded {recorded} in {options.output}{skipped}")
 
 
 class Recorder:
@@ -51,9 +56,12 @@ class Recorder:
 
     def __init__(self, trace_file: TraceFile, topics: Topics, network: Network | None) -> None:
         self.rows, self.skipped, self.has_connected = 0, Counter[Rejection](), False
+        self.traffic_rows = 0
+        self._traffic = OptionalSubscription(topics.every("traffic"))
         self._trace_file, self._topics, self._inbox = trace_file, topics, Inbox()
         self._arcs, self._inputs = network and Arcs(network), network.inputs if network else ()
         self._checked: set[tuple[str, str, str | None]] = set()
+        self._unknown_flows: set[str] = set()
         self._warnings = 0
 
     async def run(self, broker: Broker, seconds: float | None) -> None:
@@ -71,6 +79,10 @@ class Recorder:
         async with broker.connect(self._receive) as connection:
             if refused := await connection.subscribe(filters, qos=0):
                 raise CommandError(f"the broker refuses to send {', '.join(refused)}")
+            if refused := await self._traffic.ask(connection):
+                warn(f"the broker refuses to send {refused[0]}, so flows' traffic is left out")
+            else:
+                filters.append(self._topics.every("traffic"))
             self.has_connected = True
             warn(f"recording {', '.join(filters)} from {broker}")
             await asyncio.Future()
@@ -95,17 +107,19 @@ class Recorder:
         if rows := [row for message in messages for row in self._rows_in(*message)]:
             self._trace_file.add(rows)
             self.rows += len(rows)
+            self.traffic_rows += sum(isinstance(row, TimedTraffic) for row in rows)
 
-    def _rows_in(
-        self, topic: str, payload: bytes, received: float
-    ) -> Iterator[ReceivedMeasurement]:
+    def _rows_in(self, topic: str, payload: bytes, received: float) -> Iterator[Row]:
         if not (decode := decoder_for(topic, self._topics, self._inputs)):
             return
         (batch, problems), is_urgent = sifted(decode, payload), self._topics.is_urgent(topic)
         for problem in problems:
             self._skip(problem.reason, topic, str(problem))
         for each in batch:
-            if (each.src, each.dst, each.link) in self._checked or self._is_fit(each, topic):
+            if isinstance(each, Traffic):
+                if self._is_fit_traffic(each.flow, topic):
+                    yield TimedTraffic(each.flow, each.rate_mbps, received, received)
+            elif (each.src, each.dst, each.link) in self._checked or self._is_fit(each, topic):
                 yield ReceivedMeasurement(*astuple(each), received=received, is_urgent=is_urgent)
 
     def _is_fit(self, measurement: Measurement, topic: str) -> bool:
@@ -122,9 +136,22 @@ class Recorder:
             try:
                 self._arcs.find(known.src, known.dst, known.link)
             except InputError as error:
-                self._warnings += 1
-                warn(f"{error}; it is recorded, but a replay will skip it")
+                self._warn_of_unknown(str(error))
         return True
+
+    def _is_fit_traffic(self, flow: str, topic: str) -> bool:
+        if not flow.strip() or len(flow) > MAX_FLOW_NAME_CHARACTERS or UNPRINTABLE.search(flow):
+            self._skip(Rejection.MALFORMED, topic, f"no flow can be named {flow[:80]!r}")
+            return False
+        is_unknown = self._arcs and flow not in self._arcs.flow_index
+        if is_unknown and flow not in self._unknown_flows and self._warnings < MOST_WARNINGS:
+            self._unknown_flows.add(flow)
+            self._warn_of_unknown(f"the network has no flow {flow[:80]!r}")
+        return True
+
+    def _warn_of_unknown(self, problem: str) -> None:
+        self._warnings += 1
+        warn(f"{problem}; it is recorded, but a replay will skip it")
 
     def _skip(self, reason: Rejection, topic: str, detail: str) -> None:
         if not self.skipped[reason]:
@@ -132,5 +159,5 @@ class Recorder:
         self.skipped[reason] += 1
 
     def _warn_of_silence(self) -> None:
-        if self.has_connected and not self.rows:
+        if self.has_connected and self.rows == self.traffic_rows:
             warn("no measurement has come yet; check the probes, --prefix and the broker's ACL")

@@ -10,13 +10,15 @@ import msgspec
 from router.protocol.routes import Route
 from router.protocol.topics import Topics
 from router.runtime.mqtt.broker import Broker
+from router.runtime.tasks import in_abandonable_thread
 from router.service.daemon import Daemon
 from router.service.http.server import serving
 from router.service.state.durable import RoutingOptions
 from router.sim.embedded import embedded_broker, free_port
-from router.sim.scenarios import Simulator
+from router.sim.rows import messages_of
+from router.sim.scenarios import Scenario, Simulator
 
-EFFECTS = (Simulator.drift, Simulator.congestion, Simulator.outage)
+SCENARIO = Scenario((Simulator.drift, Simulator.outage), has_rush_hour=True)
 
 
 async def run_demo(
@@ -39,9 +41,13 @@ async def run_demo(
 
 
 async def _probe(daemon: Daemon, seconds: float | None, on_route: Callable[[Route], None]) -> None:
-    """Play the network: report delays, and move traffic onto the routes that come back."""
+    """Play the network: report delays and traffic, and move that onto the routes that come back."""
     network, topics = daemon.durable.whole_network, daemon.publisher.topics
-    world = Simulator(network, EFFECTS, seed=3)
+
+    while daemon.status().role != "active":
+        await asyncio.sleep(0.05)
+    # Sizing the links takes searches, which may have to be compiled first.
+    world = await in_abandonable_thread(lambda: Simulator(network, SCENARIO, seed=3))
 
     def on_message(topic: str, payload: bytes, retained: bool) -> None:
         if topic.startswith(topics.of("routes", "")):
@@ -49,13 +55,11 @@ async def _probe(daemon: Daemon, seconds: float | None, on_route: Callable[[Rout
             world.follow([route])
             on_route(route)
 
-    while daemon.status().role != "active":
-        await asyncio.sleep(0.05)
     if seconds is not None:
         asyncio.get_running_loop().call_later(seconds, daemon.stopping.set)
     async with daemon.broker.connect(on_message) as connection:
         await connection.subscribe([topics.every("routes")], qos=0)
         while True:
-            batch = msgspec.json.encode(world.measure(now=None))
-            await connection.publish(topics.of("measurements", "demo"), batch)
+            for kind, _, payload in messages_of(world.measure(now=None)):
+                await connection.publish(topics.of(kind, "demo"), payload)
             await asyncio.sleep(network.interval)

@@ -7,21 +7,19 @@ from statistics import median
 from router.network import Link, Network, Node
 from router.network.model import nodes_of
 from router.network.spelling import spelt_alike
-from router.protocol.measurements import Measurement
 from router.protocol.names import LinkKey
-from router.sim.recording import time_of
-from router.sim.trace import ReceivedMeasurement
+from router.sim.rows import ReceivedMeasurement, Row, measurements_in, time_of
 
 GAPS_SAMPLED = 10_000
 
 
-def network_seen_in(rows: Iterable[Measurement]) -> Network:
+def network_seen_in(rows: Iterable[Row]) -> Network:
     """Its links are undirected, and its interval is the usual time between a probe's reports."""
     last_seen: dict[tuple[LinkKey, str | None], float] = {}
     gaps: list[float] = []
     owners: dict[str, set[str]] = defaultdict(set)
     digits = 3
-    for row in rows:
+    for row in measurements_in(rows):
         probe, time = (LinkKey(row.src, row.dst, row.link), row.probe), time_of(row)
         if time > last_seen.get(probe, time) and len(gaps) < GAPS_SAMPLED:
             gaps.append(time - last_seen[probe])

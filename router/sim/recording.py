@@ -10,7 +10,8 @@ from router.errors import InputError
 from router.network.files import MAX_FILE_BYTES, STANDARD_INPUT, read_lines
 from router.protocol.measurements import LEAST_ROUND_SECONDS, Measurement, RejectedError, check
 from router.service.probes import atlas
-from router.sim.trace import ReceivedMeasurement, read_trace
+from router.sim.rows import ReceivedMeasurement, Row, received_at, time_of
+from router.sim.trace import read_trace
 
 ATLAS_SUFFIXES = (".json", ".ndjson", ".jsonl")
 MAX_ROWS_TO_SORT = 20_000_000
@@ -18,7 +19,7 @@ MAX_ROWS_TO_SORT = 20_000_000
 
 class Round(NamedTuple):
     time: float
-    measurements: list[Measurement]
+    rows: list[Row]
 
 
 class Recording:
@@ -51,24 +52,24 @@ class Recording:
         message = f"{self._path}: skipped {count} results; the first, on {self._first_odd}"
         return message if self._odd_results else None
 
-    def __iter__(self) -> Iterator[Measurement]:
+    def __iter__(self) -> Iterator[Row]:
         rows = (entry for entry in self._entries() if not isinstance(entry, str))
         return rows if self._in_order else iter(sorted(rows, key=time_of))
 
     def rounds(self, interval: float) -> Iterator[Round]:
-        """Those that hold a measurement."""
-        for is_live, rows in groupby(self, lambda row: isinstance(row, ReceivedMeasurement)):
+        """Those that hold a row."""
+        for is_live, rows in groupby(self, lambda row: received_at(row) is not None):
             yield from (_as_lived if is_live else self._from_the_start)(rows, interval)
 
-    def _from_the_start(self, rows: Iterator[Measurement], interval: float) -> Iterator[Round]:
-        def round_number(row: Measurement) -> int:
+    def _from_the_start(self, rows: Iterator[Row], interval: float) -> Iterator[Round]:
+        def round_number(row: Row) -> int:
             return floor((time_of(row) - self.start) / interval + 1e-3)
 
         for _, group in groupby(rows, round_number):
-            measurements = list(group)
-            yield Round(time_of(measurements[-1]), measurements)
+            batch = list(group)
+            yield Round(time_of(batch[-1]), batch)
 
-    def _entries(self) -> Iterator[Measurement | str]:
+    def _entries(self) -> Iterator[Row | str]:
         return _read_atlas(self._path) if self._is_atlas else read_trace(self._path)
 
 
@@ -81,13 +82,9 @@ def looks_like_atlas(path: Path) -> bool:
     return start.lstrip().startswith(('{"', "[{", '["atlas_'))
 
 
-def time_of(row: Measurement) -> float:
-    return row.received if isinstance(row, ReceivedMeasurement) else row.time or 0.0
-
-
-def _as_lived(rows: Iterator[Measurement], interval: float) -> Iterator[Round]:
+def _as_lived(rows: Iterator[Row], interval: float) -> Iterator[Round]:
     """As a daemon closes them: on multiples of the interval, or early for an urgent message."""
-    opened, end, batch = -inf, inf, list[Measurement]()
+    opened, end, batch = -inf, inf, list[Row]()
     for row in rows:
         if (received := time_of(row)) > end:
             yield Round(end, batch)

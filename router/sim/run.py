@@ -9,8 +9,9 @@ import numpy as np
 from router.arrays import Floats
 from router.engine.router import Router
 from router.network import Network
-from router.protocol.measurements import Measurement, RejectedError, Rejection
+from router.protocol.measurements import RejectedError, Rejection
 from router.protocol.routes import Route
+from router.sim.rows import Row, TimedTraffic, received_at
 
 CURVE_POINTS = 1000
 BINS_PER_DECADE, LEAST_DECADE, DECADES = 500, -6, 19
@@ -24,6 +25,7 @@ class Run:
         self.router = Router(network, learner, seed)
         self.snapshot = self.router.snapshot()
         self.accepted = 0
+        """Measurements of links, without which nothing is routed."""
         self.rejected: Counter[Rejection] = Counter()
         self.first_rejections: dict[Rejection, str] = {}
         self.curve: list[tuple[float, float, float, float]] = []
@@ -32,10 +34,10 @@ class Run:
         self._total_ms, self._paid = 0.0, 0
         self._histogram = np.zeros(BINS_PER_DECADE * DECADES, np.int64)
 
-    def play(self, now: float, measurements: Iterable[Measurement]) -> Sequence[Route]:
+    def play(self, now: float, rows: Iterable[Row]) -> Sequence[Route]:
         """What was heard live is reacted to as a daemon does, message by message."""
         router, reactions = self.router, list[Route]()
-        for received, message in groupby(measurements, lambda m: getattr(m, "received", None)):
+        for received, message in groupby(rows, received_at):
             for each in message:
                 self._observe(each, received)
             if received is not None and router.has_failures:
@@ -63,11 +65,20 @@ class Run:
     def per_flow(self, account: str) -> float:
         return float(self.snapshot.accounts[account].mean())
 
-    def _observe(self, m: Measurement, received: float | None) -> None:
+    def _observe(self, row: Row, received: float | None) -> None:
         try:
-            figures = m.delay_ms, m.loss, m.link, m.time, received
+            if isinstance(row, TimedTraffic):
+                self.router.observe_traffic(row.flow, row.rate_mbps)
+                return
+            figures = row.delay_ms, row.loss, row.link, row.time, received
             self.router.observe(
-                m.src, m.dst, *figures, sent=m.sent, jitter_ms=m.jitter_ms, probe=m.probe
+                row.src,
+                row.dst,
+                *figures,
+                sent=row.sent,
+                jitter_ms=row.jitter_ms,
+                probe=row.probe,
+                rate_mbps=row.rate_mbps,
             )
             self.accepted += 1
         except RejectedError as error:

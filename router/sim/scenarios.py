@@ -1,25 +1,35 @@
-"""Invented delays for any network. They may depend on where the routes put the traffic."""
+"""Invented measurements for any network. They may depend on where the routes put the traffic."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Floats
+from router.arrays import Floats, positions_of
 from router.network import Network
 from router.network.arcs import Arcs
 from router.protocol.measurements import Measurement
 from router.protocol.routes import Route
+from router.sim.rows import Row, TimedTraffic
+from router.sim.rush_hour import RushHour
 
 NOISE = 0.04
 DRIFT_ROUNDS = (60, 240)
 OUTAGE_EVERY_ROUNDS, OUTAGE_ROUNDS = 80, 25
 ATTACK_MS = 100.0
+MOST_LOSS = 0.9999
+"""A loss of 1 would mean that the link is down."""
+
+
+class Scenario(NamedTuple):
+    effects: tuple["Effect", ...] = ()
+    has_rush_hour: bool = False
 
 
 class Simulator:
-    def __init__(self, network: Network, effects: Iterable["Effect"], seed: int) -> None:
-        self._effects = tuple(effects)
+    def __init__(self, network: Network, scenario: Scenario, seed: int) -> None:
+        self._effects = scenario.effects
         self._arcs = Arcs(network)
         self._rng = rng = np.random.default_rng(seed)
         directions = 1 if network.directed else 2
@@ -33,14 +43,19 @@ class Simulator:
         self._capacity: float | None = None
         self._victims: list[int] = []
         self._round = 0
+        self.rush_hour = (
+            RushHour(self._arcs, self._idle_ms, rng) if scenario.has_rush_hour else None
+        )
 
     def follow(self, routes: Iterable[Route]) -> None:
-        """Move the traffic, one unit to a flow, onto newly published routes."""
+        """Move the traffic onto newly published routes. Effects count one unit to a flow."""
         for route in routes:
             if old := self._routes.get(route.flow):
                 self._add_load(old, -1)
             self._add_load(route, 1)
             self._routes[route.flow] = route
+            if self.rush_hour:
+                self.rush_hour.follow(route)
 
     def _add_load(self, route: Route, units: int) -> None:
         for part in route.paths:
@@ -49,11 +64,31 @@ class Simulator:
             if route.flow in self._split:
                 self._split_loads[arcs] += units * part.weight
 
-    def measure(self, now: float | None) -> list[Measurement]:
+    def measure(self, now: float | None) -> list[Row]:
         delays = self._idle_ms * self._rng.lognormal(0, NOISE, len(self._idle_ms))
         for effect in self._effects:
             delays = effect(self, delays)
+        if self.rush_hour:
+            rows = self._measure_loaded(self.rush_hour, delays, now)
+        else:
+            rows = [*self._measurements(delays, now)]
         self._round += 1
+        return rows
+
+    def _measure_loaded(self, rush_hour: RushHour, delays: Floats, now: float | None) -> list[Row]:
+        rates_mbps = rush_hour.rates_mbps(self._round)
+        carried = rush_hour.carry(rates_mbps, down=positions_of(np.isnan(delays)))
+        measurements = self._measurements(delays + carried.queue_ms, now)
+        losses = carried.loss.clip(max=MOST_LOSS).round(4).tolist()
+        for each, loss, rate_mbps in zip(
+            measurements, losses, carried.rate_mbps.round(6).tolist(), strict=True
+        ):
+            if each.delay_ms is not None:
+                each.loss, each.rate_mbps = loss, rate_mbps
+        flows = zip(self._arcs.flow_names, rates_mbps.round(6).tolist(), strict=True)
+        return [*(TimedTraffic(flow, rate_mbps, now) for flow, rate_mbps in flows), *measurements]
+
+    def _measurements(self, delays: Floats, now: float | None) -> list[Measurement]:
         return [
             Measurement(src, dst, None if np.isnan(delay) else delay, link=id_, time=now)
             for (src, dst, id_), delay in zip(
@@ -91,12 +126,13 @@ class Simulator:
 
 Effect = Callable[[Simulator, Floats], Floats]
 
-SCENARIOS: dict[str, tuple[Effect, ...]] = {
-    "steady": (),
-    "drifting": (Simulator.drift,),
-    "outage": (Simulator.outage,),
-    "adversarial": (Simulator.attack,),
-    "congested": (Simulator.congestion,),
+SCENARIOS = {
+    "steady": Scenario(),
+    "drifting": Scenario((Simulator.drift,)),
+    "outage": Scenario((Simulator.outage,)),
+    "adversarial": Scenario((Simulator.attack,)),
+    "congested": Scenario((Simulator.congestion,)),
+    "rush-hour": Scenario(has_rush_hour=True),
 }
 
 

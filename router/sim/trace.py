@@ -1,4 +1,4 @@
-"""Traces: measurements as the rows of a CSV file."""
+"""Traces: measurements and traffic as the rows of a CSV file."""
 
 import csv
 import gzip
@@ -12,9 +12,10 @@ from urllib.parse import quote, unquote
 from router.errors import InputError
 from router.network.files import CutShortError, read_lines
 from router.network.table import LINK_COLUMNS, TIME_HEADINGS, Table
-from router.protocol.measurements import Measurement
+from router.protocol.measurements import Measurement, check_rate
 from router.protocol.names import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.sim.cells import Cells
+from router.sim.rows import ReceivedMeasurement, Row, TimedTraffic
 
 COLUMNS = {
     "time": TIME_HEADINGS,
@@ -25,32 +26,37 @@ COLUMNS = {
     "sent": ("sent", "packetssent"),
     "jitter_ms": ("jitterms",),
     "probe": ("probe",),
+    "rate_mbps": ("ratembps", "ratembits", "ratembit", "trafficmbps", "trafficmbits"),
+    "flow": ("flow", "flowname", "flowid"),
     "src_aliases": ("srcaliases",),
     "dst_aliases": ("dstaliases",),
     "heard_at": ("heardat",),
     "urgent": ("urgent",),
 }
 REQUIRED = ("time", "src", "dst", "delay_ms")
-HEADER = "time,src,dst,link,delay_ms,loss,sent,jitter_ms,probe\n"
+HEADER = "time,src,dst,link,delay_ms,loss,sent,jitter_ms,probe,rate_mbps,flow\n"
 LIVE_HEADER = HEADER.replace("\n", ",src_aliases,dst_aliases,heard_at,urgent\n")
+"""It ends in a cell of one character, so that a row with all of its cells has all its digits."""
+RATELESS_LIVE_HEADER = LIVE_HEADER.replace("rate_mbps,flow,", "")
+"""Of recordings from before rates were measured."""
 MOST_ALIASES = 16
 NAME_COLUMNS = ("src", "dst", "link", "probe")
 BLANKS = frozenset(["", "-", "null", "none", "nan", "na", "n/a", "#n/a", "timeout"])
 MILLISECONDS_IN = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1, "s": 1e3, "min": 6e4}
 _UNIT = re.compile(rf"({'|'.join(MILLISECONDS_IN)})$")
-_NOT_LEFT_AS_TEXT = re.compile(r"'*(?:[=+\-@]|(?:0\d+|\d+\.\d*0|\d+[eE]\d+|\d+(?:[-/]\d+)+)$)")
-"""What a spreadsheet would run as a formula, or rewrite as a number or a date."""
+MBPS_IN = {"": 1e-6, "k": 1e-3, "m": 1, "g": 1e3, "t": 1e6}
+_RATE_UNIT = re.compile(r"([kmgt]?)(bits?|bytes?|b)(?:ps|/s|/sec)?$", re.IGNORECASE)
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_NOT_LEFT_AS_TEXT = re.compile(
+    r"'*(?:[=+\-@]|(?:0\d+|\d+\.\d*0|\d+e\d+|\d+(?:[-/]\d+)+"
+    rf"|{_MONTH}-\d+|\d+-{_MONTH}|true|false)$)",
+    re.IGNORECASE,
+)
+"""What a spreadsheet would run as a formula, or rewrite as a number, a date or a truth value."""
 
 
-class ReceivedMeasurement(Measurement, kw_only=True, gc=False):
-    """A measurement as it came from the broker."""
-
-    received: float
-    is_urgent: bool = False
-
-
-def read_trace(path: Path) -> Iterator[Measurement]:
-    table = Table(path, COLUMNS, REQUIRED, _whole_lines(path))
+def read_trace(path: Path) -> Iterator[Row]:
+    table = Table(path, COLUMNS, REQUIRED, whole_lines(path))
     cells, last_stamp, time = Cells(table), None, 0.0
     for line, row in table:
         column = "time"
@@ -68,6 +74,8 @@ def read_trace(path: Path) -> Iterator[Measurement]:
             sent = _sent(row[column], cells, line) if column in row else None
             column = "jitter_ms"
             jitter_ms = _delay_ms(row[column], cells, line) if column in row else None
+            column = "rate_mbps"
+            rate_mbps = _rate_mbps(row[column], cells, line) if column in row else None
             column, received = "heard_at", None
             if column in row:
                 received = time if row[column] == stamp else cells.time(row[column], line)
@@ -75,59 +83,112 @@ def read_trace(path: Path) -> Iterator[Measurement]:
             raise
         except ValueError as error:
             raise table.error(line, f"{column} is {row[column][:80]!r}: {error}") from None
+        if row.get("flow") and _is_traffic(row, table, line):
+            if rate_mbps is not None:
+                yield TimedTraffic(_as_typed(row["flow"]), rate_mbps, time, received)
+            continue
         if not row["src"] or not row["dst"]:
-            raise table.error(line, "a measurement needs both src and dst")
+            needs = "a measurement needs both src and dst, and traffic needs a flow"
+            raise table.error(line, needs)
         src, dst, link, probe = [_as_typed(row.get(name, "")) for name in NAME_COLUMNS]
         fields = src, dst, delay_ms, loss, link or None, time, sent, jitter_ms, probe or None
         if received is None:
-            yield Measurement(*fields)
+            yield Measurement(*fields, rate_mbps=rate_mbps)
             continue
-        heard = ReceivedMeasurement(*fields, received=received, is_urgent=row.get("urgent") == "1")
+        heard = ReceivedMeasurement(*fields, rate_mbps=rate_mbps, received=received)
+        heard.is_urgent = row.get("urgent") == "1"
         heard.time = None if time == received else time  # Its probe gave none.
         heard.src_aliases = _aliases(row.get("src_aliases"))
         heard.dst_aliases = _aliases(row.get("dst_aliases"))
         yield heard
 
 
-def rows_as_text(measurements: Iterable[Measurement]) -> str:
-    """For `HEADER`, or if they are `ReceivedMeasurement`, for `LIVE_HEADER`."""
+def rows_as_text(rows: Iterable[Row]) -> str:
+    """For `HEADER`, or if they came from the broker, for `LIVE_HEADER`."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for m in measurements:
-        *names, probe = map(_as_text, (m.src, m.dst, m.link, m.probe))
-        row = [m.time, *names, m.delay_ms, m.loss, m.sent, m.jitter_ms, probe]
-        if isinstance(m, ReceivedMeasurement):
-            row[0] = m.received if m.time is None else m.time
-            for aliases in (m.src_aliases, m.dst_aliases):
-                row.append(_as_text(" ".join(map(_as_word, aliases[:MOST_ALIASES]))))
-            row += m.received, 1 if m.is_urgent else None
-        writer.writerow(row)
+    for row in rows:
+        writer.writerow(_traffic_cells(row) if isinstance(row, TimedTraffic) else _link_cells(row))
     return text.getvalue()
 
 
 @contextmanager
-def writing_trace(path: Path) -> Iterator[Callable[[Iterable[Measurement]], object]]:
+def writing_trace(path: Path) -> Iterator[Callable[[Iterable[Row]], object]]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "wt", encoding="utf-8", newline="") as file:
         file.write(HEADER)
-        yield lambda measurements: file.write(rows_as_text(measurements))
+        yield lambda rows: file.write(rows_as_text(rows))
 
 
-def is_whole_row(line: str) -> bool:
-    return len(next(csv.reader([line]), [])) > LIVE_HEADER.count(",")
+def is_whole_row(line: str, header: str) -> bool:
+    return len(next(csv.reader([line]), [])) > header.count(",")
 
 
-def _whole_lines(path: Path) -> Iterator[str]:
+def whole_lines(path: Path) -> Iterator[str]:
     """A recording may still be growing, or have been cut off in the middle of a write."""
     lines = read_lines(path)
     yield (first := next(lines, ""))
-    if first != LIVE_HEADER:
+    if first not in (LIVE_HEADER, RATELESS_LIVE_HEADER):
         yield from lines
         return
     with suppress(CutShortError):
         for line in lines:
-            if line.endswith("\n") or is_whole_row(line):
+            if line.endswith("\n") or is_whole_row(line, first):
                 yield line
+
+
+def _link_cells(m: Measurement) -> list[object]:
+    *names, probe = map(_as_text, (m.src, m.dst, m.link, m.probe))
+    figures = m.delay_ms, m.loss, m.sent, m.jitter_ms
+    row: list[object] = [m.time, *names, *figures, probe, m.rate_mbps, None]
+    if isinstance(m, ReceivedMeasurement):
+        row[0] = m.received if m.time is None else m.time
+        for aliases in (m.src_aliases, m.dst_aliases):
+            row.append(_as_text(" ".join(map(_as_word, aliases[:MOST_ALIASES]))))
+        row += m.received, 1 if m.is_urgent else None
+    return row
+
+
+def _traffic_cells(traffic: TimedTraffic) -> list[object]:
+    cells = {
+        "time": traffic.time,
+        "rate_mbps": traffic.rate_mbps,
+        "flow": _as_text(traffic.flow),
+        "heard_at": traffic.received,
+    }
+    header = HEADER if traffic.received is None else LIVE_HEADER
+    return [cells.get(column) for column in header.strip().split(",")]
+
+
+def _is_traffic(row: dict[str, str], table: Table, line: int) -> bool:
+    """Of a row with a flow. Beside a link's ends and no rate, that is only a note."""
+
+    def has(column: str) -> bool:
+        return row.get(column, "").lower() not in BLANKS
+
+    if has("src") or has("dst"):
+        if has("flow") and has("rate_mbps"):
+            cause = "the rate could be the link's or the flow's; empty either flow, or src and dst"
+            raise table.error(line, cause)
+        return False
+    if "rate_mbps" not in row:
+        raise table.error(line, "a flow's traffic needs a column headed rate_mbps")
+    if has("delay_ms"):
+        raise table.error(line, "a flow has no delay_ms; give delays for links, by src and dst")
+    return True
+
+
+def _rate_mbps(cell: str, cells: Cells, line: int) -> float | None:
+    if cell.lower() in BLANKS:
+        return None
+    prefix = "m"
+    if cell[-1].isalpha() and (unit := _RATE_UNIT.search(cell)):
+        if unit[2] == "B" or unit[2].lower().startswith("byte"):
+            raise ValueError("that unit reads as bytes; give the rate in bits, as in 12 Mbit/s")
+        cell, prefix = cell[: unit.start()].strip(), unit[1].lower()
+    rate_mbps = cells.number(cell, line) * MBPS_IN[prefix]
+    check_rate(rate_mbps)
+    return rate_mbps
 
 
 def _delay_ms(cell: str, cells: Cells, line: int) -> float | None:

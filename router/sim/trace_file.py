@@ -3,23 +3,34 @@
 import fcntl
 import gzip
 import os
+import stat
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from io import FileIO
 from pathlib import Path
 
 from router.errors import InputError
 from router.network.files import MAX_LINE_CHARACTERS, STANDARD_INPUT, file_errors, read_lines
-from router.sim.trace import LIVE_HEADER, ReceivedMeasurement, is_whole_row, rows_as_text
+from router.runtime.files import replacing
+from router.runtime.tasks import batches
+from router.sim.rows import Row
+from router.sim.trace import (
+    LIVE_HEADER,
+    RATELESS_LIVE_HEADER,
+    is_whole_row,
+    rows_as_text,
+    whole_lines,
+)
 
 GZIP_WINDOW, CHUNK_BYTES = 31, 2**16
+LINES_COPIED_AT_ONCE = 10_000
 
 
 class TraceFile:
     def __init__(self, path: Path, file: FileIO) -> None:
         self._path, self._file = path, file
-        self.is_gzipped = path.suffix.lower() == ".gz"
+        self.is_gzipped = _is_gzipped(path)
         if not file.seek(0, os.SEEK_END):
             self._write(LIVE_HEADER)
         elif next(read_lines(path), "") != LIVE_HEADER:
@@ -29,20 +40,19 @@ class TraceFile:
         else:
             self._mend_last_row()
 
-    def add(self, rows: Sequence[ReceivedMeasurement]) -> None:
+    def add(self, rows: Sequence[Row]) -> None:
         with file_errors(self._path):
             self._write(rows_as_text(rows))
 
     def _write(self, text: str) -> None:
-        """Each write is a gzip member of its own, so that none waits for a trailer."""
-        content = gzip.compress(text.encode(), 6) if self.is_gzipped else text.encode()
+        content = _encoded(text, self._path)
         while content:
             content = content[self._file.write(content) :]
 
     def _mend_last_row(self) -> None:
         start = self._file.seek(max(0, self._file.tell() - MAX_LINE_CHARACTERS))
         *_, unended = (tail := self._file.read()).rpartition(b"\n")
-        if is_whole_row(unended.decode(errors="replace")):
+        if is_whole_row(unended.decode(errors="replace"), LIVE_HEADER):
             self._write("\n")
         else:
             self._file.truncate(start + len(tail) - len(unended))
@@ -65,13 +75,53 @@ def open_trace_file(path: Path) -> Iterator[TraceFile]:
     """Starts the file, or carries on after its last whole row."""
     if path == STANDARD_INPUT or (path.exists() and not path.is_file()):
         raise InputError.at(path, None, "a recording must be a plain file")
-    with file_errors(path):
-        file = FileIO(path, "a+")
-    with file:
+    with ExitStack() as stack:
         with file_errors(path):
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError.at(path, None, "another `router record` is writing it") from None
+            file = stack.enter_context(_locked(path))
+            if path.stat().st_size and next(read_lines(path), "") == RATELESS_LIVE_HEADER:
+                _add_rate_columns(path)
+                file = stack.enter_context(_locked(path))
             trace_file = TraceFile(path, file)
         yield trace_file
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[FileIO]:
+    with FileIO(path, "a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError.at(path, None, "another `router record` is writing it") from None
+        yield file
+
+
+def _add_rate_columns(path: Path) -> None:
+    """To an older recording, which stays as it is until the whole of its copy is on the disk."""
+    rows = (line for line in whole_lines(path) if line != RATELESS_LIVE_HEADER)
+    try:
+        with replacing(path.resolve()) as copy:
+            os.fchmod(copy.fileno(), stat.S_IMODE(path.stat().st_mode))
+            copy.write(_encoded(LIVE_HEADER, path))
+            for batch in batches(rows, LINES_COPIED_AT_ONCE):
+                copy.write(_encoded("".join(map(_widened, batch)), path))
+    except OSError as error:
+        cause = f"it has no columns for rates, and a copy with them failed: {error.strerror}"
+        raise InputError.at(path, None, f"{cause}; record to a new file") from None
+
+
+def _encoded(text: str, path: Path) -> bytes:
+    """Each write is a gzip member of its own, so that none waits for a trailer."""
+    return gzip.compress(text.encode(), 6) if _is_gzipped(path) else text.encode()
+
+
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _widened(line: str) -> str:
+    """The new columns come before the last four, none of which can hold a comma."""
+    line = line.removesuffix("\n")
+    if line.count(",") >= RATELESS_LIVE_HEADER.count(","):
+        start, *last_four = line.rsplit(",", 4)
+        line = ",".join([start, "", "", *last_four])
+    return line + "\n"

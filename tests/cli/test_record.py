@@ -21,9 +21,10 @@ from router.protocol.measurements import Measurement
 from router.protocol.topics import Topics
 from router.service.probes import decoder_for, sifted
 from router.sim.recording import Recording
-from router.sim.trace import ReceivedMeasurement
+from router.sim.rows import ReceivedMeasurement, TimedTraffic
 from router.sim.trace_file import open_trace_file
 from tests.conftest import NETWORK
+from tests.relay import RefusingRelay
 
 pytestmark = pytest.mark.slow
 
@@ -130,16 +131,19 @@ def test_it_outlasts_the_broker_and_a_kill_and_publishes_nothing(
 
 
 @pytest.mark.parametrize("name", ["day.csv", "day.csv.gz"])
-def test_a_write_cut_off_at_any_byte_loses_only_itself(tmp_path, name):
+@pytest.mark.parametrize(
+    "torn",
+    [
+        ReceivedMeasurement("é", "b", 2.5, rate_mbps=125.5, received=11.25),
+        TimedTraffic("é-b", 125.5, 11.25, 11.25),
+    ],
+)
+def test_a_write_cut_off_at_any_byte_loses_only_itself(tmp_path, name, torn):
     path = tmp_path / name
     first = ReceivedMeasurement(
         "a", "b", 1.5, 0.25, "x", 5.0, 4, 0.5, "p", ("a 1", "a2"), received=10.5
     )
-    torn, last = (
-        ReceivedMeasurement("é", "b", 2.5, received=11.25),
-        ReceivedMeasurement("a", "b", None, received=12.0),
-    )
-    last.is_urgent = True
+    last = ReceivedMeasurement("a", "b", None, received=12.0, is_urgent=True)
     with open_trace_file(path) as trace_file:
         trace_file.add([first])
         length = path.stat().st_size
@@ -226,9 +230,10 @@ def test_whatever_is_sent_the_recording_stays_readable_and_can_be_published(tmp_
     numbers = [0, -1, 1, 0.5, 1e-300, 1e300, 10**400, float("inf"), float("nan"), 46386.5000115741]
     odd = [*texts, *numbers, None, True, [], {}, *([text] for text in texts)]
     samples = {
-        "router/measurements/a": dict.fromkeys(Measurement.__struct_fields__[:-2])
+        "router/measurements/a": dict.fromkeys(Measurement.__struct_fields__)
         | PING
         | {"src_aliases": [], "dst_aliases": []},
+        "router/traffic/a": {"flow": "a-b", "rate_mbps": 1},
         "atlas": dict.fromkeys(["from", "dst_name", "min", "max", "sent", "rcvd", "result", "type"])
         | {"prb_id": 1, "dst_addr": "b", "avg": 3, "timestamp": 5},
     }
@@ -247,3 +252,50 @@ def test_whatever_is_sent_the_recording_stays_readable_and_can_be_published(tmp_
         recorder = Recorder(trace_file, Topics(), network)
         recorder.write(sorted(messages, key=lambda message: b'"time": 46386' not in message[1]))
     assert Recording(tmp_path / "day.csv").rows == recorder.rows > 200
+
+
+def test_traffic_is_recorded_replayed_and_published_again(record, broker, network_file, keep):
+    trace, client = network_file.with_name("day.csv"), keep(Client(broker.port, "again/#"))
+    recorder = record(trace, network_file)
+    reports = [{"flow": "f", "rate_mbps": 12.5}, {"flow": "007", "rate_mbps": 0}]
+    bad = [{"flow": "f", "rate_mbps": -1}, {"flow": "x\ny", "rate_mbps": 1}]
+    client.send([*bad, *reports], "router/traffic/a")
+    client.send(PING | {"rate_mbps": 30})
+    eventually(lambda: len(rows_in(trace)) == 3)
+    assert recorder.stop(signal.SIGINT) == 0
+    assert "the network has no flow '007'; it is recorded" in recorder.log
+    assert "1 measurements and 2 traffic reports" in recorder.log
+    assert "skipped 1 as bad_rate; skipped 1 as malformed" in recorder.log
+    assert ",0.0,'007," in trace.read_text()
+
+    replayed = command("replay", network_file, trace)
+    assert (replayed.returncode, "skipped 1 rows as unknown_flow" in replayed.stderr) == (0, True)
+    published = command("publish", trace, "--broker", broker.url, "--prefix", "again")
+    assert "2 traffic reports to again/traffic/publish" in published.stderr
+    eventually(lambda: len(client.messages) == 2)
+    assert client.latest == {
+        "again/traffic/publish": reports,
+        "again/measurements/publish": [PING | {"rate_mbps": 30}],
+    }
+
+
+def test_traffic_is_piped_in_as_json_among_measurements(broker, keep):
+    client, report = keep(Client(broker.port, "router/#")), {"flow": "f", "rate_mbps": 3}
+    lines = "".join(
+        json.dumps(each) + "\n" for each in (report | {"rate_mbps": -3}, [report, PING])
+    )
+    options = "--format", "json", "--src", "b", "--broker", broker.url
+    assert "line 1: rate_mbps is -3" in command("publish", "-", *options, input=lines).stderr
+    [measurement] = eventually(lambda: client.latest.get("router/measurements/b"))
+    assert (measurement["src"], client.latest["router/traffic/b"]) == ("b", [report])
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_it_records_measurements_where_traffic_is_refused(broker, tmp_path, keep, hangs_up):
+    relay = keep(RefusingRelay(broker.port, "router/traffic/#", answers=True, hangs_up=hangs_up))
+    line = [*ROUTER, "record", "-o", tmp_path / "day.csv", "--broker", relay.url]
+    recorder = keep(Process(line, tmp_path / "record.log")).start()
+    eventually(lambda: "recording router/measurements/# from" in recorder.log)
+    keep(Client(broker.port)).send(PING)
+    assert len(eventually(lambda: rows_in(tmp_path / "day.csv"))) == 1
+    assert "traffic is left out" in recorder.log
