@@ -52,6 +52,11 @@ class FlowPolytope(Polytope):
     def gradient_norm(self, gradient: Floats) -> float:
         return dag.norm_without_potentials(*self._sweep, self._vector(gradient))
 
+    def descent_norm(self, gradient: Floats, x: Floats) -> float:
+        """If no cost is negative, a step gains only on the edges that it takes weight off."""
+        norm = self.gradient_norm(gradient)
+        return norm if gradient.min() < 0 else min(norm, float(np.linalg.norm(gradient[x > 0])))
+
     def project(self, y: ArrayLike, start: ArrayLike | None = None) -> Floats:
         y = self._vector(y)
         start = np.zeros(self.size) if start is None else self._vector(start)

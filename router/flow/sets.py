@@ -22,6 +22,10 @@ class LinearSet(ABC):
         """A G such that gradient·(x − y) ≤ G‖x − y‖ for all x and y in the set."""
         return float(np.linalg.norm(gradient))
 
+    def descent_norm(self, gradient: Floats, x: Floats) -> float:
+        """The same for one x, which is all that a step downhill from there needs."""
+        return self.gradient_norm(gradient)
+
 
 class Polytope(LinearSet):
     """A set that can also be projected onto, and whose vertices can be weighed."""

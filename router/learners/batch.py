@@ -11,9 +11,10 @@ import numpy as np
 from router.arrays import Floats, Ints, Records
 from router.columns import Columns
 from router.flow.descent import TO_THE_END, Descent, descend
+from router.flow.jit import kernel
 from router.flow.layers import Layers, Queries, measure
 from router.flow.mixtures import ANCHOR, WEIGHT, Mixtures
-from router.flow.search import sums_along
+from router.flow.search import END, sums_along
 from router.learners.learner import Norms
 from router.ranges import LARGEST_AMOUNT, Amount, Range
 
@@ -64,13 +65,7 @@ class LearnerBatch:
     def note_gradient(self, *, is_for_descent: bool = False) -> Norms:
         memory, (norms, diameters) = self.memory, measure(self.layers, self.queries, self.costs)
         if is_for_descent:
-            # No cost is negative, so a step gains only on the links that it takes weight off.
-            kinds, is_held = (
-                self.for_walks(self.queries.cost_rows),
-                self.points.parts[:, WEIGHT] > 0,
-            )
-            squares = sums_along(self.points.rows, kinds, self.costs**2) * is_held
-            norms = np.minimum(norms, np.sqrt(self.points.totals(self.flows, squares)))
+            norms = np.minimum(norms, norms_in_use(self))
         memory["rounds"] += 1
         memory["largest_norm"] = np.maximum(memory["largest_norm"], norms)
         memory["squared_norms"] += norms**2
@@ -110,3 +105,21 @@ class LearnerBatch:
         descent = descend(self.layers, queries, costs, self.points, spans, targets, rates, shares)
         self.points = descent.points
         return descent
+
+
+def norms_in_use(batch: LearnerBatch) -> Floats:
+    """Of each flow's gradient, over the edges that have weight: see `FlowPolytope.descent_norm`."""
+    points, spans = batch.points, batch.points.spans(batch.flows)
+    return _norms_in_use(points, *spans, batch.queries.cost_rows, batch.costs)
+
+
+@kernel
+def _norms_in_use(points: Mixtures, starts: Ints, ends: Ints, kinds: Ints, costs: Floats) -> Floats:
+    squares, counted_for = np.zeros(len(starts)), np.full(costs.shape[1], -1)
+    for hop in range(points.rows.shape[1]):
+        for k in range(len(starts)):
+            for walk in range(starts[k], ends[k]):
+                arc, mark = points.rows[walk, hop], hop * len(starts) + k
+                if arc != END and points.parts[walk, WEIGHT] > 0 and counted_for[arc] != mark:
+                    squares[k], counted_for[arc] = squares[k] + costs[kinds[k], arc] ** 2, mark
+    return np.sqrt(squares)

@@ -49,7 +49,7 @@ class Detour(NamedTuple):
 
     queues: Ints
     signs: Floats
-    """1 for a queue that gains the traffic, −1 for one that loses it, and 0 for one that does both."""
+    """1 for a queue that gains the traffic, −1 if it loses it, and 0 if it does both."""
 
 
 @lean_kernel

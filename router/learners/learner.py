@@ -94,10 +94,13 @@ class Learner(ABC, Generic[Domain]):
         memory = self.memory
         return Norms(self.domain.diameter, memory.rounds, memory.largest_norm, memory.squared_norms)
 
-    def record(self, cost: Cost, gain: float = 0.0) -> Floats:
+    def record(self, cost: Cost, gain: float = 0.0, *, is_for_descent: bool = False) -> Floats:
         """Note the gradient at the point, with a weight of at least `gain`, and return it."""
         memory, gradient = self.memory, cost.gradient(self.point)
-        norm = self.domain.gradient_norm(gradient)
+        if is_for_descent:
+            norm = self.domain.descent_norm(gradient, self.point)
+        else:
+            norm = self.domain.gradient_norm(gradient)
         memory.rounds += 1
         memory.largest_norm = max(memory.largest_norm, norm)
         memory.squared_norms += norm**2
@@ -113,7 +116,7 @@ class PointInSet:
         self._learner, self._cost, self.steps = learner, cost, learner.step or 0.0
 
     def note_gradient(self, *, is_for_descent: bool = False) -> Norms:
-        self._gradient = self._learner.record(self._cost)
+        self._gradient = self._learner.record(self._cost, is_for_descent=is_for_descent)
         return self._learner.norms
 
     def project(self, rates: Numeric) -> None:

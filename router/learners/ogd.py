@@ -4,6 +4,9 @@
 
 The paper's η_t = D / (G√t) needs G in advance. η_t = D / √(2 Σ‖g‖²) does not, and gives regret at
 most D √(2 Σ‖g‖²), which is under the paper's 1.5 G D √T. It holds from any round on, too.
+
+The proof needs ‖g‖ only to bound what a step from x can gain. On a flow polytope that takes only
+the links that have weight, so a link that the flow never uses does not shorten its steps.
 """
 
 import numpy as np

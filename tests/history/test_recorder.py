@@ -253,7 +253,7 @@ def test_a_full_file_gives_up_old_moves_before_commands(tmp_path, keep):
     run = Recorded(history := keep(closing(History(tmp_path, most_bytes=2**17))), stars(20))
     history.note("command", run.now, "drain a")
     for near, far in [(10, 90), (90, 10)] * 12:
-        run.round(*[near] * 20, *[far] * 20, times=3)
+        run.round(*[near] * 20, *[far] * 20, times=8)
     kept = events(history, RouteChange)
     assert 0 < len(kept) < len(run.moves) / 2
     assert kept == run.moves[-len(kept) :]

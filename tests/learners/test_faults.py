@@ -64,15 +64,15 @@ def weights(driven, name):
 
 
 def test_an_error_in_a_batch_costs_only_the_flow_that_causes_it(monkeypatch, caplog):
-    sound, driven, learn = trio("ogd"), trio("ogd"), ogd.learn_batch
+    sound, driven, learn = trio("ogd"), trio("ogd"), ogd.learn
     sound.round(20, 30), sound.round(30, 25)
 
     def failing(batch):
         batch.memory["squared_norms"][batch.flows == 1] = np.nan
-        learn(batch)
+        return learn(batch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ogd, "learn_batch", failing)
+        patch.setattr(ogd, "learn", failing)
         driven.round(20, 30), driven.round(30, 25)
     assert weights(driven, "before") == weights(driven, "after") == weights(sound, "after")
     assert (len(sound.route.paths), len(driven.route.paths)) == (2, 1)

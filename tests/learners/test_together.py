@@ -55,7 +55,7 @@ def test_a_norm_that_flows_share_is_a_little_above_each_one_s_own(monkeypatch):
     def bound():
         names = [chr(ord("a") + k) for k in range(26)]
         links = " ".join(a + b for a in names for b in names if a != b)
-        driven = Driven(network(links, [Flow("f", "a", "z", max_hops=3)]), "ogd")
+        driven = Driven(network(links, [Flow("f", "a", "z", max_hops=3)]), "ofw")
         driven.round(*np.random.default_rng(0).uniform(10, 90, 650), times=2)
         return driven.bound
 

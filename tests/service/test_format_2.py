@@ -51,7 +51,9 @@ def test_the_routes_orders_and_figures_are_all_there(durable):
         assert {key: getattr(router.explain(flow), key) for key in figures} == figures
 
 
-def test_the_learners_carry_on_where_they_were(durable):
+def test_the_learners_carry_on_where_they_were(durable, monkeypatch):
+    # The figures are from when `ogd` took its step from the norm over all links.
+    monkeypatch.setattr("router.learners.batch.norms_in_use", lambda _: float("inf"))
     router = durable.router
     for number, each in enumerate(EXPECTED["rounds"], 1):
         now = NOW + number / 10

@@ -30,7 +30,7 @@ class Stretches:
     def __init__(self, finder: RouteFinder) -> None:
         self._finder, self.ages = finder, ArcAge.rows(len(finder.arcs))
         self.terms = 0
-        """A checksum of where flows could go in the last round, which is all that is saved of it."""
+        """A checksum of where flows could go in the last round. No more of that is saved."""
         self._access: Access | None = None
 
     def ended(

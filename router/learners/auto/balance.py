@@ -46,7 +46,8 @@ def level(
 ) -> float:
     """Shift weight among the walks that each flow holds. Returns the most that any flow moved.
 
-    `costs` and `noises` are those of empty links, by class. It changes `points`, and the model's loads.
+    `costs` and `noises` are those of empty links, by class. It changes `points`, and the model's
+    loads.
     """
     (starts, ends), detour, most = spans, new_detour(2 * points.rows.shape[1]), 0.0
     for _ in range(SWEEPS):

@@ -4,8 +4,9 @@ A move has an *echo* if, straight after it, the links that were joined slow down
 were left speed up. Once can be chance. When echoes keep coming, the delay is following the traffic:
 
 - A flow whose moves echo waits before its next, twice as long each time.
-- A link where moves echo is *crowded*. Flows join or leave it one at a time, and only for a clear
-  gain, so that each sees what the last one did.
+- A link where moves echo is *crowded*. Flows join or leave it in turns, and only for a clear
+  gain, so that each sees what the last one did. A turn is for one flow, and then for more and more
+  while they keep coming and nothing echoes.
 """
 
 from math import sqrt
@@ -27,7 +28,7 @@ SURE_FROM = 1.7
 FLOW_FADING, LINK_FADING = 0.001, 0.005
 FIRST_WAIT_ROUNDS, LONGEST_WAIT_ROUNDS = 4.0, 900.0
 FIRST_CROWDED_ROUNDS, MOST_CROWDED_ROUNDS = 200, 20_000
-ROUNDS_BETWEEN_MOVES = 2
+ROUNDS_BETWEEN_TURNS, TURN_GROWTH = 2, 1.4
 CLEAR_GAIN = 0.2
 
 
@@ -54,6 +55,8 @@ class LinkEchoes(Columns):
     """What is left of them."""
     last_crowded_rounds = 0
     wait_rounds = 0
+    turn_size: Amount = 1.0
+    moves_in_turn = 0
 
 
 class Moves(NamedTuple):
@@ -99,7 +102,9 @@ def listen(
 @lean_kernel
 def _age(link: np.void) -> None:
     link["echoes"] = link["echoes"] * (1 - LINK_FADING) if link["echoes"] > 0.01 else 0.0
-    link["wait_rounds"] = max(link["wait_rounds"] - 1, 0)
+    if link["has_echo"] or (link["wait_rounds"] == 0 and link["moves_in_turn"] == 0):
+        link["turn_size"] = 1.0
+    link["wait_rounds"], link["moves_in_turn"] = max(link["wait_rounds"] - 1, 0), 0
     link["crowded_rounds"] = max(link["crowded_rounds"] - 1, 0)
     if link["has_echo"]:
         link["echoes"], link["has_echo"] = link["echoes"] + 1, False
@@ -189,7 +194,11 @@ def _wait_at(links: Records, path: Ints, other: Ints) -> int:
 def _take_turn(links: Records, path: Ints, other: Ints) -> None:
     for arc in path:
         if arc != END and links[arc]["crowded_rounds"] and not _has(other, arc):
-            links[arc]["wait_rounds"] = ROUNDS_BETWEEN_MOVES
+            link = links[arc]
+            link["moves_in_turn"] += 1
+            if link["moves_in_turn"] + 1 > link["turn_size"]:
+                link["wait_rounds"] = ROUNDS_BETWEEN_TURNS
+                link["turn_size"] *= TURN_GROWTH
 
 
 @lean_kernel

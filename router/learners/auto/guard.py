@@ -35,9 +35,9 @@ LEAST_SCALE_IN_DELAYS = 0.1
 """So that a flow may hold a path that is a little slower for as long as `calm` wants to."""
 HOSTILE_SHARE = 0.25
 """A flow stays guarded while its smoothed gap is above this share of B."""
-CAUTION = 8.0
-"""M is kept above this times B √(h + 100) for a flow that takes its delay with it. Its steps are then
-so small that its path seldom changes. Raising M never breaks the bound."""
+CAUTION, ROUNDS_TO_CAUTION = 8.0, 20
+"""For a flow that takes its delay with it, M is soon raised to this times B √(h + 100). Its steps
+are then so small that its path seldom changes. Raising M never breaks the bound."""
 
 
 class Guard(Columns):
@@ -79,6 +79,7 @@ def learn(batch: LearnerBatch, guards: Records, loads_links: Bools) -> None:
     at_first = guards["scale"] * np.sqrt(guards["guarded_rounds"] + 1)
     gaps = np.where(memory["mix_gap"] > 0, memory["mix_gap"], at_first)
     least = CAUTION * guards["scale"] * np.sqrt(guards["guarded_rounds"] + HEAD_START_ROUNDS)
+    least *= np.minimum((guards["guarded_rounds"] + 1) / ROUNDS_TO_CAUTION, 1)
     gaps = np.maximum(gaps, least * loads_links)
     rates = batch.queries.hops / np.where(gaps > 0, gaps, np.inf)  # D² is at most twice the hops.
     memory["mix_gap"] = gaps + batch.project(rates)
