@@ -19,7 +19,7 @@ class Editor:
         self._nodes: dict[str, dict] = {}
         self._links: list[dict] = []
         self._removed_links: list[dict] = []
-        self._flow_name, self._mode = "f", rng.choice(["single", "single", "split"])
+        self._flow_name, self._mode = "f", rng.choice(["auto", "single", "split"])
         self.most_links_at_a_node = rng.randint(3, 5)
         for _ in range(3):
             self._add_node()

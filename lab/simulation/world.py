@@ -6,6 +6,7 @@ from ipaddress import IPv4Address
 from random import Random
 
 import msgspec
+from msgspec.structs import replace
 
 from lab.simulation.editor import HOME
 from lab.simulation.kernel import trace
@@ -15,6 +16,7 @@ from router.engine.router import Router
 from router.network import Network
 from router.network.compile import compile_network
 from router.protocol import frames
+from router.protocol.names import WeightedPath
 from router.protocol.routes import Route
 from router.service.agents.health import constraints_of
 
@@ -24,6 +26,15 @@ INTERNET = IPv4Address("192.0.2.1")
 
 def address_of(node: str) -> IPv4Address:
     return IPv4Address(f"10.{node[1:]}.0.1")
+
+
+def _as_if_loaded(route: Route) -> Route:
+    """No traffic flows here, so about half of the routes are spread over their backups by fiat."""
+    if route.backup is None or Random(f"{route.flow} {route.revision}").random() < 0.5:
+        return route
+    first = WeightedPath(route.path, route.links, 0.75)
+    second = WeightedPath(route.backup.path, route.backup.links, 0.25)
+    return replace(route, paths=[first, second], spread=True)
 
 
 class World:
@@ -169,8 +180,10 @@ class World:
         self._publish("restraints", constraints_of(self.router.snapshot(self.now), self.now))
 
     def _publish_routes(self, routes: Iterable[Route]) -> None:
+        automatic = {flow.name for flow in self.network.flows if flow.mode == "auto"}
         for route in routes:
-            self._publish(f"routes/{route.flow}", route)
+            published = _as_if_loaded(route) if route.flow in automatic else route
+            self._publish(f"routes/{route.flow}", published)
 
     def _publish(self, topic: str, message: object) -> None:
         payload = msgspec.json.encode(message)

@@ -4,6 +4,7 @@ from itertools import pairwise
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from router.agent.core.choices import DWELL_SECONDS, Choice, Chooser, FlowState
 from router.agent.core.desired import BUCKETS
@@ -237,6 +238,17 @@ def test_a_change_of_weights_moves_only_that_share_of_buckets():
             shed = sum(max(0, before.count(path) - owners.count(path)) for path in paths)
             assert sum(old != new for old, new in zip(before, owners, strict=True)) == shed
         last = choice
+
+
+def test_a_flow_is_divided_only_while_its_route_is_spread_and_moves_few_buckets():
+    world, first, second = world_of("ab bz az"), path_of("abz"), path_of("az")
+    route = route_of([(first, 0.75), (second, 0.25)])
+    whole = world.choose(route, is_alone=False)
+    assert whole.weights == {first: 1}
+    divided = world.choose(replace(route, spread=True), whole, is_alone=False)
+    assert divided.weights == {first: 0.75, second: 0.25}
+    assert world.choose(replace(route, spread=True), divided, is_alone=False) == divided
+    assert world.choose(route, divided, is_alone=False) == whole
 
 
 def test_a_cut_moves_only_the_connections_that_crossed_it():

@@ -75,8 +75,9 @@ def test_crossed_pins_make_no_loop_and_reroutes_lose_no_packet(lay):
     assert lab.wires_used("b", "z") == {"b>a", "a>z", "z>b"}
 
 
-def test_a_split_follows_its_weights_and_a_change_moves_only_its_share(lay):
-    flow = {"name": "f", "src": "a", "dst": "b", "mode": "split"}
+@pytest.mark.parametrize("mode", ["split", "auto"])
+def test_a_split_follows_its_weights_and_a_change_moves_only_its_share(lay, mode):
+    flow = {"name": "f", "src": "a", "dst": "b", "mode": mode}
     lab = lay(describe("a-b:x a-b:y", flows=[flow])).start()
     client = lab.client("router/routes/f")
     route = eventually(lambda: client.latest.get("router/routes/f"))
@@ -97,6 +98,7 @@ def test_a_split_follows_its_weights_and_a_change_moves_only_its_share(lay):
         shares = {"x": weight, "y": 1 - weight}
         route["paths"] = [{"path": ["a", "b"], "links": [k], "weight": shares[k]} for k in "xy"]
         route["revision"] += 10**6
+        route["spread"] = mode == "auto"
         client.send(route, "router/routes/f")
         eventually(lambda: lab.report("a")["flows"]["f"]["revision"] == route["revision"])
         return list(map(link_of, connections))

@@ -70,7 +70,8 @@ class Chooser:
             return None
         weights = {tuple(NamedPath(route.path, route.links).hops()): 1.0}
         parts = {tuple(part.hops()): part.weight for part in route.paths if 0 < part.weight <= 1}
-        if self._flow.split and parts:
+        # A route from an earlier release never says `spread`, even for a split flow.
+        if (route.spread or self._flow.split) and parts:
             weights = parts
         ready = {path: weight for path, weight in weights.items() if self._is_ready(path)}
         if self._is_alone and not is_pinned:

@@ -13,7 +13,7 @@ MTU = 1500
 """Of the overlay. An IPv4 link that cannot carry that takes fragments; see `Mtus`."""
 TUNNEL_BYTES, LEAST_MTU = {4: 50, 6: 70}, {4: 576, 6: 1280}
 BUCKETS = 256
-"""A split flow's connections are hashed into this many, and each goes to one path."""
+"""A spread flow's connections are hashed into this many, and each goes to one path."""
 
 
 class Uplink(NamedTuple):
