@@ -10,6 +10,7 @@ import msgspec
 
 from router.agent.core.agent import AgentCore, Measured
 from router.protocol.agents import AgentReport
+from router.protocol.measurements import Traffic
 from router.protocol.names import instances
 from router.protocol.topics import Topics
 from router.runtime.mqtt.broker import Broker
@@ -49,6 +50,12 @@ class BrokerClient:
             payload = msgspec.json.encode(measured.measurements)
             self._outbox.put(Outgoing(topic, payload, False), next(self._batch_keys))
 
+    def send_traffic(self, traffic: list[Traffic]) -> None:
+        """It replaces any that is still waiting."""
+        if self.is_connected and traffic:
+            topic = self._topics.of("traffic", self._core.name)
+            self._outbox.put(Outgoing(topic, msgspec.json.encode(traffic), False))
+
     def send_report(self, report: AgentReport) -> None:
         message = Outgoing(self._report_topic, msgspec.json.encode(report))
         if message != self._report:
@@ -64,6 +71,7 @@ class BrokerClient:
             async with self._broker.connect(self._receive, will) as connection:
                 log.info("connected to %s", self._broker)
                 self._outbox, self.is_connected = Outbox(), True
+                self._core.flow_meter.repeat_idle()
                 if self._report:
                     self._outbox.put(self._report)
                 await together(self._outbox.send_for_ever(connection), self._listen(connection))

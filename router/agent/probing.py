@@ -8,8 +8,6 @@ from router.agent.core.agent import AgentCore, Measured
 from router.agent.core.monitor import BUSY_PERIOD
 from router.agent.linux.sockets import FrameSockets, device_counters
 
-COUNTERS_SECONDS = 0.25
-
 
 async def talk_to_neighbours(
     core: AgentCore, on_measured: Callable[[Measured], None], on_event: Callable[[], None]
@@ -22,7 +20,7 @@ async def talk_to_neighbours(
         on_event()
 
     asyncio.get_running_loop().add_reader(sockets.notices, hear_notices)
-    tick_at = counters_at = monotonic()
+    tick_at = monotonic()
     while True:
         tick_at = max(tick_at + BUSY_PERIOD, monotonic() + BUSY_PERIOD / 2)
         await asyncio.sleep(tick_at - monotonic())
@@ -33,9 +31,10 @@ async def talk_to_neighbours(
         for device in core.devices():
             if probe := core.probe(device, monotonic()):
                 sockets.send([probe])
-        on_measured(core.measure(now))
-        if now >= counters_at:
-            counters_at, counters = now + COUNTERS_SECONDS, device_counters()
+        now = monotonic()  # Taken again, since a rate is only as good as the time of its counters.
+        if core.needs_counters(now):
+            counters = device_counters()
             hear_notices()
             core.on_counters(counters, now)
+        on_measured(core.measure(now))
         on_event()

@@ -10,8 +10,8 @@ from lab.overlay import describe
 from router.agent.core import flooding
 from router.agent.core.agent import AgentCore
 from router.agent.core.desired import HostFacts, Underlay, Uplink
+from router.agent.core.link_rates import DeviceCounters
 from router.agent.core.monitor import BUSY_PERIOD
-from router.agent.core.neighbours import DeviceCounters
 from router.agent.core.numbers import end_number
 from router.agent.core.saved import SavedState
 from router.network.compile import compile_node

@@ -9,6 +9,7 @@ import pytest
 from lab.overlay import describe
 from router.agent.core.agent import AgentCore
 from router.agent.core.desired import DesiredState, HostFacts, NextHop, Underlay
+from router.agent.core.flow_rates import counter_of
 from router.agent.core.saved import SavedState
 from router.agent.linux import nftables, routes, rules, tunnels
 from router.agent.linux.host import Surroundings
@@ -48,7 +49,20 @@ def verbs(has, table):
 def test_a_table_that_is_right_is_left_alone_and_a_reroute_rewrites_one_chain():
     assert verbs(WHOLE, table_of(desired_over(TO_B))) == []
     assert verbs(WHOLE, table_of(DesiredState(SETUP, {}, {}))) == []
-    assert verbs(WHOLE, table_of(desired_over(TO_C))) == ["flush chain", "add rule", "add rule"]
+    assert verbs(WHOLE, table_of(desired_over(TO_C))) == ["flush chain", *["add rule"] * 3]
+
+
+def test_a_flow_counts_first_and_a_rename_replaces_only_its_own_counter():
+    counter = counter_of("a-b")
+    chains = table_of(desired_over(TO_B)).chains.values()
+    [rules_of_flow] = [each.rules for each in chains if counter in "".join(each.rules)]
+    assert rules_of_flow[0] == f'counter name "{counter}"'
+    flows = [{"name": "a-b", "src": "a", "dst": "b"}, {"name": "new", "src": "a", "dst": "c"}]
+    renamed = table_of(desired_over(TO_B, setup_of(describe("a-b a-c", flows=flows))))
+    lines, _, _ = nftables.changes("netdev", WHOLE, renamed)
+    assert lines[0] == f"add counter netdev hindsight {counter_of('new')}"
+    assert lines[-1] == f"delete counter netdev hindsight {counter_of('a-c')}"
+    assert not any(counter in line for line in lines)
 
 
 def test_a_new_prefix_adds_one_element():
@@ -100,6 +114,7 @@ class ScriptedNft:
     def read(self, *words, seconds):
         self.while_listing()
         objects = [{"chain": {"name": "theirs"}}]
+        objects += [{"counter": {"name": name}} for name in [*WHOLE.counters, "stray"]]
         for name, chain in WHOLE.chains.items():
             objects.append({"chain": {"name": name, "policy": chain.policy}})
             objects += [{"rule": {"chain": name, "comment": each}} for each in chain.digests]
@@ -134,6 +149,8 @@ def test_a_failover_during_a_listing_neither_waits_for_it_nor_is_forgotten():
     ruleset.observe()
     install(ruleset, TO_B)
     assert "delete chain netdev hindsight theirs" in nft.scripts[-1]
+    assert "delete counter netdev hindsight stray" in nft.scripts[-1]
+    assert "add counter" not in nft.scripts[-1]
     assert nft.scripts[-1].count("flush chain netdev hindsight flow_") == 1
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from math import inf
 from random import Random
 from typing import NamedTuple
 
@@ -10,9 +11,11 @@ from router.agent.core.configuration import Configurator
 from router.agent.core.constraints import Constraints
 from router.agent.core.desired import DesiredState, HostFacts, Setup
 from router.agent.core.flooding import Flooder
+from router.agent.core.flow_rates import FlowMeter
 from router.agent.core.flows import Contact, FlowTable
+from router.agent.core.link_rates import DeviceCounters
 from router.agent.core.linkstate import LinkStateDatabase
-from router.agent.core.neighbours import DeviceCounters, Frame, Neighbours
+from router.agent.core.neighbours import Frame, Neighbours
 from router.agent.core.saved import SavedState
 from router.agent.core.site import Site, Tunnel
 from router.agent.core.tunnels import TunnelPlan, TunnelPlanner
@@ -24,6 +27,9 @@ from router.protocol.frames import Echo, Notice, Summary
 from router.protocol.measurements import Measurement
 from router.protocol.names import LinkKey, NamedLink
 from router.protocol.routes import Route
+
+COUNTERS_SECONDS = 0.25
+"""The devices' counters are read at least this often, to find which links are busy."""
 
 log = logging.getLogger("router.agent")
 
@@ -43,6 +49,8 @@ class AgentCore:
         self.site = Site(saved.compiled) if saved.compiled else None
         self.name = self.site.node if self.site else name
         """In its topics. It stays the same while the agent runs, even if it is an alias."""
+        self.flow_meter = FlowMeter()
+        self._counters_at = -inf
         self._database = LinkStateDatabase(saved.notices, now)
         self._neighbours = Neighbours(self._database, random)
         self._flooder = Flooder(self._database, self._neighbours)
@@ -86,6 +94,8 @@ class AgentCore:
     def on_contact(self, now: float, *, has_daemon: bool) -> None:
         """The broker or a daemon has come or gone."""
         self._has_daemon = has_daemon
+        if has_daemon:  # It may be a new one, which has not heard which flows are idle.
+            self.flow_meter.repeat_idle()
         self._configurator.expect(now, has_daemon=has_daemon)
         self._changes += 1
 
@@ -109,8 +119,17 @@ class AgentCore:
             counts = len(site.flows), len(site.tunnels)
             log.info("%s forwards %d flows over %d links; ready", self.name, *counts)
 
+    def needs_counters(self, now: float) -> bool:
+        """Ask just before `measure`, so that a rate ends at the same moment as its delay."""
+        if self.site is None:
+            return False
+        if now >= self._counters_at + COUNTERS_SECONDS:
+            return True
+        return self._neighbours.has_rate_to_report(now, self.site.interval)
+
     def on_counters(self, counters: Mapping[str, DeviceCounters], now: float) -> None:
         """Hand over the frames that had arrived when they were read first."""
+        self._counters_at = now
         self._neighbours.note_traffic(counters, now)
 
     # From the neighbours
@@ -154,9 +173,11 @@ class AgentCore:
 
     def probe(self, device: str, now: float) -> Frame | None:
         """If one is due. They come one at a time, so that each is timed from when it leaves."""
-        number = self._neighbours.by_device[device].monitor.next_probe(now)
+        neighbour = self._neighbours.by_device[device]
+        number = neighbour.monitor.next_probe(now)
         if number is None:
             return None
+        neighbour.meter.note_probe()
         return Frame(device, frames.PROBE_TYPE, frames.probe_frame(number))
 
     def measure(self, now: float) -> Measured:
@@ -168,6 +189,9 @@ class AgentCore:
             reading = neighbour.monitor.report(now, self.site.interval)
             if reading and key in self.site.graph.links:
                 is_urgent |= reading.is_urgent
+                rate_mbps: float | None = 0.0
+                if reading.loss is not None:
+                    rate_mbps = neighbour.meter.report(reading.since, reading.loss)
                 measurements.append(
                     Measurement(
                         key.src,
@@ -178,6 +202,7 @@ class AgentCore:
                         sent=reading.sent,
                         jitter_ms=reading.jitter_ms,
                         probe="agent",
+                        rate_mbps=rate_mbps,
                     )
                 )
         return Measured(measurements, is_urgent)
@@ -246,6 +271,7 @@ class AgentCore:
         self.site = site
         self._database.follow(site)
         self._flows.follow(site.flows)
+        self.flow_meter.follow(flow.name for flow in site.flows)
         self._tunnels.follow(site, now)
         self._plan_tunnels(now)
 

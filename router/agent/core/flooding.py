@@ -52,7 +52,9 @@ class _Packed:
             contents = self.whole
         else:
             contents = self.bare
-        neighbour.notice_bytes += sum(map(len, contents))
+        size_bytes = sum(map(len, contents))
+        neighbour.notice_bytes += size_bytes
+        neighbour.meter.note_notices(size_bytes)
         return [Frame(neighbour.device.name, frames.NOTICE_TYPE, each) for each in contents]
 
 

@@ -39,6 +39,8 @@ class LinkReading(NamedTuple):
     sent: int | None = None
     jitter_ms: float | None = None
     is_urgent: bool = False
+    since: float = -inf
+    """The start of the span that its delay was measured over."""
 
 
 class LinkMonitor:
@@ -60,6 +62,7 @@ class LinkMonitor:
         self._has_leapt = False
         self._missed = self._tried = 0.0
         self._samples: list[float] = []
+        self._samples_since = self._last_sample_at = now
         self._sent = self._lost = self._sharp_reports_due = 0
         self._reported, self._reported_at = 0.0, -inf
 
@@ -93,7 +96,7 @@ class LinkMonitor:
         while self._unanswered and self._unanswered[0] <= sent_at:
             self._unanswered.popleft()
             gap += 1
-        self._note_round_trip(at - sent_at)
+        self._note_round_trip(sent_at, at - sent_at)
         if self.is_up and self._last_echo:
             self._count(gap, echo.turned, self._last_echo.turned)
         if gap:
@@ -102,6 +105,7 @@ class LinkMonitor:
         if not self.is_up and (self.is_up is None or self._in_a_row >= ECHOES_TO_RECOVER):
             self.is_up, self.delay_ms = True, _one_way_ms(self.round_trip)
             self._samples, self._sent, self._lost = [self.round_trip], 1, 0
+            self._samples_since = sent_at
             self._sharp_reports_due = max(1, self._sharp_reports_due)
             self._woken_at = max(self._woken_at, at)
 
@@ -115,24 +119,35 @@ class LinkMonitor:
             self.is_up, self._in_a_row = False, 0
             self._died_at, self._reported_at = now, -inf
 
+    def has_figures(self, now: float, interval: float) -> bool:
+        """Whether `report` would give a delay now."""
+        if not (self.is_up and self._samples and self._sent):
+            return False
+        return self._is_due(now, interval) or self.is_urgent(now)
+
+    def is_urgent(self, now: float) -> bool:
+        return self._sharp_reports_due > 0 and now - self._reported_at >= SHARP_GAP
+
     def report(self, now: float, interval: float) -> LinkReading | None:
         """One for each interval in which there is news, and at once after a sharp change."""
-        is_due = self._reported_at == -inf or now // interval != self._reported_at // interval
-        if self.is_up is False and is_due and now - self._died_at >= DEAD_BEFORE_TELLING:
+        is_dead = self.is_up is False and now - self._died_at >= DEAD_BEFORE_TELLING
+        if is_dead and self._is_due(now, interval):
             self._reported_at = now
             return LinkReading(None)
-        is_urgent = self._sharp_reports_due > 0 and now - self._reported_at >= SHARP_GAP
-        if not (self.is_up and self._samples and self._sent and (is_due or is_urgent)):
+        if not self.has_figures(now, interval):
             return None
+        is_urgent, since, self._samples_since = self.is_urgent(now), self._samples_since, now
         self._reported, self._reported_at = median(self._samples), now
         lost = min(max(self._lost, 0), self._sent - 1)  # A reordered probe is made up for later.
         self.delay_ms = _one_way_ms(self._reported)
-        reading = LinkReading(
-            self.delay_ms, lost / self._sent, self._sent, _one_way_ms(self._jitter), is_urgent
-        )
+        loss, jitter_ms = lost / self._sent, _one_way_ms(self._jitter)
+        reading = LinkReading(self.delay_ms, loss, self._sent, jitter_ms, is_urgent, since)
         self._samples, self._sent, self._lost = [], 0, max(self._lost - lost, -MOST_REORDERED)
         self._sharp_reports_due = max(0, self._sharp_reports_due - 1)
         return reading
+
+    def _is_due(self, now: float, interval: float) -> bool:
+        return self._reported_at == -inf or now // interval != self._reported_at // interval
 
     def _period(self, now: float) -> float:
         is_in_doubt = self._unanswered and self._is_overdue(self._unanswered[0], now)
@@ -164,7 +179,7 @@ class LinkMonitor:
         allowance = min(4 * self._jitter, LONGEST_JITTER_ALLOWANCE) + TIMEOUT_MARGIN
         return expected + allowance if expected else FIRST_TIMEOUT
 
-    def _note_round_trip(self, seconds: float) -> None:
+    def _note_round_trip(self, sent_at: float, seconds: float) -> None:
         before, self.round_trip = self.round_trip or seconds, seconds
         self._usual_round_trip += (seconds - self._usual_round_trip) / 8
         sharp = max(SHARP_IN_JITTERS * self._jitter, SHARP_IN_DELAYS * self._reported, LEAST_SHARP)
@@ -173,6 +188,8 @@ class LinkMonitor:
         self._has_leapt = abs(seconds - before) > sharp and not self.is_last_resort
         if (min(changes) > sharp or max(changes) < -sharp) and not self._sharp_reports_due:
             self._samples, self._sharp_reports_due = [before, seconds], SHARP_REPORTS
+            self._samples_since = self._last_sample_at
+        self._last_sample_at = sent_at
         del self._samples[:-LOSS_MEMORY_PROBES]
         # A step is one large difference among small ones, and must not pass for jitter.
         self._jitter += (min(abs(seconds - before), 3 * self._jitter + 0.001) - self._jitter) / 16

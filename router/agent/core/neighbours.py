@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil, inf
 from random import Random
 from typing import NamedTuple
 
 from router.agent.core.desired import Device
+from router.agent.core.link_rates import ETHERNET_BYTES, DeviceCounters, LinkMeter
 from router.agent.core.linkstate import LinkStateDatabase
 from router.agent.core.monitor import BUSY_PERIOD, LinkMonitor
 from router.agent.core.site import Site
@@ -25,7 +26,6 @@ LEAST_DRIFT_GAP_SECONDS, DRIFTS_PER_SECOND = 3.0, 5.0
 """For one link; and for the whole network, even if all of its links keep changing."""
 DRIFT_GAPS_WITH_DAEMON = 10
 """Announced delays matter most while no daemon is choosing paths."""
-ETHERNET_BYTES = 14
 
 log = logging.getLogger("router.agent")
 
@@ -34,13 +34,6 @@ class Frame(NamedTuple):
     device: str
     ether_type: int
     content: bytes
-
-
-class DeviceCounters(NamedTuple):
-    bytes_in: int
-    packets_in: int
-    bytes_out: int
-    packets_out: int
 
 
 class _Announced(NamedTuple):
@@ -56,6 +49,7 @@ class _Announced(NamedTuple):
 class Neighbour:
     device: Device
     monitor: LinkMonitor
+    meter: LinkMeter = field(default_factory=LinkMeter)
     features: Feature | None = None
     """None until it has sent a summary."""
     announced: _Announced | None = None
@@ -112,12 +106,23 @@ class Neighbours:
             notices.append(self._database.announce(key, device.label, delay_ms, device.mtu, now))
         return notices
 
+    def has_rate_to_report(self, now: float, interval: float) -> bool:
+        """Of a link that has traffic, or whose delay shows that it may have just got some."""
+        for neighbour in self.by_device.values():
+            monitor = neighbour.monitor
+            if monitor.has_figures(now, interval) and (
+                monitor.is_busy(now) or monitor.is_urgent(now)
+            ):
+                return True
+        return False
+
     def note_traffic(self, counters: Mapping[str, DeviceCounters], now: float) -> None:
         for name, neighbour in self.by_device.items():
             before, after = neighbour.counters, counters.get(name)
             if before and after and _shows_data(neighbour, before, after):
                 neighbour.monitor.note_traffic(now)
             neighbour.counters = after
+            neighbour.meter.read(after, now)
             neighbour.earlier_notice_bytes, neighbour.notice_bytes = neighbour.notice_bytes, 0
         monitors = [neighbour.monitor for neighbour in self.by_device.values()]
         ticks = ceil(sum(monitor.is_busy(now) for monitor in monitors) / BUSY_PROBES_IN_A_TICK)

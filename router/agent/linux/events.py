@@ -6,11 +6,11 @@ from collections.abc import Container, Iterator
 from enum import Flag, auto
 
 from router.agent.linux.names import OUTER_DEVICE, PROTOCOL, TABLE
-from router.agent.linux.sockets import enlarge_buffer
+from router.agent.linux.sockets import NETLINK_NETFILTER, enlarge_buffer
 
 _ROUTE_GROUPS = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 1 << 18
 """Netlink's groups for links, and for the addresses, routes and rules of both IP versions."""
-_NETLINK_NETFILTER, _NFTABLES_GROUP = 12, 1 << 6
+_NFTABLES_GROUP = 1 << 6
 _HEADER = struct.Struct("=IHHII")
 """Length, type, flags, sequence, and the sender's port, which for nft is its process id."""
 _DELETE_ADDRESS, _NEW_ROUTE, _DELETE_ROUTE, _NEW_RULE, _DELETE_RULE = 21, 24, 25, 32, 33
@@ -31,7 +31,7 @@ class KernelEvents:
     def __init__(self, own_pids: Container[int]) -> None:
         self._own_pids = own_pids
         self._routing = _subscribe(socket.NETLINK_ROUTE, _ROUTE_GROUPS)
-        self._nftables = _subscribe(_NETLINK_NETFILTER, _NFTABLES_GROUP)
+        self._nftables = _subscribe(NETLINK_NETFILTER, _NFTABLES_GROUP)
         self.sockets = self._routing, self._nftables
 
     def drain(self) -> Doubt:

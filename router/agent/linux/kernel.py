@@ -31,7 +31,7 @@ class Ruleset:
         self._programs, self._lock = programs, threading.Lock()
         self._has: dict[str, ListedTable | None] = dict.fromkeys(FAMILIES)
         self._rewritten: set[str] = set()
-        """The chains and maps that the agent has changed since it began to list the tables."""
+        """What the agent has changed in the tables since it began to list them, by name."""
 
     def observe(self) -> None:
         """It holds no lock while it lists, so that a failover never waits for that."""

@@ -53,26 +53,30 @@ class WantedTable:
     chains: Mapping[str, Chain | None]
     """None leaves a chain's rules as they are."""
     maps: Mapping[str, VerdictMap] = field(default_factory=dict)
+    counters: frozenset[str] = frozenset()
 
 
 class ListedTable(NamedTuple):
     chains: Mapping[str, ListedChain]
     maps: Mapping[str, Mapping[str, str]]
+    counters: frozenset[str]
 
     def updated(self, later: "ListedTable", names: Container[str]) -> "ListedTable":
-        """With these chains and maps as `later` has them."""
+        """With these chains, maps and counters as `later` has them."""
         chains = {name: each for name, each in self.chains.items() if name not in names}
         chains |= {name: each for name, each in later.chains.items() if name in names}
         maps = {name: each for name, each in self.maps.items() if name not in names}
         maps |= {name: each for name, each in later.maps.items() if name in names}
-        return ListedTable(chains, maps)
+        counters = {name for name in self.counters if name not in names}
+        counters |= {name for name in later.counters if name in names}
+        return ListedTable(chains, maps, frozenset(counters))
 
 
 class Transaction(NamedTuple):
     commands: list[str]
     after: ListedTable
     names: set[str]
-    """Of the chains and maps that it changes."""
+    """Of the chains, maps and counters that it changes."""
 
 
 def observe(programs: Programs, family: str) -> ListedTable | None:
@@ -84,11 +88,11 @@ def observe(programs: Programs, family: str) -> ListedTable | None:
         return None
     policies: dict[str, str | None] = {}
     digests: dict[str, list[str | None]] = {}
-    maps = {}
+    maps, counters = {}, set()
     for kind, body in (pair for each in objects for pair in each.items()):
         if kind == "table" and "flags" in body:  # It is dormant.
             return None
-        if kind in ("chain", "map") and not body["name"].isidentifier():
+        if kind in ("chain", "map", "counter") and not body["name"].isidentifier():
             return None
         if kind == "chain":
             policies[body["name"]] = body.get("policy")
@@ -96,10 +100,12 @@ def observe(programs: Programs, family: str) -> ListedTable | None:
             digests.setdefault(body["chain"], []).append(body.get("comment"))
         elif kind == "map":
             maps[body["name"]] = {str(k): _verdict(each) for k, each in body.get("elem", ())}
+        elif kind == "counter":
+            counters.add(body["name"])
     chains = {
         name: ListedChain(policy, tuple(digests.get(name, ()))) for name, policy in policies.items()
     }
-    return ListedTable(chains, maps)
+    return ListedTable(chains, maps, frozenset(counters))
 
 
 def removal(family: str) -> list[str]:
@@ -110,7 +116,7 @@ def removal(family: str) -> list[str]:
 def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transaction:
     table, lines = f"{family} {TABLE}", []
     if has is None:
-        lines, has = [*removal(family), f"add table {table}"], ListedTable({}, {})
+        lines, has = [*removal(family), f"add table {table}"], ListedTable({}, {}, frozenset())
     after = {
         name: chain.listed if chain else has.chains.get(name, ListedChain(None, ()))
         for name, chain in wants.chains.items()
@@ -118,8 +124,10 @@ def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transac
     changed = [name for name, listed in after.items() if listed != has.chains.get(name)]
     gone_chains = [name for name in has.chains if name not in after]
     gone_maps = [name for name in has.maps if name not in wants.maps]
+    new_counters, gone_counters = wants.counters - has.counters, has.counters - wants.counters
 
-    # A chain or a map must exist before anything refers to it, and can go only once nothing does.
+    # Each thing must exist before anything refers to it, and can go only once nothing does.
+    lines += [f"add counter {table} {name}" for name in sorted(new_counters)]
     lines += [f"flush chain {table} {name}" for name in changed + gone_chains if name in has.chains]
     for name in changed:
         chain = wants.chains[name]
@@ -130,7 +138,7 @@ def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transac
             lines.append(f"add chain {table} {name} {{ {hook} }}")
         elif name not in has.chains:
             lines.append(f"add chain {table} {name}")
-    names = {*changed, *gone_chains, *gone_maps}
+    names = {*changed, *gone_chains, *gone_maps, *new_counters, *gone_counters}
     for name, wanted in wants.maps.items():
         if commands := list(_map_changes(f"{table} {name}", has.maps.get(name), wanted)):
             lines += commands
@@ -142,8 +150,9 @@ def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transac
     for name in gone_maps:
         lines += [f"flush map {table} {name}", f"delete map {table} {name}"]
     lines += [f"delete chain {table} {name}" for name in gone_chains]
+    lines += [f"delete counter {table} {name}" for name in sorted(gone_counters)]
     maps = {name: each.verdicts for name, each in wants.maps.items()}
-    return Transaction(lines, ListedTable(after, maps), names)
+    return Transaction(lines, ListedTable(after, maps, wants.counters), names)
 
 
 def _map_changes(name: str, has: Mapping[str, str] | None, wants: VerdictMap) -> Iterator[str]:

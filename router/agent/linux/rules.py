@@ -13,6 +13,7 @@ from functools import lru_cache
 from itertools import groupby
 
 from router.agent.core.desired import BUCKETS, DesiredState, NextHop, Setup
+from router.agent.core.flow_rates import counter_of
 from router.agent.core.numbers import number_of
 from router.agent.core.site import Site, Tunnel
 from router.agent.linux.names import INNER_DEVICE, OUTER_DEVICE, OUTER_MAC, PORT
@@ -34,10 +35,10 @@ def forwarding_table(desired: DesiredState, indexes: Indexes) -> WantedTable:
     """It leaves out what needs a device that is not there."""
     fixed, index_of = _fixed_part(desired.setup, indexes), dict(indexes)
     chains = dict(fixed.chains)
-    for flow in desired.setup.site.flows:
-        next_hops = desired.flows.get(flow.name)
-        chains[_flow_chain(flow)] = None if next_hops is None else _flow(next_hops, index_of)
-    return WantedTable(chains, fixed.maps)
+    for name, (chain, counter) in _flow_names(desired.setup.site).items():
+        next_hops = desired.flows.get(name)
+        chains[chain] = None if next_hops is None else _flow(counter, next_hops, index_of)
+    return WantedTable(chains, fixed.maps, fixed.counters)
 
 
 @lru_cache(maxsize=1)
@@ -92,8 +93,15 @@ def _flow_chain(flow: FlowConfig) -> str:
     return f"flow_{number_of(flow.name, flow.exits):x}"
 
 
-def _flow(next_hops: Sequence[NextHop], index_of: Mapping[str, str]) -> Chain:
-    rules = []
+@lru_cache(maxsize=1)
+def _flow_names(site: Site) -> dict[str, tuple[str, str]]:
+    """Of each flow's chain and counter. A failover must not wait for them to be hashed."""
+    return {flow.name: (_flow_chain(flow), counter_of(flow.name)) for flow in site.flows}
+
+
+def _flow(counter: str, next_hops: Sequence[NextHop], index_of: Mapping[str, str]) -> Chain:
+    """The counter is an object of its own, so it outlives the rules that a reroute replaces."""
+    rules = [f'counter name "{counter}"']
     for device, header, buckets in next_hops:
         if device in index_of:
             match = f"symhash mod {BUCKETS} {_set(_ranges(buckets))} " if buckets else ""
@@ -128,7 +136,8 @@ def _fixed_part(setup: Setup, indexes: Indexes) -> WantedTable:
         # Through the veth, so that replies leave by the interface that requests came in on.
         chains["to_host"] = Chain((f"ether daddr set {OUTER_MAC} fwd to {index}",))
         chains["classify"] = Chain(("goto by_destination",), _ingress(INNER_DEVICE, index))
-    return WantedTable(chains, lookups.maps)
+    counters = frozenset(counter for _, counter in _flow_names(site).values())
+    return WantedTable(chains, lookups.maps, counters)
 
 
 def _arrival(device: str, index: str) -> Chain:

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from router.agent.core.neighbours import DeviceCounters, Frame
+from router.agent.core.link_rates import DeviceCounters
+from router.agent.core.neighbours import Frame
 from router.agent.linux.programs import KernelError
 from router.protocol.frames import NOTICE_TYPE, PROBE_TYPE
 
 MOST_FRAMES_AT_ONCE = 5000
+NETLINK_NETFILTER = 12
 _SO_RCVBUFFORCE, _SO_TIMESTAMPNS = 33, 35
 _TIMESPEC = struct.Struct("@ll")
 
@@ -46,7 +48,11 @@ def device_counters() -> dict[str, DeviceCounters]:
     for line in Path("/proc/self/net/dev").read_text().splitlines()[2:]:
         name, _, figures = line.partition(":")
         columns = figures.split()
-        counters[name.strip()] = DeviceCounters(*(int(columns[k]) for k in (0, 1, 8, 9)))
+        # A tunnel counts what its underlay refuses as an error over IPv6, and as a drop over IPv4.
+        refused = int(columns[10]) + int(columns[11])
+        counters[name.strip()] = DeviceCounters(
+            int(columns[0]), int(columns[1]), int(columns[8]), int(columns[9]), refused
+        )
     return counters
 
 

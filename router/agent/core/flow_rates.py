@@ -1,0 +1,75 @@
+"""What each of the node's flows has sent, from the kernel's counters, and which to report."""
+
+from collections.abc import Iterable, Mapping
+from math import inf
+from typing import NamedTuple
+
+from router.agent.core.link_rates import LEAST_SPAN_SECONDS, mbps
+from router.agent.core.numbers import number_of
+from router.protocol.measurements import Traffic
+
+IDLE_REPORTS = 3
+"""The daemon keeps a 0 until it hears more, so these are only in case some are lost."""
+
+
+class FlowCounters(NamedTuple):
+    table: int | None
+    """Differs each time that the counters are made afresh. None while there are none."""
+    sent_bytes: Mapping[str, int]
+    """By `counter_of`."""
+
+
+NO_COUNTERS = FlowCounters(None, {})
+
+
+def counter_of(flow: str) -> str:
+    return f"sent_{number_of(flow):x}"
+
+
+class FlowMeter:
+    def __init__(self) -> None:
+        self.counters = NO_COUNTERS
+        """As they were last read."""
+        self._read_at = -inf
+        self._counter_names: dict[str, str] = {}
+        self._zeros_owed: dict[str, int] = {}
+
+    def follow(self, flows: Iterable[str]) -> None:
+        self._counter_names = {flow: counter_of(flow) for flow in flows}
+        names = set(self._counter_names.values())
+        # A flow that is removed and later comes back has a new counter under its old name.
+        kept = {name: count for name, count in self.counters.sent_bytes.items() if name in names}
+        self.counters = FlowCounters(self.counters.table, kept)
+        self.repeat_idle()
+
+    def repeat_idle(self) -> None:
+        self._zeros_owed = dict.fromkeys(self._counter_names, IDLE_REPORTS)
+
+    def is_due(self, now: float, interval: float) -> bool:
+        """At the same moments as the links' reports, so that both cover the same span."""
+        if self._read_at == -inf:
+            return True
+        has_turned = now // interval != self._read_at // interval
+        return has_turned and now - self._read_at >= min(LEAST_SPAN_SECONDS, interval / 2)
+
+    def has_every_counter(self) -> bool:
+        return all(name in self.counters.sent_bytes for name in self._counter_names.values())
+
+    def report(self, counters: FlowCounters, now: float) -> list[Traffic]:
+        """A flow whose counter is new, gone or reset is left out, since its rate is not known."""
+        before, seconds = self.counters, now - self._read_at
+        self.counters, self._read_at = counters, now
+        if counters.table != before.table:
+            return []
+        traffic = []
+        for flow, name in self._counter_names.items():
+            old, new = before.sent_bytes.get(name), counters.sent_bytes.get(name)
+            if old is None or new is None or new < old:
+                continue
+            if new > old:
+                self._zeros_owed[flow] = IDLE_REPORTS
+                traffic.append(Traffic(flow, mbps(new - old, seconds)))
+            elif self._zeros_owed[flow]:
+                self._zeros_owed[flow] -= 1
+                traffic.append(Traffic(flow, 0.0))
+        return traffic
