@@ -83,7 +83,7 @@ def observe(programs: Programs, family: str) -> ListedTable | None:
     """None if it is not there, or is in a state that only making it again will mend."""
     output = programs.read("nft", "--json", "list", "table", family, TABLE, seconds=LISTING_SECONDS)
     try:
-        objects = json.loads(output)["nftables"]
+        objects = json.loads(output, object_hook=_without_expressions)["nftables"]
     except ValueError:
         return None
     policies: dict[str, str | None] = {}
@@ -166,6 +166,12 @@ def _map_changes(name: str, has: Mapping[str, str] | None, wants: VerdictMap) ->
     fresh = [f"{key} : {each}" for key, each in wants.verdicts.items() if has.get(key) != each]
     if fresh:
         yield f"add element {name} {{ {', '.join(fresh)} }}"
+
+
+def _without_expressions(listed: dict[str, Any]) -> dict[str, Any]:
+    """Rules are compared by their comments, and the rest of them would take most of the memory."""
+    listed.pop("expr", None)
+    return listed
 
 
 def _verdict(listed: Any) -> str:
