@@ -86,9 +86,11 @@ def test_rates_hold_through_a_reroute_a_reload_a_wipe_and_a_restart(lay):
             site.run(damage)
             assert stream.flows(), damage
         reports.await_rate(mbps, "f", "a>c")
+
+        stream.stop_sending()
+        reports.await_rate(0, "f", "a>c")
     for name in ("f", "a>b", "a>c"):
         assert 0 <= min(reports.of(name)) <= max(reports.of(name)) < 1.25 * mbps
-    reports.await_rate(0, "f", "a>c")
 
 
 def test_idle_flows_fall_silent_until_a_daemon_appears_and_nothing_is_retained(lay):
