@@ -15,7 +15,7 @@ import numpy as np
 
 from router.arrays import Floats, Records
 from router.columns import Columns
-from router.engine.load.gradual import add_step, stretch
+from router.engine.load.gradual import STEP_IN_NOISES, break_step, stretch, track
 from router.flow.jit import lean_kernel
 from router.learners.congestion import gradual_ms
 from router.ranges import LARGEST_AMOUNT, Amount, Period, Range, Rate, Share
@@ -30,9 +30,6 @@ CLEAN_BELOW = 0.002
 """On a link that usually loses less than this, any loss is news."""
 RISE, NEAR, STEADY = 1.02, 0.85, 0.01
 """Shares of a load: what counts as a rise in it, as being near it, and as no change."""
-LEAST_STEP, LARGEST_STEP, STEP_IN_NOISES, OLDEST_STEP = 0.02, 0.3, 4.0, 100
-"""A step is taken once the load has changed by the largest share, or by the least if the delay has
-changed too. One that takes more reports than the oldest could be drift, and is dropped."""
 REFUTED_BELOW = 0.25
 """A queue that outlasts a cut of the load to this share was not caused by it."""
 FIRST_PATIENCE, LEAST_PATIENCE, MOST_PATIENCE, PATIENCE_FACTOR = 10.0, 3.0, 3000.0, 3.0
@@ -71,13 +68,12 @@ class QueueState(Columns):
     """The delay when empty, or at the least load that it has lately had."""
     queue_ms: Amount = 0.0
     noise_ms: Amount = 0.0
+    load_noise: Share = 0.0
+    """The usual change from one report to the next, as a share of the load."""
     steady_reports = 0
     spike_ms: Amount = 0.0
     """The largest leap that load did not cause."""
     usual_loss: Share = 0.0
-    step_from_ms: Rate = np.nan
-    step_from_mbps: Amount = 0.0
-    step_age = 0
     is_full = False
     filled_by_mbps: Amount = 0.0
     depth_ms: Amount = 0.0
@@ -96,7 +92,8 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
             continue
         delay, load = sample["delay_ms"], sample["carried_mbps"]
         if np.isnan(state["last_ms"]):
-            state["last_ms"], state["last_mbps"], state["step_from_ms"] = delay, load, np.nan
+            state["last_ms"], state["last_mbps"] = delay, load
+            break_step(fit)
         if not state["floor_ms"] <= delay:
             state["floor_ms"] = delay
 
@@ -109,12 +106,13 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
             _note_filling(state, sample)
 
         if state["is_full"]:
-            state["queue_ms"], state["step_from_ms"] = delay - state["floor_ms"], np.nan
+            break_step(fit)
+            state["queue_ms"] = delay - state["floor_ms"]
             state["capacity_mbps"] = state["limit_mbps"] = load
             state["depth_ms"] += (state["queue_ms"] - state["depth_ms"]) / 2
         else:
             if sample["is_excused"]:
-                state["step_from_ms"] = np.nan
+                break_step(fit)
             elif not was_full:
                 _learn_below_capacity(state, fit, sample, least)
             expected = gradual_ms(fit["scale_ms"], fit["pole_mbps"], load)
@@ -190,27 +188,25 @@ def _learn_below_capacity(state: np.void, fit: np.void, sample: np.void, least_m
     noise = 1.25 * state["noise_ms"] + 0.002 * delay + 0.01
     state["usual_loss"] += LOSS_GAIN * (sample["loss"] - state["usual_loss"])
     state["spike_ms"] *= 1 - SPIKE_FADING
-    if abs(load - state["last_mbps"]) <= STEADY * load or load < least_mbps > state["last_mbps"]:
+
+    higher = max(load, state["last_mbps"])
+    change = abs(load - state["last_mbps"]) / higher if higher >= least_mbps else 0.0
+    usual_change = STEADY + STEP_IN_NOISES * state["load_noise"]
+    state["load_noise"] += NOISE_GAIN * (min(change, 2 * usual_change) - state["load_noise"])
+    if change > usual_change:
+        fit["mean_of"] = 0.0
+    elif change <= STEADY + state["load_noise"]:
         state["steady_reports"] += 1
         gain = max(NOISE_GAIN, 1 / state["steady_reports"])
-        counted = min(abs(surprise), 3 * noise + 0.05 * delay)
-        state["noise_ms"] += gain * (counted - state["noise_ms"])
+        state["noise_ms"] += gain * (min(abs(surprise), 3 * noise + 0.05 * delay) - state["noise_ms"])
         if abs(surprise) > STEP_IN_NOISES * noise + abs(expected - before):
-            state["step_from_ms"] = np.nan
+            break_step(fit)
             if expected > STEP_IN_NOISES * noise:  # More likely the capacity, on so busy a link.
                 queue = min(max(expected + surprise, expected / 4), 4 * expected)
                 stretch(fit, load * (1 + scale / queue) / fit["pole_mbps"])
             else:
                 state["spike_ms"] = max(state["spike_ms"], abs(surprise))
-
-    rise, higher = delay - state["step_from_ms"], max(load, state["step_from_mbps"])
-    span, state["step_age"] = abs(load - state["step_from_mbps"]), state["step_age"] + 1
-    is_clear = span > LEAST_STEP * higher and abs(rise) > STEP_IN_NOISES * noise
-    is_step = (is_clear or span > LARGEST_STEP * higher) and not np.isnan(rise)
-    if is_step and higher >= least_mbps:
-        add_step(fit, state["step_from_mbps"], load, rise, noise)
-    if is_step or np.isnan(rise) or span == 0 or state["step_age"] > OLDEST_STEP:
-        state["step_from_ms"], state["step_from_mbps"], state["step_age"] = delay, load, 0
+    track(fit, load, delay, state["load_noise"], state["noise_ms"], least_mbps)
 
 
 @lean_kernel

@@ -14,6 +14,11 @@ from router.columns import Columns
 from router.flow.jit import lean_kernel
 from router.ranges import LARGEST_AMOUNT, Amount, Range, Share
 
+LEAST_STEP, LARGEST_STEP, STEP_IN_NOISES, OLDEST_STEP = 0.02, 0.3, 4.0, 200
+"""A step ends once the load has changed by the largest share, or by the least if the delay has
+changed too. One that takes more reports than the oldest could be drift, and is dropped."""
+PRECISE_SHARE, PRECISE_MS, MOST_AVERAGED = 0.01, 0.1, 24.0
+"""Noisy reports are averaged until they are about this precise."""
 STEPS_KEPT = 16
 KEPT_WEIGHT, WEIGHT_AFTER_SURPRISE, LEAST_WEIGHT = 0.97, 0.6, 0.05
 """What each new step leaves of the others' weights, and what one that the curve missed does."""
@@ -39,6 +44,15 @@ class Fit(Columns):
     pole_mbps: Annotated[Any, Range(1e-12, LARGEST_AMOUNT)] = np.inf
     pole_doubt: Amount = 0.0
     """As a share of the pole."""
+    mean_mbps: Amount = 0.0
+    mean_ms: Amount = 0.0
+    mean_of: Amount = 0.0
+    """How many of the latest reports those two are the means of."""
+    start_mbps: Amount = 0.0
+    """Those three where the open step began."""
+    start_ms: Amount = 0.0
+    start_of: Amount = 0.0
+    step_age = 0
     from_mbps: Amount = np.zeros(STEPS_KEPT)
     to_mbps: Amount = np.zeros(STEPS_KEPT)
     rise_ms = np.zeros(STEPS_KEPT)
@@ -46,7 +60,40 @@ class Fit(Columns):
 
 
 @lean_kernel
-def add_step(fit: np.void, from_mbps: float, to_mbps: float, rise_ms: float, noise: float) -> None:
+def track(
+    fit: np.void, load: float, delay: float, load_noise: float, noise_ms: float, least_mbps: float
+) -> None:
+    """Enter a report. The noises are the usual changes between two, at a steady load."""
+    enough = 1 + (load_noise / PRECISE_SHARE) ** 2 + (noise_ms / PRECISE_MS) ** 2
+    fit["mean_of"] = min(fit["mean_of"] + 1, enough, MOST_AVERAGED)
+    fit["mean_mbps"] += (load - fit["mean_mbps"]) / fit["mean_of"]
+    fit["mean_ms"] += (delay - fit["mean_ms"]) / fit["mean_of"]
+    fit["step_age"] += 1
+    if fit["start_of"] > 0 and fit["step_age"] <= OLDEST_STEP:
+        blur = sqrt(1 / fit["mean_of"] + 1 / fit["start_of"])
+        noise = blur * noise_ms + 0.002 * delay + 0.01
+        higher, rise = max(fit["mean_mbps"], fit["start_mbps"]), fit["mean_ms"] - fit["start_ms"]
+        span = abs(fit["mean_mbps"] - fit["start_mbps"]) / max(higher, least_mbps)
+        is_clear = span > LARGEST_STEP or (span > LEAST_STEP and abs(rise) > STEP_IN_NOISES * noise)
+        if span > STEP_IN_NOISES * blur * load_noise:
+            if not is_clear:
+                return
+            if higher >= least_mbps:
+                _add_step(fit, fit["start_mbps"], fit["mean_mbps"], rise, noise)
+        elif span > 0 and fit["mean_of"] < fit["start_of"] + 0.5:  # A surer start is a better one.
+            return
+    fit["start_mbps"], fit["start_ms"] = fit["mean_mbps"], fit["mean_ms"]
+    fit["start_of"], fit["step_age"] = fit["mean_of"], 0
+
+
+@lean_kernel
+def break_step(fit: np.void) -> None:
+    """Something other than load has changed the delay."""
+    fit["mean_of"] = fit["start_of"] = 0.0
+
+
+@lean_kernel
+def _add_step(fit: np.void, from_mbps: float, to_mbps: float, rise_ms: float, noise: float) -> None:
     """Enter a step in place of the one that says least, and fit again."""
     weights, kept = fit["weights"], KEPT_WEIGHT
     if fit["scale_ms"] > 0:

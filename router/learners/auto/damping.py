@@ -24,8 +24,8 @@ REPORTS_WATCHED = 4
 ECHO_IN_GAINS, ECHO_IN_NOISES = 0.4, 5.0
 """Each side must change by this share of the gain, and the joined side by this much noise too."""
 SURE_FROM = 1.7
-"""In echoes, which fade. So it takes two that are close together."""
-FLOW_FADING, LINK_FADING = 0.001, 0.005
+"""In echoes. They are halved by a move that has none, and a link's also fade each round."""
+LINK_FADING = 0.005
 FIRST_WAIT_ROUNDS, LONGEST_WAIT_ROUNDS = 4.0, 900.0
 FIRST_CROWDED_ROUNDS, MOST_CROWDED_ROUNDS = 200, 20_000
 ROUNDS_BETWEEN_TURNS, TURN_GROWTH = 2, 1.4
@@ -51,6 +51,8 @@ class LinkEchoes(Columns):
 
     echoes: Amount = 0.0
     has_echo = False
+    """In this round, as is the next."""
+    has_quiet_move = False
     crowded_rounds = 0
     """What is left of them."""
     last_crowded_rounds = 0
@@ -87,16 +89,19 @@ def listen(
             if state["echoes"] >= SURE_FROM:
                 wait = FIRST_WAIT_ROUNDS * 2 ** state["echoes"]
                 state["wait_rounds"] = int(min(wait, LONGEST_WAIT_ROUNDS))
-            _note_echo(links, before, after)
-            _note_echo(links, after, before)
+            _note_outcome(links, before, after, True)
+            _note_outcome(links, after, before, True)
         elif has_news:
             state["reports_to_watch"] -= 1
             if state["reports_to_watch"] == 0:
                 state["echoes"] /= 2
+                _note_outcome(links, before, after, False)
+                _note_outcome(links, after, before, False)
     for arc in range(len(links)):
         link = links[arc]
         if link["echoes"] > 0 or link["has_echo"] or link["crowded_rounds"]:
             _age(link)
+        link["has_echo"] = link["has_quiet_move"] = False
 
 
 @lean_kernel
@@ -107,11 +112,13 @@ def _age(link: np.void) -> None:
     link["wait_rounds"], link["moves_in_turn"] = max(link["wait_rounds"] - 1, 0), 0
     link["crowded_rounds"] = max(link["crowded_rounds"] - 1, 0)
     if link["has_echo"]:
-        link["echoes"], link["has_echo"] = link["echoes"] + 1, False
+        link["echoes"] += 1
         if link["echoes"] >= SURE_FROM or link["crowded_rounds"]:
             longer = max(2 * link["last_crowded_rounds"], FIRST_CROWDED_ROUNDS)
             link["crowded_rounds"] = link["last_crowded_rounds"] = min(longer, MOST_CROWDED_ROUNDS)
-    elif link["crowded_rounds"] == 1:
+    elif link["has_quiet_move"]:
+        link["echoes"] /= 2
+    if link["crowded_rounds"] == 1:
         link["last_crowded_rounds"] //= 4
 
 
@@ -174,10 +181,11 @@ def _apart(path: Ints, other: Ints, costs: Floats, fresh: Bools) -> tuple[float,
 
 
 @lean_kernel
-def _note_echo(links: Records, path: Ints, other: Ints) -> None:
+def _note_outcome(links: Records, path: Ints, other: Ints, has_echo: bool) -> None:
     for arc in path:
         if arc != END and not _has(other, arc):
-            links[arc]["has_echo"] = True
+            links[arc]["has_echo"] |= has_echo
+            links[arc]["has_quiet_move"] |= not has_echo
 
 
 @lean_kernel
