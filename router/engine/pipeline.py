@@ -59,16 +59,16 @@ class Pipeline:
             return self._refit(before.estimates, restrictions, NOBODY, backup_slices)
         with self._stopwatch.phase("forecast"):
             seen, loads = self.estimator.observe(reports), None
-            if self.load.is_needed(reports):
+            if self.load.wake(reports, before.estimates.conditions):
                 routes = self.selector.traffic(before)
                 loads = self.load.update(reports, seen.conditions, seen.fresh, seen.reborn, routes)
             estimates = self.estimator.estimate(reports, seen, loads)
         if not np.count_nonzero(estimates.fresh):
             return self._refit(estimates, restrictions, NOBODY, backup_slices)
         prices = self.cost_model.price(estimates, restrictions, before)
-        incurred = self.cost_meter.measure(prices)
+        incurred, found = self.cost_meter.measure(prices), self.selector.survey(prices)
         score = self.ledger.score(self.selector.in_play(before.access), prices, incurred)
-        choices = self.selector.after_round(prices, incurred, score)
+        choices = self.selector.after_round(prices, found, incurred, score)
         return self._publish(choices, prices, backup_slices)
 
     def react(self, now: float, backup_slices: int) -> RouteChanges:

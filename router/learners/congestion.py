@@ -31,6 +31,8 @@ class Curve(Columns):
     depth_ms = 0.0
     knee_mbps = np.inf
     limit_mbps = np.inf
+    proven_mbps = np.inf
+    """While it has no limit, the most that it has been seen to carry."""
 
 
 class Congestion(NamedTuple):
@@ -174,6 +176,19 @@ def best_move_mbps(model: Congestion, detour: Detour, saving_ms: float, most_mbp
         else:
             high = middle
     return low
+
+
+@lean_kernel
+def proven_room_mbps(model: Congestion, detour: Detour, growth: float) -> float:
+    """How much can take the detour before some queue carries `growth` times what it ever has."""
+    room = np.inf
+    for at in range(len(detour.queues)):
+        queue = detour.queues[at]
+        if queue == END:
+            break
+        if detour.signs[at] > 0:
+            room = min(room, growth * model.curves[queue]["proven_mbps"] - model.loads_mbps[queue])
+    return room
 
 
 @lean_kernel

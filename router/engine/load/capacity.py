@@ -1,6 +1,7 @@
 """What each queue can carry, and how much of a link's delay is its queue.
 
-A queue is *full* when it loses packets or its delay leaps, and load is the likely cause. What it
+A queue is *full* when it carries less than it is offered, and load is the likely cause. A leap in
+delay is enough only near a capacity that is known, since links have spikes for many reasons. What it
 carries then is its capacity. Capacity changes, and only more traffic can show that it has grown.
 So the *limit* that routing keeps under creeps up from there: soon if the capacity has been moving,
 and ever later each time that it is found where it was.
@@ -15,7 +16,7 @@ import numpy as np
 
 from router.arrays import Floats, Records
 from router.columns import Columns
-from router.engine.load.gradual import STEP_IN_NOISES, break_step, stretch, track
+from router.engine.load.gradual import STEP_IN_NOISES, Noise, break_step, stretch, track
 from router.flow.jit import lean_kernel
 from router.learners.congestion import gradual_ms
 from router.ranges import LARGEST_AMOUNT, Amount, Period, Range, Rate, Share
@@ -24,16 +25,23 @@ LEAST_LOAD_MBPS = 0.25
 """Less than this is not blamed for a queue, unless the file says that the link is so narrow."""
 HEAVY_MBPS = 2.0
 """From here on, loss with a queue is blamed on the load even if that has only crept up."""
-LEAST_LEAP_MS, LEAP_IN_NOISES, LEAP_IN_SPIKES = 10.0, 6.0, 1.5
-NOISE_GAIN, SPIKE_FADING, FLOOR_GAIN, LOSS_GAIN, PEAK_FADING = 0.05, 0.002, 0.02, 0.02, 1e-4
+LEAST_LEAP_MS, LEAP_IN_NOISES = 10.0, 6.0
+NOISE_GAIN, SPIKE_GAIN, FLOOR_GAIN, LOSS_GAIN, PEAK_FADING = 0.05, 0.01, 0.02, 0.02, 1e-4
+NOISE_KNOWN_AFTER = 5
+STEEPEST_MS = 200.0
+"""A change of delay may be due to the load if it is under this times the share that that changed."""
 CLEAN_BELOW = 0.002
 """On a link that usually loses less than this, any loss is news."""
+NEAR_POLE = 0.6
 RISE, NEAR, STEADY = 1.02, 0.85, 0.01
 """Shares of a load: what counts as a rise in it, as being near it, and as no change."""
 REFUTED_BELOW = 0.25
 """A queue that outlasts a cut of the load to this share was not caused by it."""
-FIRST_PATIENCE, LEAST_PATIENCE, MOST_PATIENCE, PATIENCE_FACTOR = 10.0, 3.0, 3000.0, 3.0
+LEAST_PATIENCE, UNSURE_PATIENCE, SURE_PATIENCE, MOST_PATIENCE = 3.0, 10.0, 200.0, 3000.0
 """The limit has risen by `CREEP` after this many reports. It goes on with the square of time."""
+PATIENCE_FACTOR = 3.0
+PATIENCE_IN_A_DIP = 60.0
+"""The most, while the link carries less than it has been seen to."""
 CREEP, FASTEST_CREEP, IDLE_PACE = 0.1, 0.2, 0.2
 SAME_WITHIN = 0.1
 LEAST_DEPTH_MS = 50.0
@@ -71,8 +79,8 @@ class QueueState(Columns):
     load_noise: Share = 0.0
     """The usual change from one report to the next, as a share of the load."""
     steady_reports = 0
-    spike_ms: Amount = 0.0
-    """The largest leap that load did not cause."""
+    spike_rate: Share = 0.0
+    """How often its delay leaps at a steady load."""
     usual_loss: Share = 0.0
     is_full = False
     filled_by_mbps: Amount = 0.0
@@ -81,23 +89,32 @@ class QueueState(Columns):
     capacity_mbps: Capacity = np.inf
     limit_mbps: Capacity = np.inf
     since_full: Amount = 0.0
-    patience: Period = FIRST_PATIENCE
+    patience: Period = UNSURE_PATIENCE
 
 
 @lean_kernel
 def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) -> None:
+    # A link with a short record is taken to be as spiky as the others.
+    usual_spike_rate = 0.0
+    for queue in range(len(states)):
+        usual_spike_rate += states[queue]["spike_rate"] / len(states)
     for queue in range(len(states)):
         state, fit, sample = states[queue], fits[queue], samples[queue]
         if not sample["is_fresh"]:
             continue
         delay, load = sample["delay_ms"], sample["carried_mbps"]
+        least = min(LEAST_LOAD_MBPS, given_mbps[queue] / 2)
+        spike_rate = max(state["spike_rate"], usual_spike_rate)
+        noise = Noise(state["load_noise"], state["noise_ms"], spike_rate)
         if np.isnan(state["last_ms"]):
             state["last_ms"], state["last_mbps"] = delay, load
             break_step(fit)
+            if delay > (1 + SAME_WITHIN) * state["floor_ms"]:  # The traffic has only now begun.
+                track(fit, 0.0, state["floor_ms"], noise, least, False)
         if not state["floor_ms"] <= delay:
             state["floor_ms"] = delay
 
-        was_full, least = state["is_full"], min(LEAST_LOAD_MBPS, given_mbps[queue] / 2)
+        was_full = state["is_full"]
         if sample["is_excused"] or sample["offered_mbps"] < least or load == 0:
             state["is_full"] = False
         elif was_full:
@@ -106,15 +123,18 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
             _note_filling(state, sample)
 
         if state["is_full"]:
-            break_step(fit)
+            fit["mean_of"] = 0.0  # A full buffer is off the curve, so the open step waits.
             state["queue_ms"] = delay - state["floor_ms"]
             state["capacity_mbps"] = state["limit_mbps"] = load
             state["depth_ms"] += (state["queue_ms"] - state["depth_ms"]) / 2
         else:
             if sample["is_excused"]:
                 break_step(fit)
-            elif not was_full:
-                _learn_below_capacity(state, fit, sample, least)
+            else:
+                if not was_full:
+                    _learn_noise(state, fit, sample, least)
+                has_limit = min(state["limit_mbps"], given_mbps[queue]) < np.inf
+                track(fit, load, delay, noise, least, has_limit)
             expected = gradual_ms(fit["scale_ms"], fit["pole_mbps"], load)
             state["queue_ms"] = min(expected, delay - state["floor_ms"])
             state["floor_ms"] += FLOOR_GAIN * (delay - state["queue_ms"] - state["floor_ms"])
@@ -130,19 +150,22 @@ def _has_filled(state: np.void, fit: np.void, sample: np.void, given_mbps: float
     queue = sample["delay_ms"] - state["floor_ms"]
     expected = gradual_ms(fit["scale_ms"], fit["pole_mbps"], load)
     has_queue = queue > max(LEAST_LEAP_MS, LEAP_IN_NOISES * state["noise_ms"])
-    has_leapt = has_queue and queue > max(2 * expected, LEAP_IN_SPIKES * state["spike_ms"])
+    has_leapt = has_queue and queue > 2 * expected
     is_losing = _is_losing(state, sample, has_queue)
+    is_short = offered > (RISE + STEP_IN_NOISES * state["load_noise"]) * load
+    capacity = min(state["capacity_mbps"], given_mbps)
     if not (has_leapt or is_losing):
         return False
-    capacity = min(state["capacity_mbps"], fit["pole_mbps"], given_mbps)
-    has_risen = offered > RISE * state["recent_mbps"] and offered >= NEAR * peak
-    if has_risen or offered >= NEAR * capacity:
+    if offered >= NEAR * capacity or (has_leapt and offered >= NEAR_POLE * fit["pole_mbps"]):
         return True
-    # The load has not changed much, so either it has crept over the capacity, or that has fallen.
-    is_busy = capacity < np.inf and 16 * offered >= min(peak, capacity)
-    if is_losing and has_queue:
+    is_overflowing = is_losing or (has_leapt and is_short)
+    if is_overflowing and offered > RISE * state["recent_mbps"] and offered >= NEAR * peak:
+        return True
+    # The load has not risen much, so either it has crept over the capacity, or that has fallen.
+    is_busy = min(capacity, fit["pole_mbps"]) < np.inf and 16 * offered >= min(peak, capacity)
+    if is_overflowing and has_queue:
         return bool(is_busy or offered >= max(NEAR * peak, HEAVY_MBPS))
-    return bool(is_busy and has_leapt and load < NEAR * state["last_mbps"])
+    return bool(capacity < np.inf and is_busy and has_leapt and load < NEAR * state["last_mbps"])
 
 
 @lean_kernel
@@ -158,11 +181,15 @@ def _is_losing(state: np.void, sample: np.void, has_queue: bool) -> bool:
 
 @lean_kernel
 def _note_filling(state: np.void, sample: np.void) -> None:
-    if state["capacity_mbps"] < np.inf:
-        if abs(sample["carried_mbps"] / state["capacity_mbps"] - 1) < SAME_WITHIN:
-            state["patience"] = min(state["patience"] * PATIENCE_FACTOR, MOST_PATIENCE)
-        else:
-            state["patience"] = max(min(state["patience"] / 3, FIRST_PATIENCE), LEAST_PATIENCE)
+    load, patience = sample["carried_mbps"], state["patience"]
+    if abs(load / state["capacity_mbps"] - 1) < SAME_WITHIN:
+        state["patience"] = min(patience * PATIENCE_FACTOR, MOST_PATIENCE)
+    elif state["capacity_mbps"] < np.inf or state["peak_mbps"] > (1 + SAME_WITHIN) * load:
+        state["patience"] = max(min(patience / PATIENCE_FACTOR, UNSURE_PATIENCE), LEAST_PATIENCE)
+    else:
+        state["patience"] = SURE_PATIENCE
+    if state["peak_mbps"] > (1 + 2 * SAME_WITHIN) * load:
+        state["patience"] = min(state["patience"], PATIENCE_IN_A_DIP)
     state["is_full"], state["filled_by_mbps"] = True, sample["offered_mbps"]
     state["depth_ms"], state["since_full"] = sample["delay_ms"] - state["floor_ms"], 0.0
 
@@ -176,18 +203,17 @@ def _stay_full(state: np.void, sample: np.void) -> None:
     state["is_full"] = is_standing or _is_losing(state, sample, has_queue)
     if state["is_full"] and sample["offered_mbps"] < REFUTED_BELOW * state["filled_by_mbps"]:
         state["is_full"], state["capacity_mbps"], state["limit_mbps"] = False, np.inf, np.inf
-        state["spike_ms"] = max(state["spike_ms"], queue)
 
 
 @lean_kernel
-def _learn_below_capacity(state: np.void, fit: np.void, sample: np.void, least_mbps: float) -> None:
+def _learn_noise(state: np.void, fit: np.void, sample: np.void, least_mbps: float) -> None:
+    """What changes with no change of load. A leap then is a spike, or a change of capacity."""
     delay, load, scale = sample["delay_ms"], sample["carried_mbps"], fit["scale_ms"]
     before = gradual_ms(scale, fit["pole_mbps"], state["last_mbps"])
     expected = gradual_ms(scale, fit["pole_mbps"], load)
     surprise = delay - state["last_ms"] - (expected - before)
     noise = 1.25 * state["noise_ms"] + 0.002 * delay + 0.01
     state["usual_loss"] += LOSS_GAIN * (sample["loss"] - state["usual_loss"])
-    state["spike_ms"] *= 1 - SPIKE_FADING
 
     higher = max(load, state["last_mbps"])
     change = abs(load - state["last_mbps"]) / higher if higher >= least_mbps else 0.0
@@ -198,15 +224,20 @@ def _learn_below_capacity(state: np.void, fit: np.void, sample: np.void, least_m
     elif change <= STEADY + state["load_noise"]:
         state["steady_reports"] += 1
         gain = max(NOISE_GAIN, 1 / state["steady_reports"])
-        state["noise_ms"] += gain * (min(abs(surprise), 3 * noise + 0.05 * delay) - state["noise_ms"])
-        if abs(surprise) > STEP_IN_NOISES * noise + abs(expected - before):
+        state["noise_ms"] += gain * (
+            min(abs(surprise), 3 * noise + 0.05 * delay) - state["noise_ms"]
+        )
+        state["spike_rate"] *= 1 - SPIKE_GAIN
+        explained = abs(expected - before)
+        if surprise * (load - state["last_mbps"]) > 0:
+            explained += STEEPEST_MS * change
+        if abs(surprise) > STEP_IN_NOISES * noise + explained:
             break_step(fit)
             if expected > STEP_IN_NOISES * noise:  # More likely the capacity, on so busy a link.
                 queue = min(max(expected + surprise, expected / 4), 4 * expected)
                 stretch(fit, load * (1 + scale / queue) / fit["pole_mbps"])
             else:
-                state["spike_ms"] = max(state["spike_ms"], abs(surprise))
-    track(fit, load, delay, state["load_noise"], state["noise_ms"], least_mbps)
+                state["spike_rate"] += SPIKE_GAIN * (state["steady_reports"] > NOISE_KNOWN_AFTER)
 
 
 @lean_kernel
@@ -219,9 +250,9 @@ def _creep(state: np.void, load_mbps: float) -> None:
     state["limit_mbps"] = max(state["limit_mbps"] * (1 + pace * growth), load_mbps)
     if state["limit_mbps"] > 100 * state["peak_mbps"]:
         state["limit_mbps"] = np.inf
-    if load_mbps > (1 + SAME_WITHIN) * state["capacity_mbps"]:
+    if load_mbps > (RISE + STEP_IN_NOISES * state["load_noise"]) * state["capacity_mbps"]:
         state["capacity_mbps"] = load_mbps  # Or more.
-        state["patience"] = max(min(state["patience"], FIRST_PATIENCE), LEAST_PATIENCE)
+        state["patience"] = max(min(state["patience"], UNSURE_PATIENCE), LEAST_PATIENCE)
         state["since_full"] = min(state["since_full"], 2 * state["patience"])
 
 
@@ -233,6 +264,7 @@ def fill_curves(
     for queue in range(len(curves)):
         curve, limit = curves[queue], min(states[queue]["limit_mbps"], given_mbps[queue])
         curve["scale_ms"], curve["pole_mbps"] = fits[queue]["scale_ms"], fits[queue]["pole_mbps"]
+        curve["proven_mbps"] = states[queue]["peak_mbps"] if limit == np.inf else np.inf
         if limit < np.inf:
             headroom = HEADROOM + HEADROOM_IN_ERRORS * errors_mbps[queue] / limit
             curve["knee_mbps"] = (1 - min(headroom, MOST_HEADROOM)) * limit

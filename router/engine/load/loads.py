@@ -33,6 +33,7 @@ FULL_FROM = 0.97
 """A queue whose load is this share of its capacity is reported as full, whatever its delay."""
 SURE_POLE = 0.15
 """A fitted pole is given as the capacity if its doubt is under this share."""
+BACKGROUND_GAIN, USUAL_GAIN, BACKGROUND_IN_NOISES = 0.1, 0.02, 3.0
 ACKS_BELOW, ALIKE_WITHIN = 0.1, 0.25
 """Where delays come from round trips, a queue shows in both directions. It is not held against one
 that carries this small a share of the other's load, and has nearly the same delay."""
@@ -45,6 +46,10 @@ class Usage(Columns):
     least_routed_mbps: Amount = 0.0
     """The range of what the routes put on it, over the time that its next report may cover."""
     most_routed_mbps: Amount = 0.0
+    reports = 0
+    background_mbps: Amount = 0.0
+    usual_background_mbps: Amount = 0.0
+    """Over far longer than the background that routing goes by."""
 
 
 class QueueReport(Columns):
@@ -67,8 +72,8 @@ class Loads(NamedTuple):
     marginals_ms: Floats
     is_overflowing: Bools
     """What it loses now is lost to load."""
-    carried_mbps: Floats
-    """As last reported, or NaN."""
+    missing_mbps: Floats
+    """How much less it carried than its routes and its usual background call for, or NaN."""
     link_bytes: Floats
     own_shares: Floats
     """How much of its load is not background."""
@@ -96,14 +101,19 @@ class LoadEstimator:
         self._tables: dict[type[Columns], Records] = {
             kind: kind.rows(0) for kind in (QueueState, Fit, Usage)
         }
-        self._links, self._backgrounds = Meter.rows(0), Meter.rows(0)
+        self._links = Meter.rows(0)
 
     @property
     def is_active(self) -> bool:
         return len(self._links) > 0
 
-    def is_needed(self, reports: Reports) -> bool:
-        return self.is_active or self.traffic.has_reports or reports.has_rates
+    def wake(self, reports: Reports, before: Records) -> bool:
+        """Start at the first report of traffic. `before` are the arcs' conditions until then."""
+        if not self.is_active and (self.traffic.has_reports or reports.has_rates):
+            self._start()
+            floors = np.where(IS_ANSWERING[before["state"]], before["delay_ms"], np.nan)
+            self._tables[QueueState]["floor_ms"][: len(floors)] = floors
+        return self.is_active
 
     def share_uplinks(self, node: str, interfaces: Mapping[LinkKey, str]) -> None:
         """These links of the node leave by these interfaces."""
@@ -119,15 +129,12 @@ class LoadEstimator:
         self, reports: Reports, conditions: Records, fresh: Bools, reborn: Bools, routes: Mixtures
     ) -> Loads:
         """`routes` are those that the round was played on."""
-        if not self.is_active:
-            self._start()
         arcs, queues = len(self._arcs), self._queues
         states, usage = self._tables[QueueState], self._tables[Usage]
         self.traffic.close(reports.seconds)
         carried, sent = _by_arc(reports.tallies, reports.chains, arcs)
         read_meters(self._links, carried, reports.seconds)
         routed = self._routed(routes, self.traffic.meters["reported_mbps"])[:arcs]
-        self._note_background(carried, routed, reports.seconds)
 
         states["last_ms"][:arcs][reborn] = states["floor_ms"][:arcs][reborn] = np.nan
         is_answering = IS_ANSWERING[conditions["state"]]
@@ -140,6 +147,8 @@ class LoadEstimator:
         own["carried_mbps"] = np.where(reported >= 0, reported, routed * (1 - own["loss"]))
         own["offered_mbps"] = np.maximum(own["carried_mbps"], routed)
         self._learn(samples, is_answering)
+        is_overflowing = np.append(states["is_full"], False)[queues.of_arcs].any(axis=1)
+        self._note_background(carried / (1 - own["loss"] * is_overflowing), routed)
 
         loads = self.current(routes)
         is_full = states["is_full"] | (
@@ -153,13 +162,13 @@ class LoadEstimator:
     def current(self, routes: Mixtures) -> Loads:
         arcs, queues, meters = len(self._arcs), self._queues, self.traffic.meters
         states, fits = self._tables[QueueState], self._tables[Fit]
-        background = self._backgrounds["rate_mbps"], self._backgrounds["error_mbps"]
+        background = self._tables[Usage]["background_mbps"][:arcs]
         routed = self._routed(routes, meters["rate_mbps"])
-        loads = routed + self._by_queue(background[0])
+        loads = routed + self._by_queue(background)
         # Flows' errors are independent, so their squares add up.
-        variances = self._by_queue(background[1] ** 2)
-        variances += self._routed(routes, meters["error_mbps"], power=2)
-        curves = Curve.rows(len(queues))
+        variances = self._by_queue((background * states["load_noise"][:arcs]) ** 2)
+        variances += self._routed(routes, meters["noise_mbps"], power=2)
+        curves, usual = Curve.rows(len(queues)), self._tables[Usage]["usual_background_mbps"][:arcs]
         capacity.fill_curves(curves, states, fits, queues.given_mbps, np.sqrt(variances))
         congestion = Congestion(curves, queues.of_arcs, loads)
         return Loads(
@@ -169,7 +178,7 @@ class LoadEstimator:
             queues_ms=np.append(states["queue_ms"], 0.0)[queues.of_arcs].sum(axis=1),
             marginals_ms=marginals_ms(congestion),
             is_overflowing=np.append(states["is_full"], False)[queues.of_arcs].any(axis=1),
-            carried_mbps=self._links["reported_mbps"].copy(),
+            missing_mbps=routed[:arcs] + usual - self._links["reported_mbps"],
             link_bytes=self._links["bytes"].copy(),
             own_shares=np.divide(routed, loads, np.ones_like(loads), where=loads > 0)[:arcs],
             rates_mbps=meters["rate_mbps"].copy(),
@@ -184,7 +193,6 @@ class LoadEstimator:
         if self.is_active:
             saved |= {kind.__name__: kind.save(rows) for kind, rows in self._tables.items()}
             saved |= {"links": Meter.save(self._links), "uplinks": self._queues.uplinks}
-            saved |= {"backgrounds": Meter.save(self._backgrounds)}
         return saved | self.traffic.save()
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
@@ -195,14 +203,13 @@ class LoadEstimator:
         if saved["links"]:
             self._start()
             Meter.restore(self._links, saved["links"], moved.arcs)
-            Meter.restore(self._backgrounds, saved["backgrounds"], moved.arcs)
             uplinks = msgspec.convert(saved["uplinks"], list[UplinkQueue])
             tables = {kind: saved[kind.__name__] for kind in self._tables}
             self._restore_queues(tables, moved.arcs, uplinks)
 
     def _start(self) -> None:
         self._tables = {kind: kind.rows(len(self._queues)) for kind in self._tables}
-        self._links, self._backgrounds = Meter.rows(len(self._arcs)), Meter.rows(len(self._arcs))
+        self._links = Meter.rows(len(self._arcs))
 
     def _restore_queues(
         self, saved: dict[type[Columns], SavedPart], arcs: Ints, uplinks: list[UplinkQueue]
@@ -222,19 +229,12 @@ class LoadEstimator:
     def _by_queue(self, by_arc: Floats) -> Floats:
         """An uplink has the sum over its links."""
         model = Congestion(_NO_CURVES, self._queues.of_arcs, np.zeros(len(self._queues)))
-        add_load(model, np.arange(len(by_arc))[:, None], np.nan_to_num(by_arc))
+        add_load(model, np.arange(len(by_arc))[:, None], by_arc)
         return model.loads_mbps
 
-    def _note_background(self, carried: Floats, routed: Floats, seconds: float) -> None:
-        """A report may cover earlier routes too, so the estimate changes only as far as it must."""
-        usage = self._tables[Usage][: len(carried)]
-        least = np.minimum(usage["least_routed_mbps"], routed)
-        most = np.maximum(usage["most_routed_mbps"], routed)
-        before = np.nan_to_num(self._backgrounds["rate_mbps"])
-        background = np.maximum(np.clip(before, carried - most, carried - least), 0.0)
-        read_meters(self._backgrounds, background, seconds)
-        usage["least_routed_mbps"] = np.where(carried >= 0, routed, least)
-        usage["most_routed_mbps"] = np.where(carried >= 0, routed, most)
+    def _note_background(self, offered_mbps: Floats, routed_mbps: Floats) -> None:
+        usage, states = self._tables[Usage], self._tables[QueueState]
+        _note_background(usage, states, self._links, offered_mbps, routed_mbps)
 
     def _learn(self, samples: Records, is_answering: Bools) -> None:
         """Uplinks come first, and their links are shown only what is left of the delay."""
@@ -285,6 +285,32 @@ def _by_arc(tallies: Records, chains: Ints, arcs: int) -> tuple[Floats, Floats]:
             sent[arc] += tallies[probe]["sent"]
             probe = chains[probe]
     return rates, sent
+
+
+@kernel
+def _note_background(
+    usages: Records, states: Records, links: Records, offered_mbps: Floats, routed_mbps: Floats
+) -> None:
+    """A report is noisy, and may cover earlier routes. Only what neither explains counts at once."""
+    for arc in range(len(links)):
+        usage, offered, routed = usages[arc], offered_mbps[arc], routed_mbps[arc]
+        least, most = (
+            min(usage["least_routed_mbps"], routed),
+            max(usage["most_routed_mbps"], routed),
+        )
+        if offered >= 0:
+            before, noise = usage["background_mbps"], states[arc]["load_noise"] * offered
+            change = min(max(before, offered - most), offered - least) - before
+            clear = np.sign(change) * max(abs(change) - BACKGROUND_IN_NOISES * noise, 0.0)
+            gain = BACKGROUND_GAIN / (1 + (states[arc]["load_noise"] / 0.03) ** 2)
+            background = max(before + clear + gain * (change - clear), 0.0)
+            usage["background_mbps"], least, most = background, routed, routed
+            usage["reports"] += 1
+            gain = max(USUAL_GAIN, 1 / usage["reports"] ** 2)
+            usage["usual_background_mbps"] += gain * (background - usage["usual_background_mbps"])
+        elif np.isnan(links[arc]["reported_mbps"]):
+            usage["background_mbps"] = 0.0
+        usage["least_routed_mbps"], usage["most_routed_mbps"] = least, most
 
 
 @kernel

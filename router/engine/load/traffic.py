@@ -14,7 +14,7 @@ BYTES_PER_MEGABIT = 125_000
 OVERDUE_IN_GAPS = 3
 FIRST_GAP_SECONDS = 30.0
 """What is assumed of something that has been reported only once."""
-ERROR_GAIN, LEAST_GAIN = 0.2, 0.15
+ERROR_GAIN, NOISE_GAIN, LEAST_GAIN = 0.2, 0.03, 0.1
 JUMP_IN_ERRORS = 4.0
 """A report that is this many of the usual errors from the estimate is taken as it is."""
 
@@ -25,7 +25,11 @@ class Meter(Columns):
     reported_mbps: Rate = np.nan
     """The latest. NaN before the first report, and once the next is overdue."""
     rate_mbps: Rate = np.nan
+    """What routing goes by. It stays put while `level_mbps` wanders within the noise."""
+    level_mbps: Amount = 0.0
     """Smoothed."""
+    noise_mbps: Amount = 0.0
+    """As the next, over a longer time."""
     error_mbps: Rate = 0.0
     """How far a report usually is from the estimate before it."""
     bias_mbps = 0.0
@@ -92,17 +96,18 @@ def read_meters(meters: Records, reports: Floats, elapsed_seconds: float) -> Non
 @lean_kernel
 def _smooth(meter: np.void, report: float) -> None:
     """Trigg and Leach's rule: errors of one sign are followed at once, and noise is averaged."""
-    error = report - meter["rate_mbps"]
-    if np.isnan(error):
-        meter["rate_mbps"], meter["error_mbps"], meter["bias_mbps"] = report, 0.0, 0.0
-        return
-    usual = meter["error_mbps"]
-    largest = JUMP_IN_ERRORS * usual + 0.05 * max(report, meter["rate_mbps"])
+    if np.isnan(meter["rate_mbps"]):
+        meter["rate_mbps"] = meter["level_mbps"] = report
+    error, usual = report - meter["level_mbps"], max(meter["error_mbps"], meter["noise_mbps"])
+    largest = JUMP_IN_ERRORS * usual + 0.05 * max(report, meter["level_mbps"])
     counted = min(max(error, -largest), largest)
-    meter["error_mbps"] += ERROR_GAIN * (abs(counted) - usual)
+    meter["error_mbps"] += ERROR_GAIN * (abs(counted) - meter["error_mbps"])
     meter["bias_mbps"] += ERROR_GAIN * (counted - meter["bias_mbps"])
+    meter["noise_mbps"] += NOISE_GAIN * (abs(counted) - meter["noise_mbps"])
     if abs(error) >= JUMP_IN_ERRORS * usual or report == 0:
-        meter["rate_mbps"] = report
-    else:
-        gain = max(LEAST_GAIN, min(abs(meter["bias_mbps"]) / meter["error_mbps"], 1.0))
-        meter["rate_mbps"] += gain * error
+        meter["rate_mbps"] = meter["level_mbps"] = report
+        return
+    trend = min(abs(meter["bias_mbps"]) / meter["error_mbps"], 1.0) ** 2
+    level = meter["level_mbps"] = meter["level_mbps"] + max(LEAST_GAIN, trend) * error
+    slack = (1 - trend) * min(meter["error_mbps"], meter["noise_mbps"]) / 2
+    meter["rate_mbps"] = min(max(meter["rate_mbps"], level - slack), level + slack)

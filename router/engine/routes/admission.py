@@ -1,8 +1,8 @@
 """Which of the moves that flows want are made this round.
 
 Many flows can each see the same gain, and together overload the path that offers it. So a move
-whose traffic is known is priced at the loads that the moves before it have left. The others go to
-the `Damper`.
+whose traffic is known is priced at the loads that the moves before it have left. Where the traffic
+or its effect is unknown, the `Damper` decides.
 """
 
 import numpy as np
@@ -41,16 +41,20 @@ class Admission:
         is_unknown = is_real > is_forced
         if self.congestion:
             rates = np.where(is_real, self.rates_mbps[moves.flows], 0.0)
-            is_unknown &= np.isnan(rates)
+            is_unknown &= np.isnan(rates) | ~self._is_modelled(moves.before)
             needed = np.minimum(LEAST_SHARE_OF_GAIN * gains_ms, prices_ms)
             needed[is_forced] = -np.inf
             figures = rates, self._kinds[moves.flows], needed, self._prices.empty_costs
             admitted &= _admit(self.congestion, np.argsort(-gains_ms), moves, *figures)
         self._damper.stop_listening(moves.flows[is_forced])
-        if len(at := positions_of(is_unknown)):
+        if len(at := positions_of(is_unknown & admitted)):
             own = Moves._make(each.take(at, axis=0) for each in moves)
             admitted[at] = self._damper.admit(own, gains_ms[at], costs_ms[at], self._prices)
         return admitted
+
+    def _is_modelled(self, rows: Ints) -> Bools:
+        """Whether anything has been learned of how load slows a link of each path."""
+        return np.asarray(np.append(self._prices.load_charges > 0, False)[rows].any(axis=1))
 
 
 def _crowds(loads: Loads, flows: int) -> Floats | float:

@@ -53,13 +53,20 @@ class PathSelector:
         self.damper, self.spreading = Damper(finder), Spreading(finder)
         self._pinned: frozenset[int] = frozenset()
 
-    def after_round(self, prices: Prices, incurred: RoundCosts, score: Score) -> Choices:
+    def survey(self, prices: Prices) -> SearchResult:
+        """Find each flow's cheapest path, and what its own traffic would make of that."""
+        found = self._finder.search(prices.costs, prices.access, self._finder.everyone)
+        if prices.estimates.loads:
+            self.spreading.review(self.in_play(prices.access).rows, found, prices, self._pinned)
+        return found
+
+    def after_round(
+        self, prices: Prices, found: SearchResult, incurred: RoundCosts, score: Score
+    ) -> Choices:
         flows = self._finder.everyone
-        found = self._finder.search(prices.costs, prices.access, flows)
         writer = CauseWriter(self._finder, prices, flows)
         learners = self.learners
         if prices.estimates.loads:
-            self.spreading.review(self.in_play(prices.access).rows, found, prices, self._pinned)
             learners.spread(self.spreading.is_wanted, self.calm.rows(flows), writer)
         self.damper.listen(prices)
         is_echoing, is_calm = self.damper.is_echoing, ~learners.has_point
@@ -68,7 +75,7 @@ class PathSelector:
         is_held = learners.is_auto & (learners.is_spread | (learners.is_guarded & is_echoing))
         admission = Admission(prices, self._finder.class_of, self.damper, is_calm, is_held)
         calm = self.calm.update(flows, found, prices, writer, admission)
-        feedback = Feedback(prices, incurred, score, calm, is_echoing | learners.is_spread)
+        feedback = Feedback(prices, incurred, score, calm, is_echoing)
         learners.after_round(feedback, found, admission, self._pinned, writer)
         if len(held := positions_of(is_held & learners.has_point)):
             self.calm.adopt(held, learners.drawn(held))

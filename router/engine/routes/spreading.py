@@ -18,7 +18,7 @@ from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel, lean_kernel
 from router.flow.mixtures import SHARE, Mixtures
 from router.flow.search import END
-from router.learners.auto.balance import GAIN_IN_MARGINALS, least_gain_ms
+from router.learners.auto.balance import GAIN_IN_MARGINALS, LEAST_RATE_MBPS, least_gain_ms
 from router.learners.congestion import (
     Congestion,
     Detour,
@@ -33,8 +33,10 @@ from router.ranges import Amount
 GAIN_TO_SPREAD, GAIN_TO_STAY = 0.03, 0.005
 """What spreading must take off the total delay, as a share of the flow's own."""
 ROUNDS_TO_GATHER = 10
-TELLING_SHARE, MISSING_BELOW, REPORTS_TO_GIVE_UP = 0.25, 0.2, 3
-"""A path with the first share of the weight must carry the second share of what that calls for."""
+TELLING_SHARE, MISSING_SHARE, MISSING_TO_GIVE_UP = 0.1, 0.7, 2.0
+"""A path with the first share of the weight is missing its traffic if it lacks the second share of
+that. Its weight is then added up, report after report, until it comes to the third."""
+MISSING_FADING = 0.05
 FIRST_PAUSE_ROUNDS, LONGEST_PAUSE_ROUNDS = 60, 3600
 """How long a flow that could not be divided keeps to one path. It doubles with each failure."""
 
@@ -44,13 +46,13 @@ class Spread(Columns):
 
     is_wanted = False
     needless_rounds = 0
-    undivided_reports = 0
+    missing_weight: Amount = 0.0
     pause_rounds = 0
     """What is left of it."""
     last_pause_rounds = 0
     tolerance_ms: Amount = 0.0
-    """The lead that another path can have and get none of its traffic. For a flow on one path, that
-    is how much of the lead would be gone if the whole flow took it."""
+    """The part of the cheapest path's lead that the flow could not gain, since its traffic would
+    slow that path, or that is too small to move for."""
 
 
 class _Flows(NamedTuple):
@@ -77,14 +79,19 @@ class Spreading:
         assert loads
         held = finder.appraise(finder.everyone, rows, prices.costs, prices.access)
         rivals = finder.to_same_exits(found, rows) if finder.has_further_legs else found.best
-        paths = rows, rivals.rows, (rivals.ranks == held.ranks) & (rivals.costs < held.costs)
+        paths = (
+            rows,
+            rivals.rows,
+            rivals.costs < held.costs,
+            (rivals.ranks == held.ranks) & (rivals.costs < np.inf),
+        )
         may_spread = self._may_spread.copy()
         may_spread[list(pinned)] = False
         flows = _Flows(loads.rates_mbps, finder.class_of, may_spread, self._is_split)
         is_telling = prices.estimates.fresh & ~loads.is_overflowing
-        carried = np.where(is_telling, loads.carried_mbps, np.nan)
+        missing = np.where(is_telling, loads.missing_mbps, np.nan)
         routes = loads.routes, *loads.routes.spans(finder.everyone)
-        links = prices.empty_costs, prices.noises, loads.marginals_ms, carried
+        links = prices.empty_costs, prices.noises, loads.marginals_ms, missing
         _review(self._spreads, loads.congestion, flows, *paths, *routes, *links)
         self.tolerances_ms = self._spreads["tolerance_ms"].copy()
 
@@ -107,30 +114,37 @@ def _review(
     flows: _Flows,
     held: Ints,
     rivals: Ints,
-    is_rival: Bools,
+    is_cheaper: Bools,
+    is_usable: Bools,
     routes: Mixtures,
     starts: Ints,
     ends: Ints,
     all_costs: Floats,
     noises: Floats,
     marginals: Floats,
-    carried_mbps: Floats,
+    missing_mbps: Floats,
 ) -> None:
-    detour = new_detour(held.shape[1] + max(rivals.shape[1], routes.rows.shape[1]))
+    detour = new_detour(held.shape[1] + rivals.shape[1] + routes.rows.shape[1])
     for flow in range(len(spreads)):
         spread, rate, costs = spreads[flow], flows.rates_mbps[flow], all_costs[flows.kinds[flow]]
         spread["tolerance_ms"], spread["pause_rounds"] = 0.0, max(spread["pause_rounds"] - 1, 0)
         may_spread = flows.may_spread[flow] and spread["pause_rounds"] == 0
         if not (may_spread and rate >= 0):
             spread["is_wanted"] = False
+        span = starts[flow], ends[flow]
+        if is_usable[flow] and (spread["is_wanted"] or (flows.is_split[flow] and rate > 0)):
+            spread["tolerance_ms"] = (
+                _lead_out_of_reach(model, routes, span, rivals[flow], rate, costs, detour)
+                + least_gain_ms(held[flow], costs, noises[flows.kinds[flow]])
+                + GAIN_IN_MARGINALS * _cost(held[flow], marginals)
+            )
         if spread["is_wanted"]:
-            span = starts[flow], ends[flow]
             gain = _gain_of_staying(model, routes, span, held[flow], rate, costs, detour)
             is_needless = gain <= GAIN_TO_STAY * rate * _cost(held[flow], costs)
             spread["needless_rounds"] = spread["needless_rounds"] + 1 if is_needless else 0
             spread["is_wanted"] = spread["needless_rounds"] < ROUNDS_TO_GATHER
-            _check_division(spread, routes, span, rate, carried_mbps)
-        elif is_rival[flow] and rate > 0 and not flows.is_split[flow]:
+            _check_division(spread, routes, span, rate, missing_mbps)
+        elif is_usable[flow] and is_cheaper[flow] and rate > 0 and not flows.is_split[flow]:
             saving = plan_detour(model, held[flow], rivals[flow], costs, detour)
             whole = added_cost(model, detour, rate)
             spread["tolerance_ms"] = max(whole / rate - slope_ms(model, detour, 0.0), 0.0)
@@ -139,10 +153,27 @@ def _review(
                 part = best_move_mbps(model, detour, saving, rate)
                 gain = saving * part - added_cost(model, detour, part)
                 spread["is_wanted"] = gain - max(saving * rate - whole, 0.0) > least_gain
-                spread["needless_rounds"] = spread["undivided_reports"] = 0
-        if spread["is_wanted"] or (flows.is_split[flow] and rate >= 0):
-            spread["tolerance_ms"] = least_gain_ms(held[flow], costs, noises[flows.kinds[flow]])
-            spread["tolerance_ms"] += GAIN_IN_MARGINALS * _cost(held[flow], marginals)
+                spread["needless_rounds"], spread["missing_weight"] = 0, 0.0
+
+
+@lean_kernel
+def _lead_out_of_reach(
+    model: Congestion,
+    routes: Mixtures,
+    span: tuple[int, int],
+    cheapest: Ints,
+    rate_mbps: float,
+    costs: Floats,
+    detour: Detour,
+) -> float:
+    """The cheapest path's lead by the gradient, less what moving to it would truly gain."""
+    lead, rate = 0.0, max(rate_mbps, LEAST_RATE_MBPS)
+    for walk in range(span[0], span[1]):
+        saving = plan_detour(model, routes.rows[walk], cheapest, costs, detour)
+        part = best_move_mbps(model, detour, saving, rate * routes.parts[walk, SHARE])
+        lead += routes.parts[walk, SHARE] * (saving - slope_ms(model, detour, 0.0))
+        lead -= (saving * part - added_cost(model, detour, part)) / rate
+    return max(lead, 0.0)
 
 
 @lean_kernel
@@ -166,19 +197,20 @@ def _gain_of_staying(
 
 @lean_kernel
 def _check_division(
-    spread: np.void, routes: Mixtures, span: tuple[int, int], rate: float, carried_mbps: Floats
+    spread: np.void, routes: Mixtures, span: tuple[int, int], rate: float, missing_mbps: Floats
 ) -> None:
     """One connection cannot be divided, and some subscribers follow only `path`."""
-    is_missing = is_seen = False
+    missing, is_seen = 0.0, False
     for walk in range(span[0], span[1]):
         share = routes.parts[walk, SHARE]
         for arc in routes.rows[walk]:
-            if arc != END and TELLING_SHARE <= share < 1 and carried_mbps[arc] >= 0:
+            if arc != END and TELLING_SHARE <= share < 1 and not np.isnan(missing_mbps[arc]):
                 is_seen = True
-                is_missing |= carried_mbps[arc] < MISSING_BELOW * share * rate
+                if missing_mbps[arc] > MISSING_SHARE * share * rate:
+                    missing = max(missing, share)
     if is_seen:
-        spread["undivided_reports"] = spread["undivided_reports"] + 1 if is_missing else 0
-    if spread["undivided_reports"] >= REPORTS_TO_GIVE_UP:
+        spread["missing_weight"] = (1 - MISSING_FADING) * spread["missing_weight"] + missing
+    if spread["missing_weight"] >= MISSING_TO_GIVE_UP:
         pause = min(max(2 * spread["last_pause_rounds"], FIRST_PAUSE_ROUNDS), LONGEST_PAUSE_ROUNDS)
         spread["pause_rounds"] = spread["last_pause_rounds"] = pause
         spread["is_wanted"] = False

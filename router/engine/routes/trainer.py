@@ -29,18 +29,19 @@ from router.network.budget import SHARING_LEARNERS
 SETTLE, OFW, OGD = map(SHARING_LEARNERS.index, ("auto", "ofw", "ogd"))
 GUARD, ALONE = len(SHARING_LEARNERS), len(SHARING_LEARNERS) + 1
 """The rules that flows learn by. One that is `ALONE` has a `FlowLearner`."""
+SHOWN_IN_PATHS = 3.0
 NEGLIGIBLE_MS = 1e-12
 """A lower cost is shown as 0. Steps go as one over the costs, and must stay finite."""
 
 
 class Feedback(NamedTuple):
-    """One round. `calm` and `loads_links` are for every flow."""
+    """One round. `calm` and `is_echoing` are for every flow."""
 
     prices: Prices
     incurred: RoundCosts
     score: Score
     calm: HeldPaths
-    loads_links: Bools
+    is_echoing: Bools
     """The delay of its links is known to follow its moves."""
 
 
@@ -80,7 +81,7 @@ class Trainer:
         guards: Records,
     ) -> Mixtures:
         """`hops` is the most that a good path needs. A flow whose learner fails has no weights."""
-        prices, incurred, score, _, _ = feedback = _without_negligible_costs(feedback)
+        prices, incurred, score, _, _ = feedback = self._as_shown(feedback, points)
         self._open_round(flows, points, hops, feedback)
         costs = self._finder.sums(points.owners, points.rows, incurred.clipped)
         answered_for = points.totals(flows, points.parts[:, WEIGHT] * costs)
@@ -145,6 +146,22 @@ class Trainer:
             for flow in self._alone.keys() & past.flows.tolist():
                 self._alone[flow].restart(past.means)
 
+    def _as_shown(self, feedback: Feedback, points: Mixtures) -> Feedback:
+        """A link's charges are shown only as far as it takes to keep every learner off it.
+
+        Beyond that they would only loosen the bounds of flows that never use it. No path in use is
+        changed, and others only become cheaper, so regret is no less on what is shown.
+        """
+        prices, incurred = feedback.prices, feedback.incurred
+        in_use = points.take(positions_of(points.parts[:, WEIGHT] >= LEAST_SHARE))
+        dearest = self._finder.sums(in_use.owners, in_use.rows, incurred.clipped).max(initial=0)
+        enough = np.maximum(incurred.costs - prices.charges, SHOWN_IN_PATHS * (dearest or np.inf))
+        clipped, latest = (
+            costs * (costs >= NEGLIGIBLE_MS)
+            for costs in (np.minimum(incurred.clipped, enough), incurred.latest)
+        )
+        return feedback._replace(incurred=incurred._replace(clipped=clipped, latest=latest))
+
     def _open_round(self, flows: Ints, points: Mixtures, hops: Ints, feedback: Feedback) -> None:
         """Widen the DAGs that need it, and close the bounds of all that have changed."""
         access, known = feedback.prices.access, self.memory["hops"][flows]
@@ -202,7 +219,7 @@ class Trainer:
             elif rule == OGD:
                 memory["bound"] = ogd.bound(ogd.learn(batch), batch.steps)
             elif rule == GUARD:
-                guard.learn(batch, guards.take(flows), feedback.loads_links[flows])
+                guard.learn(batch, guards.take(flows), _loads_its_links(feedback, flows))
             else:
                 settle.learn(batch)
         sums = memory["squared_norms"] + memory["mix_gap"] + memory["added_bound"]
@@ -230,12 +247,13 @@ class Trainer:
         return [others, Mixtures.listing(moved, [WEIGHT])], np.array(failed, np.int64)
 
 
-def _without_negligible_costs(feedback: Feedback) -> Feedback:
-    incurred = feedback.incurred
-    clipped, latest = (
-        costs * (costs >= NEGLIGIBLE_MS) for costs in (incurred.clipped, incurred.latest)
-    )
-    return feedback._replace(incurred=incurred._replace(clipped=clipped, latest=latest))
+def _loads_its_links(feedback: Feedback, flows: Ints) -> Bools:
+    """Whether the delays are known to follow each flow's moves."""
+    marks, loads = feedback.is_echoing[flows], feedback.prices.estimates.loads
+    if loads:
+        charges = np.append(loads.marginals_ms, 0.0)[feedback.calm.rows[flows]].sum(axis=1)
+        marks |= (loads.rates_mbps[flows] > 0) & (charges > 0)
+    return marks
 
 
 def _priors(feedback: Feedback) -> Floats:

@@ -17,6 +17,7 @@ from router.learners.congestion import (
     best_move_mbps,
     new_detour,
     plan_detour,
+    proven_room_mbps,
     slope_ms,
     take_detour,
 )
@@ -31,6 +32,9 @@ LEAST_GAIN = 0.02
 GAIN_IN_NOISES = 0.5
 GAIN_IN_MARGINALS = 0.15
 """A share of the difference that load makes, which is known less well than a delay."""
+GROWTH, FIRST_SHARE = 1.25, 0.1
+"""Unless it is fleeing a queue, a flow loads a link of unknown capacity only to this many times what
+that has carried before, plus this share of its own rate."""
 LEAST_RATE_MBPS = 1e-9
 
 
@@ -91,7 +95,10 @@ def _shift(
     slope = slope_ms(model, detour, 0.0)
     if saving - slope <= least_gain_ms(rows[new], costs, noises) + GAIN_IN_MARGINALS * abs(slope):
         return 0.0
-    share = best_move_mbps(model, detour, saving, held * rate_mbps) / rate_mbps
+    most = held * rate_mbps
+    if saving > -slope:
+        most = min(most, max(proven_room_mbps(model, detour, GROWTH) + FIRST_SHARE * rate_mbps, 0))
+    share = best_move_mbps(model, detour, saving, most) / rate_mbps
     if held - share < LEAST_SHIFT:
         share = held
     elif share < LEAST_SHIFT:
