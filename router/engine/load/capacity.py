@@ -16,7 +16,15 @@ import numpy as np
 
 from router.arrays import Floats, Records
 from router.columns import Columns
-from router.engine.load.gradual import STEP_IN_NOISES, Noise, break_step, stretch, track
+from router.engine.load.gradual import (
+    LARGEST_STEP,
+    STEP_IN_NOISES,
+    Noise,
+    break_step,
+    forget_above,
+    stretch,
+    track,
+)
 from router.flow.jit import lean_kernel
 from router.learners.congestion import gradual_ms
 from router.ranges import LARGEST_AMOUNT, Amount, Period, Range, Rate, Share
@@ -27,7 +35,9 @@ HEAVY_MBPS = 2.0
 """From here on, loss with a queue is blamed on the load even if that has only crept up."""
 LEAST_LEAP_MS, LEAP_IN_NOISES = 10.0, 6.0
 NOISE_GAIN, SPIKE_GAIN, FLOOR_GAIN, LOSS_GAIN, PEAK_FADING = 0.05, 0.01, 0.02, 0.02, 1e-4
-NOISE_KNOWN_AFTER = 5
+NOISE_KNOWN_AFTER, FIRST_LOAD_NOISE = 5, 0.04
+SPIKY_FROM = 0.015
+"""On a link that leaps as often as this with no cause, a leap alone shows nothing."""
 STEEPEST_MS = 200.0
 """A change of delay may be due to the load if it is under this times the share that that changed."""
 CLEAN_BELOW = 0.002
@@ -76,8 +86,10 @@ class QueueState(Columns):
     """The delay when empty, or at the least load that it has lately had."""
     queue_ms: Amount = 0.0
     noise_ms: Amount = 0.0
-    load_noise: Share = 0.0
-    """The usual change from one report to the next, as a share of the load."""
+    last_rise = 0.0
+    loaded_reports = 0
+    load_noise: Share = FIRST_LOAD_NOISE
+    """The usual change from one report to the next, as a share of the load, like the last."""
     steady_reports = 0
     spike_rate: Share = 0.0
     """How often its delay leaps at a steady load."""
@@ -126,6 +138,7 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
             fit["mean_of"] = 0.0  # A full buffer is off the curve, so the open step waits.
             state["queue_ms"] = delay - state["floor_ms"]
             state["capacity_mbps"] = state["limit_mbps"] = load
+            forget_above(fit, load)
             state["depth_ms"] += (state["queue_ms"] - state["depth_ms"]) / 2
         else:
             if sample["is_excused"]:
@@ -154,7 +167,7 @@ def _has_filled(state: np.void, fit: np.void, sample: np.void, given_mbps: float
     is_losing = _is_losing(state, sample, has_queue)
     is_short = offered > (RISE + STEP_IN_NOISES * state["load_noise"]) * load
     capacity = min(state["capacity_mbps"], given_mbps)
-    if not (has_leapt or is_losing):
+    if not (is_losing or (has_leapt and (is_short or state["spike_rate"] < SPIKY_FROM))):
         return False
     if offered >= NEAR * capacity or (has_leapt and offered >= NEAR_POLE * fit["pole_mbps"]):
         return True
@@ -216,28 +229,33 @@ def _learn_noise(state: np.void, fit: np.void, sample: np.void, least_mbps: floa
     state["usual_loss"] += LOSS_GAIN * (sample["loss"] - state["usual_loss"])
 
     higher = max(load, state["last_mbps"])
-    change = abs(load - state["last_mbps"]) / higher if higher >= least_mbps else 0.0
+    rise = (load - state["last_mbps"]) / higher if higher >= least_mbps else 0.0
     usual_change = STEADY + STEP_IN_NOISES * state["load_noise"]
-    state["load_noise"] += NOISE_GAIN * (min(change, 2 * usual_change) - state["load_noise"])
-    if change > usual_change:
+    if min(load, state["last_mbps"]) >= least_mbps:
+        wobble = min(abs(rise), abs(rise - state["last_rise"]), usual_change)  # Not a trend.
+        state["loaded_reports"] += 1
+        gain = max(NOISE_GAIN, 1 / (1 + state["loaded_reports"]))
+        state["load_noise"] += gain * (wobble - state["load_noise"])
+    state["last_rise"] = rise
+    if abs(rise) > min(usual_change, LARGEST_STEP):
         fit["mean_of"] = 0.0
-    elif change <= STEADY + state["load_noise"]:
+        return
+
+    explained = abs(expected - before) + (STEEPEST_MS * abs(rise) if surprise * rise > 0 else 0.0)
+    is_leap = abs(surprise) > STEP_IN_NOISES * noise + explained
+    if abs(rise) <= STEADY + state["load_noise"]:
         state["steady_reports"] += 1
         gain = max(NOISE_GAIN, 1 / state["steady_reports"])
-        state["noise_ms"] += gain * (
-            min(abs(surprise), 3 * noise + 0.05 * delay) - state["noise_ms"]
-        )
-        state["spike_rate"] *= 1 - SPIKE_GAIN
-        explained = abs(expected - before)
-        if surprise * (load - state["last_mbps"]) > 0:
-            explained += STEEPEST_MS * change
-        if abs(surprise) > STEP_IN_NOISES * noise + explained:
-            break_step(fit)
-            if expected > STEP_IN_NOISES * noise:  # More likely the capacity, on so busy a link.
-                queue = min(max(expected + surprise, expected / 4), 4 * expected)
-                stretch(fit, load * (1 + scale / queue) / fit["pole_mbps"])
-            else:
-                state["spike_rate"] += SPIKE_GAIN * (state["steady_reports"] > NOISE_KNOWN_AFTER)
+        counted = min(abs(surprise), 3 * noise + 0.05 * delay)
+        state["noise_ms"] += gain * (counted - state["noise_ms"])
+    state["spike_rate"] *= 1 - SPIKE_GAIN
+    if is_leap and state["steady_reports"] > NOISE_KNOWN_AFTER:
+        break_step(fit)
+        if expected > STEP_IN_NOISES * noise:  # More likely the capacity, on so busy a link.
+            queue = min(max(expected + surprise, expected / 4), 4 * expected)
+            stretch(fit, load * (1 + scale / queue) / fit["pole_mbps"])
+        else:
+            state["spike_rate"] += SPIKE_GAIN
 
 
 @lean_kernel

@@ -12,6 +12,7 @@ import numpy as np
 
 from router.columns import Columns
 from router.flow.jit import lean_kernel
+from router.learners.congestion import gradual_ms
 from router.ranges import LARGEST_AMOUNT, Amount, Period, Range, Share
 
 LEAST_STEP, LARGEST_STEP, STEP_IN_NOISES, OLDEST_STEP = 0.02, 0.3, 4.0, 200
@@ -22,7 +23,7 @@ PRECISE_SHARE, PRECISE_MS, MOST_AVERAGED = 0.01, 0.1, 24.0
 STEPS_KEPT = 16
 KEPT_WEIGHT, WEIGHT_AFTER_SURPRISE, LEAST_WEIGHT = 0.97, 0.6, 0.05
 """What each new step leaves of the others' weights, and what one that the curve missed does."""
-MOST_EVIDENCE, EVIDENCE_TO_BELIEVE, EVIDENCE_IF_LIKELY, EVIDENCE_TO_KEEP = 25.0, 35.0, 18.0, 12.0
+MOST_EVIDENCE, EVIDENCE_TO_BELIEVE, EVIDENCE_IF_LIKELY, EVIDENCE_TO_KEEP = 25.0, 35.0, 15.0, 10.0
 """In explained squares. The first is for one step, so one coincidence is not enough. Where spikes
 are common a step gives less, and fades as they come."""
 QUIET_REPORTS, QUIET_BELOW = 8, 1e-4
@@ -55,11 +56,13 @@ class Fit(Columns):
     """As a share of the pole."""
     mean_mbps: Amount = 0.0
     mean_ms: Amount = 0.0
+    scatter_ms: Amount = 0.0
     mean_of: Amount = 0.0
-    """How many of the latest reports those two are the means of."""
+    """How many of the latest reports those three are from."""
     start_mbps: Amount = 0.0
-    """Those three where the open step began."""
+    """Those four where the open step began."""
     start_ms: Amount = 0.0
+    start_scatter_ms: Amount = 0.0
     start_of: Amount = 0.0
     step_age = 0
     since_step = 0
@@ -85,15 +88,21 @@ def track(
         _refit(fit, 1.0, True)
     enough = 1 + (noise.load / PRECISE_SHARE) ** 2 + (noise.delay_ms / PRECISE_MS) ** 2
     fit["mean_of"] = min(fit["mean_of"] + 1, enough, MOST_AVERAGED)
+    scatter = abs(delay - fit["mean_ms"]) if fit["mean_of"] > 1.5 else 0.0
+    fit["scatter_ms"] += (scatter - fit["scatter_ms"]) / fit["mean_of"]
     fit["mean_mbps"] += (load - fit["mean_mbps"]) / fit["mean_of"]
     fit["mean_ms"] += (delay - fit["mean_ms"]) / fit["mean_of"]
     fit["step_age"] += 1
     if fit["start_of"] > 0 and fit["step_age"] <= OLDEST_STEP:
         blur = sqrt(1 / fit["mean_of"] + 1 / fit["start_of"])
-        error = blur * noise.delay_ms + 0.002 * delay + 0.01
+        error = blur * max(noise.delay_ms, fit["scatter_ms"], fit["start_scatter_ms"])
+        error += 0.002 * delay + 0.01
         higher, rise = max(fit["mean_mbps"], fit["start_mbps"]), fit["mean_ms"] - fit["start_ms"]
         span = abs(fit["mean_mbps"] - fit["start_mbps"]) / max(higher, least_mbps)
-        is_clear = span > LARGEST_STEP or (span > LEAST_STEP and abs(rise) > STEP_IN_NOISES * error)
+        expected = gradual_ms(fit["scale_ms"], fit["pole_mbps"], fit["mean_mbps"])
+        expected -= gradual_ms(fit["scale_ms"], fit["pole_mbps"], fit["start_mbps"])
+        is_telling = max(abs(rise), abs(expected)) > STEP_IN_NOISES * error
+        is_clear = span > LARGEST_STEP or (span > LEAST_STEP and is_telling)
         if span > STEP_IN_NOISES * blur * noise.load:
             if not is_clear:
                 return
@@ -103,7 +112,7 @@ def track(
         elif span > 0 and fit["mean_of"] < fit["start_of"] + 0.5:  # A surer start is a better one.
             return
     fit["start_mbps"], fit["start_ms"] = fit["mean_mbps"], fit["mean_ms"]
-    fit["start_of"], fit["step_age"] = fit["mean_of"], 0
+    fit["start_of"], fit["start_scatter_ms"], fit["step_age"] = fit["mean_of"], fit["scatter_ms"], 0
 
 
 @lean_kernel
@@ -132,6 +141,14 @@ def _add_step(fit: np.void, rise_ms: float, variance: float, is_likely: bool) ->
     weights[weakest] = 1 / (kept * fit["trust"])
     fit["since_step"] = 0
     _refit(fit, kept, is_likely)
+
+
+@lean_kernel
+def forget_above(fit: np.void, capacity_mbps: float) -> None:
+    """Steps to a higher load were off the curve, or are from when the capacity was higher."""
+    for k in range(STEPS_KEPT):
+        if max(fit["from_mbps"][k], fit["to_mbps"][k]) > (1 + LARGEST_STEP / 3) * capacity_mbps:
+            fit["weights"][k] = 0.0
 
 
 @lean_kernel

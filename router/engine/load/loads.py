@@ -34,6 +34,8 @@ FULL_FROM = 0.97
 SURE_POLE = 0.15
 """A fitted pole is given as the capacity if its doubt is under this share."""
 BACKGROUND_GAIN, USUAL_GAIN, BACKGROUND_IN_NOISES = 0.1, 0.02, 3.0
+NOTICEABLE_SHARE = 0.4
+"""The background comes and goes too, so less than this share of it is never said to be missing."""
 ACKS_BELOW, ALIKE_WITHIN = 0.1, 0.25
 """Where delays come from round trips, a queue shows in both directions. It is not held against one
 that carries this small a share of the other's load, and has nearly the same delay."""
@@ -74,9 +76,8 @@ class Loads(NamedTuple):
     """What it loses now is lost to load."""
     missing_mbps: Floats
     """How much less it carried than its routes and its usual background call for, or NaN."""
+    background_mbps: Floats
     link_bytes: Floats
-    own_shares: Floats
-    """How much of its load is not background."""
     rates_mbps: Floats
     """For each flow, or NaN."""
     flow_bytes: Floats
@@ -169,6 +170,7 @@ class LoadEstimator:
         variances = self._by_queue((background * states["load_noise"][:arcs]) ** 2)
         variances += self._routed(routes, meters["noise_mbps"], power=2)
         curves, usual = Curve.rows(len(queues)), self._tables[Usage]["usual_background_mbps"][:arcs]
+        missing = routed[:arcs] + usual - self._links["reported_mbps"]
         capacity.fill_curves(curves, states, fits, queues.given_mbps, np.sqrt(variances))
         congestion = Congestion(curves, queues.of_arcs, loads)
         return Loads(
@@ -178,9 +180,9 @@ class LoadEstimator:
             queues_ms=np.append(states["queue_ms"], 0.0)[queues.of_arcs].sum(axis=1),
             marginals_ms=marginals_ms(congestion),
             is_overflowing=np.append(states["is_full"], False)[queues.of_arcs].any(axis=1),
-            missing_mbps=routed[:arcs] + usual - self._links["reported_mbps"],
+            missing_mbps=np.where(missing < NOTICEABLE_SHARE * usual, 0.0, missing),
+            background_mbps=background.copy(),
             link_bytes=self._links["bytes"].copy(),
-            own_shares=np.divide(routed, loads, np.ones_like(loads), where=loads > 0)[:arcs],
             rates_mbps=meters["rate_mbps"].copy(),
             flow_bytes=meters["bytes"].copy(),
             routes=routes,

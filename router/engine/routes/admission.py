@@ -67,8 +67,9 @@ def _crowds(loads: Loads, flows: int) -> Floats | float:
     owners, rows, _ = loads.routes
     marginals = np.append(loads.marginals_ms, -1.0)[rows]
     dearest = rows[np.arange(len(rows)), marginals.argmax(axis=1)]
-    crowds = np.ones(flows)
-    np.maximum.at(crowds, owners, 1 / np.maximum(loads.own_shares[dearest], 1 / loads.shards))
+    crowds, total = np.ones(flows), loads.congestion.loads_mbps[dearest]
+    own = np.maximum(total - loads.background_mbps[dearest], total / loads.shards)
+    np.maximum.at(crowds, owners, np.divide(total, own, np.ones_like(own), where=own > 0))
     return crowds
 
 

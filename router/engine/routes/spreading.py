@@ -17,7 +17,7 @@ from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel, lean_kernel
 from router.flow.mixtures import SHARE, Mixtures
-from router.flow.search import END
+from router.flow.search import END, overwrite
 from router.learners.auto.balance import GAIN_IN_MARGINALS, LEAST_RATE_MBPS, least_gain_ms
 from router.learners.congestion import (
     Congestion,
@@ -67,6 +67,7 @@ class Spreading:
         modes = np.array([flow.mode for flow in finder.arcs.network.flows], str)
         self._finder, self._spreads = finder, Spread.rows(len(modes))
         self._may_spread, self._is_split = modes == "auto", modes == "split"
+        self._rows: Ints = np.full((len(modes), 1), END)
         self.tolerances_ms = np.zeros(len(modes))
 
     @property
@@ -79,12 +80,9 @@ class Spreading:
         assert loads
         held = finder.appraise(finder.everyone, rows, prices.costs, prices.access)
         rivals = finder.to_same_exits(found, rows) if finder.has_further_legs else found.best
-        paths = (
-            rows,
-            rivals.rows,
-            rivals.costs < held.costs,
-            (rivals.ranks == held.ranks) & (rivals.costs < np.inf),
-        )
+        self._rows, has_moved = overwrite(self._rows, finder.everyone, rows)
+        is_usable = (rivals.ranks == held.ranks) & (rivals.costs < np.inf)
+        paths = rows, rivals.rows, has_moved, rivals.costs < held.costs, is_usable
         may_spread = self._may_spread.copy()
         may_spread[list(pinned)] = False
         flows = _Flows(loads.rates_mbps, finder.class_of, may_spread, self._is_split)
@@ -114,6 +112,7 @@ def _review(
     flows: _Flows,
     held: Ints,
     rivals: Ints,
+    has_moved: Bools,
     is_cheaper: Bools,
     is_usable: Bools,
     routes: Mixtures,
@@ -143,6 +142,8 @@ def _review(
             is_needless = gain <= GAIN_TO_STAY * rate * _cost(held[flow], costs)
             spread["needless_rounds"] = spread["needless_rounds"] + 1 if is_needless else 0
             spread["is_wanted"] = spread["needless_rounds"] < ROUNDS_TO_GATHER
+            if has_moved[flow]:  # With traffic missing too, the weights are chasing it.
+                spread["missing_weight"] *= 2
             _check_division(spread, routes, span, rate, missing_mbps)
         elif is_usable[flow] and is_cheaper[flow] and rate > 0 and not flows.is_split[flow]:
             saving = plan_detour(model, held[flow], rivals[flow], costs, detour)
