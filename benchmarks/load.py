@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse.csgraph import dijkstra
 
+from benchmarks.mesh import under_load as beside_the_script
 from benchmarks.timing import header, row
 from lab.synthetic import loaded
 from lab.synthetic.loaded import LoadedNetwork, Outcome, Reporting, Shape, dropped_share
@@ -172,21 +173,25 @@ def under_load(title: str, demands: Sequence[Demand], cases: Sequence[Case] = CA
 
 
 def rounds_with_drops(demand: Demand, case: Case) -> list[int]:
-    """For each failure of the busiest link that the rest can carry: the last round with a drop."""
+    """Now and then the busiest link fails, in a copy. Gives the last round with a drop, of 20.
+
+    Where the rest could not carry the traffic under 90%, that is first turned down until it could.
+    """
     world, results, rates = case.world(demand), [], list(demand.blended())
     for number, now in enumerate(rates[: -2 * ROUNDS_A_MATRIX]):
         world.round(now)
         if number % 200 != 100:
             continue
-        busiest = world.network.links[(world.loads_mbps / world.capacities_mbps).argmax()].key
+        trial, after = world.copy(), np.array(rates[number + 1 : number + 21])
+        busiest = trial.network.links[(trial.loads_mbps / trial.capacities_mbps).argmax()].key
         both = (busiest, busiest.reversed())
-        down = tuple(arc for arc, link in enumerate(world.network.links) if link.key in both)
-        after = rates[number + 1 : number + 21]
-        if max(demand.optimum.worst_use(each, down) for each in after[::19]) < 0.97:
-            trial = world.copy()
+        down = tuple(arc for arc, link in enumerate(trial.network.links) if link.key in both)
+        use = max(demand.optimum.worst_use(each, down) for each in after[::19])
+        if use < np.inf:
+            trial.rounds(now * min(1, 0.9 / use), 10)
             trial.down = set(down)
-            drops = [trial.round(each).dropped_mbps > 1e-6 for each in after]
-            results.append(len(drops) - drops[::-1].index(True))
+            drops = [trial.round(each).dropped_mbps > 1e-6 for each in after * min(1, 0.9 / use)]
+            results.append(len(drops) - drops[::-1].index(True) if any(drops) else 0)
     return results
 
 
@@ -214,6 +219,7 @@ def report(folder: Path | None) -> None:
         under_load(title, demands)
         after_failures(demands, [CASES[k] for k in (1, 2, 3, 6, 13)])
     filling_flow()
+    beside_the_script()
 
 
 if __name__ == "__main__":

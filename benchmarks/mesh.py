@@ -9,10 +9,12 @@ from scipy.sparse.csgraph import dijkstra
 
 from benchmarks.rules import shortest_paths
 from benchmarks.timing import duration, header, peak_mb, row, timed
+from lab.synthetic.loaded import mm1
 from router import Router
 from router.arrays import Floats
 from router.engine.warmup import compile_kernels
 from router.network import Flow, Link, Network, Node
+from router.protocol.measurements import Measurement
 
 WARM_UP_ROUNDS, ROUNDS = 20, 60
 SCRIPT_GAIN = 0.164
@@ -97,6 +99,48 @@ def beside_the_script() -> None:
     print(f"{peak_mb():.0f} MB, and a round's 9,702 calls of `observe` take {duration(observing)}.")
 
 
+def under_load() -> None:
+    """Each link carries 100 Mbit/s. One flow in ten sends about 120, and the others about 0.5."""
+    network, script, samples = mesh(99), Script(99), []
+    router, rng, count = Router(network), np.random.default_rng(0), len(network.links)
+    usual = np.where(np.arange(count) % 10 == 0, 120.0, 0.5)
+    for now, idle in enumerate(islice(wandering_delays(99), 2 * ROUNDS)):
+        rates, published = usual * rng.lognormal(0, 0.05, count), router.snapshot().published
+        spread = {
+            k: each for k, each in published.weights.items() if published.entries["spread"][k]
+        }
+        offered = np.zeros(count + 1)
+        np.add.at(offered, published.rows, (rates * ~published.entries["spread"])[:, None])
+        for flow, weights in spread.items():
+            for path, weight in weights.items():
+                offered[list(path)] += weight * rates[flow]
+        use = offered[:-1] / 100
+        delays, loss = idle + mm1(1.0)(use), 1 - 1 / np.maximum(use, 1)
+        figures = network.links, delays.tolist(), loss.tolist(), (100 * use.clip(max=1)).tolist()
+        batch = [
+            Measurement(link.src, link.dst, delay, lost, rate_mbps=rate)
+            for link, delay, lost, rate in zip(*figures, strict=True)
+        ]
+        reporting, _ = timed(report, router, batch, rates, now)
+        ours, routes = timed(lambda now: list(router.step(now)), now)
+        dropped = offered[:-1] @ loss / rates.sum()
+        theirs, _ = timed(script.step, delays)
+        samples.append((ours, theirs, reporting, len(spread), len(routes), dropped))
+    ours, theirs, reporting, spread, routes, dropped = np.median(samples[ROUNDS:], axis=0)
+    header("9,702 flows that report traffic", "Ours", "Script", "Ratio")
+    row("a round, messages included", duration(ours), duration(theirs), f"{ours / theirs:.1f}×")
+    both = ours + reporting
+    row("with its 19,404 reports taken in", duration(both), "", f"{both / theirs:.1f}×")
+    print(f"\n{spread:,.0f} flows are spread, {routes:,.0f} routes change in a round,", end=" ")
+    print(f"{dropped:.2%} of the traffic is dropped, and the process peaks at {peak_mb():.0f} MB.")
+
+
+def report(router: Router, batch: list[Measurement], rates_mbps: Floats, now: float) -> None:
+    router.observe_all(batch, now)
+    for flow, rate in zip(router.network.flows, rates_mbps.tolist(), strict=True):
+        router.observe_traffic(flow.name, rate)
+
+
 def round_seconds(network: Network, rounds: int, learner: str = "auto") -> float:
     """The median over the last `ROUNDS` of them."""
     router, seconds = Router(network, learner), []
@@ -121,6 +165,7 @@ def megabytes_held(network: Network, rounds: int) -> float:
 def main() -> None:
     compile_kernels()
     beside_the_script()
+    under_load()
     header("A round of `auto`", "Time", "Memory")
     for label, network, rounds in (
         ("552 links, 100 flows with `max_hops: 3`", mesh(24, 100, max_hops=3), 100),

@@ -1,7 +1,8 @@
 """Route quality beside the best rule tuned in hindsight, on invented delays and on recordings.
 
 Give a folder of recordings, each NAME.yaml with a NAME.csv.gz that has every link in every round.
-Those in its subfolders are held out: nothing may be tuned on them.
+Those in its subfolders are held out: nothing may be tuned on them. Abilene's traffic is read from
+a second folder, or else from `demand` beside the first: see `load.py`.
 """
 
 import sys
@@ -12,7 +13,7 @@ from statistics import geometric_mean
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import lossy
+from benchmarks import load, lossy
 from benchmarks.regimes import PARALLEL, REGIMES
 from benchmarks.rules import Score, ratio_to_best_rule
 from benchmarks.timing import header, row
@@ -121,3 +122,5 @@ if __name__ == "__main__":
     lossy.report(parallel, SEEDS)
     on_regimes()
     under_attack_and_load()
+    demand = Path(sys.argv[-1]) if len(sys.argv) > 2 else Path(sys.argv[-1]).parent / "demand"
+    load.report(demand if demand.is_dir() else None)

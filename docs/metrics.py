@@ -22,7 +22,8 @@ The daemon serves these at `/metrics`, with the usual `process_*` ones. Regret, 
 are sums over rounds; [algorithms.md](algorithms.md#regret) defines them. Agents serve
 [a few of their own](agent.md#its-metrics).
 
-An instance has fewer than {series:,} series at any size. Its first {flows} flows and first {links}
+An instance has fewer than {series:,} series at any size, and reports of traffic add at most
+{traffic_series:,}. Its first {flows} flows and first {links}
 directed links, in the file's order, have series of their own. The other flows are added up under
 `flow=""`, so sums stay right, and `router_flows`, `router_links` and `router_flows_over_bound`
 count everything. Put the flows that you want to watch first, or use the status page.
@@ -52,10 +53,9 @@ def metric_rows() -> list[str]:
             RoutingOptions(locate("first")), Broker("localhost", 1883), Topics(), Path(folder)
         )
         router = daemon.durable.router
-        for link in router.network.links:
-            router.observe(
-                link.src, link.dst, None if link.id == "satellite" else 1.0, link=link.id
-            )
+        for link in router.network.links:  # One is down, and the other full.
+            delay_ms = None if link.id == "satellite" else 1.0
+            router.observe(link.src, link.dst, delay_ms, 0.5, link.id, rate_mbps=10.0)
         router.step(0.0)
         daemon.durable.refresh_view(0.0)
         daemon.durable.history.close()
@@ -80,6 +80,7 @@ def generate() -> str:
     row = "| {alert} | {for} | {annotations[summary]} | {annotations[action]} |"
     return PAGE.format(
         series=metrics.MAX_SERIES,
+        traffic_series=metrics.MAX_TRAFFIC_SERIES,
         flows=metrics.MAX_FLOWS,
         links=metrics.MAX_LINKS,
         metrics="\n".join(metric_rows()),

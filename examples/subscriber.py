@@ -1,4 +1,4 @@
-"""Follow one flow's route, and give each connection a path by its weights.
+"""Follow one flow's route, and give each connection a path, by its weights if it is spread.
 
 python examples/subscriber.py bulk --host localhost
 """
@@ -27,7 +27,7 @@ def route_topic(flow: str) -> str:
 class Follower:
     def __init__(self, flow: str) -> None:
         self.flow = flow
-        self.route = {"revision": -1, "state": "waiting", "paths": []}
+        self.route = {"revision": -1, "state": "waiting", "paths": [], "spread": False}
         self._statuses: dict[str, dict] = {}
 
     def on_route(self, route: dict) -> None:
@@ -49,6 +49,8 @@ class Follower:
 
     def path_for(self, connection: str) -> dict | None:
         """Weighted rendezvous hashing: when weights shift, few connections change path."""
+        if not self.route["spread"]:
+            return self.route if self.route["state"] == "ok" else None
 
         def rank(path: dict) -> float:
             draw = (digest(json.dumps([connection, path["path"], path["links"]])) + 1) / 2**64

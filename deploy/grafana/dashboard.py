@@ -166,6 +166,8 @@ def worst_links(title: str, unit: str, metric: str):
 def rows() -> dict[str, list]:
     by_state = f"max by (state) {of_state('router_links', 'down|silent|held_back|drained')}"
     reroutes = active(rate("router_reroutes_by_reason_total"))
+    flow_bytes = active(rate("router_flow_bytes_total"))
+    link_bits = f"8 * max by (src, dst, link) {active(rate('router_link_bytes_total'))}"
     refusals = rate("router_messages_refused_total")
     return {
         "Overview": overview(),
@@ -183,6 +185,20 @@ def rows() -> dict[str, list]:
             ),
             worst_links(
                 "Loss, as routes are priced by", "percentunit", "router_link_loss_estimate_ratio"
+            ),
+        ],
+        "Load": [
+            chart(
+                "Busiest flows", "bps", {"{{flow}}": f"topk(20, 8 * max by (flow) {flow_bytes})"}
+            ),
+            chart("Busiest links", "bps", {LINK_LEGEND: f"topk(20, {link_bits})"}),
+            chart(
+                "Full links and spread flows",
+                "short",
+                {
+                    "link directions full": f"max{gauge('router_links_full')}",
+                    "flows spread": f"sum{gauge('router_flows_spread')}",
+                },
             ),
         ],
         "Regret": [

@@ -118,6 +118,17 @@ groups:
           summary: A link keeps losing packets.
           action: "The labels name it, and `router status` gives the loss. Flows avoid it where that pays. Take it up with the carrier, or drain it."
 
+      - alert: RouterLinkFull
+        expr: |
+          max by (job, namespace, src, dst, link) (
+            router_link_full_seconds unless on (job, instance) router_active == 0
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A link has stayed full.
+          action: "The labels name it. Its traffic has no better way, or is pinned or `mode: single`; `router explain FLOW` says which. Add capacity, or send less."
+
       - alert: RouterChurn
         expr: |
           sum without (reason) (rate(router_reroutes_by_reason_total{reason!="rebalanced"}[10m]))

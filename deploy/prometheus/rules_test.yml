@@ -184,6 +184,22 @@ tests:
               summary: A link keeps losing packets.
               action: "The labels name it, and `router status` gives the loss. Flows avoid it where that pays. Take it up with the carrier, or drain it."
 
+  - name: RouterLinkFull
+    interval: 1m
+    input_series:
+      - {series: 'router_link_full_seconds{instance="a",src="a",dst="z",link="x"}', values: _x31 0+60x30}
+      - {series: 'router_link_full_seconds{instance="b",src="a",dst="z",link="x"}', values: _x31 0+60x30}
+      - {series: 'router_link_full_seconds{instance="a",src="a",dst="z",link="brief"}', values: _x28 0 60 120 stale}
+    alert_rule_test:
+      - {alertname: RouterLinkFull, eval_time: 30m, exp_alerts: []}
+      - alertname: RouterLinkFull
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {src: a, dst: z, link: x, severity: warning}
+            exp_annotations:
+              summary: A link has stayed full.
+              action: "The labels name it. Its traffic has no better way, or is pinned or `mode: single`; `router explain FLOW` says which. Add capacity, or send less."
+
   - name: RouterChurn
     interval: 1m
     input_series:

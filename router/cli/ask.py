@@ -16,7 +16,7 @@ from router.cli.parser import DAEMON_LISTEN, LINK_HELP, TWIN_PORT
 from router.errors import InputError
 from router.protocol.names import LinkKey, path_text
 from router.protocol.whatif import Target
-from router.protocol.wording import counted, link_text, span_text
+from router.protocol.wording import counted, link_text, load_text, span_text
 
 ARROWS = {"->", "<->", "→", "↔", "–"}
 LINK_HEADINGS = (
@@ -100,6 +100,8 @@ def explain(options: Namespace) -> None:
     route, traits = story["route"], [story["learner"], story["mode"]]
     if story["traffic_class"] != "default":
         traits.append(f"class {story['traffic_class']}")
+    if story["rate_mbps"] is not None:
+        traits.append(load_text(story["rate_mbps"], None))
     print(f"{route['flow']}: {_state(route)} ({', '.join(traits)})")
     before = story["last_change"] and story["last_change"]["before"]
     origin = f" from {path_text(before['path'], before['links'])}" if before else ""
@@ -109,6 +111,9 @@ def explain(options: Namespace) -> None:
     bound = story["regret_bound_ms"]
     against = "no bound" if bound is None else f"bound {figure(bound)} ms"
     print(f"Regret {figure(story['regret_ms'])} ms ({against}).")
+    if route["spread"] and len(route["paths"]) > 1:
+        for part in route["paths"]:
+            print(f"{part['weight']:6.1%} takes {path_text(part['path'], part['links'])}")
     chosen, backup, runner_up = story["chosen"], story["backup"], story["runner_up"]
     if runner_up and runner_up == backup:
         reports = {"Path": chosen, "Runner-up": runner_up}
@@ -125,22 +130,30 @@ def explain(options: Namespace) -> None:
 
 
 def _state(route: dict[str, Any]) -> str:
-    flags = [flag.replace("_", " ") for flag in ("unconfirmed", "last_resort") if route[flag]]
+    flags = [
+        flag.replace("_", " ")
+        for flag in ("unconfirmed", "last_resort", "spread")
+        if route.get(flag)
+    ]
     return ", ".join([route["state"], *flags])
 
 
 def _print_links(reports: list[dict[str, Any]]) -> None:
+    loads = ["load"] if any(each["load_mbps"] is not None for each in reports) else []
     rows = (
         [
             str(LinkKey(each["src"], each["dst"], each["link"])),
-            each["state"] + (", last resort" if each["last_resort"] else ""),
+            each["state"]
+            + (", last resort" if each["last_resort"] else "")
+            + (", full" if each["is_full"] else ""),
             *map(figure, (each["delay_ms"], each["jitter_ms"])),
             figure(each["loss_estimate"] and 100 * each["loss_estimate"]),
             *map(figure, (each["outages_per_hour"], each["forecast_ms"], each["age_seconds"])),
+            *(load_text(each["load_mbps"] or 0, each["capacity_mbps"]) for _ in loads),
         ]
         for each in reports
     )
-    print_table(LINK_HEADINGS, rows, range(2, len(LINK_HEADINGS)))
+    print_table((*LINK_HEADINGS, *loads), rows, range(2, len(LINK_HEADINGS)))
 
 
 def link_from(words: Sequence[str]) -> Target:

@@ -11,7 +11,7 @@ from router.cli.display import figure, print_table
 from router.errors import InputError
 from router.protocol.names import NamedPath, path_text
 from router.protocol.whatif import Effect, Outlook, Ranking, Target, WeakPoint
-from router.protocol.wording import counted
+from router.protocol.wording import counted, load_text
 
 WOULD = {
     Effect.NO_ROUTE: "be left with no route",
@@ -68,6 +68,14 @@ def _print_outlook(premise: str, outlook: Outlook) -> None:
     for effect, count in outlook.effects.items():
         if count:
             print(f"  {counted(count, 'flow')} would {WOULD[effect]}")
+    for overload in outlook.overloads:
+        name = overload.link.key if overload.link else f"the uplink {overload.uplink},"
+        then = load_text(overload.after_mbps, overload.capacity_mbps)
+        now = load_text(overload.before_mbps, None)
+        print(f"  {name} would be overloaded, with {then}; it has {now} now")
+    if outlook.untried_links:
+        links = counted(outlook.untried_links, "link")
+        print(f"  {links} of unknown capacity would carry more than ever before")
     rows = (
         [
             f"{each.flow} ({each.share:.0%} of it)" if each.share < 1 else each.flow,
@@ -92,17 +100,25 @@ def _print_ranking(ranking: Ranking) -> None:
     effects = list(Effect)
     if not any(point.effects[Effect.UNCONFIRMED] for point in ranking.failures):
         effects.remove(Effect.UNCONFIRMED)
+    overloads = ["links overloaded"] if any(point.overloads for point in ranking.failures) else []
     rows = (
         [
             _name(point),
             *(f"{point.effects[effect]:,}" for effect in effects),
+            *(f"{point.overloads:,}" for _ in overloads),
             figure(point.added_ms),
             point.worst_flow,
         ]
         for point in ranking.failures
     )
-    headings = "failure", *(e.replace("_", " ") for e in effects), "added ms", "worst flow"
-    print_table(headings, rows, range(1, len(effects) + 2))
+    headings = (
+        "failure",
+        *(e.replace("_", " ") for e in effects),
+        *overloads,
+        "added ms",
+        "worst flow",
+    )
+    print_table(headings, rows, range(1, len(headings) - 1))
     print("\nThe figures count flows, other than those that start or end at a failed node.")
 
 

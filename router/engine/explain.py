@@ -13,6 +13,7 @@ from router.flow.search import path_in, rows_of
 from router.network.arcs import Path
 from router.protocol.names import path_text
 from router.protocol.routes import Reason, Route, RouteChange
+from router.protocol.wording import counted, load_text
 
 
 class LinkReport(Struct):
@@ -33,7 +34,15 @@ class LinkReport(Struct):
     jitter_ms: float | None = None
     outages_per_hour: float | None = None
     charges_ms: dict[str, float] = {}
-    """What `forecast_ms` holds besides delay: `loss`, `jitter`, `outages` and `extra`."""
+    """What `forecast_ms` holds besides delay: `loss`, `jitter`, `outages`, `load` and `extra`."""
+    empty_ms: float | None = None
+    """Its forecast delay with no queue. A doubt is about one standard error."""
+    empty_doubt_ms: float | None = None
+    load_mbps: float | None = None
+    """This and the rest are of its uplink, if that is fuller than the link itself."""
+    capacity_mbps: float | None = None
+    capacity_doubt_mbps: float | None = None
+    is_full: bool = False
 
 
 class PathReport(Struct):
@@ -60,6 +69,8 @@ class Explanation(Struct):
     regret_ms: float
     regret_bound_ms: float | None
     saved_ms: float
+    rate_mbps: float | None
+    """What the flow sends, if that is reported."""
 
 
 def link_reports(
@@ -84,7 +95,14 @@ def link_reports(
             "loss_estimate": link["loss"],
             "jitter_ms": link["jitter_ms"],
             "outages_per_hour": 3600 * link["outages_per_second"],
+            "empty_ms": prices.estimates.forecast.delays[arc],
+            "empty_doubt_ms": prices.estimates.forecast.noises[arc],
         }
+        if loads := prices.estimates.loads:
+            [queue] = loads.bottlenecks(np.array([arc]))
+            names = "load_mbps", "capacity_mbps", "capacity_doubt_mbps"
+            figures |= {name: queue[name] for name in names if not np.isnan(queue[name])}
+            report.is_full = bool(queue["full_seconds"])
         if IS_ANSWERING[link["state"]]:
             for name, figure in figures.items():
                 setattr(report, name, round(float(figure), 6))
@@ -129,6 +147,14 @@ def explain(snapshot: Snapshot, name: str) -> Explanation:
         regret_ms=float(snapshot.accounts["regret_ms"][flow]),
         regret_bound_ms=None if np.isnan(bound) else bound,
         saved_ms=float(snapshot.accounts["saved_ms"][flow]),
+        rate_mbps=_rate_mbps(snapshot, flow),
+    )
+
+
+def _rate_mbps(snapshot: Snapshot, flow: int) -> float | None:
+    loads = snapshot.prices.estimates.loads
+    return (
+        round(float(loads.rates_mbps[flow]), 6) if loads and loads.rates_mbps[flow] >= 0 else None
     )
 
 
@@ -168,7 +194,34 @@ def _staying(snapshot: Snapshot, flow: int, chosen: Path, runner_up: Path) -> li
         notes.append(_against(snapshot, flow, chosen, runner_up))
     elif chosen:
         notes.append("it is the only live path")
-    return notes + _obstacles(snapshot, flow, chosen)
+    return notes + _load_notes(snapshot, flow, chosen) + _obstacles(snapshot, flow, chosen)
+
+
+def _load_notes(snapshot: Snapshot, flow: int, chosen: Path) -> list[str]:
+    notes, prices, arcs = [], snapshot.prices, snapshot.arcs
+    if rounds := int(snapshot.waits[flow]):
+        wait = counted(rounds, "round")
+        notes.append(f"the delay has followed its moves, as its own load would, so it waits {wait}")
+    elif snapshot.is_crowded[list(chosen)].any():
+        notes.append("load on its links follows the flows' moves, so they take turns to move")
+    if not (chosen and prices.estimates.loads):
+        return notes
+    paths, rate = snapshot.published.weights.get(flow, {}), _rate_mbps(snapshot, flow)
+    if snapshot.published.entries["spread"][flow] and len(paths) > 1 and rate is not None:
+        notes.append(f"its load of {load_text(rate, None)} is spread over {len(paths)} paths")
+    if snapshot.is_indivisible[flow]:
+        notes.append("its traffic did not follow the weights, so for now it is not spread")
+    found = snapshot.finder.search(prices.empty_costs, prices.access, np.array([flow]))
+    if (best := path_in(found.best.rows[0])) and best != chosen:
+        busiest = max(set(best) - set(chosen), key=prices.load_charges.__getitem__)
+        [link] = link_reports(snapshot, [busiest], flow)
+        if link.load_mbps and "load" in link.charges_ms:
+            way, load = arcs.named(best), load_text(link.load_mbps, link.capacity_mbps)
+            way_text = path_text(way.path, way.links)
+            notes.append(
+                f"{way_text} would be best if empty, but {arcs.keys[busiest]} has a load of {load}"
+            )
+    return notes
 
 
 def _against(snapshot: Snapshot, flow: int, chosen: Path, runner_up: Path) -> str:
@@ -184,6 +237,8 @@ def _against(snapshot: Snapshot, flow: int, chosen: Path, runner_up: Path) -> st
         return f"the learner gives this path {share:.0%} of the weight"
     if gain <= 0:
         return f"it is the fastest live path, by {abs(gain):.3g} ms"
+    if 2 * snapshot.played.tolerances_ms[flow] >= gain:
+        return f"the runner-up is {gain:.3g} ms cheaper, but not with this flow's own load on it"
     is_other_exit = snapshot.arcs.heads[chosen[-1]] != snapshot.arcs.heads[runner_up[-1]]
     move, rate = "a reroute", settings.reroute_price
     if is_other_exit:

@@ -141,6 +141,7 @@ class Pipeline:
             learner_faults=learners.faults.count,
             credits=calm.credits(),
             waits=self.selector.damper.waits(),
+            is_indivisible=self.selector.spreading.is_paused,
             is_crowded=self.selector.damper.is_crowded,
             accounts=accounts,
             bounds_ms=learners.bounds() + accounts["excused_ms"],

@@ -45,8 +45,10 @@ class Snapshot:
     """Earned towards a reroute, and in a second row towards a change of exit."""
     waits: Ints
     """Rounds before it may move again, since the delay has been following its moves."""
+    is_indivisible: Bools
+    """Its traffic has not followed its weights, so for now it is not spread."""
     is_crowded: Bools
-    """For each arc: flows join and leave it one at a time, for the same reason."""
+    """For each arc: flows join and leave it in turns, since the delay follows them."""
     accounts: Records
     bounds_ms: Floats
     """On regret. NaN for a learner that has none."""

@@ -8,8 +8,8 @@ from router.engine.router import Router
 from router.engine.snapshot import Snapshot
 from router.flow.jit import interpreting_meanwhile
 from router.flow.searches import SPARSE_FROM_NODES
-from router.network import Flow, Link, Network
-from router.network.model import nodes_of
+from router.network import Flow, Link, Network, Node
+from router.network.model import Uplink, nodes_of
 from router.protocol.measurements import Measurement
 
 MOST_INTERPRETED_WORK = 1_000_000
@@ -29,7 +29,8 @@ def warm_up(engine: Snapshot, on_usable: Callable[[], None]) -> None:
     arcs, flows, origins = len(engine.arcs), len(engine.learners), len(searches.demands.source)
     work = INTERPRETED_ROW_WORK * (arcs + flows) + arcs * (origins + LEARNER_IN_ORIGINS * learners)
     stages = {compile_for_auto: True, compile_for_sparse: searches.is_sparse}
-    stages[compile_the_rest] = learners > 0
+    has_traffic = bool(engine.prices.estimates.loads or engine.network.agent_nodes)
+    stages |= {compile_the_rest: learners > 0, compile_for_load: has_traffic}
     with interpreting_meanwhile(on_usable if work <= MOST_INTERPRETED_WORK else lambda: None):
         for stage in filter(stages.get, stages):
             stage()
@@ -42,6 +43,7 @@ def compile_kernels() -> None:
     compile_for_auto()
     compile_for_sparse()
     compile_the_rest()
+    compile_for_load()
 
 
 def compile_for_auto() -> None:
@@ -66,6 +68,20 @@ def compile_the_rest() -> None:
         Flow(name, "a", "d", learner=name, max_hops=3) for name in ("ogd", "ogd-lazy", "hedge")
     ]
     _played(links, [*flows, Flow("last", "a", "e", max_hops=3)]).explain("last")
+
+
+def compile_for_load() -> None:
+    """A flow that is too heavy for its link, a light one beside it, and an uplink."""
+    links = Link("a", "b", "x", capacity_mbps=10.0), Link("a", "b", "y")
+    nodes = nodes_of(links) | {"a": Node("a", uplinks=(Uplink("eth0"),))}
+    router = Router(Network(nodes, links, (Flow("heavy", "a", "b"), Flow("light", "a", "b"))))
+    for now in range(4):
+        router.observe("a", "b", 1.0 + 20 * now, link="x")
+        router.observe("a", "b", 2.0, link="y")
+        router.observe_traffic("heavy", 15.0)
+        router.observe_traffic("light", 0.1)
+        router.step(now)
+    router.explain("light")
 
 
 def _played(links: tuple[Link, ...], flows: list[Flow]) -> Router:

@@ -13,6 +13,7 @@ import numpy as np
 from router.arrays import Bools, Floats, Ints, positions_of
 from router.engine.links.prices import Access
 from router.engine.links.states import Rank
+from router.engine.load.overloads import LoadOutlook
 from router.engine.orders import OrderBook
 from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.snapshot import Snapshot
@@ -21,7 +22,7 @@ from router.errors import InputError
 from router.flow.search import END, overwrite, path_in, rows_of
 from router.protocol.control import Command
 from router.protocol.names import NamedLink
-from router.protocol.whatif import Effect, Impact, Outlook, Ranking, Target, WeakPoint
+from router.protocol.whatif import Effect, Impact, Outlook, Overload, Ranking, Target, WeakPoint
 
 EFFECTS = tuple(Effect)
 NO_ROUTE, UNCONFIRMED, LAST_RESORT, SLOWER, MOVED = range(len(EFFECTS))
@@ -46,21 +47,29 @@ def if_drained(snapshot: Snapshot, targets: Iterable[Target], limit: int) -> Out
 
 
 def weak_points(snapshot: Snapshot, limit: int) -> Ranking:
-    """Every single failure, by the flows that it would strand, then degrade, then the delay added.
+    """Every single failure, by the flows that it would strand, then degrade, then the links that it
+    would overload, and then the delay added.
 
     A flow's backup shows that it would get through, and how slowly at worst. So failures are tried
-    from the worst that each could be, until none that is left could make the list.
+    from the worst that each could be, until none that is left could make the list. That says
+    nothing of overloads, so where capacities are known all are tried.
     """
     traffic, single_points = _Traffic(snapshot), 0
     suspects = sorted(traffic.suspects(), key=lambda suspect: -suspect.most_added_ms)
     worst: list[tuple[tuple[float, ...], int, WeakPoint]] = []
     for number, suspect in enumerate(suspects):
-        is_mild = len(worst) == limit and suspect.most_added_ms < np.inf
-        if is_mild and (not worst or worst[0][0] >= (0, 0, 0, suspect.most_added_ms)):
+        is_mild = (
+            len(worst) == limit and suspect.most_added_ms < np.inf and not traffic.may_overload
+        )
+        if is_mild and (not worst or worst[0][0] >= (0, 0, 0, 0, suspect.most_added_ms)):
             break
         point = traffic.weak_point(suspect)
         single_points += point.effects[Effect.NO_ROUTE] > 0
-        gravity = *(point.effects[effect] for effect in EFFECTS[:SLOWER]), point.added_ms
+        gravity = (
+            *(point.effects[effect] for effect in EFFECTS[:SLOWER]),
+            point.overloads,
+            point.added_ms,
+        )
         (heappush if len(worst) < limit else heappushpop)(worst, (gravity, -number, point))
     return Ranking(single_points, len(suspects), [each[2] for each in sorted(worst, reverse=True)])
 
@@ -94,6 +103,8 @@ class _Outcome(NamedTuple):
     shares: Floats
     added_ms: Floats
     """0 for a flow with no route."""
+    overloads: list[Overload]
+    untried_links: int
 
     def counts(self) -> dict[Effect, int]:
         counts = np.bincount(self.effects, minlength=len(EFFECTS)).tolist()
@@ -122,6 +133,17 @@ class _Traffic:
         self._ranks = finder.ranks_of(self._owners, self._rows, self._access)
         self._arc_delays_ms = np.r_[snapshot.prices.estimates.expected_ms, 0.0]  # And for END.
         self._delays_ms = self._arc_delays_ms[self._rows].sum(axis=1)
+        self._load: LoadOutlook | None = None
+        if loads := snapshot.prices.estimates.loads:
+            is_path = ~overwrite(rows[self._owners], np.arange(len(self._rows)), self._rows)[1]
+            is_spread = snapshot.published.entries["spread"][self._owners]
+            self._rates_mbps = np.nan_to_num(loads.rates_mbps)[self._owners]
+            self._rates_mbps *= np.where(is_spread, self._shares, is_path)
+            self._load = LoadOutlook(loads, self._arcs, (self._rows, self._rates_mbps))
+
+    @property
+    def may_overload(self) -> bool:
+        return bool(self._load and self._load.knows_capacities)
 
     def without(self, nodes: list[int], arcs: list[int]) -> Access:
         ranks = self._access.ranks.copy()
@@ -142,7 +164,8 @@ class _Traffic:
         # That a dead site's own flows are lost is no news, so they are listed last.
         listed = np.argsort(ends_there, kind="stable")[:limit].tolist()
         impacts = [self._impact(outcome, k, ends_there[k]) for k in listed]
-        return Outlook(outcome.counts(), _ms(outcome.added_ms.sum()), len(outcome.flows), impacts)
+        totals = outcome.counts(), _ms(outcome.added_ms.sum()), len(outcome.flows)
+        return Outlook(*totals, impacts, outcome.overloads, outcome.untried_links)
 
     def suspects(self) -> Iterator[_Suspect]:
         """Each link in use, and each node that is some flow's relay or one of its exits."""
@@ -185,6 +208,7 @@ class _Traffic:
             effects=outcome.counts(),
             added_ms=_ms(outcome.added_ms.sum()),
             worst_flow=self._arcs.flow_names[outcome.flows[0]],
+            overloads=len(outcome.overloads),
         )
 
     def _outcome(self, flows: Ints, access: Access) -> _Outcome:
@@ -200,6 +224,10 @@ class _Traffic:
         is_kept &= ~is_pinned[at] | np.isin(owners, list(self._snapshot.played.pinned))
         lost, at = parts[~is_kept], at[~is_kept]
         moved, firsts = np.unique(at, return_index=True)
+        overloads: tuple[list[Overload], int] = [], 0
+        if self._load:
+            rates = self._rates_mbps[lost]
+            overloads = self._load.after((self._rows[lost], rates), (refuges[at], rates))
 
         def over_lost(figures: Floats) -> Floats:
             return np.asarray(np.bincount(at, self._shares[lost] * figures, len(flows))[moved])
@@ -218,7 +246,7 @@ class _Traffic:
         effects = np.select(tests, [NO_ROUTE, UNCONFIRMED, LAST_RESORT, SLOWER], MOVED)
         order = np.lexsort((-added_ms, effects))
         columns = flows, effects, before, refuges, shares, added_ms
-        return _Outcome._make(column[order] for column in columns)
+        return _Outcome._make((*(column[order] for column in columns), *overloads))
 
     def _calm_paths(self, flows: Ints, found: SearchResult, access: Access) -> Ints:
         """As `CalmPaths` leaves them: a flow keeps its exit, unless one round pays for a change."""

@@ -114,6 +114,8 @@ def _uplinks(listing: Value) -> tuple[Uplink, ...]:
     else:
         names = dict.fromkeys(value.name("an uplink") for value in one_or_more(listing))
         uplinks = [Uplink(name) for name in names]
+    if any(set(each.interface) & set(", ") for each in uplinks):
+        raise listing.error("an interface's name has no comma or space; list several as [a, b]")
     if len(uplinks) > MAX_UPLINKS:
         raise listing.error(f"a node may have up to {MAX_UPLINKS} uplinks")
     return tuple(uplinks)

@@ -48,6 +48,16 @@ class Impact(Struct):
     """It starts or ends at a node that failed, so no routing could save it."""
 
 
+class Overload(Struct):
+    """A link, or else an uplink, that would be given more than it can carry."""
+
+    link: NamedLink | None
+    uplink: str | None
+    before_mbps: float
+    after_mbps: float
+    capacity_mbps: float
+
+
 class Outlook(Struct):
     effects: dict[Effect, int]
     """How many flows would have each."""
@@ -56,6 +66,10 @@ class Outlook(Struct):
     total: int
     flows: list[Impact]
     """The worst first, up to a limit."""
+    overloads: list[Overload] = []
+    """The worst first."""
+    untried_links: int = 0
+    """How many have no known capacity, and would carry more than they ever have."""
 
 
 class WeakPoint(Struct):
@@ -66,6 +80,7 @@ class WeakPoint(Struct):
     effects: dict[Effect, int]
     added_ms: float
     worst_flow: str
+    overloads: int = 0
 
 
 class Ranking(Struct):

@@ -289,8 +289,12 @@ class Daemon:
             self._update_presence()
 
     async def _close_round(self) -> None:
+        uplinks = self._agents.take_uplinks()
+
         def close() -> tuple[bool, Payloads, dict[str, float]]:
             durable = self.durable
+            for node, links in uplinks.items():
+                durable.router.observe_uplinks(node, links)
             has_failures = durable.router.has_failures
             payloads = durable.close_round(time(), len(self.publisher.outbox))
             return has_failures, payloads, durable.stopwatch.take()

@@ -15,7 +15,8 @@ compile_kernels()
 warm = signatures()
 assert warm > 0
 learners = [f"--learner={name}" for name in ("auto", "ofw-stochastic", "ogd-lazy", "hedge")]
-for network, scenario in (("backbone", "outage"), ("first", "adversarial")):
+cases = ("backbone", "outage"), ("first", "adversarial"), ("backbone", "rush-hour")
+for network, scenario in cases:
     assert main(["simulate", network, "--scenario", scenario, "--rounds", "150", *learners]) == 0
 print(signatures() - warm)
 """

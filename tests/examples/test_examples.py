@@ -23,7 +23,7 @@ def test_frank_wolfe_learns_on_other_sets(task):
 
 def route(revision, **weights):
     paths = [{"path": ["a", "z"], "links": [k], "weight": w} for k, w in weights.items()]
-    return {"flow": "f", "state": "ok", "revision": revision, "paths": paths}
+    return {"flow": "f", "state": "ok", "revision": revision, "paths": paths, "spread": True}
 
 
 def test_connections_follow_the_weights_and_few_move_when_they_shift():

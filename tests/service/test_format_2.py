@@ -52,7 +52,8 @@ def test_the_routes_orders_and_figures_are_all_there(durable):
 
 
 def test_the_learners_carry_on_where_they_were(durable, monkeypatch):
-    # The figures are from when `ogd` took its step from the norm over all links.
+    # The figures are from when learners were shown every link in full, used or not.
+    monkeypatch.setattr("router.engine.routes.trainer.SHOWN_IN_PATHS", float("inf"))
     monkeypatch.setattr("router.learners.batch.norms_in_use", lambda _: float("inf"))
     router = durable.router
     for number, each in enumerate(EXPECTED["rounds"], 1):

@@ -1,8 +1,9 @@
 """What each queue can carry, and how much of a link's delay is its queue.
 
 A queue is *full* when it carries less than it is offered, and load is the likely cause. A leap in
-delay is enough only near a capacity that is known, since links have spikes for many reasons. What it
-carries then is its capacity. Capacity changes, and only more traffic can show that it has grown.
+delay is enough only near a capacity that is known, since links have spikes for many reasons.
+
+What a full queue carries is its capacity. That changes, and only more traffic shows it has grown.
 So the *limit* that routing keeps under creeps up from there: soon if the capacity has been moving,
 and ever later each time that it is found where it was.
 
@@ -39,7 +40,7 @@ NOISE_KNOWN_AFTER, FIRST_LOAD_NOISE = 5, 0.04
 SPIKY_FROM = 0.015
 """On a link that leaps as often as this with no cause, a leap alone shows nothing."""
 STEEPEST_MS = 200.0
-"""A change of delay may be due to the load if it is under this times the share that that changed."""
+"""A change of delay may be due to the load if it is under this times the load's relative change."""
 CLEAN_BELOW = 0.002
 """On a link that usually loses less than this, any loss is news."""
 NEAR_POLE = 0.6

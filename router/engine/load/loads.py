@@ -19,7 +19,7 @@ from router.engine.load import capacity
 from router.engine.load.capacity import QueueState, Sample
 from router.engine.load.gradual import Fit
 from router.engine.load.queues import Queues, UplinkQueue
-from router.engine.load.traffic import FlowTraffic, Meter, read_meters
+from router.engine.load.traffic import BYTES_PER_MEGABIT, FlowTraffic, Meter, read_meters
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import kernel
 from router.flow.mixtures import SHARE, Mixtures
@@ -31,6 +31,8 @@ from router.ranges import Amount
 
 FULL_FROM = 0.97
 """A queue whose load is this share of its capacity is reported as full, whatever its delay."""
+RELIEF_SECONDS = 5.0
+"""A shorter break does not end a spell of being full."""
 SURE_POLE = 0.15
 """A fitted pole is given as the capacity if its doubt is under this share."""
 BACKGROUND_GAIN, USUAL_GAIN, BACKGROUND_IN_NOISES = 0.1, 0.02, 3.0
@@ -45,6 +47,8 @@ class Usage(Columns):
     """For each queue, as of the last round."""
 
     full_seconds: Amount = 0.0
+    relieved_seconds: Amount = 0.0
+    """Since it was last full."""
     least_routed_mbps: Amount = 0.0
     """The range of what the routes put on it, over the time that its next report may cover."""
     most_routed_mbps: Amount = 0.0
@@ -86,8 +90,9 @@ class Loads(NamedTuple):
     shards: int
 
     def bottlenecks(self, arcs: Ints) -> Records:
-        """For each arc, the report of the fullest queue that it passes, or else of its own."""
+        """For each arc, the report of the fullest queue that it passes, or else of the narrowest."""
         use = self.reports["load_mbps"] / self.reports["capacity_mbps"]
+        use += 1e-9 / self.reports["capacity_mbps"] + (self.reports["full_seconds"] > 0)
         queues = self.queues.of_arcs[arcs]
         fullest = np.append(np.nan_to_num(use), -1.0)[queues].argmax(axis=1)
         return np.asarray(self.reports.take(queues[np.arange(len(arcs)), fullest]))
@@ -98,6 +103,7 @@ class LoadEstimator:
 
     def __init__(self, arcs: Arcs) -> None:
         self._arcs, self.traffic = arcs, FlowTraffic(arcs)
+        self._interfaces: dict[str, Mapping[LinkKey, str]] = {}
         self._queues = Queues(arcs, {})
         self._tables: dict[type[Columns], Records] = {
             kind: kind.rows(0) for kind in (QueueState, Fit, Usage)
@@ -117,19 +123,15 @@ class LoadEstimator:
         return self.is_active
 
     def share_uplinks(self, node: str, interfaces: Mapping[LinkKey, str]) -> None:
-        """These links of the node leave by these interfaces."""
-        before = self._queues
-        if before.reported.get(node, {}) == interfaces:
-            return
-        self._queues = Queues(self._arcs, {**before.reported, node: interfaces})
-        if self.is_active:
-            saved = {kind: kind.save(rows) for kind, rows in self._tables.items()}
-            self._restore_queues(saved, np.arange(len(self._arcs)), before.uplinks)
+        """From the next round on, these links of the node leave by these interfaces."""
+        self._interfaces[node] = interfaces
 
     def update(
         self, reports: Reports, conditions: Records, fresh: Bools, reborn: Bools, routes: Mixtures
     ) -> Loads:
         """`routes` are those that the round was played on."""
+        if self._interfaces != self._queues.reported:
+            self._regroup()
         arcs, queues = len(self._arcs), self._queues
         states, usage = self._tables[QueueState], self._tables[Usage]
         self.traffic.close(reports.seconds)
@@ -140,6 +142,9 @@ class LoadEstimator:
         states["last_ms"][:arcs][reborn] = states["floor_ms"][:arcs][reborn] = np.nan
         is_answering = IS_ANSWERING[conditions["state"]]
         states["is_full"][:arcs] &= is_answering
+        # A link that does not say what it carries is taken to carry what is routed over it.
+        unreported = np.isnan(self._links["reported_mbps"]) * routed * is_answering
+        self._links["bytes"] += unreported * reports.seconds * BYTES_PER_MEGABIT
         samples = Sample.rows(len(queues))
         own = samples[:arcs]
         own["is_fresh"], own["sent"] = fresh, sent
@@ -156,7 +161,9 @@ class LoadEstimator:
             loads.reports["load_mbps"] >= FULL_FROM * loads.reports["capacity_mbps"]
         )
         is_full[:arcs] &= is_answering
-        usage["full_seconds"] = np.where(is_full, usage["full_seconds"] + reports.seconds, 0.0)
+        usage["relieved_seconds"] = (usage["relieved_seconds"] + reports.seconds) * ~is_full
+        is_full |= (usage["full_seconds"] > 0) & (usage["relieved_seconds"] < RELIEF_SECONDS)
+        usage["full_seconds"] = (usage["full_seconds"] + reports.seconds) * is_full
         loads.reports["full_seconds"] = usage["full_seconds"]
         return loads
 
@@ -190,8 +197,8 @@ class LoadEstimator:
         )
 
     def save(self) -> SavedPart:
-        reported = self._queues.reported
-        saved: SavedPart = {"interfaces": {k: list(each.items()) for k, each in reported.items()}}
+        interfaces = {node: list(each.items()) for node, each in self._interfaces.items()}
+        saved: SavedPart = {"interfaces": interfaces}
         if self.is_active:
             saved |= {kind.__name__: kind.save(rows) for kind, rows in self._tables.items()}
             saved |= {"links": Meter.save(self._links), "uplinks": self._queues.uplinks}
@@ -199,8 +206,8 @@ class LoadEstimator:
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         reported = msgspec.convert(saved["interfaces"], dict[str, list[tuple[LinkKey, str]]])
-        if reported:
-            self._queues = Queues(self._arcs, {k: dict(each) for k, each in reported.items()})
+        nodes = self._arcs.node_index
+        self._interfaces = {node: dict(each) for node, each in reported.items() if node in nodes}
         self.traffic.restore(saved, moved)
         if saved["links"]:
             self._start()
@@ -210,8 +217,15 @@ class LoadEstimator:
             self._restore_queues(tables, moved.arcs, uplinks)
 
     def _start(self) -> None:
+        if self._interfaces != self._queues.reported:
+            self._queues = Queues(self._arcs, self._interfaces.copy())
         self._tables = {kind: kind.rows(len(self._queues)) for kind in self._tables}
         self._links = Meter.rows(len(self._arcs))
+
+    def _regroup(self) -> None:
+        saved = {kind: kind.save(rows) for kind, rows in self._tables.items()}
+        uplinks, self._queues = self._queues.uplinks, Queues(self._arcs, self._interfaces.copy())
+        self._restore_queues(saved, np.arange(len(self._arcs)), uplinks)
 
     def _restore_queues(
         self, saved: dict[type[Columns], SavedPart], arcs: Ints, uplinks: list[UplinkQueue]
@@ -293,7 +307,7 @@ def _by_arc(tallies: Records, chains: Ints, arcs: int) -> tuple[Floats, Floats]:
 def _note_background(
     usages: Records, states: Records, links: Records, offered_mbps: Floats, routed_mbps: Floats
 ) -> None:
-    """A report is noisy, and may cover earlier routes. Only what neither explains counts at once."""
+    """A report is noisy, and may cover earlier routes. What neither explains counts at once."""
     for arc in range(len(links)):
         usage, offered, routed = usages[arc], offered_mbps[arc], routed_mbps[arc]
         least, most = (

@@ -74,6 +74,10 @@ class Spreading:
     def is_wanted(self) -> Bools:
         return self._spreads["is_wanted"].copy()
 
+    @property
+    def is_paused(self) -> Bools:
+        return np.asarray(self._spreads["pause_rounds"] > 0)
+
     def review(self, rows: Ints, found: SearchResult, prices: Prices, pinned: Set[int]) -> None:
         """Enter a round. `rows` are the paths that the flows are on, or have drawn."""
         finder, loads = self._finder, prices.estimates.loads

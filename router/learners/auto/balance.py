@@ -33,8 +33,8 @@ GAIN_IN_NOISES = 0.5
 GAIN_IN_MARGINALS = 0.15
 """A share of the difference that load makes, which is known less well than a delay."""
 GROWTH, FIRST_SHARE = 1.25, 0.1
-"""Unless it is fleeing a queue, a flow loads a link of unknown capacity only to this many times what
-that has carried before, plus this share of its own rate."""
+"""Unless it is fleeing a queue, a flow loads a link of unknown capacity only to this many times
+what that has carried before, plus this share of its own rate."""
 LEAST_RATE_MBPS = 1e-9
 
 

@@ -12,6 +12,7 @@ from router.network import Network
 from router.network.compile import compile_network
 from router.protocol.agents import PublishedNetwork
 from router.protocol.measurements import MAX_MESSAGE_BYTES
+from router.protocol.names import LinkKey
 from router.runtime.tasks import in_abandonable_thread, together, until_set
 from router.runtime.validator import Validator
 from router.service.agents.health import Reported, constraints_of
@@ -35,6 +36,7 @@ class AgentRegistry:
     def __init__(self, durable: DurableRouter, publisher: Publisher, validator: Validator) -> None:
         self._durable, self._publisher, self._validator = durable, publisher, validator
         self.reports: dict[str, Reported] = {}
+        self._uplinks: dict[str, dict[str, list[LinkKey]]] = {}
         self._encoded = _Encoded("", b"", b"", {})
         self._names: set[str] = set()
         """That configurations are published under. An agent may go by an alias of its node."""
@@ -48,9 +50,17 @@ class AgentRegistry:
         report = self._validator.report(typed_name, payload)
         if report and (node := self._durable.whole_network.node(typed_name)):
             self.reports[node] = Reported(report, time())
+            if report.uplinks:
+                links = report.uplinks.items()
+                self._uplinks[node] = {name: [link.key for link in each] for name, each in links}
             if typed_name != node and typed_name not in self._names:
                 self._names.add(typed_name)
                 self._publish_config(typed_name)
+
+    def take_uplinks(self) -> dict[str, dict[str, list[LinkKey]]]:
+        """Each node's links by interface, for those that have reported since the last call."""
+        uplinks, self._uplinks = self._uplinks, {}
+        return uplinks
 
     def publish_network(self) -> None:
         nodes = self._durable.whole_network.agent_nodes

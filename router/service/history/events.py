@@ -88,7 +88,7 @@ class Incident(Struct):
     @property
     def is_notable(self) -> bool:
         """False for the everyday work of following delays."""
-        return self.kind not in (Reason.FASTER, Reason.REBALANCED)
+        return self.kind not in (Reason.FASTER, Reason.REBALANCED, Reason.GATHERED)
 
 
 class LinkFilter(NamedTuple):

@@ -11,7 +11,7 @@ from math import inf
 
 from router.protocol.names import LinkKey
 from router.protocol.routes import Reason, RouteChange
-from router.protocol.wording import link_text
+from router.protocol.wording import link_text, load_text
 from router.service.history.events import LINK_NEWS, Event, Incident, LinkChange, Note
 
 LONGEST_LULL_SECONDS, LONGEST_INCIDENT_SECONDS = 5.0, 60.0
@@ -33,12 +33,18 @@ KIND_OF_REASON = {
     Reason.LINK_SILENT: "failure",
     Reason.RESTORED: "recovery",
     Reason.LINK_LOSSY: "loss",
+    Reason.LINK_LOADED: "load",
+    Reason.SPREAD: "load",
     Reason.DRAINED: "command",
     Reason.PINNED: "command",
     Reason.UNPINNED: "command",
     Reason.RELOADED: "reload",
 }
-TITLES = {Reason.FIRST: "the first measurements came", Reason.FASTER: "other paths became faster"}
+TITLES = {
+    Reason.FIRST: "the first measurements came",
+    Reason.FASTER: "other paths became faster",
+    Reason.GATHERED: "load no longer called for several paths",
+}
 """For the reasons whose own sentence fits only one flow."""
 STATE_OF_REASON = {
     Reason.LINK_DOWN: "down",
@@ -173,6 +179,9 @@ def _title(move: RouteChange) -> str:
     """For an incident with no link's change in it, as when a kill kept that from being written."""
     if move.link and move.reason in STATE_OF_REASON:
         return f"{move.link.key} {LINK_NEWS[STATE_OF_REASON[move.reason]]}"
+    if move.link and move.figures.load_mbps is not None:
+        load = load_text(move.figures.load_mbps, move.figures.capacity_mbps)
+        return f"{move.link.key} had a load of {load}"
     return TITLES.get(move.reason) or move.cause
 
 

@@ -6,6 +6,7 @@ series about the network, as they would count everything twice.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from math import isnan
 from time import time
 from typing import get_args
@@ -15,18 +16,18 @@ from numpy.typing import ArrayLike
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from router.arrays import positions_of
+from router.arrays import Floats, Ints, positions_of
 from router.engine.links.states import IS_ANSWERING, STATE_NAMES
 from router.engine.snapshot import Snapshot
 from router.service.agents.health import AgentState
 from router.service.history.links import HEALTH_NAMES, LOSSY
-from router.service.http.troubles import link_health
+from router.service.http.troubles import full_links, link_health
 from router.service.status import Status
 
 MAX_FLOWS, MAX_LINKS = 250, 500
 MAX_LINKS_IN_A_TROUBLE = 50
-MAX_SERIES = 5000
-"""What those limits keep an instance under, as docs/metrics.md promises."""
+MAX_SERIES, MAX_TRAFFIC_SERIES = 5000, 1350
+"""What those limits keep an instance under, and what reports of traffic can add."""
 ACCOUNTS = [
     ("regret", "regret_ms", "Expected delay paid, less that of the best fixed path in hindsight."),
     ("realised_regret", "realised_regret_ms", "Regret of the path that was drawn."),
@@ -49,6 +50,7 @@ class StatusCollector(Collector):
         if status.role != "standby":
             yield from _flow_metrics(status.engine)
             yield from _link_metrics(status.engine)
+            yield from _load_metrics(status.engine)
             yield from _trouble_metrics(status)
             yield from _total_metrics(status.engine)
             yield from _agent_metrics(status)
@@ -76,16 +78,19 @@ def _counted(name: str, text: str, label: str, counts: Mapping[str, int]) -> Met
     return _family(name, text, [label], [([str(key)], count) for key, count in counts.items()])
 
 
+def _by_flow(
+    engine: Snapshot, name: str, text: str, values: ArrayLike, *, adds_up: bool = True
+) -> Metric:
+    names = [[flow] for flow in engine.arcs.flow_names[:MAX_FLOWS]]
+    figures = np.asarray(values) / (1000 if name.endswith("_seconds") else 1)
+    series = list(zip(names, figures[:MAX_FLOWS].tolist(), strict=True))
+    if adds_up and len(figures) > MAX_FLOWS:
+        series.append(([""], float(figures[MAX_FLOWS:].sum())))
+    return _family(name, text, ["flow"], series)
+
+
 def _flow_metrics(engine: Snapshot) -> Iterator[Metric]:
-    names = [[flow.name] for flow in engine.network.flows[:MAX_FLOWS]]
-
-    def by_flow(name: str, text: str, values: ArrayLike, *, adds_up: bool = True) -> Metric:
-        figures = np.asarray(values) / (1000 if name.endswith("_seconds") else 1)
-        series = list(zip(names, figures[:MAX_FLOWS].tolist(), strict=True))
-        if adds_up and len(figures) > MAX_FLOWS:
-            series.append(([""], float(figures[MAX_FLOWS:].sum())))
-        return _family(name, text, ["flow"], series)
-
+    by_flow = partial(_by_flow, engine)
     yield by_flow("reroutes_total", "Times that the flow left its path.", engine.moves.reroutes)
     yield by_flow(
         "route_delay_seconds", "Latest delay along the path.", engine.delays_ms, adds_up=False
@@ -111,6 +116,31 @@ def _link_metrics(engine: Snapshot) -> Iterator[Metric]:
     ):
         series = zip(labels, figures.tolist(), strict=True)
         yield _family(f"link_{name}", text, ["src", "dst", "link"], series)
+
+
+def _load_metrics(engine: Snapshot) -> Iterator[Metric]:
+    full, seconds = full_links(engine)
+    yield _single("links_full", "Directed links that are full, or on an uplink that is.", len(full))
+    is_spread = engine.published.entries["spread"]
+    spread = sum(bool(is_spread[flow]) for flow in engine.published.weights)
+    yield _single("flows_spread", "Flows whose traffic is divided among several paths.", spread)
+    if not (loads := engine.prices.estimates.loads):
+        return
+
+    def by_link(name: str, text: str, arcs: Ints, figures: Floats) -> Metric:
+        labels = (engine.arcs.keys[arc] for arc in arcs.tolist())
+        series = zip([(a, b, id_ or "") for a, b, id_ in labels], figures.tolist(), strict=True)
+        return _family(f"link_{name}", text, ["src", "dst", "link"], series)
+
+    yield _by_flow(engine, "flow_bytes_total", "What the flow has sent.", loads.flow_bytes)
+    arcs = np.arange(min(MAX_LINKS, len(engine.arcs)))
+    yield by_link("bytes_total", "What the link has carried.", arcs, loads.link_bytes[arcs])
+    capacities = np.append(loads.reports["capacity_mbps"], np.nan)[loads.queues.of_arcs[arcs]]
+    text = "The least that the link or its uplinks can carry, if that is given or has been learned."
+    yield by_link("capacity_bits_per_second", text, arcs, 1e6 * np.fmin.reduce(capacities, axis=1))
+    most = MAX_LINKS_IN_A_TROUBLE
+    text = f"How long a link has been full, wherever it is in the file: the {most} longest."
+    yield by_link("full_seconds", text, full[:most], seconds[:most])
 
 
 def _trouble_metrics(status: Status) -> Iterator[Metric]:

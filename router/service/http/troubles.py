@@ -10,6 +10,7 @@ from msgspec import Struct
 from router.arrays import Bools, Floats, Ints, positions_of
 from router.engine.links.states import IS_ANSWERING
 from router.engine.routes.changes import NO_ROUTE, WAITING
+from router.engine.snapshot import Snapshot
 from router.network.arcs import NO_ARC
 from router.protocol.wording import counted, first_few, span_text
 from router.service.history.links import HEALTH_NAMES, UNMEASURED, LinkHealth
@@ -22,6 +23,8 @@ PLACES = np.array(
 )
 """For each health code, its place in `GRAVEST_FIRST`."""
 LATE_AFTER_ROUNDS, LATE_AFTER_SECONDS = 3, 3.0
+FULL_FOR_SECONDS = 10.0
+"""Less is the time that it takes to find a capacity, and move traffic."""
 
 
 class Trouble(Struct):
@@ -96,7 +99,13 @@ def is_stalled(daemon: Status) -> bool:
 
 def troubles(daemon: Status, links: LinksInTrouble) -> list[Trouble]:
     """The gravest first."""
-    found = [*_of_service(daemon), *_of_flows(daemon), *_of_links(links), *_of_upkeep(daemon)]
+    found = [
+        *_of_service(daemon),
+        *_of_flows(daemon),
+        *_of_links(links),
+        *_of_load(daemon),
+        *_of_upkeep(daemon),
+    ]
     return sorted(found, key=lambda each: each.tone != "bad")
 
 
@@ -134,6 +143,23 @@ def _of_links(links: LinksInTrouble) -> Iterator[Trouble]:
     if counts:
         parts = (f"{counted(n, 'link')} {state.replace('_', ' ')}" for state, n in counts.items())
         yield Trouble("warn", ", ".join(parts))
+
+
+def full_links(engine: Snapshot) -> tuple[Ints, Floats]:
+    """The arcs that are full, or on an uplink that is, and for how long. The longest come first."""
+    if not (loads := engine.prices.estimates.loads):
+        return np.empty(0, np.int64), np.empty(0)
+    seconds = np.append(loads.reports["full_seconds"], 0.0)[loads.queues.of_arcs].max(axis=1)
+    full = positions_of(seconds > 0)
+    full = full[np.argsort(-seconds[full], kind="stable")]
+    return full, seconds[full]
+
+
+def _of_load(daemon: Status) -> Iterator[Trouble]:
+    arcs, seconds = full_links(daemon.engine)
+    if lasting := arcs[seconds >= FULL_FOR_SECONDS].tolist():
+        names = [str(daemon.engine.arcs.keys[arc]) for arc in lasting]
+        yield Trouble("warn", f"{counted(len(names), 'link')} full", first_few(names))
 
 
 def _of_upkeep(daemon: Status) -> Iterator[Trouble]:

@@ -57,6 +57,7 @@ function hopRow(hop) {
     loss: `${percent(hop.loss_estimate)} loss`,
     jitter: `${duration(hop.jitter_ms)} jitter`,
     outages: "outages",
+    load: "load",
     extra: "extra_ms",
   };
   const charges = Object.entries(hop.charges_ms)
@@ -71,6 +72,7 @@ function hopRow(hop) {
         linkName(hop),
         hop.state !== "up" && pill(hop.state),
         hop.last_resort && pill("last resort", "warn"),
+        hop.is_full && pill("full", "warn"),
       ),
       charges.length > 0 &&
         html(
