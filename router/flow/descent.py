@@ -18,7 +18,7 @@ from router.flow.jit import lean_kernel
 from router.flow.layers import Layers, Queries, fill_ranks
 from router.flow.mixtures import PARTS, WEIGHT, Mixtures
 from router.flow.ranked import BARRED
-from router.flow.search import END
+from router.flow.search import END, cost_along
 
 TO_THE_END = -1.0
 """In place of the share that a Frank-Wolfe step gives its new walk."""
@@ -119,7 +119,7 @@ def _descend(
                 rows[end, hop] = before.rows[walk, hop] if hop < before.rows.shape[1] else END
             for column in range(COLUMNS):
                 parts[end, column] = before.parts[walk, column]
-            work.walk_costs[end] = rate * _sum_along(rows[end], costs)
+            work.walk_costs[end] = rate * cost_along(rows[end], costs)
             _pull(work.pulls, rows[end], parts[end, WEIGHT] - targets[walk])
             end += 1
 
@@ -144,7 +144,7 @@ def _descend(
             if least < limit and end - first < MOST_WALKS:
                 for column in range(COLUMNS):
                     parts[end, column] = 0.0
-                work.walk_costs[end] = rate * _sum_along(rows[end], costs)
+                work.walk_costs[end] = rate * cost_along(rows[end], costs)
                 cheapest, end = end, end + 1
             elif highest - lowest <= tolerance and share == TO_THE_END:
                 break
@@ -294,14 +294,6 @@ def _search(
         if 0 < hop <= last_hop:
             last_arc = work.via[hop, graph.tails[last_arc]]
     return limit
-
-
-@lean_kernel
-def _sum_along(walk: Ints, costs: Floats) -> float:
-    total = 0.0
-    for arc in walk:
-        total += costs[arc] if arc != END else 0.0
-    return total
 
 
 @lean_kernel

@@ -228,6 +228,14 @@ def sum_along(paths: Ints, row: int, figures: Floats, kind: int) -> float:
 
 
 @lean_kernel
+def cost_along(path: Ints, costs: Floats) -> float:
+    total = 0.0
+    for arc in path:
+        total += costs[arc] if arc != END else 0.0
+    return total
+
+
+@lean_kernel
 def crossing(paths: Ints, is_hit: Bools, marks: Bools) -> None:
     """Mark the paths that have any of these arcs."""
     for row in range(len(paths)):

@@ -20,7 +20,7 @@ from router.flow.search import END
 
 STRAIGHT_FROM = 0.95
 """Past this share of the pole the first term goes on along its tangent, so that it stays finite."""
-BISECTIONS = 20
+BISECTIONS = 12
 
 
 class Curve(Columns):
@@ -81,14 +81,22 @@ def marginal_ms(curve: np.void, load_mbps: float) -> float:
     return float(queue_ms(curve, load_mbps) + toll)
 
 
+@lean_kernel
+def arc_marginal_ms(model: Congestion, arc: int) -> float:
+    """With its uplinks."""
+    total = 0.0
+    for k in range(model.queues.shape[1]):
+        queue = model.queues[arc, k]
+        if queue != END:
+            total += marginal_ms(model.curves[queue], max(model.loads_mbps[queue], 0.0))
+    return total
+
+
 @kernel
 def marginals_ms(model: Congestion) -> Floats:
-    """Of each arc, with its uplinks."""
-    marginals = np.zeros(len(model.queues))
+    marginals = np.empty(len(model.queues))
     for arc in range(len(marginals)):
-        for queue in model.queues[arc]:
-            if queue != END:
-                marginals[arc] += marginal_ms(model.curves[queue], max(model.loads_mbps[queue], 0))
+        marginals[arc] = arc_marginal_ms(model, arc)
     return marginals
 
 

@@ -90,7 +90,7 @@ class Loads(NamedTuple):
     shards: int
 
     def bottlenecks(self, arcs: Ints) -> Records:
-        """For each arc, the report of the fullest queue that it passes, or else of the narrowest."""
+        """For each arc, the report of the fullest queue that it passes, or the narrowest."""
         use = self.reports["load_mbps"] / self.reports["capacity_mbps"]
         use += 1e-9 / self.reports["capacity_mbps"] + (self.reports["full_seconds"] > 0)
         queues = self.queues.of_arcs[arcs]

@@ -2,8 +2,9 @@
 
 from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from math import isnan
+from operator import attrgetter
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from router.arrays import Bools, Ints, Records, keys_among, positions_of
 from router.columns import Columns, code_of
 from router.flow.mixtures import Weights
-from router.flow.search import END
+from router.flow.search import END, rows_of
 from router.network.arcs import NO_ARC, Arcs, names_along
 from router.protocol.control import Order
 from router.protocol.names import LinkKey, NamedLink, NamedPath, WeightedPath
@@ -86,13 +87,22 @@ class Published(NamedTuple):
                 flows, *columns, *spans, strict=False
             )
         ]
-        for flow, route in zip(flows, routes, strict=True):
-            if weights := self.weights.get(flow):
-                heaviest_first = sorted(weights.items(), key=lambda item: -item[1])
+        weighted = [
+            (route, self.weights[k])
+            for k, route in zip(flows, routes, strict=True)
+            if k in self.weights
+        ]
+        if weighted:
+            nodes, ids, ends = arcs.names_in(
+                rows_of([path for _, each in weighted for path in each])
+            )
+            ways = pairwise(ends)
+            for route, weights in weighted:
                 route.paths[:] = [
-                    WeightedPath(*names_along(arcs.keys, path), weight)
-                    for path, weight in heaviest_first
+                    WeightedPath(nodes[a:b], ids[a + 1 : b], weight)
+                    for weight, (a, b) in zip(weights.values(), ways, strict=False)
                 ]
+                route.paths.sort(key=attrgetter("weight"), reverse=True)
         return routes
 
 

@@ -16,6 +16,7 @@ class Damper:
         self._kinds = finder.class_of
         self.flows = FlowEchoes.rows(len(finder.everyone))
         self.links = LinkEchoes.rows(len(finder.arcs))
+        self._has_echoes = True
         no_paths = np.full((len(finder.everyone), 1), END)
         self._last = Moves(finder.everyone, no_paths, no_paths.copy())
 
@@ -33,7 +34,8 @@ class Damper:
 
     def listen(self, prices: Prices) -> None:
         figures = self._kinds, prices.latest, prices.estimates.fresh
-        damping.listen(self.flows, self.links, self._last, *figures)
+        if damping.listen(self.flows, self.links, self._last, *figures) or self._has_echoes:
+            self._has_echoes = damping.age_links(self.links)
 
     def admit(self, moves: Moves, gains_ms: Floats, costs_ms: Floats, prices: Prices) -> Bools:
         """Which of these moves may go ahead. It listens for the echoes of those."""

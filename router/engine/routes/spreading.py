@@ -15,9 +15,9 @@ from router.columns import Columns
 from router.engine.links.prices import Prices
 from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.saved import Renumbering, SavedPart
-from router.flow.jit import kernel, lean_kernel
+from router.flow.jit import lean_kernel
 from router.flow.mixtures import SHARE, Mixtures
-from router.flow.search import END, overwrite
+from router.flow.search import END, cost_along, overwrite
 from router.learners.auto.balance import GAIN_IN_MARGINALS, LEAST_RATE_MBPS, least_gain_ms
 from router.learners.congestion import (
     Congestion,
@@ -94,7 +94,8 @@ class Spreading:
         missing = np.where(is_telling, loads.missing_mbps, np.nan)
         routes = loads.routes, *loads.routes.spans(finder.everyone)
         links = prices.empty_costs, prices.noises, loads.marginals_ms, missing
-        _review(self._spreads, loads.congestion, flows, *paths, *routes, *links)
+        detour = new_detour(rows.shape[1] + rivals.rows.shape[1] + loads.routes.rows.shape[1])
+        _review(self._spreads, loads.congestion, flows, *paths, *routes, *links, detour)
         self.tolerances_ms = self._spreads["tolerance_ms"].copy()
 
     def adopt(self, flows: Ints, is_spread: Bools) -> None:
@@ -109,7 +110,7 @@ class Spreading:
         self.tolerances_ms = self._spreads["tolerance_ms"].copy()
 
 
-@kernel
+@lean_kernel
 def _review(
     spreads: Records,
     model: Congestion,
@@ -126,8 +127,8 @@ def _review(
     noises: Floats,
     marginals: Floats,
     missing_mbps: Floats,
+    detour: Detour,
 ) -> None:
-    detour = new_detour(held.shape[1] + rivals.shape[1] + routes.rows.shape[1])
     for flow in range(len(spreads)):
         spread, rate, costs = spreads[flow], flows.rates_mbps[flow], all_costs[flows.kinds[flow]]
         spread["tolerance_ms"], spread["pause_rounds"] = 0.0, max(spread["pause_rounds"] - 1, 0)
@@ -139,11 +140,11 @@ def _review(
             spread["tolerance_ms"] = (
                 _lead_out_of_reach(model, routes, span, rivals[flow], rate, costs, detour)
                 + least_gain_ms(held[flow], costs, noises[flows.kinds[flow]])
-                + GAIN_IN_MARGINALS * _cost(held[flow], marginals)
+                + GAIN_IN_MARGINALS * cost_along(held[flow], marginals)
             )
         if spread["is_wanted"]:
             gain = _gain_of_staying(model, routes, span, held[flow], rate, costs, detour)
-            is_needless = gain <= GAIN_TO_STAY * rate * _cost(held[flow], costs)
+            is_needless = gain <= GAIN_TO_STAY * rate * cost_along(held[flow], costs)
             spread["needless_rounds"] = spread["needless_rounds"] + 1 if is_needless else 0
             spread["is_wanted"] = spread["needless_rounds"] < ROUNDS_TO_GATHER
             if has_moved[flow]:  # With traffic missing too, the weights are chasing it.
@@ -153,7 +154,7 @@ def _review(
             saving = plan_detour(model, held[flow], rivals[flow], costs, detour)
             whole = added_cost(model, detour, rate)
             spread["tolerance_ms"] = max(whole / rate - slope_ms(model, detour, 0.0), 0.0)
-            least_gain = GAIN_TO_SPREAD * rate * _cost(held[flow], costs)
+            least_gain = GAIN_TO_SPREAD * rate * cost_along(held[flow], costs)
             if may_spread and spread["tolerance_ms"] * rate > least_gain:
                 part = best_move_mbps(model, detour, saving, rate)
                 gain = saving * part - added_cost(model, detour, part)
@@ -219,11 +220,3 @@ def _check_division(
         pause = min(max(2 * spread["last_pause_rounds"], FIRST_PAUSE_ROUNDS), LONGEST_PAUSE_ROUNDS)
         spread["pause_rounds"] = spread["last_pause_rounds"] = pause
         spread["is_wanted"] = False
-
-
-@lean_kernel
-def _cost(path: Ints, costs: Floats) -> float:
-    total = 0.0
-    for arc in path:
-        total += costs[arc] if arc != END else 0.0
-    return total

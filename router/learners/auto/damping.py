@@ -70,11 +70,16 @@ class Moves(NamedTuple):
 @lean_kernel
 def listen(
     flows: Records, links: Records, moves: Moves, kinds: Ints, latest: Floats, fresh: Bools
-) -> None:
-    """Enter a round. `moves` holds every flow's last, and `latest` each link's cost, by class."""
+) -> bool:
+    """Enter a round. `moves` holds every flow's last, and `latest` each link's cost, by class.
+
+    Says whether any move has echoed. `age_links` must follow if one has, now or lately.
+    """
+    has_echo = False
     for flow in range(len(flows)):
         state = flows[flow]
-        state["wait_rounds"] = max(state["wait_rounds"] - 1, 0)
+        if state["wait_rounds"] > 0:
+            state["wait_rounds"] -= 1
         if state["reports_to_watch"] == 0:
             continue
         before, after, costs = moves.before[flow], moves.after[flow], latest[kinds[flow]]
@@ -91,17 +96,27 @@ def listen(
                 state["wait_rounds"] = int(min(wait, LONGEST_WAIT_ROUNDS))
             _note_outcome(links, before, after, True)
             _note_outcome(links, after, before, True)
+            has_echo = True
         elif has_news:
             state["reports_to_watch"] -= 1
             if state["reports_to_watch"] == 0:
                 state["echoes"] /= 2
                 _note_outcome(links, before, after, False)
                 _note_outcome(links, after, before, False)
+    return has_echo
+
+
+@lean_kernel
+def age_links(links: Records) -> bool:
+    """Says whether any link still remembers an echo."""
+    remembers = False
     for arc in range(len(links)):
         link = links[arc]
         if link["echoes"] > 0 or link["has_echo"] or link["crowded_rounds"]:
             _age(link)
+            remembers = True
         link["has_echo"] = link["has_quiet_move"] = False
+    return remembers
 
 
 @lean_kernel
