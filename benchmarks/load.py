@@ -30,7 +30,6 @@ from router.protocol.names import Shard
 MATRICES_A_DAY, ROUNDS_A_MATRIX = 288, 20
 TUNING_DAYS, REPORTED_DAYS = (0, 1, 2), (3, 4, 5, 6)
 KM_PER_MS, BUSIEST_USE = 200, 0.85
-MATRICES_BETWEEN_SOLVES = 6
 ROUNDS_TO_RECOVER = 5
 MM1 = loaded.mm1(1.0)
 
@@ -52,7 +51,7 @@ class Demand:
         self.matrices = (
             matrices * (BUSIEST_USE / np.maximum(uses, np.quantile(uses, 0.95)))[:, None]
         )
-        self._least_ms: dict[Shape, Floats] = {}
+        self._least: dict[Shape, float] = {}
 
     def blended(self) -> Iterator[Floats]:
         for first, second in pairwise(self.matrices):
@@ -64,13 +63,19 @@ class Demand:
         return LoadedNetwork(*links, shape, told, routers)
 
     def against_optimum(self, outcomes: Sequence[Outcome], shape: Shape) -> float:
-        """Total delay ÷ the least possible, over rounds that are spaced evenly from the first."""
-        stride = ROUNDS_A_MATRIX * MATRICES_BETWEEN_SOLVES + 1
-        if shape not in self._least_ms:
-            solved = list(self.blended())[stride // 2 :: stride]
-            self._least_ms[shape] = [self.optimum.mean_delay_ms(each, shape) for each in solved]
-        delays, offered = np.array([each[:2] for each in outcomes[stride // 2 :: stride]]).T
-        return float(delays @ offered / (self._least_ms[shape] @ offered))
+        """Total delay ÷ the least possible, over all rounds.
+
+        That is solved for the middle of each blend. It is convex, so its mean is no less.
+        """
+        if shape not in self._least:
+            middles = (
+                np.array(list(self.blended()))
+                .reshape(len(self.matrices) - 1, ROUNDS_A_MATRIX, -1)
+                .mean(axis=1)
+            )
+            totals = (each.sum() * self.optimum.mean_delay_ms(each, shape) for each in middles)
+            self._least[shape] = ROUNDS_A_MATRIX * sum(totals)
+        return sum(each.mean_delay_ms * each.offered_mbps for each in outcomes) / self._least[shape]
 
     @cached_property
     def shortest_paths(self) -> Floats:

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from lab.synthetic.networks import Driven, network
@@ -64,3 +65,29 @@ def test_a_reload_does_not_make_a_split_flow_step_before_its_slow_link_reports()
     assert play(steady, 24) == play(reloaded, 24) < 1
     reloaded.router.apply(reloaded.network)
     assert play(steady, 3) == play(reloaded, 3)
+
+
+@pytest.mark.parametrize("learner", ["auto", "ofw", "ogd", "ogd-lazy", "hedge"])
+@pytest.mark.parametrize("period", [2, 30])
+def test_a_flapping_link_that_a_flow_never_uses_does_not_loosen_its_bound(learner, period):
+    def bound(down_every):
+        driven = Driven("az:x az:y az:w", learner)
+        for t in range(1, 301):
+            driven.round(10 + t % 2, 12, 50 if t % down_every else None)
+        assert driven.regret <= driven.bound
+        return driven.bound
+
+    assert bound(period) <= 1.01 * bound(1000)
+
+
+@pytest.mark.parametrize("learner", ["auto", "ofw", "ogd"])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_bound_holds_while_links_that_matter_come_and_go(learner, seed):
+    driven, rng = Driven("az:x az:y az:w ab bz", learner), np.random.default_rng(seed)
+    is_up, usual = np.ones(5, bool), rng.uniform(10, 30, 5)
+    for _ in range(400):
+        is_up ^= rng.random(5) < np.where(is_up, 0.02, 0.1)
+        usual = np.where(rng.random(5) < 0.02, rng.uniform(10, 30, 5), usual)
+        attacked = usual + 8 * np.array([*map(driven.weight, "xyw"), 0, 0])
+        driven.round(*np.where(is_up, attacked, None))
+        assert driven.regret <= driven.bound

@@ -48,7 +48,7 @@ RISE, NEAR, STEADY = 1.02, 0.85, 0.01
 """Shares of a load: what counts as a rise in it, as being near it, and as no change."""
 REFUTED_BELOW = 0.25
 """A queue that outlasts a cut of the load to this share was not caused by it."""
-LEAST_PATIENCE, UNSURE_PATIENCE, SURE_PATIENCE, MOST_PATIENCE = 3.0, 10.0, 200.0, 3000.0
+LEAST_PATIENCE, UNSURE_PATIENCE, SURE_PATIENCE, MOST_PATIENCE = 3.0, 10.0, 500.0, 5000.0
 """The limit has risen by `CREEP` after this many reports. It goes on with the square of time."""
 PATIENCE_FACTOR = 3.0
 PATIENCE_IN_A_DIP = 60.0
@@ -57,7 +57,7 @@ CREEP, FASTEST_CREEP, IDLE_PACE = 0.1, 0.2, 0.2
 SAME_WITHIN = 0.1
 LEAST_DEPTH_MS = 50.0
 """What a full queue is taken to cost if it is shorter, since it drops packets too."""
-HEADROOM, HEADROOM_IN_ERRORS, MOST_HEADROOM = 0.06, 2.5, 0.3
+HEADROOM, HEADROOM_IN_ERRORS, MOST_HEADROOM = 0.05, 2.5, 0.3
 
 Capacity = Annotated[Any, Range(1e-12, LARGEST_AMOUNT)]
 

@@ -33,8 +33,8 @@ USUAL_SCALE_MS, PRIOR_WEIGHT = 1.0, 0.3
 NEAREST_POLE, FARTHEST_POLE = 0.01, 10.0
 """Beyond the highest load in any step, as a share of that load."""
 POLES_TRIED, REFINEMENTS = 12, 4
-PLAUSIBLE_WITHIN = 4.0
-"""Poles whose squared error is this close to the least make up the doubt."""
+PRIOR_MISFIT = 1.0
+"""Added to the squares that a fit leaves, so that a few lucky steps do not make its pole sure."""
 
 
 class Noise(NamedTuple):
@@ -163,7 +163,7 @@ def stretch(fit: np.void, factor: float) -> None:
 @lean_kernel
 def _refit(fit: np.void, kept: float, is_likely: bool) -> None:
     """Every step keeps this share of its weight."""
-    top = total = agreeing = 0.0
+    top = total = agreeing = steps = 0.0
     kept, fit["trust"] = kept * fit["trust"], 1.0
     for k in range(STEPS_KEPT):
         weight = min(kept * fit["weights"][k], 1.0)
@@ -171,7 +171,7 @@ def _refit(fit: np.void, kept: float, is_likely: bool) -> None:
         if fit["weights"][k] > 0:
             rise, top = fit["rise_ms"][k], max(top, fit["from_mbps"][k], fit["to_mbps"][k])
             square = fit["weights"][k] * rise**2 / fit["variances"][k]
-            total += square
+            total, steps = total + square, steps + fit["weights"][k]
             if rise * (fit["to_mbps"][k] - fit["from_mbps"][k]) > 0:
                 agreeing += square
     needed = max(
@@ -203,8 +203,9 @@ def _refit(fit: np.void, kept: float, is_likely: bool) -> None:
         fit["scale_ms"], fit["pole_mbps"] = scale, pole
         # The fall in merit at twice the distance gives the width of the peak.
         farther = top * (1 + 2 * exp(best))
+        misfit = (total - explained + PRIOR_MISFIT) / max(steps - 2, 0.5)
         fall = explained - _solve(fit, farther)[1]
-        fit["pole_doubt"] = (farther / pole - 1) * sqrt(PLAUSIBLE_WITHIN / max(fall, 1e-3))
+        fit["pole_doubt"] = (farther / pole - 1) * sqrt(misfit / max(fall, 1e-6))
 
 
 @lean_kernel

@@ -1,0 +1,261 @@
+"""Routing when the traffic causes the delay. The optimum is from a solver or brute force."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks import load
+from benchmarks.regimes import PARALLEL, REGIMES
+from lab.synthetic.loaded import (
+    DELAYS_ALONE,
+    EVERYTHING,
+    LoadedNetwork,
+    Reporting,
+    buffer,
+    dropped_share,
+    fourth_power,
+    mm1,
+    policer,
+)
+from lab.synthetic.networks import Driven, network
+from router import Router
+from router.network import Flow
+
+MM1 = mm1(1.0)
+SHAPES = {"mm1": MM1, "slow": mm1(5.0), "roads": fourth_power, "buffer": buffer, "policer": policer}
+NOISY = Reporting(delay_noise=0.03, rate_noise=0.05)
+CASES = {case.label.strip("*"): case for case in load.CASES}
+
+
+def pair(shape=MM1, told=EVERYTHING, learner="auto", lengths=(10, 30), **options):
+    """Two links of 100 Mbit/s."""
+    links = network("az:x az:y", **options)
+    return LoadedNetwork(links, lengths, [100, 100], shape, told, [Router(links, learner)])
+
+
+def least_delay_ms(world, rate):
+    on_x = np.linspace(0, 1, 2001)[:, None]
+    shares = np.c_[on_x, 1 - on_x]
+    uses = rate * shares / world.capacities_mbps
+    delays = (shares * (world.lengths_ms + world.shape(uses))).sum(axis=1)
+    return delays[uses.max(axis=1) < 1].min()
+
+
+def mean_delay_ms(outcomes):
+    return np.mean([each.mean_delay_ms for each in outcomes])
+
+
+@pytest.fixture(scope="module")
+def demand():
+    return load.invented(seed=1, nodes=10, matrices=16)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("rate", [92, 150])
+def test_a_heavy_flow_settles_near_the_least_delay_and_comes_back(shape, rate):
+    world = pair(SHAPES[shape])
+    world.rounds([1], 10)
+    assert not any(each.dropped_mbps for each in world.rounds([rate], 30)[2:])
+    settled = world.rounds([rate], 100)
+    assert mean_delay_ms(settled) <= 1.05 * least_delay_ms(world, rate)
+    assert sum(each.shifted_mbps for each in settled) < 0.02 * rate
+    world.rounds([1], 12)
+    route = world.routes["f"]
+    assert (route.spread, route.links, len(route.paths)) == (False, ["x"], 1)
+
+
+@pytest.mark.parametrize("learner", ["auto", "ogd", "ofw"])
+@pytest.mark.parametrize("mode", ["auto", "split"])
+def test_every_learner_counts_the_delay_that_it_causes_to_others(learner, mode):
+    world = pair(mm1(2.0), learner=learner, mode=mode)
+    world.rounds([90], 300)
+    # Left to itself, all of it would stay on x, at 28 ms.
+    assert mean_delay_ms(world.rounds([90], 200)) <= 1.05 * least_delay_ms(world, 90) < 22
+    assert world.routes["f"].spread
+    assert not world.router.snapshot().flows_over_bound
+
+
+def test_the_exported_regret_bounds_the_total_delay_lost_to_the_best_fixed_routing():
+    world = pair(mm1(2.0), learner="ogd", mode="split")
+    lost_ms = sum(
+        each.mean_delay_ms - least_delay_ms(world, 90) for each in world.rounds([90], 200)
+    )
+    story = world.router.explain("f")
+    assert 0 < lost_ms <= story.regret_ms <= story.regret_bound_ms
+
+
+@pytest.mark.parametrize("shape", ["mm1", "buffer"])
+def test_noisy_reports_do_not_swing_a_spread_flow(shape):
+    world = pair(SHAPES[shape], NOISY)
+    world.rounds([1], 20), world.rounds([150], 60)
+    outcomes = world.rounds([150], 300)
+    assert np.mean([each.shifted_mbps for each in outcomes]) < 0.005 * 150
+    assert (sum(each.moves for each in outcomes), world.routes["f"].spread) == (0, True)
+    assert dropped_share(outcomes) < 0.001
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+def test_a_light_flow_moves_exactly_as_one_with_no_reports_does(regime):
+    silent, light, rng = Driven(PARALLEL), Driven(PARALLEL), np.random.default_rng(0)
+    [flow] = PARALLEL.flows
+    for delays in REGIMES[regime](np.random.default_rng(3))[:400]:
+        rate, used = rng.lognormal(0, 0.2), light.router.routes[flow.name].links
+        light.router.observe_traffic(flow.name, rate)
+        reports = (
+            {"delay_ms": delay, "rate_mbps": rate * ([link.id] == used)}
+            for link, delay in zip(PARALLEL.links, delays, strict=True)
+        )
+        light.round(*reports), silent.round(*delays)
+    assert [(r.links, r.spread) for r in light.published] == [
+        (r.links, False) for r in silent.published
+    ]
+
+
+def test_a_single_flow_is_never_spread_and_does_not_run_from_its_own_queue():
+    world = pair(mode="single", lengths=(10, 12))
+    assert sum(each.moves for each in world.rounds([120], 400)) <= 2
+    assert not world.routes["f"].spread
+    snapshot = world.router.snapshot()
+    assert (snapshot.guarded, snapshot.flows_over_bound) == (frozenset(), 0)
+
+
+@pytest.mark.parametrize("background", [0, 40])
+def test_a_subscriber_that_follows_only_path_is_not_sent_back_and_forth(background):
+    world = pair(buffer, lengths=(10, 12))
+    world.can_divide, world.background_mbps[:] = False, background
+    assert sum(each.moves for each in world.rounds([120 - background], 600)) <= 20
+    assert any("did not follow" in note for note in world.router.explain("f").staying)
+
+
+@pytest.mark.parametrize("filler", ["pinned", "unreported"])
+def test_a_call_keeps_off_a_link_that_others_have_filled_and_returns_after(filler):
+    world = pair(buffer, flows=[Flow("bulk", "a", "z"), Flow("f", "a", "z", traffic_class="voice")])
+    world.router.pin("bulk")
+    world.rounds([0, 0.1], 20)
+    world.background_mbps[0], rates = (0, [130, 0.1]) if filler == "pinned" else (130, [0, 0.1])
+    world.rounds(rates, 30)
+    assert (world.routes["f"].links, world.routes["f"].spread) == (["y"], False)
+    assert world.router.explain("f").last_change.reason == "link_loaded"
+    world.background_mbps[0] = 0
+    world.rounds([0, 0.1], 30)
+    assert world.routes["f"].links == ["x"]
+
+
+@pytest.mark.parametrize("told", [EVERYTHING, replace(DELAYS_ALONE, loss=True)])
+def test_loss_from_a_full_queue_is_not_held_against_the_link(told):
+    world = pair(buffer, told)
+    world.rounds([0.1], 20)
+    world.background_mbps[0] = 130
+    world.rounds([0.1], 40)
+    world.background_mbps[0] = 0
+    world.rounds([0.1], 10)
+    [hop] = world.router.explain("f").chosen.hops
+    assert (hop.link, hop.loss_estimate < 0.002) == ("x", True)
+
+
+def test_loss_that_load_did_not_cause_still_is():
+    driven, rng = Driven(), np.random.default_rng(0)
+    for _ in range(200):
+        driven.router.observe_traffic("f", 5.0)
+        lossy = {"delay_ms": 10, "loss": rng.binomial(40, 0.05) / 40, "sent": 40}
+        driven.round(lossy, 20)
+    assert (driven.via, driven.route.spread) == ("y", False)
+    assert driven.link(0).loss_estimate == pytest.approx(0.05, rel=0.3)
+
+
+def test_many_light_flows_do_not_leave_all_at_once():
+    world = pair(buffer, flows=[Flow(f"f{k}", "a", "z") for k in range(300)])
+    outcomes = world.rounds(np.full(300, 0.5), 60)
+    assert not any(each.dropped_mbps for each in outcomes[2:])
+    assert sum(each.moves for each in outcomes) < 130
+    assert not any(route.spread for route in world.routes.values())
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["`auto`", "no loss reported", "flows' rates only", "three shards", "a fourth-power queue"],
+)
+def test_a_network_is_within_three_percent_of_the_optimum(demand, case):
+    world = CASES[case].world(demand)
+    world.rounds(demand.matrices[0], 15)
+    outcomes = list(map(world.round, demand.blended()))
+    assert demand.against_optimum(outcomes, world.shape) <= 1.03
+    assert dropped_share(outcomes) <= 0.001
+    assert not any(router.snapshot().flows_over_bound for router in world.routers)
+
+
+def test_drops_end_within_five_rounds_of_losing_the_busiest_link(demand):
+    [rounds] = load.rounds_with_drops(demand, CASES["`auto`"])
+    assert rounds <= 5
+
+
+def test_with_delays_alone_a_network_drops_far_less_than_on_shortest_paths(demand):
+    def dropped(case):
+        world = CASES[case].world(demand)
+        world.rounds(demand.matrices[0], 40)
+        return dropped_share(list(map(world.round, demand.blended())))
+
+    assert dropped("delays alone") <= min(0.01, dropped("fixed shortest paths") / 3)
+
+
+def test_with_delays_alone_a_flow_that_fills_either_link_seldom_moves():
+    world = pair(told=DELAYS_ALONE, lengths=(10, 12))
+    outcomes = world.rounds([100], 12)
+    assert any("followed its moves" in note for note in world.router.explain("f").staying)
+    assert sum(each.moves for each in outcomes + world.rounds([100], 3588)) <= 30
+    assert not world.routes["f"].spread
+    assert not world.router.snapshot().flows_over_bound
+
+
+def test_a_flow_that_is_waiting_still_leaves_a_dead_link_at_once():
+    world = pair(told=DELAYS_ALONE, lengths=(10, 12))
+    world.rounds([100], 12)
+    assert world.router.snapshot().waits[0] > 0
+    [used] = world.routes["f"].links
+    world.router.observe("a", "z", None, link=used)
+    assert [route.links for route in world.router.react()] == [[{"x": "y", "y": "x"}[used]]]
+
+
+def test_a_spread_flow_keeps_to_its_exit():
+    links = network("az:x az:y aw", dst=("z", "w"))
+    world = LoadedNetwork(links, [10, 30, 20], [100, 100, 100], MM1)
+    world.rounds([1], 5), world.rounds([150], 30)
+    assert {part.path[-1] for part in world.routes["f"].paths} == {"z"}
+    assert world.routes["f"].spread
+
+
+@pytest.mark.parametrize("how", ["restart", "reload", "standby"])
+def test_a_spread_flow_stays_as_it_was_through_a_handover(how):
+    world = pair()
+    world.rounds([150], 30)
+    before, heir = world.routes["f"], Router(world.network)
+    if how == "restart":
+        assert not heir.restore(world.router.save(), world.now)
+    elif how == "reload":
+        heir = world.router
+        assert not heir.apply(world.network)
+    else:
+        world.routers.insert(0, heir)
+        for _ in range(5):
+            world.round([150]), heir.adopt_routes([before], world.now)
+    world.routers = [heir]
+    assert heir.routes["f"].spread
+    outcomes = world.rounds([150], 10)
+    assert not any(each.dropped_mbps for each in outcomes)
+    assert sum(each.shifted_mbps for each in outcomes) < (30 if how == "standby" else 1)
+
+
+def test_a_reload_to_single_gathers_a_spread_flow():
+    world = pair()
+    world.rounds([150], 10)
+    [route] = world.router.apply(network("az:x az:y", mode="single"))
+    assert (route.spread, len(route.paths)) == (False, 1)
+
+
+def test_a_flow_whose_reports_stop_goes_back_to_one_path():
+    world = pair()
+    world.rounds([150], 30)
+    world.reporting = DELAYS_ALONE
+    world.rounds([0], 12)
+    assert (world.routes["f"].spread, world.routes["f"].links) == (False, ["x"])
