@@ -84,6 +84,8 @@ class LoadedNetwork:
     ) -> None:
         self.network, self.shape, self.reporting = network, shape, reporting
         self.routers = [Router(network)] if routers is None else list(routers)
+        self.standbys: list[Router] = []
+        """They hear every report, and are put back on the routes of the others."""
         self.lengths_ms = np.array(lengths_ms, float)
         self.capacities_mbps = np.array(capacities_mbps, float)
         self.background_mbps, self.loads_mbps = np.zeros((2, len(network.links)))
@@ -122,6 +124,9 @@ class LoadedNetwork:
         self._report(rates, delays, loss, loads * (1 - loss))
         before, self.now = self.shares.copy(), self.now + self.network.interval
         moves = sum(self._follow(route) for each in self.routers for route in each.step(self.now))
+        for standby in self.standbys:
+            standby.step(self.now)
+            standby.adopt_routes(self.routes.values(), self.now)
         shifted = rates @ np.abs(self.shares - before).max(axis=1)
         return Outcome(own @ delays / max(rates.sum(), 1e-9), rates.sum(), dropped, moves, shifted)
 
@@ -142,7 +147,7 @@ class LoadedNetwork:
             )
         ]
         sent = self._blur(rates, told.rate_noise).tolist()
-        for router in self.routers:
+        for router in self.routers + self.standbys:
             assert not router.observe_all(batch, self.now)
             if told.flow_rates:
                 for name, rate in zip(self._flows, sent, strict=True):

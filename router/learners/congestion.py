@@ -146,14 +146,22 @@ def _enter(model: Congestion, path: Ints, sign: float, costs: Floats, detour: De
 @lean_kernel
 def added_cost(model: Congestion, detour: Detour, moved_mbps: float) -> float:
     """The rise in load times queueing delay, over all queues, if this much takes the detour."""
-    total = 0.0
+    rise, fall = cost_changes(model, detour, moved_mbps)
+    return rise - fall
+
+
+@lean_kernel
+def cost_changes(model: Congestion, detour: Detour, moved_mbps: float) -> tuple[float, float]:
+    """The same in two parts: its rise where the traffic goes, and its fall where that was."""
+    rise = fall = 0.0
     for at in range(len(detour.queues)):
         if detour.queues[at] == END:
             break
         curve, before = model.curves[detour.queues[at]], max(model.loads_mbps[detour.queues[at]], 0)
         after = max(before + detour.signs[at] * moved_mbps, 0.0)
-        total += after * queue_ms(curve, after) - before * queue_ms(curve, before)
-    return total
+        change = after * queue_ms(curve, after) - before * queue_ms(curve, before)
+        rise, fall = rise + max(change, 0.0), fall + max(-change, 0.0)
+    return rise, fall
 
 
 @lean_kernel

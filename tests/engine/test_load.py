@@ -227,23 +227,22 @@ def test_a_spread_flow_keeps_to_its_exit():
 
 @pytest.mark.parametrize("how", ["restart", "reload", "standby"])
 def test_a_spread_flow_stays_as_it_was_through_a_handover(how):
-    world = pair()
+    world, heir = pair(), Router(network("az:x az:y"))
     world.rounds([150], 30)
-    before, heir = world.routes["f"], Router(world.network)
     if how == "restart":
         assert not heir.restore(world.router.save(), world.now)
     elif how == "reload":
         heir = world.router
         assert not heir.apply(world.network)
     else:
-        world.routers.insert(0, heir)
-        for _ in range(5):
-            world.round([150]), heir.adopt_routes([before], world.now)
+        world = pair()
+        world.standbys.append(heir)
+        world.rounds([1], 2), world.rounds([150], 30)
     world.routers = [heir]
     assert heir.routes["f"].spread
     outcomes = world.rounds([150], 10)
     assert not any(each.dropped_mbps for each in outcomes)
-    assert sum(each.shifted_mbps for each in outcomes) < (30 if how == "standby" else 1)
+    assert sum(each.shifted_mbps for each in outcomes) < 3
 
 
 def test_a_reload_to_single_gathers_a_spread_flow():

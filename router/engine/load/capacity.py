@@ -87,10 +87,10 @@ class QueueState(Columns):
     """The delay when empty, or at the least load that it has lately had."""
     queue_ms: Amount = 0.0
     noise_ms: Amount = 0.0
-    last_rise = 0.0
+    last_rise_mbps = 0.0
     loaded_reports = 0
     load_noise: Share = FIRST_LOAD_NOISE
-    """The usual change from one report to the next, as a share of the load, like the last."""
+    """The usual change from one report to the next, less any trend, as a share of the load."""
     steady_reports = 0
     spike_rate: Share = 0.0
     """How often its delay leaps at a steady load."""
@@ -233,11 +233,11 @@ def _learn_noise(state: np.void, fit: np.void, sample: np.void, least_mbps: floa
     rise = (load - state["last_mbps"]) / higher if higher >= least_mbps else 0.0
     usual_change = STEADY + STEP_IN_NOISES * state["load_noise"]
     if min(load, state["last_mbps"]) >= least_mbps:
-        wobble = min(abs(rise), abs(rise - state["last_rise"]), usual_change)  # Not a trend.
+        wobble = min(abs(rise), abs(rise - state["last_rise_mbps"] / higher), usual_change)
         state["loaded_reports"] += 1
         gain = max(NOISE_GAIN, 1 / (1 + state["loaded_reports"]))
         state["load_noise"] += gain * (wobble - state["load_noise"])
-    state["last_rise"] = rise
+    state["last_rise_mbps"] = load - state["last_mbps"]
     if abs(rise) > min(usual_change, LARGEST_STEP):
         fit["mean_of"] = 0.0
         return

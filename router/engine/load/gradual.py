@@ -20,6 +20,8 @@ LEAST_STEP, LARGEST_STEP, STEP_IN_NOISES, OLDEST_STEP = 0.02, 0.3, 4.0, 200
 changed too. One that takes more reports than the oldest could be drift, and is dropped."""
 PRECISE_SHARE, PRECISE_MS, MOST_AVERAGED = 0.01, 0.1, 24.0
 """Noisy reports are averaged until they are about this precise."""
+BEND = 0.25
+"""A mean of points on a curve lies off it, by about this share of their scatter."""
 STEPS_KEPT = 16
 KEPT_WEIGHT, WEIGHT_AFTER_SURPRISE, LEAST_WEIGHT = 0.97, 0.6, 0.05
 """What each new step leaves of the others' weights, and what one that the curve missed does."""
@@ -95,7 +97,7 @@ def track(
     fit["step_age"] += 1
     if fit["start_of"] > 0 and fit["step_age"] <= OLDEST_STEP:
         blur = sqrt(1 / fit["mean_of"] + 1 / fit["start_of"])
-        error = blur * max(noise.delay_ms, fit["scatter_ms"], fit["start_scatter_ms"])
+        error = blur * max(noise.delay_ms, BEND * max(fit["scatter_ms"], fit["start_scatter_ms"]))
         error += 0.002 * delay + 0.01
         higher, rise = max(fit["mean_mbps"], fit["start_mbps"]), fit["mean_ms"] - fit["start_ms"]
         span = abs(fit["mean_mbps"] - fit["start_mbps"]) / max(higher, least_mbps)

@@ -8,12 +8,18 @@ or its effect is unknown, the `Damper` decides.
 import numpy as np
 
 from router.arrays import Bools, Floats, Ints, positions_of
-from router.engine.links.prices import Prices
+from router.engine.links.prices import LOAD_DOUBT, Prices
 from router.engine.load.loads import Loads
 from router.engine.routes.damper import Damper
 from router.flow.jit import kernel
 from router.learners.auto.damping import Moves
-from router.learners.congestion import Congestion, added_cost, new_detour, plan_detour, take_detour
+from router.learners.congestion import (
+    Congestion,
+    cost_changes,
+    new_detour,
+    plan_detour,
+    take_detour,
+)
 
 LEAST_SHARE_OF_GAIN = 0.5
 """A move goes ahead while it gains this share of what was expected, or else pays its price."""
@@ -88,7 +94,8 @@ def _admit(
     for k in order:
         if rates_mbps[k] > 0:
             gain = plan_detour(model, moves.before[k], moves.after[k], costs[kinds[k]], detour)
-            gain -= added_cost(model, detour, rates_mbps[k]) / rates_mbps[k]
+            rise, fall = cost_changes(model, detour, rates_mbps[k])
+            gain -= ((1 + LOAD_DOUBT / 2) * rise - fall) / rates_mbps[k]
             admitted[k] = gain >= needed_ms[k]
             if admitted[k]:
                 take_detour(model, detour, rates_mbps[k])

@@ -24,6 +24,7 @@ from router.learners.congestion import (
     Detour,
     added_cost,
     best_move_mbps,
+    marginal_ms,
     new_detour,
     plan_detour,
     slope_ms,
@@ -32,6 +33,8 @@ from router.ranges import Amount
 
 GAIN_TO_SPREAD, GAIN_TO_STAY = 0.03, 0.005
 """What spreading must take off the total delay, as a share of the flow's own."""
+HEAVY_SHARE = 0.04
+"""A flow that is less than this share of a busy link's load is moved whole, or not at all."""
 ROUNDS_TO_GATHER = 10
 TELLING_SHARE, MISSING_SHARE, MISSING_TO_GIVE_UP = 0.1, 0.7, 2.0
 """A path with the first share of the weight is missing its traffic if it lacks the second share of
@@ -155,11 +158,29 @@ def _review(
             whole = added_cost(model, detour, rate)
             spread["tolerance_ms"] = max(whole / rate - slope_ms(model, detour, 0.0), 0.0)
             least_gain = GAIN_TO_SPREAD * rate * cost_along(held[flow], costs)
-            if may_spread and spread["tolerance_ms"] * rate > least_gain:
+            if (
+                may_spread
+                and spread["tolerance_ms"] * rate > least_gain
+                and _is_heavy(model, detour, rate)
+            ):
                 part = best_move_mbps(model, detour, saving, rate)
                 gain = saving * part - added_cost(model, detour, part)
                 spread["is_wanted"] = gain - max(saving * rate - whole, 0.0) > least_gain
                 spread["needless_rounds"], spread["missing_weight"] = 0, 0.0
+
+
+@lean_kernel
+def _is_heavy(model: Congestion, detour: Detour, rate_mbps: float) -> bool:
+    """Judged at the queue that would be dearest with the flow on it."""
+    most_ms = dearest_mbps = 0.0
+    for at in range(len(detour.queues)):
+        queue = detour.queues[at]
+        if queue == END:
+            break
+        load = model.loads_mbps[queue] + rate_mbps * (detour.signs[at] > 0)
+        if detour.signs[at] != 0 and marginal_ms(model.curves[queue], load) > most_ms:
+            most_ms, dearest_mbps = marginal_ms(model.curves[queue], load), load
+    return rate_mbps >= HEAVY_SHARE * dearest_mbps
 
 
 @lean_kernel
