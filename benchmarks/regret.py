@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from scipy import sparse
 
 from benchmarks.timing import duration, header, peak_mb, row, timed
+from benchmarks.walks import RULES, DaemonLearner
 from lab.synthetic.dags import conservation, grid
 from lab.synthetic.relays import Relays
 from router.arrays import Floats
@@ -132,6 +133,9 @@ def play(case: Case, seed: int) -> tuple[list[float], list[float], float]:
     memory = Memory.starting_at(polytope.linear_step(rng.random(EDGES)))
     if case.learner == "ofw-smoothed":
         learner: Learner = SmoothedFrankWolfe(polytope, memory, rng)
+    elif case.learner in RULES:
+        learner = DaemonLearner(case.learner, DAG, memory.point, case.step or 0.0)
+        memory = learner.memory
     else:
         learner = LEARNERS[case.learner](polytope, memory, case.step)
     costs, paid, regrets, bounds, times = [], 0.0, [], [], []

@@ -11,7 +11,7 @@ from router.engine.links.estimates import Estimator, LinkEstimates
 from router.engine.links.prices import CostModel, Prices
 from router.engine.links.reports import Collector
 from router.engine.links.round_costs import CostMeter
-from router.engine.load.loads import LoadEstimator
+from router.engine.load.estimator import LoadEstimator
 from router.engine.orders import OrderBook, Restrictions
 from router.engine.regret import Ledger
 from router.engine.routes.changes import RouteChanges

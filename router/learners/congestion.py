@@ -101,14 +101,14 @@ def marginals_ms(model: Congestion) -> Floats:
 
 
 @lean_kernel
-def add_load(model: Congestion, paths: Ints, rates_mbps: Floats) -> None:
+def add_load(queues: Ints, loads_mbps: Floats, paths: Ints, rates_mbps: Floats) -> None:
     for path in range(len(paths)):
         for hop in range(paths.shape[1]):
             if paths[path, hop] == END:
                 break
-            for queue in model.queues[paths[path, hop]]:
+            for queue in queues[paths[path, hop]]:
                 if queue != END:
-                    model.loads_mbps[queue] += rates_mbps[path]
+                    loads_mbps[queue] += rates_mbps[path]
 
 
 @kernel

@@ -1,1 +1,4 @@
-"""From traffic to tolls: `traffic`, then `queues` and `capacity`, then `loads`."""
+"""From reports of traffic to each queue's load, capacity and marginal delay.
+
+`estimator.py` is the stage, and `loads.py` its result.
+"""

@@ -62,20 +62,6 @@ HEADROOM, HEADROOM_IN_ERRORS, MOST_HEADROOM = 0.05, 2.5, 0.3
 Capacity = Annotated[Any, Range(1e-12, LARGEST_AMOUNT)]
 
 
-class Sample(Columns):
-    """What a round says of each queue."""
-
-    is_fresh = False
-    delay_ms = 0.0
-    loss = 0.0
-    sent = 0.0
-    """Packets behind `loss`, or 0 if the probe does not say."""
-    carried_mbps = 0.0
-    offered_mbps = 0.0
-    is_excused = False
-    """Another queue accounts for whatever its probes see."""
-
-
 class QueueState(Columns):
     """For each queue. It counts time in reports."""
 

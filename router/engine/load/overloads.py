@@ -4,7 +4,6 @@ import numpy as np
 
 from router.arrays import Floats, Ints, positions_of
 from router.engine.load.loads import Loads
-from router.learners.congestion import add_load
 from router.network.arcs import Arcs
 from router.protocol.names import NamedLink
 from router.protocol.whatif import Overload
@@ -17,25 +16,21 @@ class LoadOutlook:
     def __init__(self, loads: Loads, arcs: Arcs, present: Traffic) -> None:
         """`present` is all of this router's traffic. Its routes may be newer than `loads`."""
         self._loads, self._arcs = loads, arcs
-        self._now = loads.congestion._replace(loads_mbps=np.zeros(len(loads.queues)))
-        add_load(self._now, np.arange(len(arcs))[:, None], loads.background_mbps)
-        add_load(self._now, *present)
+        self._now_mbps = loads.queues.loaded_by_arcs(loads.background_mbps)
+        self._now_mbps += loads.queues.loaded_by(*present)
         self._capacities = loads.reports["capacity_mbps"]
         self.knows_capacities = bool((self._capacities > 0).any())
 
     def after(self, leaving: Traffic, joining: Traffic) -> tuple[list[Overload], int]:
         """The overloads, the worst first; and how many more queues are of unknown capacity, and
         would carry more than they ever have."""
-        then, now = self._now.copy(), self._now.loads_mbps
-        add_load(then, leaving[0], -leaving[1])
-        add_load(then, *joining)
-        gains, use = then.loads_mbps > now * (1 + 1e-9), then.loads_mbps / self._capacities
+        queues, now = self._loads.queues, self._now_mbps
+        then = now - queues.loaded_by(*leaving) + queues.loaded_by(*joining)
+        gains, use = then > now * (1 + 1e-9), then / self._capacities
         over = positions_of(gains & (use > 1))
-        is_untried = gains & np.isnan(use) & (then.loads_mbps > then.curves["proven_mbps"])
-        overloads = [
-            self._overload(queue, now[queue], then.loads_mbps[queue])
-            for queue in over[np.argsort(-use[over], kind="stable")].tolist()
-        ]
+        is_untried = gains & np.isnan(use) & (then > self._loads.congestion.curves["proven_mbps"])
+        worst_first = over[np.argsort(-use[over], kind="stable")].tolist()
+        overloads = [self._overload(queue, now[queue], then[queue]) for queue in worst_first]
         return overloads, int(is_untried[: len(self._arcs)].sum())
 
     def _overload(self, queue: int, now_mbps: float, then_mbps: float) -> Overload:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from router.arrays import Floats, Ints
 from router.flow.search import END
+from router.learners.congestion import add_load
 from router.network.arcs import NO_ARC, Arcs
 from router.protocol.names import LinkKey
 
@@ -56,6 +58,19 @@ class Queues:
 
     def __len__(self) -> int:
         return len(self.given_mbps)
+
+    def along(self, figures: np.ndarray) -> np.ndarray:
+        """For each arc, a row with the figures of its queues, and 0 where it has none."""
+        return np.asarray(np.append(figures, figures.dtype.type(0))[self.of_arcs])
+
+    def loaded_by(self, paths: Ints, rates_mbps: Floats) -> Floats:
+        """The load of each queue."""
+        loads = np.zeros(len(self))
+        add_load(self.of_arcs, loads, paths, rates_mbps)
+        return loads
+
+    def loaded_by_arcs(self, rates_mbps: Floats) -> Floats:
+        return self.loaded_by(np.arange(len(rates_mbps))[:, None], rates_mbps)
 
 
 def _members(arcs: Arcs, reported: ReportedUplinks) -> dict[UplinkQueue, list[int]]:

@@ -28,9 +28,10 @@ def balanced(
     `congestion` has these flows where they were in the last round. `rates_mbps` is for every flow.
     """
     assert prices.estimates.loads
+    _, queues, loads = congestion
     before, own_rates = prices.estimates.loads.routes.of(flows), rates_mbps[flows]
-    add_load(congestion, before.rows, -rates_mbps[before.owners] * before.parts[:, SHARE])
-    add_load(congestion, points.rows, rates_mbps[points.owners] * points.parts[:, WEIGHT])
+    add_load(queues, loads, before.rows, -rates_mbps[before.owners] * before.parts[:, SHARE])
+    add_load(queues, loads, points.rows, rates_mbps[points.owners] * points.parts[:, WEIGHT])
     costs, kinds, noises = (
         prices.levels - prices.load_charges,
         finder.class_of[flows],

@@ -40,8 +40,10 @@ TELLING_SHARE, MISSING_SHARE, MISSING_TO_GIVE_UP = 0.1, 0.7, 2.0
 """A path with the first share of the weight is missing its traffic if it lacks the second share of
 that. Its weight is then added up, report after report, until it comes to the third."""
 MISSING_FADING = 0.05
-FIRST_PAUSE_ROUNDS, LONGEST_PAUSE_ROUNDS = 60, 3600
-"""How long a flow that could not be divided keeps to one path. It doubles with each failure."""
+FIRST_PAUSE_ROUNDS, PAUSE_FACTOR, LONGEST_PAUSE_ROUNDS = 120, 3, 3600
+"""How long a flow that could not be divided keeps to one path. It grows with each failure."""
+ENDED_BELOW = 0.1
+"""A pause ends early if the rate falls to this share, since the next load may be another kind."""
 
 
 class Spread(Columns):
@@ -53,6 +55,7 @@ class Spread(Columns):
     pause_rounds = 0
     """What is left of it."""
     last_pause_rounds = 0
+    paused_at_mbps: Amount = 0.0
     tolerance_ms: Amount = 0.0
     """The part of the cheapest path's lead that the flow could not gain, since its traffic would
     slow that path, or that is too small to move for."""
@@ -135,6 +138,8 @@ def _review(
     for flow in range(len(spreads)):
         spread, rate, costs = spreads[flow], flows.rates_mbps[flow], all_costs[flows.kinds[flow]]
         spread["tolerance_ms"], spread["pause_rounds"] = 0.0, max(spread["pause_rounds"] - 1, 0)
+        if rate < ENDED_BELOW * spread["paused_at_mbps"]:
+            spread["pause_rounds"] = 0
         may_spread = flows.may_spread[flow] and spread["pause_rounds"] == 0
         if not (may_spread and rate >= 0):
             spread["is_wanted"] = False
@@ -237,7 +242,13 @@ def _check_division(
                     missing = max(missing, share)
     if is_seen:
         spread["missing_weight"] = (1 - MISSING_FADING) * spread["missing_weight"] + missing
+        if missing == 0:  # A flow that divides well earns back its credit.
+            spread["last_pause_rounds"] = max(spread["last_pause_rounds"] - 1, 0)
     if spread["missing_weight"] >= MISSING_TO_GIVE_UP:
-        pause = min(max(2 * spread["last_pause_rounds"], FIRST_PAUSE_ROUNDS), LONGEST_PAUSE_ROUNDS)
+        pause = min(
+            max(PAUSE_FACTOR * spread["last_pause_rounds"], FIRST_PAUSE_ROUNDS),
+            LONGEST_PAUSE_ROUNDS,
+        )
         spread["pause_rounds"] = spread["last_pause_rounds"] = pause
+        spread["paused_at_mbps"] = rate
         spread["is_wanted"] = False

@@ -149,7 +149,7 @@ def full_links(engine: Snapshot) -> tuple[Ints, Floats]:
     """The arcs that are full, or on an uplink that is, and for how long. The longest come first."""
     if not (loads := engine.prices.estimates.loads):
         return np.empty(0, np.int64), np.empty(0)
-    seconds = np.append(loads.reports["full_seconds"], 0.0)[loads.queues.of_arcs].max(axis=1)
+    seconds = loads.queues.along(loads.reports["full_seconds"]).max(axis=1)
     full = positions_of(seconds > 0)
     full = full[np.argsort(-seconds[full], kind="stable")]
     return full, seconds[full]

@@ -1,0 +1,229 @@
+"""The stage that puts traffic on the links: each queue's load, capacity and marginal delay.
+
+A load is what this router's routes put there, at the flows' reported rates, plus the background.
+"""
+
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from router.arrays import Bools, Floats, Ints, Records
+from router.columns import GONE, Columns
+from router.engine.links.reports import Reports
+from router.engine.links.states import IS_ANSWERING
+from router.engine.load import capacity
+from router.engine.load.background import Background, missing_mbps, update_backgrounds
+from router.engine.load.capacity import QueueState
+from router.engine.load.gradual import Fit
+from router.engine.load.loads import Loads, QueueReport
+from router.engine.load.queues import Queues, UplinkQueue
+from router.engine.load.samples import Sample, excuse_acks, pool_uplinks, rates_by_arc
+from router.engine.load.traffic import BYTES_PER_MEGABIT, FlowTraffic, Meter, read_meters
+from router.engine.saved import Renumbering, SavedPart
+from router.flow.mixtures import SHARE, Mixtures
+from router.learners.congestion import Congestion, Curve, marginals_ms
+from router.network.arcs import Arcs
+from router.protocol.names import LinkKey
+from router.ranges import Amount
+
+FULL_FROM = 0.97
+"""A queue whose load is this share of its capacity is reported as full, whatever its delay."""
+RELIEF_SECONDS = 5.0
+"""A shorter break does not end a spell of being full."""
+SURE_POLE = 0.15
+"""A fitted pole is given as the capacity if its doubt is under this share."""
+
+
+class Fullness(Columns):
+    """For each queue."""
+
+    full_seconds: Amount = 0.0
+    relieved_seconds: Amount = 0.0
+    """Since it was last full."""
+
+
+SAVED_AS: dict[str, type[Columns]] = {"states": QueueState, "fits": Fit, "fullness": Fullness}
+
+
+class LoadEstimator:
+    """It does no work, and holds no state, until some traffic has been reported."""
+
+    def __init__(self, arcs: Arcs) -> None:
+        self._arcs, self.traffic = arcs, FlowTraffic(arcs)
+        self._interfaces: dict[str, Mapping[LinkKey, str]] = {}
+        self._queues = Queues(arcs, {})
+        self._tables = {kind: kind.rows(0) for kind in SAVED_AS.values()}
+        self._links, self._backgrounds = Meter.rows(0), Background.rows(0)
+
+    @property
+    def is_active(self) -> bool:
+        return len(self._links) > 0
+
+    def wake(self, reports: Reports, before: Records) -> bool:
+        """Start at the first report of traffic. `before` are the arcs' conditions until then."""
+        if not self.is_active and (self.traffic.has_reports or reports.has_rates):
+            self._start()
+            floors = np.where(IS_ANSWERING[before["state"]], before["delay_ms"], np.nan)
+            self._tables[QueueState]["floor_ms"][: len(floors)] = floors
+        return self.is_active
+
+    def share_uplinks(self, node: str, interfaces: Mapping[LinkKey, str]) -> None:
+        """From the next round on, these links of the node leave by these interfaces."""
+        self._interfaces[node] = interfaces
+
+    def update(
+        self, reports: Reports, conditions: Records, fresh: Bools, reborn: Bools, routes: Mixtures
+    ) -> Loads:
+        """`routes` are those that the round was played on."""
+        if self._interfaces != self._queues.reported:
+            self._regroup()
+        arcs, states = len(self._arcs), self._tables[QueueState]
+        is_answering, loss = IS_ANSWERING[conditions["state"]], conditions["latest_loss"]
+        states["last_ms"][:arcs][reborn] = states["floor_ms"][:arcs][reborn] = np.nan
+        states["is_full"][:arcs] &= is_answering
+
+        self.traffic.close(reports.seconds)
+        carried, sent = rates_by_arc(reports.tallies, reports.chains, arcs)
+        read_meters(self._links, carried, reports.seconds)
+        routed = self._routed(routes, self.traffic.meters["reported_mbps"])[:arcs]
+        # A link that does not say what it carries is taken to carry what is routed over it.
+        is_reporting = (self._links["reported_mbps"] >= 0) & is_answering
+        unreported = routed * (is_answering > is_reporting)
+        self._links["bytes"] += unreported * reports.seconds * BYTES_PER_MEGABIT
+        presumed = (routed + self._backgrounds["rate_mbps"]) * (1 - loss)
+
+        samples = Sample.rows(len(self._queues))
+        own = samples[:arcs]
+        own["is_fresh"], own["delay_ms"] = fresh, conditions["delay_ms"]
+        own["loss"], own["sent"] = loss, sent
+        own["carried_mbps"] = np.where(carried >= 0, carried, presumed)
+        own["offered_mbps"] = np.maximum(own["carried_mbps"], routed)
+        self._learn(samples, is_answering)
+
+        offered = carried / (1 - loss * self._is_overflowing())
+        is_divided = np.zeros(arcs + 1, np.bool_)  # The last is for the padding of paths.
+        is_divided[routes.rows[routes.parts[:, SHARE] < 1]] = True
+        noises = states["load_noise"][:arcs].copy()
+        update_backgrounds(self._backgrounds, offered, routed, noises, is_reporting, is_divided)
+
+        loads = self.current(routes)
+        self._time_fullness(loads.reports, is_answering, reports.seconds)
+        return loads
+
+    def current(self, routes: Mixtures) -> Loads:
+        arcs, queues, meters = len(self._arcs), self._queues, self.traffic.meters
+        states, background = self._tables[QueueState], self._backgrounds["rate_mbps"].copy()
+        routed = self._routed(routes, meters["rate_mbps"])
+        loads = routed + queues.loaded_by_arcs(background)
+        # Flows' errors are independent, so their squares add up.
+        variances = queues.loaded_by_arcs((background * states["load_noise"][:arcs]) ** 2)
+        variances += self._routed(routes, meters["noise_mbps"], power=2)
+        curves, fits = Curve.rows(len(queues)), self._tables[Fit]
+        capacity.fill_curves(curves, states, fits, queues.given_mbps, np.sqrt(variances))
+        congestion = Congestion(curves, queues.of_arcs, loads)
+        return Loads(
+            queues,
+            congestion,
+            self._report(loads),
+            queues_ms=queues.along(states["queue_ms"]).sum(axis=1),
+            marginals_ms=marginals_ms(congestion),
+            is_overflowing=self._is_overflowing(),
+            missing_mbps=missing_mbps(
+                self._backgrounds, routed[:arcs], self._links["reported_mbps"]
+            ),
+            background_mbps=background,
+            link_bytes=self._links["bytes"].copy(),
+            rates_mbps=meters["rate_mbps"].copy(),
+            flow_bytes=meters["bytes"].copy(),
+            routes=routes,
+            shards=self._arcs.network.shards,
+        )
+
+    def save(self) -> SavedPart:
+        interfaces = {node: list(each.items()) for node, each in self._interfaces.items()}
+        saved: SavedPart = {"interfaces": interfaces, **self.traffic.save()}
+        if self.is_active:
+            saved |= {"links": Meter.save(self._links), "uplinks": self._queues.uplinks}
+            saved |= {"backgrounds": Background.save(self._backgrounds), **self._save_queues()}
+        return saved
+
+    def restore(self, saved: SavedPart, moved: Renumbering) -> None:
+        reported = msgspec.convert(saved["interfaces"], dict[str, list[tuple[LinkKey, str]]])
+        nodes = self._arcs.node_index
+        self._interfaces = {node: dict(each) for node, each in reported.items() if node in nodes}
+        self.traffic.restore(saved, moved)
+        if saved["links"]:
+            self._start()
+            Meter.restore(self._links, saved["links"], moved.arcs)
+            Background.restore(self._backgrounds, saved["backgrounds"], moved.arcs)
+            uplinks = msgspec.convert(saved["uplinks"], list[UplinkQueue])
+            self._restore_queues(saved, moved.arcs, uplinks)
+
+    def _start(self) -> None:
+        if self._interfaces != self._queues.reported:
+            self._queues = Queues(self._arcs, self._interfaces.copy())
+        self._tables = {kind: kind.rows(len(self._queues)) for kind in self._tables}
+        self._links = Meter.rows(len(self._arcs))
+        self._backgrounds = Background.rows(len(self._arcs))
+
+    def _regroup(self) -> None:
+        saved, uplinks = self._save_queues(), self._queues.uplinks
+        self._queues = Queues(self._arcs, self._interfaces.copy())
+        self._restore_queues(saved, np.arange(len(self._arcs)), uplinks)
+
+    def _save_queues(self) -> SavedPart:
+        return {name: kind.save(self._tables[kind]) for name, kind in SAVED_AS.items()}
+
+    def _restore_queues(self, saved: SavedPart, arcs: Ints, uplinks: list[UplinkQueue]) -> None:
+        numbers = {each: k for k, each in enumerate(self._queues.uplinks, len(self._arcs))}
+        positions = np.r_[arcs, [numbers.get(each, GONE) for each in uplinks]].astype(np.int64)
+        for name, kind in SAVED_AS.items():
+            self._tables[kind] = kind.rows(len(self._queues))
+            kind.restore(self._tables[kind], saved[name], positions)
+
+    def _routed(self, routes: Mixtures, rates_mbps: Floats, power: int = 1) -> Floats:
+        shares = np.nan_to_num(rates_mbps)[routes.owners] * routes.parts[:, SHARE]
+        return self._queues.loaded_by(routes.rows, shares**power)
+
+    def _is_overflowing(self) -> Bools:
+        return np.asarray(self._queues.along(self._tables[QueueState]["is_full"]).any(axis=1))
+
+    def _learn(self, samples: Records, is_answering: Bools) -> None:
+        """Uplinks come first, and their links are shown only what is left of the delay."""
+        arcs, queues, states = len(self._arcs), self._queues, self._tables[QueueState]
+        tables, own = (states, self._tables[Fit], samples, queues.given_mbps), samples[:arcs]
+        if queues.uplinks:
+            pool_uplinks(samples, queues.of_arcs, states["floor_ms"].copy(), is_answering)
+        excuse_acks(samples, queues.opposites)
+        if queues.uplinks:
+            capacity.learn(*(table[arcs:] for table in tables))
+            rest = own["delay_ms"] - queues.along(states["queue_ms"])[:, 1:].sum(axis=1)
+            own["delay_ms"] = np.fmax(rest, np.fmin(states["floor_ms"][:arcs], own["delay_ms"]))
+            own["is_excused"] |= queues.along(states["is_full"])[:, 1:].any(axis=1)
+        capacity.learn(*(table[:arcs] for table in tables))
+
+    def _time_fullness(self, reports: Records, is_answering: Bools, seconds: float) -> None:
+        spells = self._tables[Fullness]
+        is_full = reports["load_mbps"] >= FULL_FROM * reports["capacity_mbps"]
+        is_full |= self._tables[QueueState]["is_full"]
+        is_full[: len(is_answering)] &= is_answering
+        spells["relieved_seconds"] = (spells["relieved_seconds"] + seconds) * ~is_full
+        is_full |= (spells["full_seconds"] > 0) & (spells["relieved_seconds"] < RELIEF_SECONDS)
+        reports["full_seconds"] = spells["full_seconds"] = (
+            spells["full_seconds"] + seconds
+        ) * is_full
+
+    def _report(self, loads_mbps: Floats) -> Records:
+        states, fits, given = self._tables[QueueState], self._tables[Fit], self._queues.given_mbps
+        found, limits = states["capacity_mbps"], states["limit_mbps"]
+        poles = np.where(fits["pole_doubt"] < SURE_POLE, fits["pole_mbps"], np.nan)
+        cases = [found < (1 - capacity.SAME_WITHIN) * given, given < np.inf, poles < np.inf]
+        with np.errstate(invalid="ignore"):
+            doubts = [np.clip(limits - found, 0, found), 0.0, poles * fits["pole_doubt"]]
+        reports = QueueReport.rows(len(loads_mbps))
+        reports["load_mbps"] = loads_mbps
+        reports["capacity_mbps"] = np.select(cases, [found, given, poles], np.nan)
+        reports["capacity_doubt_mbps"] = np.select(cases, doubts, np.nan)
+        reports["full_seconds"] = self._tables[Fullness]["full_seconds"]
+        return reports
