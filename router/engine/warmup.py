@@ -71,15 +71,17 @@ def compile_the_rest() -> None:
 
 
 def compile_for_load() -> None:
-    """A flow that is too heavy for its link, a light one beside it, and an uplink."""
-    links = Link("a", "b", "x", capacity_mbps=10.0), Link("a", "b", "y")
+    """Flows that are too heavy for their links, a light one beside them, and an uplink."""
+    links = Link("a", "b", "x", capacity_mbps=10.0), Link("a", "b", "y", capacity_mbps=10.0)
     nodes = nodes_of(links) | {"a": Node("a", uplinks=(Uplink("eth0"),))}
-    router = Router(Network(nodes, links, (Flow("heavy", "a", "b"), Flow("light", "a", "b"))))
+    flows = Flow("heavy", "a", "b"), Flow("light", "a", "b"), Flow("whole", "a", "b", mode="single")
+    router = Router(Network(nodes, links, flows))
     for now in range(4):
         router.observe("a", "b", 1.0 + 20 * now, link="x")
         router.observe("a", "b", 2.0, link="y")
         router.observe_traffic("heavy", 15.0)
         router.observe_traffic("light", 0.1)
+        router.observe_traffic("whole", 15.0)
         router.step(now)
     router.explain("light")
 

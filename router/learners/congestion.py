@@ -100,6 +100,20 @@ def marginals_ms(model: Congestion) -> Floats:
     return marginals
 
 
+@kernel
+def mean_marginals_ms(model: Congestion, rate_mbps: float) -> Floats:
+    """For each arc, what this much more traffic would add to the total delay, for each unit."""
+    means = np.zeros(len(model.queues))
+    for arc in range(len(means)):
+        for queue in model.queues[arc]:
+            if queue != END:
+                curve, before = model.curves[queue], max(model.loads_mbps[queue], 0.0)
+                after = before + rate_mbps
+                added = after * queue_ms(curve, after) - before * queue_ms(curve, before)
+                means[arc] += max(added, 0.0) / rate_mbps
+    return means
+
+
 @lean_kernel
 def add_load(queues: Ints, loads_mbps: Floats, paths: Ints, rates_mbps: Floats) -> None:
     for path in range(len(paths)):

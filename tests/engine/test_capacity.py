@@ -19,6 +19,10 @@ def link(router, arc=0):
     return link_reports(router.snapshot(), [arc])[0]
 
 
+def full_seconds(router):
+    return router.snapshot().prices.estimates.loads.reports["full_seconds"][0]
+
+
 def test_the_marginal_delay_is_the_derivative_of_a_convex_total():
     [curve] = curves = congestion.Curve.rows(1)
     curves[0] = 2.0, 110.0, 80.0, 90.0, 100.0, np.inf
@@ -153,6 +157,53 @@ def test_bytes_add_up_from_reports_at_any_pace():
         driven.round({"delay_ms": 10, "rate_mbps": 16.0}, 20)
     loads = driven.router.snapshot().prices.estimates.loads
     assert (loads.flow_bytes[0], loads.link_bytes[0]) == (101e6, 202e6)
+
+
+def test_traffic_that_follows_a_zero_is_counted_for_the_time_between_reports():
+    driven = Driven()
+    for now in range(1, 601):
+        if now % 10 == 0:
+            driven.router.observe_traffic("f", 80.0 * (now // 10 % 2))
+        driven.round(10, 20)
+    [counted] = driven.router.snapshot().prices.estimates.loads.flow_bytes
+    assert counted == pytest.approx(30 * 100e6, rel=0.1)
+
+
+def test_a_reload_keeps_the_traffic_reported_since_the_last_round():
+    driven = Driven()
+    driven.router.observe_traffic("f", 50.0), driven.round(10, 20)
+    driven.router.observe_traffic("f", 0.0)
+    driven.router.apply(driven.router.network), driven.round(10, 20)
+    assert driven.router.explain("f").rate_mbps == 0
+
+
+@pytest.mark.parametrize(("packets", "loss"), [(5, 0.01), (10, 0.02), (100, 0.003), (100, 0.1)])
+@pytest.mark.parametrize("says_sent", [True, False])
+def test_random_loss_under_an_unsteady_load_is_no_capacity(packets, loss, says_sent):
+    driven, rng = Driven(network("az:x")), np.random.default_rng(packets)
+    for _ in range(300):
+        rate = 20 * rng.lognormal(0, 0.05)
+        report = {"delay_ms": 10, "loss": rng.binomial(packets, loss) / packets, "rate_mbps": rate}
+        driven.router.observe_traffic("f", rate)
+        driven.round(report | ({"sent": packets} if says_sent else {}))
+    assert link(driven.router).capacity_mbps is None
+
+
+def test_a_link_that_has_outgrown_its_capacity_is_not_full():
+    world = LoadedNetwork(network("az:x"), [10], [100], buffer)
+    world.rounds([50], 10), world.rounds([110], 3), world.rounds([50], 50)
+    assert link(world.router).capacity_mbps == pytest.approx(100)
+    world.capacities_mbps[0] = 1000
+    world.rounds([200], 20)
+    assert (link(world.router).capacity_mbps, full_seconds(world.router)) == (None, 0)
+
+
+def test_a_link_that_is_tried_with_a_little_more_is_not_full_until_it_overflows():
+    world = pair(buffer)
+    world.rounds([1], 10), world.rounds([150], 20)
+    for _ in range(600):
+        world.round([150])
+        assert full_seconds(world.router) < 10
 
 
 def test_explain_and_the_events_give_load_as_the_reason():

@@ -21,6 +21,7 @@ from lab.synthetic.loaded import (
 from lab.synthetic.networks import Driven, network
 from router import Router
 from router.network import Flow
+from router.protocol.names import Shard
 
 MM1 = mm1(1.0)
 SHAPES = {"mm1": MM1, "slow": mm1(5.0), "roads": fourth_power, "buffer": buffer, "policer": policer}
@@ -128,6 +129,52 @@ def test_a_subscriber_that_follows_only_path_is_not_sent_back_and_forth(backgrou
     assert any("did not follow" in note for note in world.router.explain("f").staying)
 
 
+def test_a_subscriber_that_follows_only_path_is_noticed_without_links_rates():
+    world = pair(buffer, Reporting(link_rates=False))
+    world.can_divide = False
+    world.rounds([1], 10)
+    assert sum(each.moves for each in world.rounds([120], 900)) <= 25
+
+
+def test_a_flow_of_unknown_size_does_not_run_between_two_policers():
+    world = pair(policer, Reporting(flow_rates=False))
+    world.rounds([1], 10)
+    assert sum(each.moves for each in world.rounds([150], 600)) <= 15
+
+
+def test_a_single_flow_finds_the_link_that_is_wide_enough_though_it_is_the_longest():
+    links = network("az:p az:q az:r", mode="single")
+    world = LoadedNetwork(links, [10, 20, 25], [100, 50, 1000], buffer)
+    world.rounds([1], 10), world.rounds([150], 20)
+    assert not any(each.dropped_mbps or each.moves for each in world.rounds([150], 100))
+    assert world.routes["f"].links == ["r"]
+
+
+def test_shards_do_not_all_leave_a_link_at_once():
+    links = network("az:x az:y", [Flow(f"f{k}", "a", "z") for k in range(6)])
+    routers = [Router(links.shard(Shard(k, 2))) for k in range(2)]
+    world = LoadedNetwork(links, [10, 30], [100, 100], MM1, EVERYTHING, routers)
+    world.rounds([1] * 6, 10), world.rounds([25] * 6, 30)
+    assert dropped_share(world.rounds([25] * 6, 200)) < 0.001
+
+
+@pytest.mark.parametrize("every", [10, 30])
+def test_links_may_report_their_rates_far_less_often_than_their_delays(every):
+    driven, loads = Driven(), [np.zeros(2)]
+    for round_ in range(300):
+        rate, route = 1 if round_ < 25 else 150, driven.router.routes.get("f")
+        weights = {part.links[0]: part.weight for part in route.paths} if route else {}
+        loads.append(rate * np.array([weights.get(link, 0.0) for link in "xy"]))
+        delays, loss = [10, 30] + MM1(loads[-1] / 100), 1 - 100 / np.maximum(loads[-1], 100)
+        reports = [{"delay_ms": delays[k], "loss": loss[k]} for k in range(2)]
+        if round_ % every == 0:
+            means = np.minimum(loads[-every:], 100).mean(axis=0)
+            reports = [reports[k] | {"rate_mbps": means[k]} for k in range(2)]
+        driven.router.observe_traffic("f", rate)
+        driven.round(*reports)
+    assert np.max(loads[60:]) < 100
+
+
 @pytest.mark.parametrize("filler", ["pinned", "unreported"])
 def test_a_call_keeps_off_a_link_that_others_have_filled_and_returns_after(filler):
     world = pair(buffer, flows=[Flow("bulk", "a", "z"), Flow("f", "a", "z", traffic_class="voice")])
@@ -217,12 +264,16 @@ def test_a_flow_that_is_waiting_still_leaves_a_dead_link_at_once():
     assert [route.links for route in world.router.react()] == [[{"x": "y", "y": "x"}[used]]]
 
 
-def test_a_spread_flow_keeps_to_its_exit():
+@pytest.mark.parametrize(("rate", "exit_used", "is_spread"), [(120, "z", True), (300, "w", False)])
+def test_a_flow_uses_one_exit_at_a_time_and_one_that_has_room(rate, exit_used, is_spread):
     links = network("az:x az:y aw", dst=("z", "w"))
-    world = LoadedNetwork(links, [10, 30, 20], [100, 100, 100], MM1)
-    world.rounds([1], 5), world.rounds([150], 30)
-    assert {part.path[-1] for part in world.routes["f"].paths} == {"z"}
-    assert world.routes["f"].spread
+    world = LoadedNetwork(links, [10, 20, 60], [100, 100, 1000], MM1)
+    world.rounds([1], 10), world.rounds([120], 30)
+    for _ in range(40):
+        outcome = world.round([rate])
+        assert len({part.path[-1] for part in world.routes["f"].paths}) == 1
+    route = world.routes["f"]
+    assert (route.path[-1], route.spread, outcome.dropped_mbps) == (exit_used, is_spread, 0)
 
 
 @pytest.mark.parametrize("how", ["restart", "reload", "standby"])

@@ -23,6 +23,8 @@ class Background(Columns):
     least_routed_mbps: Amount = 0.0
     """The range of what the routes put on it, over the time that its next report may cover."""
     most_routed_mbps: Amount = 0.0
+    owed_mbps: Amount = 0.0
+    """The least that they put on it over the time that its last report covered."""
 
 
 @lean_kernel
@@ -52,13 +54,13 @@ def update_backgrounds(
             state["rate_mbps"] = max(before + clear + gain * (change - clear), 0.0)
             gain = USUAL_GAIN if is_divided[arc] else 1.0
             state["usual_mbps"] += gain * (state["rate_mbps"] - state["usual_mbps"])
-            least = most = routed
+            state["owed_mbps"], least, most = least, routed, routed
         elif not is_reporting[arc]:
             state["rate_mbps"] = state["usual_mbps"] = 0.0
         state["least_routed_mbps"], state["most_routed_mbps"] = least, most
 
 
 def missing_mbps(backgrounds: Records, routed_mbps: Floats, carried_mbps: Floats) -> Floats:
-    expected = routed_mbps + backgrounds["usual_mbps"]
+    expected = np.minimum(routed_mbps, backgrounds["owed_mbps"]) + backgrounds["usual_mbps"]
     missing = expected - carried_mbps
     return np.where(missing < NOTICEABLE_SHARE * expected, 0.0, missing)

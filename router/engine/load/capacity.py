@@ -35,7 +35,9 @@ LEAST_LOAD_MBPS = 0.25
 HEAVY_MBPS = 2.0
 """From here on, loss with a queue is blamed on the load even if that has only crept up."""
 LEAST_LEAP_MS, LEAP_IN_NOISES = 10.0, 6.0
+"""A delay must be this far over its floor, by both measures, to count as a queue."""
 NOISE_GAIN, SPIKE_GAIN, FLOOR_GAIN, LOSS_GAIN, PEAK_FADING = 0.05, 0.01, 0.02, 0.02, 1e-4
+"""The weight of one report in each running mean."""
 NOISE_KNOWN_AFTER, FIRST_LOAD_NOISE = 5, 0.04
 SPIKY_FROM = 0.015
 """On a link that leaps as often as this with no cause, a leap alone shows nothing."""
@@ -43,9 +45,12 @@ STEEPEST_MS = 200.0
 """A change of delay may be due to the load if it is under this times the load's relative change."""
 CLEAN_BELOW = 0.002
 """On a link that usually loses less than this, any loss is news."""
+HEAVY_LOSS = 0.2
+"""One report of this much is believed, when the load has just leapt."""
 NEAR_POLE = 0.6
-RISE, NEAR, STEADY = 1.02, 0.85, 0.01
-"""Shares of a load: what counts as a rise in it, as being near it, and as no change."""
+"""From this share of a fitted pole, a leap alone shows that the queue is full."""
+SURGE, RISE, NEAR, STEADY = 1.5, 1.02, 0.85, 0.01
+"""Shares of a load: what counts as a leap in it, a rise, being near it, and no change."""
 REFUTED_BELOW = 0.25
 """A queue that outlasts a cut of the load to this share was not caused by it."""
 LEAST_PATIENCE, UNSURE_PATIENCE, SURE_PATIENCE, MOST_PATIENCE = 3.0, 10.0, 500.0, 5000.0
@@ -54,10 +59,12 @@ PATIENCE_FACTOR = 3.0
 PATIENCE_IN_A_DIP = 60.0
 """The most, while the link carries less than it has been seen to."""
 CREEP, FASTEST_CREEP, IDLE_PACE = 0.1, 0.2, 0.2
+"""The last is how fast time counts while the load is far under the limit."""
 SAME_WITHIN = 0.1
 LEAST_DEPTH_MS = 50.0
 """What a full queue is taken to cost if it is shorter, since it drops packets too."""
 HEADROOM, HEADROOM_IN_ERRORS, MOST_HEADROOM = 0.05, 2.5, 0.3
+"""The share of the limit that routing leaves free. It grows with the error in the load."""
 
 Capacity = Annotated[Any, Range(1e-12, LARGEST_AMOUNT)]
 
@@ -80,12 +87,22 @@ class QueueState(Columns):
     steady_reports = 0
     spike_rate: Share = 0.0
     """How often its delay leaps at a steady load."""
+    last_loss: Share = 0.0
     usual_loss: Share = 0.0
+    reports = 0
+    is_unrated = False
+    """It reports its rate, but its delay has come without one since."""
     is_full = False
+    has_surged = False
+    """It filled just as its load leapt, which chance would hardly bring about."""
     filled_by_mbps: Amount = 0.0
+    """What it was offered when it filled, and what it then carried."""
+    filled_at_mbps: Amount = 0.0
     depth_ms: Amount = 0.0
     """How long the queue was when it was last full."""
     capacity_mbps: Capacity = np.inf
+    is_outgrown = False
+    """It has since carried more, so that is only the least that its capacity can be."""
     limit_mbps: Capacity = np.inf
     since_full: Amount = 0.0
     patience: Period = UNSURE_PATIENCE
@@ -125,6 +142,7 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
             fit["mean_of"] = 0.0  # A full buffer is off the curve, so the open step waits.
             state["queue_ms"] = delay - state["floor_ms"]
             state["capacity_mbps"] = state["limit_mbps"] = load
+            state["is_outgrown"] = False
             forget_above(fit, load)
             state["depth_ms"] += (state["queue_ms"] - state["depth_ms"]) / 2
         else:
@@ -139,7 +157,7 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
             state["queue_ms"] = min(expected, delay - state["floor_ms"])
             state["floor_ms"] += FLOOR_GAIN * (delay - state["queue_ms"] - state["floor_ms"])
             _creep(state, load)
-        state["last_ms"], state["last_mbps"] = delay, load
+        state["last_ms"], state["last_mbps"], state["last_loss"] = delay, load, sample["loss"]
         state["recent_mbps"] += (sample["offered_mbps"] - state["recent_mbps"]) / 2
         state["peak_mbps"] = max(load, (1 - PEAK_FADING) * state["peak_mbps"])
 
@@ -153,13 +171,14 @@ def _has_filled(state: np.void, fit: np.void, sample: np.void, given_mbps: float
     has_leapt = has_queue and queue > 2 * expected
     is_losing = _is_losing(state, sample, has_queue)
     is_short = offered > (RISE + STEP_IN_NOISES * state["load_noise"]) * load
-    capacity = min(state["capacity_mbps"], given_mbps)
+    capacity = min(np.inf if state["is_outgrown"] else state["capacity_mbps"], given_mbps)
     if not (is_losing or (has_leapt and (is_short or state["spike_rate"] < SPIKY_FROM))):
         return False
     if offered >= NEAR * capacity or (has_leapt and offered >= NEAR_POLE * fit["pole_mbps"]):
         return True
-    is_overflowing = is_losing or (has_leapt and is_short)
-    if is_overflowing and offered > RISE * state["recent_mbps"] and offered >= NEAR * peak:
+    is_overflowing = (has_leapt and is_short) or (is_losing and (has_queue or given_mbps == np.inf))
+    has_risen = offered > (RISE + 2 * state["load_noise"]) * state["recent_mbps"]
+    if is_overflowing and has_risen and offered >= NEAR * peak:
         return True
     # The load has not risen much, so either it has crept over the capacity, or that has fallen.
     is_busy = min(capacity, fit["pole_mbps"]) < np.inf and 16 * offered >= min(peak, capacity)
@@ -170,13 +189,20 @@ def _has_filled(state: np.void, fit: np.void, sample: np.void, given_mbps: float
 
 @lean_kernel
 def _is_losing(state: np.void, sample: np.void, has_queue: bool) -> bool:
-    """More than the link usually does, and more than chance would."""
+    """More than the link usually does. With no queue to show for it, more than chance would too."""
     loss, sent, usual = sample["loss"], sample["sent"], state["usual_loss"]
-    if usual < CLEAN_BELOW:
-        return bool(loss > usual and (has_queue or sent == 0 or loss * sent > 1.5))
     if sent == 0:
-        sent = 1 / max(loss, CLEAN_BELOW) if loss < 0.1 else 10.0
-    return bool(loss * sent > usual * sent + 4 * sqrt(usual * sent) + 1)
+        is_plain = has_queue or (loss >= HEAVY_LOSS and _has_surged(state, sample))
+        return bool(loss > 2 * usual and (is_plain or state["last_loss"] > 2 * usual))
+    if has_queue and usual < CLEAN_BELOW:
+        return bool(loss > 0)
+    return bool(loss * sent > usual * sent + 4 * sqrt(usual * sent) + 2.5)
+
+
+@lean_kernel
+def _has_surged(state: np.void, sample: np.void) -> bool:
+    has_record = state["reports"] > NOISE_KNOWN_AFTER
+    return bool(has_record and sample["offered_mbps"] > SURGE * state["recent_mbps"])
 
 
 @lean_kernel
@@ -190,7 +216,9 @@ def _note_filling(state: np.void, sample: np.void) -> None:
         state["patience"] = SURE_PATIENCE
     if state["peak_mbps"] > (1 + 2 * SAME_WITHIN) * load:
         state["patience"] = min(state["patience"], PATIENCE_IN_A_DIP)
-    state["is_full"], state["filled_by_mbps"] = True, sample["offered_mbps"]
+    state["is_full"], state["filled_at_mbps"] = True, load
+    state["filled_by_mbps"] = sample["offered_mbps"]
+    state["has_surged"] = _has_surged(state, sample)
     state["depth_ms"], state["since_full"] = sample["delay_ms"] - state["floor_ms"], 0.0
 
 
@@ -201,7 +229,17 @@ def _stay_full(state: np.void, sample: np.void) -> None:
     is_at_capacity = sample["carried_mbps"] >= (1 - HEADROOM / 2) * state["capacity_mbps"]
     is_standing = has_queue and (is_at_capacity or queue >= 0.95 * state["queue_ms"])
     state["is_full"] = is_standing or _is_losing(state, sample, has_queue)
-    if state["is_full"] and sample["offered_mbps"] < REFUTED_BELOW * state["filled_by_mbps"]:
+    is_refuted = (
+        state["is_full"] and sample["offered_mbps"] < REFUTED_BELOW * state["filled_by_mbps"]
+    )
+    if sample["loss"] > 0 and not has_queue:
+        # Loss alone is load only if it came or goes with the load. Otherwise it becomes the usual.
+        if not state["has_surged"]:
+            state["usual_loss"] += LOSS_GAIN * (sample["loss"] - state["usual_loss"])
+        if not state["is_full"] or sample["offered_mbps"] < state["filled_at_mbps"] / RISE:
+            is_refuted = state["is_full"] or 2 * sample["loss"] > state["last_loss"]
+            state["usual_loss"] = max(state["usual_loss"], sample["loss"] * is_refuted)
+    if is_refuted:
         state["is_full"], state["capacity_mbps"], state["limit_mbps"] = False, np.inf, np.inf
 
 
@@ -213,7 +251,11 @@ def _learn_noise(state: np.void, fit: np.void, sample: np.void, least_mbps: floa
     expected = gradual_ms(scale, fit["pole_mbps"], load)
     surprise = delay - state["last_ms"] - (expected - before)
     noise = 1.25 * state["noise_ms"] + 0.002 * delay + 0.01
-    state["usual_loss"] += LOSS_GAIN * (sample["loss"] - state["usual_loss"])
+    may_be_load = sample["loss"] > 0 and sample["sent"] == 0 and state["last_loss"] == 0
+    if not may_be_load:
+        state["reports"] += 1
+        gain = max(LOSS_GAIN, 1 / state["reports"])
+        state["usual_loss"] += gain * (sample["loss"] - state["usual_loss"])
 
     higher = max(load, state["last_mbps"])
     rise = (load - state["last_mbps"]) / higher if higher >= least_mbps else 0.0
@@ -256,7 +298,7 @@ def _creep(state: np.void, load_mbps: float) -> None:
     if state["limit_mbps"] > 100 * state["peak_mbps"]:
         state["limit_mbps"] = np.inf
     if load_mbps > (RISE + STEP_IN_NOISES * state["load_noise"]) * state["capacity_mbps"]:
-        state["capacity_mbps"] = load_mbps  # Or more.
+        state["capacity_mbps"], state["is_outgrown"] = load_mbps, True
         state["patience"] = max(min(state["patience"], UNSURE_PATIENCE), LEAST_PATIENCE)
         state["since_full"] = min(state["since_full"], 2 * state["patience"])
 

@@ -92,12 +92,18 @@ class LoadEstimator:
         unreported = routed * (is_answering > is_reporting)
         self._links["bytes"] += unreported * reports.seconds * BYTES_PER_MEGABIT
         presumed = (routed + self._backgrounds["rate_mbps"]) * (1 - loss)
+        # A full queue grows or drains by the difference between its load and its capacity.
+        growth = (conditions["delay_ms"] - states["last_ms"][:arcs]) / (1000 * reports.seconds)
+        presumed /= np.where(states["is_full"][:arcs], np.clip(1 + growth, 0.1, 10), 1.0)
 
         samples = Sample.rows(len(self._queues))
         own = samples[:arcs]
         own["is_fresh"], own["delay_ms"] = fresh, conditions["delay_ms"]
         own["loss"], own["sent"] = loss, sent
-        own["carried_mbps"] = np.where(carried >= 0, carried, presumed)
+        # A rate that covers several reports of the delay says little of the load at this one.
+        has_rate, was_unrated = carried >= 0, states["is_unrated"][:arcs]
+        own["carried_mbps"] = np.where(has_rate > was_unrated, carried, presumed)
+        states["is_unrated"][:arcs] = (was_unrated | (fresh & is_reporting)) > has_rate
         own["offered_mbps"] = np.maximum(own["carried_mbps"], routed)
         self._learn(samples, is_answering)
 
@@ -122,12 +128,13 @@ class LoadEstimator:
         curves, fits = Curve.rows(len(queues)), self._tables[Fit]
         capacity.fill_curves(curves, states, fits, queues.given_mbps, np.sqrt(variances))
         congestion = Congestion(curves, queues.of_arcs, loads)
+        marginals = marginals_ms(congestion)
         return Loads(
             queues,
             congestion,
             self._report(loads),
             queues_ms=queues.along(states["queue_ms"]).sum(axis=1),
-            marginals_ms=marginals_ms(congestion),
+            marginals_ms=marginals,
             is_overflowing=self._is_overflowing(),
             missing_mbps=missing_mbps(
                 self._backgrounds, routed[:arcs], self._links["reported_mbps"]
@@ -135,9 +142,9 @@ class LoadEstimator:
             background_mbps=background,
             link_bytes=self._links["bytes"].copy(),
             rates_mbps=meters["rate_mbps"].copy(),
+            moving_mbps=meters["rate_mbps"] * self._crowds(routes, marginals, loads, background),
             flow_bytes=meters["bytes"].copy(),
             routes=routes,
-            shards=self._arcs.network.shards,
         )
 
     def save(self) -> SavedPart:
@@ -186,6 +193,19 @@ class LoadEstimator:
         shares = np.nan_to_num(rates_mbps)[routes.owners] * routes.parts[:, SHARE]
         return self._queues.loaded_by(routes.rows, shares**power)
 
+    def _crowds(
+        self, routes: Mixtures, marginals: Floats, loads: Floats, background: Floats
+    ) -> Floats:
+        """Shards see the same links, so each takes its share of the load off a flow's dearest."""
+        crowds, shards = np.ones(len(self.traffic.meters)), self._arcs.network.shards
+        if shards > 1:
+            owners, rows, _ = routes
+            dearest = rows[np.arange(len(rows)), np.append(marginals, -1.0)[rows].argmax(axis=1)]
+            total = loads[dearest]
+            own = np.maximum(total - background[dearest], total / shards)
+            np.maximum.at(crowds, owners, np.divide(total, own, np.ones_like(own), where=own > 0))
+        return crowds
+
     def _is_overflowing(self) -> Bools:
         return np.asarray(self._queues.along(self._tables[QueueState]["is_full"]).any(axis=1))
 
@@ -204,9 +224,11 @@ class LoadEstimator:
         capacity.learn(*(table[:arcs] for table in tables))
 
     def _time_fullness(self, reports: Records, is_answering: Bools, seconds: float) -> None:
-        spells = self._tables[Fullness]
-        is_full = reports["load_mbps"] >= FULL_FROM * reports["capacity_mbps"]
-        is_full |= self._tables[QueueState]["is_full"]
+        spells, states = self._tables[Fullness], self._tables[QueueState]
+        # Up to the limit, routing puts more on a queue on purpose, to see if it has grown.
+        limits = np.minimum(states["limit_mbps"], self._queues.given_mbps)
+        room = np.where(limits < np.inf, limits, reports["capacity_mbps"])
+        is_full = (reports["load_mbps"] >= FULL_FROM * room) | states["is_full"]
         is_full[: len(is_answering)] &= is_answering
         spells["relieved_seconds"] = (spells["relieved_seconds"] + seconds) * ~is_full
         is_full |= (spells["full_seconds"] > 0) & (spells["relieved_seconds"] < RELIEF_SECONDS)
@@ -216,7 +238,8 @@ class LoadEstimator:
 
     def _report(self, loads_mbps: Floats) -> Records:
         states, fits, given = self._tables[QueueState], self._tables[Fit], self._queues.given_mbps
-        found, limits = states["capacity_mbps"], states["limit_mbps"]
+        found = np.where(states["is_outgrown"], np.inf, states["capacity_mbps"])
+        limits = states["limit_mbps"]
         poles = np.where(fits["pole_doubt"] < SURE_POLE, fits["pole_mbps"], np.nan)
         cases = [found < (1 - capacity.SAME_WITHIN) * given, given < np.inf, poles < np.inf]
         with np.errstate(invalid="ignore"):

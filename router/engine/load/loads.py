@@ -37,10 +37,11 @@ class Loads(NamedTuple):
     link_bytes: Floats
     rates_mbps: Floats
     """For each flow, or NaN."""
+    moving_mbps: Floats
+    """What moves when the flow does. It is more than its rate if other shards will do the same."""
     flow_bytes: Floats
     routes: Mixtures
     """Where the flows' traffic was, by `SHARE`."""
-    shards: int
 
     def bottlenecks(self, arcs: Ints) -> Records:
         """For each arc, the report of the fullest queue that it passes, or the narrowest."""

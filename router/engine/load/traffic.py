@@ -1,14 +1,15 @@
 """How much each flow sends, from its reports."""
 
+import msgspec
 import numpy as np
 
 from router.arrays import Floats, Records
-from router.columns import Columns
+from router.columns import GONE, Columns
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import lean_kernel
 from router.network.arcs import Arcs
 from router.protocol.measurements import MAX_RATE_MBPS, RejectedError, Rejection, check_rate
-from router.ranges import Amount, Rate
+from router.ranges import Amount, Range, Rate
 
 BYTES_PER_MEGABIT = 125_000
 OVERDUE_IN_GAPS = 3
@@ -36,6 +37,7 @@ class Meter(Columns):
     """The same, with its sign."""
     silence_seconds: Amount = 0.0
     gap_seconds: Amount = FIRST_GAP_SECONDS
+    has_gap = False
     bytes: Amount = 0.0
 
 
@@ -52,7 +54,7 @@ class FlowTraffic:
             if flow in self._arcs.network.other_flows:
                 return
             raise RejectedError(Rejection.UNKNOWN_FLOW, f"the network has no flow {flow[:80]!r}")
-        self._reports[number] = rate_mbps
+        self._reports[number] = float(rate_mbps)
 
     @property
     def has_reports(self) -> bool:
@@ -66,10 +68,14 @@ class FlowTraffic:
         read_meters(self.meters, reports, elapsed_seconds)
 
     def save(self) -> SavedPart:
-        return {"flows": Meter.save(self.meters)}
+        return {"flows": Meter.save(self.meters), "open_round": self._reports.copy()}
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         Meter.restore(self.meters, saved["flows"], moved.flows)
+        for old, rate_mbps in msgspec.convert(saved["open_round"], dict[int, float]).items():
+            Range(0, MAX_RATE_MBPS).check("a rate", rate_mbps)
+            if (flow := moved.flow(old)) != GONE:
+                self._reports[flow] = rate_mbps
 
 
 @lean_kernel
@@ -80,10 +86,7 @@ def read_meters(meters: Records, reports: Floats, elapsed_seconds: float) -> Non
         meter["silence_seconds"] += elapsed_seconds
         is_overdue = meter["silence_seconds"] > OVERDUE_IN_GAPS * meter["gap_seconds"]
         if report >= 0:
-            is_in_step = meter["reported_mbps"] > 0
-            seconds = meter["silence_seconds"] if is_in_step else elapsed_seconds
-            if is_in_step:
-                meter["gap_seconds"] = max(seconds, meter["gap_seconds"] / 2)
+            seconds = _time_report(meter, report, elapsed_seconds)
             meter["bytes"] += report * seconds * BYTES_PER_MEGABIT
             meter["reported_mbps"], meter["silence_seconds"] = report, 0.0
             _smooth(meter, report)
@@ -91,6 +94,17 @@ def read_meters(meters: Records, reports: Floats, elapsed_seconds: float) -> Non
             # The next gap is at least as long, so a slow reporter is soon waited for.
             meter["gap_seconds"] = min(2 * meter["silence_seconds"], 4 * FIRST_GAP_SECONDS)
             meter["reported_mbps"] = meter["rate_mbps"] = np.nan
+
+
+@lean_kernel
+def _time_report(meter: np.void, report: float, round_seconds: float) -> float:
+    """How long the report covers. Traffic that follows a 0 began at most one usual gap ago."""
+    silence, gap, last = meter["silence_seconds"], meter["gap_seconds"], meter["reported_mbps"]
+    if last > 0 or last == report:
+        meter["gap_seconds"] = max(silence, gap / 2) if meter["has_gap"] else silence
+        meter["has_gap"] = True
+        return float(silence)
+    return float(min(silence, gap) if meter["has_gap"] else round_seconds)
 
 
 @lean_kernel

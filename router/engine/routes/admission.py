@@ -9,9 +9,10 @@ import numpy as np
 
 from router.arrays import Bools, Floats, Ints, positions_of
 from router.engine.links.prices import LOAD_DOUBT, Prices
-from router.engine.load.loads import Loads
 from router.engine.routes.damper import Damper
+from router.engine.routes.finder import RouteFinder
 from router.flow.jit import kernel
+from router.flow.mixtures import SHARE, Mixtures
 from router.learners.auto.damping import Moves
 from router.learners.congestion import (
     Congestion,
@@ -29,30 +30,37 @@ class Admission:
     """For one round."""
 
     def __init__(
-        self, prices: Prices, kinds: Ints, damper: Damper, is_calm: Bools, is_held: Bools
+        self, prices: Prices, finder: RouteFinder, damper: Damper, is_calm: Bools, is_held: Bools
     ) -> None:
-        """A flow that `is_calm` is on its calm path. One that `is_held` moves only if it must."""
-        self._prices, self._kinds, self._damper = prices, kinds, damper
+        """A flow that `is_calm` is on its calm path. One that `is_held` has a point that chooses
+        its paths, so it moves only if it must, or to another exit."""
+        self._prices, self._finder, self._damper = prices, finder, damper
         self._is_calm, self._is_held = is_calm, is_held
-        self.congestion: Congestion | None = None
+        loads = prices.estimates.loads
+        self.congestion = loads.congestion.copy() if loads else None
         """With the loads as the moves so far leave them."""
-        if loads := prices.estimates.loads:
-            self.congestion = loads.congestion.copy()
-            self.rates_mbps = loads.rates_mbps * _crowds(loads, len(kinds))
 
     def admit(self, moves: Moves, gains_ms: Floats, costs_ms: Floats, prices_ms: Floats) -> Bools:
         """The gain of a flow that has to move is infinite. `costs_ms` are of the new paths."""
-        is_forced, is_real = gains_ms == np.inf, self._is_calm[moves.flows]
-        admitted: Bools = is_forced | ~self._is_held[moves.flows]
+        flows, loads, is_forced = moves.flows, self._prices.estimates.loads, gains_ms == np.inf
+        admitted: Bools = is_forced | ~self._is_held[flows]
+        is_real = self._is_calm[flows]
         is_unknown = is_real > is_forced
-        if self.congestion:
-            rates = np.where(is_real, self.rates_mbps[moves.flows], 0.0)
+        if loads and self.congestion:
+            if self._finder.has_further_legs:
+                exits = map(self._finder.exits_of, (moves.before, moves.after))
+                is_leaving = (
+                    self._is_held[flows] & np.not_equal(*exits) & (loads.rates_mbps[flows] > 0)
+                )
+                admitted, is_real = admitted | is_leaving, is_real | is_leaving
+            rates = np.where(is_real, loads.moving_mbps[flows], 0.0)
             is_unknown &= np.isnan(rates) | ~self._is_modelled(moves.before)
             needed = np.minimum(LEAST_SHARE_OF_GAIN * gains_ms, prices_ms)
             needed[is_forced] = -np.inf
-            figures = rates, self._kinds[moves.flows], needed, self._prices.empty_costs
-            admitted &= _admit(self.congestion, np.argsort(-gains_ms), moves, *figures)
-        self._damper.stop_listening(moves.flows[is_forced])
+            ways = loads.routes, *loads.routes.spans(flows), moves.after
+            figures = rates, self._finder.class_of[flows], needed, self._prices.empty_costs
+            admitted &= _admit(self.congestion, np.argsort(-gains_ms), *ways, *figures)
+        self._damper.stop_listening(flows[is_forced])
         if len(at := positions_of(is_unknown & admitted)):
             own = Moves._make(each.take(at, axis=0) for each in moves)
             admitted[at] = self._damper.admit(own, gains_ms[at], costs_ms[at], self._prices)
@@ -63,40 +71,37 @@ class Admission:
         return np.asarray(np.append(self._prices.load_charges > 0, False)[rows].any(axis=1))
 
 
-def _crowds(loads: Loads, flows: int) -> Floats | float:
-    """How much traffic moves for each unit of a flow, if other shards do as this one does.
-
-    They see the same links, and so take their share of the load off the flow's dearest one.
-    """
-    if loads.shards == 1:
-        return 1.0
-    owners, rows, _ = loads.routes
-    marginals = np.append(loads.marginals_ms, -1.0)[rows]
-    dearest = rows[np.arange(len(rows)), marginals.argmax(axis=1)]
-    crowds, total = np.ones(flows), loads.congestion.loads_mbps[dearest]
-    own = np.maximum(total - loads.background_mbps[dearest], total / loads.shards)
-    np.maximum.at(crowds, owners, np.divide(total, own, np.ones_like(own), where=own > 0))
-    return crowds
-
-
 @kernel
 def _admit(
     model: Congestion,
     order: Ints,
-    moves: Moves,
+    routes: Mixtures,
+    starts: Ints,
+    ends: Ints,
+    targets: Ints,
     rates_mbps: Floats,
     kinds: Ints,
     needed_ms: Floats,
     costs: Floats,
 ) -> Bools:
+    """Each move is made, and taken back if it has not gained enough."""
     admitted = np.ones(len(order), np.bool_)
-    detour = new_detour(moves.before.shape[1] + moves.after.shape[1])
+    detour = new_detour(routes.rows.shape[1] + targets.shape[1])
     for k in order:
-        if rates_mbps[k] > 0:
-            gain = plan_detour(model, moves.before[k], moves.after[k], costs[kinds[k]], detour)
-            rise, fall = cost_changes(model, detour, rates_mbps[k])
-            gain -= ((1 + LOAD_DOUBT / 2) * rise - fall) / rates_mbps[k]
-            admitted[k] = gain >= needed_ms[k]
-            if admitted[k]:
-                take_detour(model, detour, rates_mbps[k])
+        if not rates_mbps[k] > 0:
+            continue
+        gain = 0.0
+        for walk in range(starts[k], ends[k]):
+            moved = rates_mbps[k] * routes.parts[walk, SHARE]
+            gain += moved * plan_detour(
+                model, routes.rows[walk], targets[k], costs[kinds[k]], detour
+            )
+            rise, fall = cost_changes(model, detour, moved)
+            gain -= (1 + LOAD_DOUBT / 2) * rise - fall
+            take_detour(model, detour, moved)
+        admitted[k] = gain / rates_mbps[k] >= needed_ms[k]
+        if not admitted[k]:
+            for walk in range(starts[k], ends[k]):
+                plan_detour(model, routes.rows[walk], targets[k], costs[kinds[k]], detour)
+                take_detour(model, detour, -rates_mbps[k] * routes.parts[walk, SHARE])
     return admitted

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from router.arrays import Floats, Ints
+from router.arrays import Ints
 from router.engine.links.prices import Prices
 from router.engine.routes.finder import RouteFinder
 from router.flow.mixtures import ANCHOR, SHARE, WEIGHT, Mixtures
@@ -19,16 +19,15 @@ def balanced(
     points: Mixtures,
     held: Ints,
     congestion: Congestion,
-    rates_mbps: Floats,
     prices: Prices,
     finder: RouteFinder,
 ) -> Mixtures:
     """New paths lead to the exits of `held`, since a change of exit breaks connections.
 
-    `congestion` has these flows where they were in the last round. `rates_mbps` is for every flow.
+    `congestion` has these flows where they were in the last round.
     """
     assert prices.estimates.loads
-    _, queues, loads = congestion
+    (_, queues, loads), rates_mbps = congestion, prices.estimates.loads.moving_mbps
     before, own_rates = prices.estimates.loads.routes.of(flows), rates_mbps[flows]
     add_load(queues, loads, before.rows, -rates_mbps[before.owners] * before.parts[:, SHARE])
     add_load(queues, loads, points.rows, rates_mbps[points.owners] * points.parts[:, WEIGHT])

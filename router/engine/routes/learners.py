@@ -107,14 +107,14 @@ class Learners:
             can_learn = (feasible.ranks == found.best.ranks[flows]) & feasible.has_path
             can_learn, faults = can_learn & ~feasible.is_shaky, self.faults.count
             is_balanced = np.zeros(len(flows), np.bool_)
-            if admission.congestion:
+            if loads := prices.estimates.loads:
                 is_balanced = can_learn & (self.is_auto & ~self.is_guarded)[flows]
-                is_balanced &= (admission.rates_mbps[flows] >= 0) & ~np.isin(flows, list(pinned))
+                is_balanced &= (loads.rates_mbps[flows] >= 0) & ~np.isin(flows, list(pinned))
             points = self._trainer.train(
                 flows, points, hops, can_learn & ~is_balanced, feedback, self._guards
             )
             if admission.congestion and len(own := flows[is_balanced]):
-                given = calm.rows[own], admission.congestion, admission.rates_mbps, prices
+                given = calm.rows[own], admission.congestion, prices
                 with self._stopwatch.phase("projection"):
                     moved = balanced(own, points.of(own), *given, self._finder)
                 points = points.replacing(own, moved)

@@ -23,6 +23,7 @@ from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.routes.learners import Learners
 from router.engine.routes.spreading import Spreading
 from router.engine.routes.trainer import Feedback
+from router.engine.routes.whole_paths import with_whole_paths
 from router.engine.saved import Renumbering, SavedPart
 from router.engine.stopwatch import Stopwatch
 from router.flow.mixtures import ANNOUNCED, SHARE, Mixtures, Weights
@@ -57,7 +58,10 @@ class PathSelector:
         """Find each flow's cheapest path, and what its own traffic would make of that."""
         found = self._finder.search(prices.costs, prices.access, self._finder.everyone)
         if prices.estimates.loads:
-            self.spreading.review(self.in_play(prices.access).rows, found, prices, self._pinned)
+            # Only `balancer.py` keeps a point to one exit.
+            barred = self._finder.has_exits & (self.learners.is_guarded | ~self.learners.is_auto)
+            barred[list(self._pinned)] = True
+            self.spreading.review(self.in_play(prices.access).rows, found, prices, barred)
         return found
 
     def after_round(
@@ -73,8 +77,14 @@ class PathSelector:
         is_calm[list(self._pinned)] = False
         # The calm path of such a flow is the one that its point draws, so letting go moves nothing.
         is_held = learners.is_auto & (learners.is_spread | (learners.is_guarded & is_echoing))
-        admission = Admission(prices, self._finder.class_of, self.damper, is_calm, is_held)
-        calm = self.calm.update(flows, found, prices, writer, admission)
+        admission = Admission(prices, self._finder, self.damper, is_calm, is_held)
+        rivals = found
+        if loads := prices.estimates.loads:
+            heavy = self.spreading.too_heavy(found.best.costs)
+            given = heavy[is_calm[heavy]], self.calm.rows(flows), loads.rates_mbps, prices
+            rivals = with_whole_paths(found, *given, self._finder)
+        calm = self.calm.update(flows, rivals, prices, writer, admission)
+        self._gather_at_new_exits(flows, calm)
         feedback = Feedback(prices, incurred, score, calm, is_echoing)
         learners.after_round(feedback, found, admission, self._pinned, writer)
         if len(held := positions_of(is_held & learners.has_point)):
@@ -87,6 +97,7 @@ class PathSelector:
         writer = CauseWriter(self._finder, prices, flows)
         calm = self.calm.update(flows, found, prices, writer, None)
         self.damper.stop_listening(flows)
+        self._gather_at_new_exits(flows, calm)
         self.learners.repair(flows, calm, prices, writer)
         return self._settle(flows, calm, found, prices, writer, is_round=False)
 
@@ -156,6 +167,16 @@ class PathSelector:
         self.learners.restore(saved, moved, self.spreading.is_wanted)
         pinned = msgspec.convert(saved.get("pinned", []), list[int])
         self._pinned = frozenset(map(moved.flow, pinned)) - {GONE}
+
+    def _gather_at_new_exits(self, flows: Ints, calm: HeldPaths) -> None:
+        """A spread flow changes exit as a whole, and may then be spread again."""
+        finder, learners = self._finder, self.learners
+        if finder.has_further_legs and len(at := positions_of(learners.is_spread[flows])):
+            is_elsewhere = finder.exits_of(calm.rows[at]) != finder.exits_of(
+                learners.drawn(flows[at])
+            )
+            self.spreading.gather(flows[at[is_elsewhere]])
+            learners.regroup(self.spreading.is_wanted)
 
     def _is_divided(self) -> Bools:
         return self.learners.is_split | self.learners.is_spread

@@ -5,19 +5,18 @@ it. That happens only if its own traffic slows a link. It is gathered again once
 if the links show that its traffic is not following the weights.
 """
 
-from collections.abc import Set
 from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, Records
+from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import Columns
 from router.engine.links.prices import Prices
 from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import lean_kernel
 from router.flow.mixtures import SHARE, Mixtures
-from router.flow.search import END, cost_along, overwrite
+from router.flow.search import END, cost_along, crossing, overwrite
 from router.learners.auto.balance import GAIN_IN_MARGINALS, LEAST_RATE_MBPS, least_gain_ms
 from router.learners.congestion import (
     Congestion,
@@ -35,11 +34,13 @@ GAIN_TO_SPREAD, GAIN_TO_STAY = 0.03, 0.005
 """What spreading must take off the total delay, as a share of the flow's own."""
 HEAVY_SHARE = 0.04
 """A flow that is less than this share of a busy link's load is moved whole, or not at all."""
+TOO_HEAVY_SHARE = 0.2
+"""A flow whose own traffic would add this share to a path's cost needs a search of its own."""
 ROUNDS_TO_GATHER = 10
 TELLING_SHARE, MISSING_SHARE, MISSING_TO_GIVE_UP = 0.1, 0.7, 2.0
 """A path with the first share of the weight is missing its traffic if it lacks the second share of
 that. Its weight is then added up, report after report, until it comes to the third."""
-MISSING_FADING = 0.05
+MISSING_FADING, MOVE_WEIGHT = 0.05, 0.7
 FIRST_PAUSE_ROUNDS, PAUSE_FACTOR, LONGEST_PAUSE_ROUNDS = 120, 3, 3600
 """How long a flow that could not be divided keeps to one path. It grows with each failure."""
 ENDED_BELOW = 0.1
@@ -63,6 +64,7 @@ class Spread(Columns):
 
 class _Flows(NamedTuple):
     rates_mbps: Floats
+    moving_mbps: Floats
     kinds: Ints
     may_spread: Bools
     is_split: Bools
@@ -73,6 +75,7 @@ class Spreading:
         modes = np.array([flow.mode for flow in finder.arcs.network.flows], str)
         self._finder, self._spreads = finder, Spread.rows(len(modes))
         self._may_spread, self._is_split = modes == "auto", modes == "split"
+        self._turn = 0
         self._rows: Ints = np.full((len(modes), 1), END)
         self.tolerances_ms = np.zeros(len(modes))
 
@@ -84,18 +87,32 @@ class Spreading:
     def is_paused(self) -> Bools:
         return np.asarray(self._spreads["pause_rounds"] > 0)
 
-    def review(self, rows: Ints, found: SearchResult, prices: Prices, pinned: Set[int]) -> None:
-        """Enter a round. `rows` are the paths that the flows are on, or have drawn."""
+    def review(self, rows: Ints, found: SearchResult, prices: Prices, barred: Bools) -> None:
+        """Enter a round. `rows` are the paths that the flows are on, or have drawn.
+
+        A flow that is `barred` may not be spread for now.
+        """
         finder, loads = self._finder, prices.estimates.loads
         assert loads
         held = finder.appraise(finder.everyone, rows, prices.costs, prices.access)
         rivals = finder.to_same_exits(found, rows) if finder.has_further_legs else found.best
-        self._rows, has_moved = overwrite(self._rows, finder.everyone, rows)
+        had_path = self._rows[:, 0] != END
+        self._rows, differed = overwrite(self._rows, finder.everyone, rows)
+        has_rates = np.zeros(len(rows), np.bool_)
+        crossing(rows, ~np.isnan(loads.missing_mbps), has_rates)
         is_usable = (rivals.ranks == held.ranks) & (rivals.costs < np.inf)
-        paths = rows, rivals.rows, has_moved, rivals.costs < held.costs, is_usable
-        may_spread = self._may_spread.copy()
-        may_spread[list(pinned)] = False
-        flows = _Flows(loads.rates_mbps, finder.class_of, may_spread, self._is_split)
+        paths = (
+            rows,
+            rivals.rows,
+            differed & had_path,
+            has_rates,
+            rivals.costs < held.costs,
+            is_usable,
+        )
+        may_spread = self._may_spread & ~barred
+        flows = _Flows(
+            loads.rates_mbps, loads.moving_mbps, finder.class_of, may_spread, self._is_split
+        )
         is_telling = prices.estimates.fresh & ~loads.is_overflowing
         missing = np.where(is_telling, loads.missing_mbps, np.nan)
         routes = loads.routes, *loads.routes.spans(finder.everyone)
@@ -103,6 +120,20 @@ class Spreading:
         detour = new_detour(rows.shape[1] + rivals.rows.shape[1] + loads.routes.rows.shape[1])
         _review(self._spreads, loads.congestion, flows, *paths, *routes, *links, detour)
         self.tolerances_ms = self._spreads["tolerance_ms"].copy()
+        if finder.has_further_legs:  # The lead of another exit is for all of the flow, or for none.
+            at = positions_of(is_usable & (loads.rates_mbps > 0) & (self.tolerances_ms > 0))
+            self.tolerances_ms[at] += np.maximum(rivals.costs[at] - found.best.costs[at], 0)
+
+    def too_heavy(self, costs_ms: Floats) -> Ints:
+        """The flows on one path for which the cheapest is too narrow. Each is first in turn."""
+        is_heavy = self._spreads["tolerance_ms"] > TOO_HEAVY_SHARE * costs_ms
+        self._turn += 1
+        return np.roll(
+            positions_of(is_heavy & ~(self._spreads["is_wanted"] | self._is_split)), self._turn
+        )
+
+    def gather(self, flows: Ints) -> None:
+        self._spreads["is_wanted"][flows] = False
 
     def adopt(self, flows: Ints, is_spread: Bools) -> None:
         self._spreads["is_wanted"][flows] = is_spread & self._may_spread[flows]
@@ -124,6 +155,7 @@ def _review(
     held: Ints,
     rivals: Ints,
     has_moved: Bools,
+    has_rates: Bools,
     is_cheaper: Bools,
     is_usable: Bools,
     routes: Mixtures,
@@ -136,9 +168,9 @@ def _review(
     detour: Detour,
 ) -> None:
     for flow in range(len(spreads)):
-        spread, rate, costs = spreads[flow], flows.rates_mbps[flow], all_costs[flows.kinds[flow]]
+        spread, rate, costs = spreads[flow], flows.moving_mbps[flow], all_costs[flows.kinds[flow]]
         spread["tolerance_ms"], spread["pause_rounds"] = 0.0, max(spread["pause_rounds"] - 1, 0)
-        if rate < ENDED_BELOW * spread["paused_at_mbps"]:
+        if flows.rates_mbps[flow] < ENDED_BELOW * spread["paused_at_mbps"]:
             spread["pause_rounds"] = 0
         may_spread = flows.may_spread[flow] and spread["pause_rounds"] == 0
         if not (may_spread and rate >= 0):
@@ -155,9 +187,15 @@ def _review(
             is_needless = gain <= GAIN_TO_STAY * rate * cost_along(held[flow], costs)
             spread["needless_rounds"] = spread["needless_rounds"] + 1 if is_needless else 0
             spread["is_wanted"] = spread["needless_rounds"] < ROUNDS_TO_GATHER
-            if has_moved[flow]:  # With traffic missing too, the weights are chasing it.
-                spread["missing_weight"] *= 2
-            _check_division(spread, routes, span, rate, missing_mbps)
+            _check_division(
+                spread,
+                routes,
+                span,
+                flows.rates_mbps[flow],
+                missing_mbps,
+                has_moved[flow],
+                has_rates[flow],
+            )
         elif is_usable[flow] and is_cheaper[flow] and rate > 0 and not flows.is_split[flow]:
             saving = plan_detour(model, held[flow], rivals[flow], costs, detour)
             whole = added_cost(model, detour, rate)
@@ -229,7 +267,13 @@ def _gain_of_staying(
 
 @lean_kernel
 def _check_division(
-    spread: np.void, routes: Mixtures, span: tuple[int, int], rate: float, missing_mbps: Floats
+    spread: np.void,
+    routes: Mixtures,
+    span: tuple[int, int],
+    rate: float,
+    missing_mbps: Floats,
+    has_moved: bool,
+    has_rates: bool,
 ) -> None:
     """One connection cannot be divided, and some subscribers follow only `path`."""
     missing, is_seen = 0.0, False
@@ -240,7 +284,13 @@ def _check_division(
                 is_seen = True
                 if missing_mbps[arc] > MISSING_SHARE * share * rate:
                     missing = max(missing, share)
-    if is_seen:
+    if (
+        has_moved
+    ):  # The weights may be chasing the traffic. With no link rates, that is the only sign.
+        spread["missing_weight"] = 2 * spread["missing_weight"] + (
+            0.0 if has_rates else MOVE_WEIGHT
+        )
+    if is_seen or not has_rates:
         spread["missing_weight"] = (1 - MISSING_FADING) * spread["missing_weight"] + missing
         if missing == 0:  # A flow that divides well earns back its credit.
             spread["last_pause_rounds"] = max(spread["last_pause_rounds"] - 1, 0)
