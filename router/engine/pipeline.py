@@ -66,7 +66,7 @@ class Pipeline:
         if not np.count_nonzero(estimates.fresh):
             return self._refit(estimates, restrictions, NOBODY, backup_slices)
         prices = self.cost_model.price(estimates, restrictions, before)
-        incurred, found = self.cost_meter.measure(prices), self.selector.survey(prices)
+        incurred, found = self.cost_meter.measure(prices), self.selector.survey(prices, reports)
         score = self.ledger.score(self.selector.in_play(before.access), prices, incurred)
         choices = self.selector.after_round(prices, found, incurred, score)
         return self._publish(choices, prices, backup_slices)

@@ -165,7 +165,10 @@ def test_links_may_report_their_rates_far_less_often_than_their_delays(every):
         rate, route = 1 if round_ < 25 else 150, driven.router.routes.get("f")
         weights = {part.links[0]: part.weight for part in route.paths} if route else {}
         loads.append(rate * np.array([weights.get(link, 0.0) for link in "xy"]))
-        delays, loss = [10, 30] + MM1(loads[-1] / 100), 1 - 100 / np.maximum(loads[-1], 100)
+        delays, loss = (
+            np.array([10, 30]) + MM1(loads[-1] / 100),
+            1 - 100 / np.maximum(loads[-1], 100),
+        )
         reports = [{"delay_ms": delays[k], "loss": loss[k]} for k in range(2)]
         if round_ % every == 0:
             means = np.minimum(loads[-every:], 100).mean(axis=0)

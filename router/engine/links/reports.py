@@ -39,6 +39,9 @@ from router.protocol.measurements import (
 )
 from router.ranges import TIME, Amount, AmountOrInfinite, Rate, Share, require
 
+NEARLY_WHOLE = 0.85
+"""Rounds that add up to this share of the interval count as one, since timers are not exact."""
+
 
 class Tally(Columns):
     """What one probe has said in one round."""
@@ -69,6 +72,8 @@ class Reports(NamedTuple):
     """The probes that have taken over the number of one that fell silent."""
     seconds: float = 0.0
     """How long it lasted, leaving out any time in which nothing at all was heard."""
+    ends_interval: bool = True
+    """Urgent reports close rounds early. What is counted in rounds counts only those that do."""
 
     @property
     def has_rates(self) -> bool:
@@ -88,7 +93,7 @@ class Collector:
         self.heard_at: float | None = None
         """The close of the last round with any report."""
         self._replaced: tuple[int, ...] = ()
-        self._pause_seconds = 0.0
+        self._pause_seconds = self._early_seconds = 0.0
         self._newest_time, self._has_unstamped = -inf, False
 
     @property
@@ -187,17 +192,21 @@ class Collector:
         now = float(now)  # An int would have the kernel compiled again.
         if self._has_unstamped or self._newest_time > now + LEAST_TOLERANCE_SECONDS:
             self._newest_time, self._has_unstamped = now, False
-        tallies, cadences, chains, replaced, _ = self.so_far()
+        tallies, cadences, chains, replaced, *_ = self.so_far()
         pause = 0.0 if self.heard_at is None else max(0.0, now - self.heard_at)
         pauses = pause, self._pause_seconds
         if not keep_time(cadences, self._tables[Gaps], tallies, now, *pauses, self._interval):
             return None
         seconds = min(pause, OVERDUE_IN_PERIODS * max(self._pause_seconds, self._interval))
+        seconds = seconds or self._interval
         self.heard_at, self._pause_seconds = now, pause
         self.failing_arcs, self._replaced = set(), ()
         self._tables[Tally] = Tally.rows(len(self._tables[Tally]))
         self._bind_tallies()
-        return Reports(tallies, cadences, chains, replaced, seconds or self._interval)
+        self._early_seconds += seconds
+        if ends_interval := self._early_seconds >= NEARLY_WHOLE * self._interval:
+            self._early_seconds = 0.0
+        return Reports(tallies, cadences, chains, replaced, seconds, ends_interval)
 
     def is_all_quiet(self, now: float) -> bool:
         """True if even the probe that reports most often is overdue, or none has reported yet."""

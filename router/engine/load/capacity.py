@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from router.arrays import Floats, Records
+from router.arrays import Bools, Floats, Records
 from router.columns import Columns
 from router.engine.load.gradual import (
     LARGEST_STEP,
@@ -61,6 +61,9 @@ PATIENCE_IN_A_DIP = 60.0
 CREEP, FASTEST_CREEP, IDLE_PACE = 0.1, 0.2, 0.2
 """The last is how fast time counts while the load is far under the limit."""
 SAME_WITHIN = 0.1
+SAME_DEPTH, SAWTOOTH_DEPTH = 0.9, 0.5
+"""A queue of the first share of its depth when full shows that it is full still, or again. One
+sample of the second may be TCP backing off."""
 LEAST_DEPTH_MS = 50.0
 """What a full queue is taken to cost if it is shorter, since it drops packets too."""
 HEADROOM, HEADROOM_IN_ERRORS, MOST_HEADROOM = 0.05, 2.5, 0.3
@@ -93,6 +96,10 @@ class QueueState(Columns):
     is_unrated = False
     """It reports its rate, but its delay has come without one since."""
     is_full = False
+    is_in_doubt = False
+    """It counts as full, but this sample says nothing of its capacity."""
+    is_mirror = False
+    """As in its last sample."""
     has_surged = False
     """It filled just as its load leapt, which chance would hardly bring about."""
     filled_by_mbps: Amount = 0.0
@@ -130,7 +137,7 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
         if not state["floor_ms"] <= delay:
             state["floor_ms"] = delay
 
-        was_full = state["is_full"]
+        was_full, state["is_mirror"] = state["is_full"], sample["is_mirror"]
         if sample["is_excused"] or sample["offered_mbps"] < least or load == 0:
             state["is_full"] = False
         elif was_full:
@@ -141,10 +148,17 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
         if state["is_full"]:
             fit["mean_of"] = 0.0  # A full buffer is off the curve, so the open step waits.
             state["queue_ms"] = delay - state["floor_ms"]
-            state["capacity_mbps"] = state["limit_mbps"] = load
+            # A load that starts or ends within a sample gives too low a mean, and that would stick.
+            if not was_full:
+                state["capacity_mbps"] = state["limit_mbps"] = sample["latest_mbps"]
+            elif not state["is_in_doubt"] and (
+                sample["loss"] > 0 or load >= NEAR * state["last_mbps"]
+            ):
+                state["capacity_mbps"] = state["limit_mbps"] = load
             state["is_outgrown"] = False
-            forget_above(fit, load)
-            state["depth_ms"] += (state["queue_ms"] - state["depth_ms"]) / 2
+            forget_above(fit, state["capacity_mbps"])
+            if not state["is_in_doubt"]:
+                state["depth_ms"] += (state["queue_ms"] - state["depth_ms"]) / 2
         else:
             if sample["is_excused"]:
                 break_step(fit)
@@ -154,7 +168,9 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
                 has_limit = min(state["limit_mbps"], given_mbps[queue]) < np.inf
                 track(fit, load, delay, noise, least, has_limit)
             expected = gradual_ms(fit["scale_ms"], fit["pole_mbps"], load)
-            state["queue_ms"] = min(expected, delay - state["floor_ms"])
+            state["queue_ms"] = min(
+                np.inf if state["is_mirror"] else expected, delay - state["floor_ms"]
+            )
             state["floor_ms"] += FLOOR_GAIN * (delay - state["queue_ms"] - state["floor_ms"])
             _creep(state, load)
         state["last_ms"], state["last_mbps"], state["last_loss"] = delay, load, sample["loss"]
@@ -172,9 +188,15 @@ def _has_filled(state: np.void, fit: np.void, sample: np.void, given_mbps: float
     is_losing = _is_losing(state, sample, has_queue)
     is_short = offered > (RISE + STEP_IN_NOISES * state["load_noise"]) * load
     capacity = min(np.inf if state["is_outgrown"] else state["capacity_mbps"], given_mbps)
+    is_as_deep = queue >= SAME_DEPTH * state["depth_ms"] > max(LEAST_LEAP_MS, 2 * expected)
+    if is_as_deep and offered >= state["capacity_mbps"] / 2:
+        return True
     if not (is_losing or (has_leapt and (is_short or state["spike_rate"] < SPIKY_FROM))):
         return False
     if offered >= NEAR * capacity or (has_leapt and offered >= NEAR_POLE * fit["pole_mbps"]):
+        return True
+    # TCP fills a queue with next to no loss, and sends only what gets through.
+    if has_leapt and _has_surged(state, sample) and offered >= max(peak / 2, HEAVY_MBPS):
         return True
     is_overflowing = (has_leapt and is_short) or (is_losing and (has_queue or given_mbps == np.inf))
     has_risen = offered > (RISE + 2 * state["load_noise"]) * state["recent_mbps"]
@@ -213,22 +235,27 @@ def _note_filling(state: np.void, sample: np.void) -> None:
     elif state["capacity_mbps"] < np.inf or state["peak_mbps"] > (1 + SAME_WITHIN) * load:
         state["patience"] = max(min(patience / PATIENCE_FACTOR, UNSURE_PATIENCE), LEAST_PATIENCE)
     else:
-        state["patience"] = SURE_PATIENCE
+        state["patience"] = SURE_PATIENCE if sample["loss"] > 0 else UNSURE_PATIENCE
     if state["peak_mbps"] > (1 + 2 * SAME_WITHIN) * load:
         state["patience"] = min(state["patience"], PATIENCE_IN_A_DIP)
     state["is_full"], state["filled_at_mbps"] = True, load
     state["filled_by_mbps"] = sample["offered_mbps"]
-    state["has_surged"] = _has_surged(state, sample)
+    state["has_surged"], state["is_in_doubt"] = _has_surged(state, sample), False
     state["depth_ms"], state["since_full"] = sample["delay_ms"] - state["floor_ms"], 0.0
 
 
 @lean_kernel
 def _stay_full(state: np.void, sample: np.void) -> None:
     queue = sample["delay_ms"] - state["floor_ms"]
-    has_queue = queue > max(LEAST_LEAP_MS, LEAP_IN_NOISES * state["noise_ms"])
+    has_queue = queue > max(
+        LEAST_LEAP_MS, min(LEAP_IN_NOISES * state["noise_ms"], state["depth_ms"] / 2)
+    )
     is_at_capacity = sample["carried_mbps"] >= (1 - HEADROOM / 2) * state["capacity_mbps"]
-    is_standing = has_queue and (is_at_capacity or queue >= 0.95 * state["queue_ms"])
-    state["is_full"] = is_standing or _is_losing(state, sample, has_queue)
+    is_standing = has_queue and (is_at_capacity or queue >= SAME_DEPTH * state["depth_ms"])
+    is_sure = is_standing or _is_losing(state, sample, has_queue)
+    is_deep = has_queue and queue >= SAWTOOTH_DEPTH * state["depth_ms"]
+    state["is_in_doubt"] = is_deep and not (is_sure or state["is_in_doubt"])
+    state["is_full"] = is_sure or state["is_in_doubt"]
     is_refuted = (
         state["is_full"] and sample["offered_mbps"] < REFUTED_BELOW * state["filled_by_mbps"]
     )
@@ -301,6 +328,22 @@ def _creep(state: np.void, load_mbps: float) -> None:
         state["capacity_mbps"], state["is_outgrown"] = load_mbps, True
         state["patience"] = max(min(state["patience"], UNSURE_PATIENCE), LEAST_PATIENCE)
         state["since_full"] = min(state["since_full"], 2 * state["patience"])
+
+
+def is_all_queue(
+    states: Records, delays_ms: Floats, rates_mbps: Floats, given_mbps: Floats
+) -> Bools:
+    """Where a rise in delay is put down to load before anything has been learned from it.
+
+    Otherwise flows would run from each burst, and no queue would stand long enough to be measured.
+    """
+    rates = np.fmax(rates_mbps, states["last_mbps"])
+    found = np.where(states["is_outgrown"], np.inf, states["capacity_mbps"])
+    use = rates / np.minimum(found, given_mbps)
+    is_surging = rates > np.maximum(SURGE * states["recent_mbps"], HEAVY_MBPS)
+    is_unsampled = delays_ms != states["last_ms"]
+    is_suspect = (use >= NEAR) | (is_unsampled & (is_surging | (use >= 0.5)))
+    return np.asarray(states["is_mirror"] | is_suspect)
 
 
 @lean_kernel

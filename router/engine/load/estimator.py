@@ -20,6 +20,7 @@ from router.engine.load.loads import Loads, QueueReport
 from router.engine.load.queues import Queues, UplinkQueue
 from router.engine.load.samples import Sample, excuse_acks, pool_uplinks, rates_by_arc
 from router.engine.load.traffic import BYTES_PER_MEGABIT, FlowTraffic, Meter, read_meters
+from router.engine.load.windows import Window, close_windows, enter_round
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.mixtures import SHARE, Mixtures
 from router.learners.congestion import Congestion, Curve, marginals_ms
@@ -55,6 +56,7 @@ class LoadEstimator:
         self._queues = Queues(arcs, {})
         self._tables = {kind: kind.rows(0) for kind in SAVED_AS.values()}
         self._links, self._backgrounds = Meter.rows(0), Background.rows(0)
+        self._windows = Window.rows(0)
 
     @property
     def is_active(self) -> bool:
@@ -79,43 +81,34 @@ class LoadEstimator:
         if self._interfaces != self._queues.reported:
             self._regroup()
         arcs, states = len(self._arcs), self._tables[QueueState]
-        is_answering, loss = IS_ANSWERING[conditions["state"]], conditions["latest_loss"]
+        is_answering, seconds = IS_ANSWERING[conditions["state"]], reports.seconds
         states["last_ms"][:arcs][reborn] = states["floor_ms"][:arcs][reborn] = np.nan
         states["is_full"][:arcs] &= is_answering
 
-        self.traffic.close(reports.seconds)
+        self.traffic.close(seconds)
         carried, sent = rates_by_arc(reports.tallies, reports.chains, arcs)
-        read_meters(self._links, carried, reports.seconds)
+        read_meters(self._links, carried, seconds)
         routed = self._routed(routes, self.traffic.meters["reported_mbps"])[:arcs]
         # A link that does not say what it carries is taken to carry what is routed over it.
         is_reporting = (self._links["reported_mbps"] >= 0) & is_answering
         unreported = routed * (is_answering > is_reporting)
-        self._links["bytes"] += unreported * reports.seconds * BYTES_PER_MEGABIT
-        presumed = (routed + self._backgrounds["rate_mbps"]) * (1 - loss)
-        # A full queue grows or drains by the difference between its load and its capacity.
-        growth = (conditions["delay_ms"] - states["last_ms"][:arcs]) / (1000 * reports.seconds)
-        presumed /= np.where(states["is_full"][:arcs], np.clip(1 + growth, 0.1, 10), 1.0)
+        self._links["bytes"] += unreported * seconds * BYTES_PER_MEGABIT
 
-        samples = Sample.rows(len(self._queues))
-        own = samples[:arcs]
-        own["is_fresh"], own["delay_ms"] = fresh, conditions["delay_ms"]
-        own["loss"], own["sent"] = loss, sent
-        # A rate that covers several reports of the delay says little of the load at this one.
-        has_rate, was_unrated = carried >= 0, states["is_unrated"][:arcs]
-        own["carried_mbps"] = np.where(has_rate > was_unrated, carried, presumed)
-        states["is_unrated"][:arcs] = (was_unrated | (fresh & is_reporting)) > has_rate
-        own["offered_mbps"] = np.maximum(own["carried_mbps"], routed)
-        self._learn(samples, is_answering)
-
-        offered = carried / (1 - loss * self._is_overflowing())
+        enter_round(self._windows, conditions, fresh, sent, carried, routed, seconds)
+        is_sampled = (self._windows["reports"] > 0) & reports.ends_interval
+        offered = np.full(arcs, np.nan)
+        if reports.ends_interval:
+            offered = self._take_samples(conditions, is_answering, is_reporting)
         is_divided = np.zeros(arcs + 1, np.bool_)  # The last is for the padding of paths.
         is_divided[routes.rows[routes.parts[:, SHARE] < 1]] = True
-        noises = states["load_noise"][:arcs].copy()
+        # Whatever keeps a queue full has to be made room for, however small it is.
+        noises = states["load_noise"][:arcs] * ~self._is_overflowing()
         update_backgrounds(self._backgrounds, offered, routed, noises, is_reporting, is_divided)
 
         loads = self.current(routes)
-        self._time_fullness(loads.reports, is_answering, reports.seconds)
-        return loads
+        self._time_fullness(loads.reports, is_answering, seconds)
+        queues_ms = self._queues_in(conditions["delay_ms"], loads)
+        return loads._replace(queues_ms=queues_ms, is_sampled=is_sampled)
 
     def current(self, routes: Mixtures) -> Loads:
         arcs, queues, meters = len(self._arcs), self._queues, self.traffic.meters
@@ -136,9 +129,8 @@ class LoadEstimator:
             queues_ms=queues.along(states["queue_ms"]).sum(axis=1),
             marginals_ms=marginals,
             is_overflowing=self._is_overflowing(),
-            missing_mbps=missing_mbps(
-                self._backgrounds, routed[:arcs], self._links["reported_mbps"]
-            ),
+            missing_mbps=missing_mbps(self._backgrounds, routed[:arcs]),
+            is_sampled=np.zeros(arcs, np.bool_),
             background_mbps=background,
             link_bytes=self._links["bytes"].copy(),
             rates_mbps=meters["rate_mbps"].copy(),
@@ -167,12 +159,44 @@ class LoadEstimator:
             uplinks = msgspec.convert(saved["uplinks"], list[UplinkQueue])
             self._restore_queues(saved, moved.arcs, uplinks)
 
+    def _take_samples(
+        self, conditions: Records, is_answering: Bools, is_reporting: Bools
+    ) -> Floats:
+        """Returns what each arc was offered by its own reports, or NaN."""
+        arcs, states = len(self._arcs), self._tables[QueueState][: len(self._arcs)]
+        samples, carried = Sample.rows(len(self._queues)), np.empty(arcs)
+        own, seconds = samples[:arcs], self._windows["seconds"].copy()
+        close_windows(self._windows, conditions, own, carried)
+        routed, loss = own["offered_mbps"].copy(), own["loss"].copy()
+
+        presumed = (routed + self._backgrounds["rate_mbps"]) * (1 - loss)
+        # A full queue grows or drains by the difference between its load and its capacity.
+        growth = (own["delay_ms"] - states["last_ms"]) / (1000 * seconds)
+        presumed /= np.where(states["is_full"], np.clip(1 + growth, 0.1, 10), 1.0)
+        # A rate that covers several samples says little of the load at this one.
+        has_rate, was_unrated = carried >= 0, states["is_unrated"]
+        own["carried_mbps"] = np.where(has_rate > was_unrated, carried, presumed)
+        states["is_unrated"] = (was_unrated | (own["is_fresh"] & is_reporting)) > has_rate
+        own["offered_mbps"] = np.maximum(own["carried_mbps"], routed)
+        latest = np.where(own["carried_mbps"] == carried, self._links["reported_mbps"], 0.0)
+        own["latest_mbps"] = np.fmax(latest, own["carried_mbps"])
+        self._learn(samples, is_answering)
+        return np.asarray(carried / (1 - loss * self._is_overflowing()))
+
+    def _queues_in(self, delays_ms: Floats, loads: Loads) -> Floats:
+        states = self._tables[QueueState][: len(delays_ms)]
+        rises = np.fmax(delays_ms - states["floor_ms"], 0.0)
+        given = self._links["reported_mbps"], self._queues.given_mbps[: len(delays_ms)]
+        is_queue = loads.is_overflowing | capacity.is_all_queue(states, delays_ms, *given)
+        return np.where(is_queue, rises, np.minimum(loads.queues_ms, rises))
+
     def _start(self) -> None:
         if self._interfaces != self._queues.reported:
             self._queues = Queues(self._arcs, self._interfaces.copy())
         self._tables = {kind: kind.rows(len(self._queues)) for kind in self._tables}
         self._links = Meter.rows(len(self._arcs))
         self._backgrounds = Background.rows(len(self._arcs))
+        self._windows = Window.rows(len(self._arcs))
 
     def _regroup(self) -> None:
         saved, uplinks = self._save_queues(), self._queues.uplinks
@@ -215,7 +239,7 @@ class LoadEstimator:
         tables, own = (states, self._tables[Fit], samples, queues.given_mbps), samples[:arcs]
         if queues.uplinks:
             pool_uplinks(samples, queues.of_arcs, states["floor_ms"].copy(), is_answering)
-        excuse_acks(samples, queues.opposites)
+        excuse_acks(samples, queues.opposites, states["is_full"].copy())
         if queues.uplinks:
             capacity.learn(*(table[arcs:] for table in tables))
             rest = own["delay_ms"] - queues.along(states["queue_ms"])[:, 1:].sum(axis=1)
@@ -225,9 +249,9 @@ class LoadEstimator:
 
     def _time_fullness(self, reports: Records, is_answering: Bools, seconds: float) -> None:
         spells, states = self._tables[Fullness], self._tables[QueueState]
-        # Up to the limit, routing puts more on a queue on purpose, to see if it has grown.
-        limits = np.minimum(states["limit_mbps"], self._queues.given_mbps)
-        room = np.where(limits < np.inf, limits, reports["capacity_mbps"])
+        # Routing tries more than a capacity that it found, so there only an overflow counts.
+        is_found = states["limit_mbps"] < np.inf
+        room = np.where(is_found, self._queues.given_mbps, reports["capacity_mbps"])
         is_full = (reports["load_mbps"] >= FULL_FROM * room) | states["is_full"]
         is_full[: len(is_answering)] &= is_answering
         spells["relieved_seconds"] = (spells["relieved_seconds"] + seconds) * ~is_full

@@ -27,12 +27,14 @@ class Loads(NamedTuple):
     reports: Records
     """A `QueueReport` for each queue."""
     queues_ms: Floats
-    """For each arc, as are the next five: the part of its latest delay that is queueing."""
+    """For each arc, as are the next six: the part of its latest delay that is queueing."""
     marginals_ms: Floats
     is_overflowing: Bools
     """What it loses now is lost to load."""
     missing_mbps: Floats
     """How much less it carried than its routes and its usual background call for, or NaN."""
+    is_sampled: Bools
+    """Whether that is news in this round."""
     background_mbps: Floats
     link_bytes: Floats
     rates_mbps: Floats

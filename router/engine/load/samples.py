@@ -23,9 +23,13 @@ class Sample(Columns):
     sent = 0.0
     """Packets behind `loss`, or 0 if the probe does not say."""
     carried_mbps = 0.0
+    latest_mbps = 0.0
+    """What it carried at the end, if that is more."""
     offered_mbps = 0.0
     is_excused = False
     """Another queue accounts for whatever its probes see."""
+    is_mirror = False
+    """That is the opposite one, and it is full."""
 
 
 @kernel
@@ -57,6 +61,7 @@ def pool_uplinks(samples: Records, queues: Ints, floors_ms: Floats, is_answering
             uplink["loss"] = link["loss"] if is_first else min(uplink["loss"], link["loss"])
             uplink["sent"] += link["sent"]
             uplink["carried_mbps"] += link["carried_mbps"]
+            uplink["latest_mbps"] += link["latest_mbps"]
             uplink["offered_mbps"] += link["offered_mbps"]
             uplink["is_fresh"] |= link["is_fresh"]
             members[queue] += 1
@@ -66,11 +71,10 @@ def pool_uplinks(samples: Records, queues: Ints, floors_ms: Floats, is_answering
 
 
 @kernel
-def excuse_acks(samples: Records, opposites: Ints) -> None:
+def excuse_acks(samples: Records, opposites: Ints, is_full: Bools) -> None:
     for queue in range(len(samples)):
         if opposites[queue] != NO_ARC:
             own, other = samples[queue], samples[opposites[queue]]
             is_alike = abs(own["delay_ms"] - other["delay_ms"]) <= ALIKE_WITHIN * own["delay_ms"]
-            own["is_excused"] |= (
-                is_alike and own["offered_mbps"] < ACKS_BELOW * other["offered_mbps"]
-            )
+            if is_alike and own["offered_mbps"] < ACKS_BELOW * other["offered_mbps"]:
+                own["is_excused"], own["is_mirror"] = True, is_full[opposites[queue]]

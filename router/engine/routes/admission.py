@@ -45,7 +45,7 @@ class Admission:
         flows, loads, is_forced = moves.flows, self._prices.estimates.loads, gains_ms == np.inf
         admitted: Bools = is_forced | ~self._is_held[flows]
         is_real = self._is_calm[flows]
-        is_unknown = is_real > is_forced
+        is_watched, is_foreseen = is_real > is_forced, np.zeros(len(flows), np.bool_)
         if loads and self.congestion:
             if self._finder.has_further_legs:
                 exits = map(self._finder.exits_of, (moves.before, moves.after))
@@ -53,22 +53,30 @@ class Admission:
                     self._is_held[flows] & np.not_equal(*exits) & (loads.rates_mbps[flows] > 0)
                 )
                 admitted, is_real = admitted | is_leaving, is_real | is_leaving
+            admitted &= is_forced | ~_joins(moves, loads.is_overflowing)
             rates = np.where(is_real, loads.moving_mbps[flows], 0.0)
-            is_unknown &= np.isnan(rates) | ~self._is_modelled(moves.before)
+            is_foreseen = (rates >= 0) & self._is_modelled(moves.before)
             needed = np.minimum(LEAST_SHARE_OF_GAIN * gains_ms, prices_ms)
             needed[is_forced] = -np.inf
             ways = loads.routes, *loads.routes.spans(flows), moves.after
-            figures = rates, self._finder.class_of[flows], needed, self._prices.empty_costs
-            admitted &= _admit(self.congestion, np.argsort(-gains_ms), *ways, *figures)
+            given = rates, self._finder.class_of[flows], needed, self._prices.empty_costs
+            admitted &= _admit(self.congestion, np.argsort(-gains_ms), *ways, *given)
         self._damper.stop_listening(flows[is_forced])
-        if len(at := positions_of(is_unknown & admitted)):
+        if len(at := positions_of(is_watched & admitted)):
             own = Moves._make(each.take(at, axis=0) for each in moves)
-            admitted[at] = self._damper.admit(own, gains_ms[at], costs_ms[at], self._prices)
+            figures = gains_ms[at], costs_ms[at], is_foreseen[at]
+            admitted[at] = self._damper.admit(own, *figures, self._prices)
         return admitted
 
     def _is_modelled(self, rows: Ints) -> Bools:
         """Whether anything has been learned of how load slows a link of each path."""
         return np.asarray(np.append(self._prices.load_charges > 0, False)[rows].any(axis=1))
+
+
+def _joins(moves: Moves, is_full: Bools) -> Bools:
+    """Whether each move adds a full link. Such a move only changes whose packets are dropped."""
+    is_new = (moves.after[:, :, None] != moves.before[:, None, :]).all(axis=2)
+    return np.asarray((np.append(is_full, False)[moves.after] & is_new).any(axis=1))
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Holds back the moves of flows whose traffic is unknown, once delay is seen to follow them."""
+"""Holds back flows whose traffic is unknown or misreported, once delay follows their moves."""
 
 import numpy as np
 
@@ -23,7 +23,9 @@ class Damper:
     @property
     def is_echoing(self) -> Bools:
         """For each flow, whether the delay has been following its moves."""
-        return np.asarray(self.flows["echoes"] >= damping.SURE_FROM)
+        is_foreseen = self.flows["is_foreseen"]
+        least = np.where(is_foreseen, damping.FORESEEN_SURE_FROM, damping.SURE_FROM)
+        return np.asarray(self.flows["echoes"] >= least)
 
     @property
     def is_crowded(self) -> Bools:
@@ -32,18 +34,23 @@ class Damper:
     def waits(self) -> Ints:
         return self.flows["wait_rounds"].copy()
 
-    def listen(self, prices: Prices) -> None:
-        figures = self._kinds, prices.latest, prices.estimates.fresh
-        if damping.listen(self.flows, self.links, self._last, *figures) or self._has_echoes:
+    def listen(self, prices: Prices, rounds: int) -> None:
+        """`rounds` is 0 for an early one, which can show an echo but shortens no wait."""
+        figures = self._kinds, prices.latest, prices.estimates.fresh, rounds
+        self._has_echoes |= damping.listen(self.flows, self.links, self._last, *figures)
+        if rounds and self._has_echoes:
             self._has_echoes = damping.age_links(self.links)
 
-    def admit(self, moves: Moves, gains_ms: Floats, costs_ms: Floats, prices: Prices) -> Bools:
+    def admit(
+        self, moves: Moves, gains_ms: Floats, costs_ms: Floats, is_foreseen: Bools, prices: Prices
+    ) -> Bools:
         """Which of these moves may go ahead. It listens for the echoes of those."""
-        admitted = damping.admit(self.flows, self.links, moves, gains_ms, costs_ms)
+        admitted = damping.admit(self.flows, self.links, moves, gains_ms, costs_ms, is_foreseen)
         if len(at := positions_of(admitted)):
             made, estimates = Moves._make(each.take(at, axis=0) for each in moves), prices.estimates
             figures = self._kinds, prices.latest, estimates.forecast.noises, estimates.fresh
             damping.watch(self.flows, made, gains_ms[at], *figures)
+            self.flows["is_foreseen"][made.flows] = is_foreseen[at]
             before, _ = overwrite(self._last.before, made.flows, made.before)
             after, _ = overwrite(self._last.after, made.flows, made.after)
             self._last = Moves(self._last.flows, before, after)

@@ -12,6 +12,7 @@ import numpy as np
 from router.arrays import Bools, Ints, positions_of
 from router.columns import GONE
 from router.engine.links.prices import Access, Prices
+from router.engine.links.reports import Reports
 from router.engine.links.round_costs import RoundCosts
 from router.engine.links.states import Rank
 from router.engine.regret import Played, Score
@@ -54,14 +55,16 @@ class PathSelector:
         self.damper, self.spreading = Damper(finder), Spreading(finder)
         self._pinned: frozenset[int] = frozenset()
 
-    def survey(self, prices: Prices) -> SearchResult:
+    def survey(self, prices: Prices, reports: Reports) -> SearchResult:
         """Find each flow's cheapest path, and what its own traffic would make of that."""
+        rounds = int(reports.ends_interval)
+        self.damper.listen(prices, rounds)
         found = self._finder.search(prices.costs, prices.access, self._finder.everyone)
         if prices.estimates.loads:
             # Only `balancer.py` keeps a point to one exit.
             barred = self._finder.has_exits & (self.learners.is_guarded | ~self.learners.is_auto)
             barred[list(self._pinned)] = True
-            self.spreading.review(self.in_play(prices.access).rows, found, prices, barred)
+            self.spreading.review(self.in_play(prices.access).rows, found, prices, barred, rounds)
         return found
 
     def after_round(
@@ -72,7 +75,6 @@ class PathSelector:
         learners = self.learners
         if prices.estimates.loads:
             learners.spread(self.spreading.is_wanted, self.calm.rows(flows), writer)
-        self.damper.listen(prices)
         is_echoing, is_calm = self.damper.is_echoing, ~learners.has_point
         is_calm[list(self._pinned)] = False
         # The calm path of such a flow is the one that its point draws, so letting go moves nothing.

@@ -40,7 +40,8 @@ ROUNDS_TO_GATHER = 10
 TELLING_SHARE, MISSING_SHARE, MISSING_TO_GIVE_UP = 0.1, 0.7, 2.0
 """A path with the first share of the weight is missing its traffic if it lacks the second share of
 that. Its weight is then added up, report after report, until it comes to the third."""
-MISSING_FADING, MOVE_WEIGHT = 0.05, 0.7
+MISSING_FADING, MOVE_WEIGHT, MOVE_WEIGHT_ALONE = 0.05, 0.1, 0.7
+"""What a change of `path` adds. Where links report no rates, it is the only sign."""
 FIRST_PAUSE_ROUNDS, PAUSE_FACTOR, LONGEST_PAUSE_ROUNDS = 120, 3, 3600
 """How long a flow that could not be divided keeps to one path. It grows with each failure."""
 ENDED_BELOW = 0.1
@@ -87,10 +88,12 @@ class Spreading:
     def is_paused(self) -> Bools:
         return np.asarray(self._spreads["pause_rounds"] > 0)
 
-    def review(self, rows: Ints, found: SearchResult, prices: Prices, barred: Bools) -> None:
+    def review(
+        self, rows: Ints, found: SearchResult, prices: Prices, barred: Bools, rounds: int
+    ) -> None:
         """Enter a round. `rows` are the paths that the flows are on, or have drawn.
 
-        A flow that is `barred` may not be spread for now.
+        A flow that is `barred` may not be spread for now. `rounds` is 0 for an early one.
         """
         finder, loads = self._finder, prices.estimates.loads
         assert loads
@@ -113,12 +116,12 @@ class Spreading:
         flows = _Flows(
             loads.rates_mbps, loads.moving_mbps, finder.class_of, may_spread, self._is_split
         )
-        is_telling = prices.estimates.fresh & ~loads.is_overflowing
+        is_telling = loads.is_sampled & ~loads.is_overflowing
         missing = np.where(is_telling, loads.missing_mbps, np.nan)
         routes = loads.routes, *loads.routes.spans(finder.everyone)
         links = prices.empty_costs, prices.noises, loads.marginals_ms, missing
         detour = new_detour(rows.shape[1] + rivals.rows.shape[1] + loads.routes.rows.shape[1])
-        _review(self._spreads, loads.congestion, flows, *paths, *routes, *links, detour)
+        _review(self._spreads, loads.congestion, flows, *paths, *routes, *links, detour, rounds)
         self.tolerances_ms = self._spreads["tolerance_ms"].copy()
         if finder.has_further_legs:  # The lead of another exit is for all of the flow, or for none.
             at = positions_of(is_usable & (loads.rates_mbps > 0) & (self.tolerances_ms > 0))
@@ -166,10 +169,14 @@ def _review(
     marginals: Floats,
     missing_mbps: Floats,
     detour: Detour,
+    rounds: int,
 ) -> None:
     for flow in range(len(spreads)):
         spread, rate, costs = spreads[flow], flows.moving_mbps[flow], all_costs[flows.kinds[flow]]
-        spread["tolerance_ms"], spread["pause_rounds"] = 0.0, max(spread["pause_rounds"] - 1, 0)
+        spread["tolerance_ms"], spread["pause_rounds"] = (
+            0.0,
+            max(spread["pause_rounds"] - rounds, 0),
+        )
         if flows.rates_mbps[flow] < ENDED_BELOW * spread["paused_at_mbps"]:
             spread["pause_rounds"] = 0
         may_spread = flows.may_spread[flow] and spread["pause_rounds"] == 0
@@ -185,7 +192,7 @@ def _review(
         if spread["is_wanted"]:
             gain = _gain_of_staying(model, routes, span, held[flow], rate, costs, detour)
             is_needless = gain <= GAIN_TO_STAY * rate * cost_along(held[flow], costs)
-            spread["needless_rounds"] = spread["needless_rounds"] + 1 if is_needless else 0
+            spread["needless_rounds"] = spread["needless_rounds"] + rounds if is_needless else 0
             spread["is_wanted"] = spread["needless_rounds"] < ROUNDS_TO_GATHER
             _check_division(
                 spread,
@@ -284,12 +291,9 @@ def _check_division(
                 is_seen = True
                 if missing_mbps[arc] > MISSING_SHARE * share * rate:
                     missing = max(missing, share)
-    if (
-        has_moved
-    ):  # The weights may be chasing the traffic. With no link rates, that is the only sign.
-        spread["missing_weight"] = 2 * spread["missing_weight"] + (
-            0.0 if has_rates else MOVE_WEIGHT
-        )
+    if has_moved:  # The weights may be chasing the traffic.
+        weight = MOVE_WEIGHT if has_rates else MOVE_WEIGHT_ALONE
+        spread["missing_weight"] = 2 * spread["missing_weight"] + weight
     if is_seen or not has_rates:
         spread["missing_weight"] = (1 - MISSING_FADING) * spread["missing_weight"] + missing
         if missing == 0:  # A flow that divides well earns back its credit.

@@ -23,7 +23,7 @@ from router.ranges import Amount
 REPORTS_WATCHED = 4
 ECHO_IN_GAINS, ECHO_IN_NOISES = 0.4, 5.0
 """Each side must change by this share of the gain, and the joined side by this much noise too."""
-SURE_FROM = 1.7
+SURE_FROM, FORESEEN_SURE_FROM = 1.7, 3.7
 """In echoes. They are halved by a move that has none, and a link's also fade each round."""
 LINK_FADING = 0.005
 FIRST_WAIT_ROUNDS, LONGEST_WAIT_ROUNDS = 4.0, 900.0
@@ -44,6 +44,8 @@ class FlowEchoes(Columns):
     """What the links that it left cost before it moved, as `joined_ms` is for those it joined."""
     joined_ms: Amount = 0.0
     noise_ms: Amount = 0.0
+    is_foreseen = False
+    """That move was priced with the flow's own load, so an echo is news only if it keeps coming."""
 
 
 class LinkEchoes(Columns):
@@ -69,7 +71,13 @@ class Moves(NamedTuple):
 
 @lean_kernel
 def listen(
-    flows: Records, links: Records, moves: Moves, kinds: Ints, latest: Floats, fresh: Bools
+    flows: Records,
+    links: Records,
+    moves: Moves,
+    kinds: Ints,
+    latest: Floats,
+    fresh: Bools,
+    rounds: int,
 ) -> bool:
     """Enter a round. `moves` holds every flow's last, and `latest` each link's cost, by class.
 
@@ -78,8 +86,7 @@ def listen(
     has_echo = False
     for flow in range(len(flows)):
         state = flows[flow]
-        if state["wait_rounds"] > 0:
-            state["wait_rounds"] -= 1
+        state["wait_rounds"] = max(state["wait_rounds"] - rounds, 0)
         if state["reports_to_watch"] == 0:
             continue
         before, after, costs = moves.before[flow], moves.after[flow], latest[kinds[flow]]
@@ -91,13 +98,14 @@ def listen(
         least = ECHO_IN_GAINS * state["gain_ms"]
         if fall > least and rise > max(least, ECHO_IN_NOISES * state["noise_ms"]):
             state["reports_to_watch"], state["echoes"] = 0, min(state["echoes"] + 1, 10.0)
-            if state["echoes"] >= SURE_FROM:
+            if state["echoes"] >= (FORESEEN_SURE_FROM if state["is_foreseen"] else SURE_FROM):
                 wait = FIRST_WAIT_ROUNDS * 2 ** state["echoes"]
                 state["wait_rounds"] = int(min(wait, LONGEST_WAIT_ROUNDS))
-            _note_outcome(links, before, after, True)
-            _note_outcome(links, after, before, True)
-            has_echo = True
-        elif has_news:
+            if not state["is_foreseen"]:
+                _note_outcome(links, before, after, True)
+                _note_outcome(links, after, before, True)
+                has_echo = True
+        elif has_news and rounds:
             state["reports_to_watch"] -= 1
             if state["reports_to_watch"] == 0:
                 state["echoes"] /= 2
@@ -144,11 +152,15 @@ def admit(
     moves: Moves,
     gains_ms: Floats,
     costs_ms: Floats,
+    is_foreseen: Bools,
 ) -> Bools:
     """Which of these moves may go ahead. `costs_ms` are those of the paths that they lead to."""
     admitted = np.zeros(len(gains_ms), np.bool_)
     for k in np.argsort(-gains_ms / costs_ms):
         before, after = moves.before[k], moves.after[k]
+        if is_foreseen[k]:
+            admitted[k] = flows[moves.flows[k]]["wait_rounds"] == 0
+            continue
         leaving, joining = _wait_at(links, before, after), _wait_at(links, after, before)
         wait = max(leaving, joining)
         if flows[moves.flows[k]]["wait_rounds"] > 0 or wait > 0:
