@@ -338,7 +338,7 @@ def is_all_queue(
     Otherwise flows would run from each burst, and no queue would stand long enough to be measured.
     """
     rates = np.fmax(rates_mbps, states["last_mbps"])
-    found = np.where(states["is_outgrown"], np.inf, states["capacity_mbps"])
+    found = np.where(states["is_outgrown"], states["limit_mbps"], states["capacity_mbps"])
     use = rates / np.minimum(found, given_mbps)
     is_surging = rates > np.maximum(SURGE * states["recent_mbps"], HEAVY_MBPS)
     is_unsampled = delays_ms != states["last_ms"]
