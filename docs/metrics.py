@@ -53,11 +53,12 @@ def metric_rows() -> list[str]:
             RoutingOptions(locate("first")), Broker("localhost", 1883), Topics(), Path(folder)
         )
         router = daemon.durable.router
-        for link in router.network.links:  # One is down, and the other full.
-            delay_ms = None if link.id == "satellite" else 1.0
-            router.observe(link.src, link.dst, delay_ms, 0.5, link.id, rate_mbps=10.0)
-        router.step(0.0)
-        daemon.durable.refresh_view(0.0)
+        for now, (queue_ms, loss, rate) in enumerate([(0, 0.0, 1.0)] * 5 + [(100, 0.5, 10.0)] * 3):
+            for link in router.network.links:  # One is down, and the other fills up.
+                delay_ms = None if link.id == "satellite" else 1.0 + queue_ms
+                router.observe(link.src, link.dst, delay_ms, loss, link.id, rate_mbps=rate)
+            router.step(float(now))
+        daemon.durable.refresh_view(float(now))
         daemon.durable.history.close()
         daemon.store.close()
     rows = []
