@@ -20,6 +20,8 @@ WOULD = {
     Effect.SLOWER: "move and slow down",
     Effect.MOVED: "move and be no slower",
 }
+LIGHT_MBPS = 0.25
+"""Less traffic than this makes no queue to speak of."""
 
 
 def whatif(options: Namespace) -> None:
@@ -65,9 +67,6 @@ def _print_outlook(premise: str, outlook: Outlook) -> None:
         print(f"{premise}, no route would change.")
         return
     print(f"{premise}:")
-    for effect, count in outlook.effects.items():
-        if count:
-            print(f"  {counted(count, 'flow')} would {WOULD[effect]}")
     for overload in outlook.overloads:
         name = overload.link.key if overload.link else f"the uplink {overload.uplink},"
         then = load_text(overload.after_mbps, overload.capacity_mbps)
@@ -76,6 +75,11 @@ def _print_outlook(premise: str, outlook: Outlook) -> None:
     if outlook.untried_links:
         links = counted(outlook.untried_links, "link")
         print(f"  {links} of unknown capacity would carry more than ever before")
+    may_queue = bool(outlook.overloads or outlook.untried_links) or outlook.moved_mbps >= LIGHT_MBPS
+    would = WOULD | {Effect.MOVED: "move, and may slow down under the load"} if may_queue else WOULD
+    for effect, count in outlook.effects.items():
+        if count:
+            print(f"  {counted(count, 'flow')} would {would[effect]}")
     rows = (
         [
             f"{each.flow} ({each.share:.0%} of it)" if each.share < 1 else each.flow,
@@ -86,7 +90,11 @@ def _print_outlook(premise: str, outlook: Outlook) -> None:
         for each in outlook.flows
     )
     print()
-    print_table(("flow", "effect", "now ms", "then ms", "path now", "path then"), rows, range(2, 4))
+    then = "then ms, at least" if may_queue else "then ms"
+    print_table(("flow", "effect", "now ms", then, "path now", "path then"), rows, range(2, 4))
+    if may_queue:
+        moved = load_text(outlook.moved_mbps, None)
+        print(f"\nThe delays leave out any queue that the {moved} would make where it moves to.")
     if outlook.total > len(outlook.flows):
         print(f"\nThese are the worst {len(outlook.flows):,} of {outlook.total:,}; see --limit.")
 
@@ -96,16 +104,23 @@ def _print_ranking(ranking: Ranking) -> None:
         print("No flow has a route yet.")
         return
     count = f"{ranking.single_points:,}" if ranking.single_points else "None"
-    print(f"{count} of the {ranking.total:,} links and relays in use would strand a flow.\n")
+    print(f"{count} of the {ranking.total:,} links and relays in use would strand a flow.")
+    overloads = ["links overloaded"] if any(point.overloads for point in ranking.failures) else []
+    untried = ["links untried"] if any(point.untried_links for point in ranking.failures) else []
+    if overloads:
+        print("Some would overload other links.")
+    if untried:
+        print("Some would give links of unknown capacity more than they have ever carried.")
+    print()
     effects = list(Effect)
     if not any(point.effects[Effect.UNCONFIRMED] for point in ranking.failures):
         effects.remove(Effect.UNCONFIRMED)
-    overloads = ["links overloaded"] if any(point.overloads for point in ranking.failures) else []
     rows = (
         [
             _name(point),
             *(f"{point.effects[effect]:,}" for effect in effects),
             *(f"{point.overloads:,}" for _ in overloads),
+            *(f"{point.untried_links:,}" for _ in untried),
             figure(point.added_ms),
             point.worst_flow,
         ]
@@ -115,6 +130,7 @@ def _print_ranking(ranking: Ranking) -> None:
         "failure",
         *(e.replace("_", " ") for e in effects),
         *overloads,
+        *untried,
         "added ms",
         "worst flow",
     )

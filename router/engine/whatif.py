@@ -105,6 +105,7 @@ class _Outcome(NamedTuple):
     """0 for a flow with no route."""
     overloads: list[Overload]
     untried_links: int
+    moved_mbps: float
 
     def counts(self) -> dict[Effect, int]:
         counts = np.bincount(self.effects, minlength=len(EFFECTS)).tolist()
@@ -165,7 +166,8 @@ class _Traffic:
         listed = np.argsort(ends_there, kind="stable")[:limit].tolist()
         impacts = [self._impact(outcome, k, ends_there[k]) for k in listed]
         totals = outcome.counts(), _ms(outcome.added_ms.sum()), len(outcome.flows)
-        return Outlook(*totals, impacts, outcome.overloads, outcome.untried_links)
+        load = outcome.overloads, outcome.untried_links, outcome.moved_mbps
+        return Outlook(*totals, impacts, *load)
 
     def suspects(self) -> Iterator[_Suspect]:
         """Each link in use, and each node that is some flow's relay or one of its exits."""
@@ -209,6 +211,7 @@ class _Traffic:
             added_ms=_ms(outcome.added_ms.sum()),
             worst_flow=self._arcs.flow_names[outcome.flows[0]],
             overloads=len(outcome.overloads),
+            untried_links=outcome.untried_links,
         )
 
     def _outcome(self, flows: Ints, access: Access) -> _Outcome:
@@ -224,10 +227,11 @@ class _Traffic:
         is_kept &= ~is_pinned[at] | np.isin(owners, list(self._snapshot.played.pinned))
         lost, at = parts[~is_kept], at[~is_kept]
         moved, firsts = np.unique(at, return_index=True)
-        overloads: tuple[list[Overload], int] = [], 0
+        load: tuple[list[Overload], int, float] = [], 0, 0.0
         if self._load:
             rates = self._rates_mbps[lost]
             overloads = self._load.after((self._rows[lost], rates), (refuges[at], rates))
+            load = *overloads, round(float(rates[ranks[at] < Rank.NEVER].sum()), 6)
 
         def over_lost(figures: Floats) -> Floats:
             return np.asarray(np.bincount(at, self._shares[lost] * figures, len(flows))[moved])
@@ -246,7 +250,7 @@ class _Traffic:
         effects = np.select(tests, [NO_ROUTE, UNCONFIRMED, LAST_RESORT, SLOWER], MOVED)
         order = np.lexsort((-added_ms, effects))
         columns = flows, effects, before, refuges, shares, added_ms
-        return _Outcome._make((*(column[order] for column in columns), *overloads))
+        return _Outcome._make((*(column[order] for column in columns), *load))
 
     def _calm_paths(self, flows: Ints, found: SearchResult, access: Access) -> Ints:
         """As `CalmPaths` leaves them: a flow keeps its exit, unless one round pays for a change."""

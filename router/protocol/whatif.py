@@ -29,7 +29,7 @@ class Effect(StrEnum):
     LAST_RESORT = auto()
     SLOWER = auto()
     MOVED = auto()
-    """And be no slower to speak of."""
+    """Onto a path that is now no slower to speak of."""
 
 
 class Impact(Struct):
@@ -70,6 +70,8 @@ class Outlook(Struct):
     """The worst first."""
     untried_links: int = 0
     """How many have no known capacity, and would carry more than they ever have."""
+    moved_mbps: float = 0.0
+    """The reported traffic that would take another path. Delays leave out the queues it adds."""
 
 
 class WeakPoint(Struct):
@@ -81,6 +83,7 @@ class WeakPoint(Struct):
     added_ms: float
     worst_flow: str
     overloads: int = 0
+    untried_links: int = 0
 
 
 class Ranking(Struct):
