@@ -125,8 +125,15 @@ def explain(options: Namespace) -> None:
     for title, report in reports.items():
         if report:
             way = path_text(report["path"], [hop["link"] for hop in report["hops"]])
-            print(f"\n{title}: {way}, {figure(report['forecast_ms'])} ms")
+            print(f"\n{title}: {way}, {_delay_and_cost(report)}")
             _print_links(report["hops"])
+
+
+def _delay_and_cost(report: dict[str, Any]) -> str:
+    text = f"delay {figure(report['expected_ms'])} ms, cost {figure(report['forecast_ms'])} ms"
+    if charge := sum(hop["charges_ms"].get("load", 0) for hop in report["hops"]):
+        text += f", of which {figure(charge)} is a charge for load"
+    return text
 
 
 def _state(route: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from router.protocol.names import UNPRINTABLE
+from router.protocol.wording import number_text
 
 UNWRAPPED_WIDTH = 10_000
 
@@ -32,7 +33,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], figures:
 def figure(value: float | None) -> str:
     if value is None or isnan(value):
         return "-"
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{round(value, 6) + 0:.3g}"
+    return number_text(value)
 
 
 def print_line(text: str) -> None:

@@ -11,6 +11,7 @@ from router.cli import warn
 from router.cli.ask import get, link_from
 from router.cli.display import figure, moment, print_line
 from router.protocol.names import path_text
+from router.protocol.routes import Reason
 from router.service.history.times import window
 
 SHOWN_BY_DEFAULT, PAGE = 50, 5000
@@ -86,14 +87,36 @@ def _event_text(event: Json) -> str:
 
 
 def _move_text(move: Json) -> str:
-    before, after = (
-        _path_text(move[side], move["figures"].get(f"{side}_ms")) for side in ("before", "after")
-    )
-    return f"{move['flow']}: {after}" + (f", was {before}" if move["before"] else "")
+    return f"{move['flow']}: {_change_text(move)}"
 
 
-def _path_text(way: Json | None, cost_ms: float | None) -> str:
-    if way is None:
+def _change_text(move: Json) -> str:
+    before, after = (_path_text(move, side) for side in ("before", "after"))
+    is_same = move["before"] == move["after"]
+    if parts := move.get("paths"):
+        shares = (f"{part['weight']:.0%} on {_way(part)}" for part in parts)
+        spread = f"spread with {', '.join(shares)}"
+        if move["reason"] == Reason.SPREAD:
+            return f"{spread}; was all on {before}"
+        return spread if is_same else f"{spread}; its main path was {before}"
+    if move["reason"] == Reason.SPREAD:
+        return f"spread, with {after} as its main path"
+    if move["reason"] == Reason.GATHERED:
+        return f"gathered onto {after}"
+    if not move["before"]:
+        return after
+    return f"still {after}" if is_same else f"{after}, was {before}"
+
+
+def _path_text(move: Json, side: str) -> str:
+    if move[side] is None:
         return "no route"
-    cost = "" if cost_ms is None else f" ({figure(cost_ms)} ms)"
-    return path_text(way["path"], way["links"]) + cost
+    way, figures = _way(move[side]), move["figures"]
+    if (delay_ms := figures.get(f"{side}_delay_ms")) is not None:
+        return f"{way} ({figure(delay_ms)} ms)"
+    cost_ms = figures.get(f"{side}_ms")
+    return way if cost_ms is None else f"{way} (cost {figure(cost_ms)} ms)"
+
+
+def _way(way: Json) -> str:
+    return path_text(way["path"], way["links"])

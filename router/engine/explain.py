@@ -1,6 +1,7 @@
 """Why a flow is on its path, in words and figures."""
 
 from collections.abc import Iterable
+from math import floor
 
 import numpy as np
 from msgspec import Struct
@@ -13,7 +14,10 @@ from router.flow.search import path_in, rows_of
 from router.network.arcs import Path
 from router.protocol.names import path_text
 from router.protocol.routes import Reason, Route, RouteChange
-from router.protocol.wording import counted, load_text
+from router.protocol.wording import counted, load_text, number_text
+
+CHARGED_FOR = {"loss": "less loss", "jitter": "less jitter", "outages": "fewer outages"}
+CHARGED_FOR |= {"load": "more room for load", "extra": "less extra_ms"}
 
 
 class LinkReport(Struct):
@@ -28,13 +32,16 @@ class LinkReport(Struct):
     delay_ms: float | None = None
     """The latest, as is `loss`."""
     loss: float | None = None
+    expected_ms: float | None = None
+    """Its forecast delay, if its load stays as it is."""
     forecast_ms: float | None = None
     """What the link is expected to cost next, with `extra_ms` and all its charges."""
     loss_estimate: float | None = None
     jitter_ms: float | None = None
     outages_per_hour: float | None = None
     charges_ms: dict[str, float] = {}
-    """What `forecast_ms` holds besides delay: `loss`, `jitter`, `outages`, `load` and `extra`."""
+    """What `forecast_ms` holds besides delay: `loss`, `jitter`, `outages`, `load` and `extra`.
+    That for `load` is the wait in its queue, and what one more packet makes the others wait."""
     empty_ms: float | None = None
     """Its forecast delay with no queue. A doubt is about one standard error."""
     empty_doubt_ms: float | None = None
@@ -48,7 +55,10 @@ class LinkReport(Struct):
 class PathReport(Struct):
     path: list[str]
     forecast_ms: float
+    """Its cost, with all charges."""
     hops: list[LinkReport]
+    expected_ms: float
+    """Its forecast delay, if loads stay as they are."""
 
 
 class Explanation(Struct):
@@ -78,6 +88,7 @@ def link_reports(
 ) -> list[LinkReport]:
     """Priced for this flow's class, or else for the first class in use."""
     prices, reports = snapshot.prices, []
+    expected_ms = prices.estimates.expected_ms
     kind = 0 if flow is None else int(snapshot.finder.class_of[flow])
     for arc in arcs:
         link = prices.estimates.conditions[arc]
@@ -91,6 +102,7 @@ def link_reports(
         figures = {
             "delay_ms": link["delay_ms"],
             "loss": link["latest_loss"],
+            "expected_ms": expected_ms[arc],
             "forecast_ms": prices.costs[kind, arc],
             "loss_estimate": link["loss"],
             "jitter_ms": link["jitter_ms"],
@@ -128,8 +140,8 @@ def explain(snapshot: Snapshot, name: str) -> Explanation:
 
     def report(path: Path) -> PathReport | None:
         total = round(float(_appraised(snapshot, flow, path).costs[0]), 6)
-        hops = link_reports(snapshot, path, flow)
-        return PathReport(snapshot.arcs.named(path).path, total, hops) if path else None
+        hops, delay = link_reports(snapshot, path, flow), round(_delay_ms(snapshot, path), 6)
+        return PathReport(snapshot.arcs.named(path).path, total, hops, delay) if path else None
 
     change, bound = snapshot.moves.last_of(flow), float(snapshot.bounds_ms[flow])
     return Explanation(
@@ -147,11 +159,11 @@ def explain(snapshot: Snapshot, name: str) -> Explanation:
         regret_ms=float(snapshot.accounts["regret_ms"][flow]),
         regret_bound_ms=None if np.isnan(bound) else bound,
         saved_ms=float(snapshot.accounts["saved_ms"][flow]),
-        rate_mbps=_rate_mbps(snapshot, flow),
+        rate_mbps=rate_mbps(snapshot, flow),
     )
 
 
-def _rate_mbps(snapshot: Snapshot, flow: int) -> float | None:
+def rate_mbps(snapshot: Snapshot, flow: int) -> float | None:
     loads = snapshot.prices.estimates.loads
     return (
         round(float(loads.rates_mbps[flow]), 6) if loads and loads.rates_mbps[flow] >= 0 else None
@@ -161,6 +173,10 @@ def _rate_mbps(snapshot: Snapshot, flow: int) -> float | None:
 def _appraised(snapshot: Snapshot, flow: int, path: Path) -> Paths:
     prices = snapshot.prices
     return snapshot.finder.appraise(np.array([flow]), rows_of([path]), prices.costs, prices.access)
+
+
+def _delay_ms(snapshot: Snapshot, path: Path) -> float:
+    return float(snapshot.prices.estimates.expected_ms[list(path)].sum())
 
 
 def _runner_up(snapshot: Snapshot, flow: int, chosen: Path) -> Path:
@@ -206,7 +222,7 @@ def _load_notes(snapshot: Snapshot, flow: int, chosen: Path) -> list[str]:
         notes.append("load on its links follows the flows' moves, so they take turns to move")
     if not (chosen and prices.estimates.loads):
         return notes
-    paths, rate = snapshot.published.weights.get(flow, {}), _rate_mbps(snapshot, flow)
+    paths, rate = snapshot.published.weights.get(flow, {}), rate_mbps(snapshot, flow)
     if snapshot.published.entries["spread"][flow] and len(paths) > 1 and rate is not None:
         notes.append(f"its load of {load_text(rate, None)} is spread over {len(paths)} paths")
     if snapshot.is_indivisible[flow]:
@@ -236,18 +252,36 @@ def _against(snapshot: Snapshot, flow: int, chosen: Path, runner_up: Path) -> st
         share = snapshot.played.weights[flow].get(chosen, 0.0)
         return f"the learner gives this path {share:.0%} of the weight"
     if gain <= 0:
-        return f"it is the fastest live path, by {abs(gain):.3g} ms"
+        edge = _advantage(snapshot, flow, chosen, runner_up)
+        return f"it is the best live path: beside the runner-up it {edge}"
+    edge = _advantage(snapshot, flow, runner_up, chosen)
     if 2 * snapshot.played.tolerances_ms[flow] >= gain:
-        return f"the runner-up is {gain:.3g} ms cheaper, but not with this flow's own load on it"
+        return f"the runner-up {edge}, but not with this flow's own load on it"
     is_other_exit = snapshot.arcs.heads[chosen[-1]] != snapshot.arcs.heads[runner_up[-1]]
     move, rate = "a reroute", settings.reroute_price
     if is_other_exit:
         move, rate = "a change of exit", settings.price_of_exit
-    return (
-        f"the runner-up is {gain:.3g} ms faster, but net of noise has earned only"
-        f" {snapshot.credits[int(is_other_exit), flow]:.3g} of the {rate * rival.costs[0]:.3g} ms"
-        f" that {move} costs"
-    )
+    credit, price = snapshot.credits[int(is_other_exit), flow], rate * rival.costs[0]
+    if credit >= price:
+        return f"the runner-up {edge}, but {move} has to wait"
+    earned = f"{floor(100 * credit / price) if credit > 0 else 0}% of what {move} costs"
+    return f"the runner-up {edge}, but net of noise has earned only {earned}"
+
+
+def _advantage(snapshot: Snapshot, flow: int, cheaper: Path, dearer: Path) -> str:
+    """What makes one path cost less. Only a difference of delay is given in milliseconds."""
+    kind, savings = int(snapshot.finder.class_of[flow]), dict.fromkeys(CHARGED_FOR, 0.0)
+    for sign, path in (1, dearer), (-1, cheaper):
+        for arc in path:
+            for name, ms in _charges(snapshot, kind, arc).items():
+                savings[name] += sign * ms
+    main = max(savings, key=savings.__getitem__)
+    lead = round(_delay_ms(snapshot, dearer) - _delay_ms(snapshot, cheaper), 6)
+    speed = f"is {number_text(abs(lead))} ms {'faster' if lead > 0 else 'slower'}"
+    if savings[main] <= max(lead, 0):
+        return speed if lead else "has the same delay"
+    charge = f"has {CHARGED_FOR[main]}"
+    return f"{speed} {'and' if lead > 0 else 'yet'} {charge}" if lead else charge
 
 
 def _obstacles(snapshot: Snapshot, flow: int, chosen: Path) -> list[str]:

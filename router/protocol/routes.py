@@ -9,7 +9,7 @@ from router.errors import InputError
 from router.protocol.control import Order
 from router.protocol.names import NamedLink, NamedPath, WeightedPath
 from router.protocol.times import check_time
-from router.protocol.wording import load_text
+from router.protocol.wording import load_text, number_text
 
 WEIGHT_TOLERANCE = 1e-3
 MAX_ROUTE_DELAY_MS = 1e18
@@ -49,7 +49,7 @@ class Reason(StrEnum):
     DRAINED = "drained", "an operator drained a node or link that it used"
     LEFT_LAST_RESORT = "left_last_resort", "there is a steady way round the last resort again"
     SPREAD = "spread", "its own load is too much for one path"
-    GATHERED = "gathered", "its load no longer calls for several paths, or cannot be divided"
+    GATHERED = "gathered", "spreading no longer helped, or traffic did not follow the weights"
     LINK_LOADED = "link_loaded", "a link that it used had too much load"
     LINK_JITTERY = "link_jittery", "a link that it used had too much jitter"
     LINK_LOSSY = "link_lossy", "a link that it used had too much packet loss"
@@ -114,6 +114,9 @@ class Figures(Struct, frozen=True, omit_defaults=True, gc=False):
     jitter_ms: float | None = None
     load_mbps: float | None = None
     capacity_mbps: float | None = None
+    before_delay_ms: float | None = None
+    after_delay_ms: float | None = None
+    """The paths' forecast delays. Given where traffic is reported, as a cost can be far more."""
 
 
 class RouteChange(Struct, frozen=True, gc=False):
@@ -130,6 +133,8 @@ class RouteChange(Struct, frozen=True, gc=False):
     order: Order | None = None
     """The drain or pin that caused it, if one did."""
     figures: Figures = Figures()
+    paths: tuple[WeightedPath, ...] = ()
+    """The weights afterwards, heaviest first, if load has the flow spread."""
 
     @property
     def cause(self) -> str:
@@ -142,7 +147,7 @@ class RouteChange(Struct, frozen=True, gc=False):
         if self.reason is Reason.LINK_LOSSY:
             detail = f", about {self.figures.loss:.1%}"
         elif self.reason is Reason.LINK_JITTERY:
-            detail = f", about {self.figures.jitter_ms:.3g} ms"
+            detail = f", about {number_text(self.figures.jitter_ms or 0)} ms"
         elif self.figures.load_mbps is not None:
             detail = f" had {load_text(self.figures.load_mbps, self.figures.capacity_mbps)}"
         return f"{self.reason.meaning}: {self.link.key}{detail}"

@@ -1,6 +1,7 @@
 """Counts, links and lengths of time, as people read them."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 
 from router.protocol.names import LinkKey
 
@@ -52,4 +53,17 @@ def load_text(load_mbps: float, capacity_mbps: float | None) -> str:
     ('12,300 of 9,920 Mbit/s', '0.5 Mbit/s')
     """
     rates = [load_mbps] if capacity_mbps is None else [load_mbps, capacity_mbps]
-    return " of ".join(f"{float(f'{rate:.3g}'):,.12g}" for rate in rates) + " Mbit/s"
+    return " of ".join(map(_three_figures, rates)) + " Mbit/s"
+
+
+def number_text(value: float) -> str:
+    """Never with an exponent.
+
+    >>> [number_text(each) for each in (9612.34, 1.234, 0.00002, -1e-9)]
+    ['9,612.3', '1.23', '0.00002', '0']
+    """
+    return f"{value:,.1f}" if abs(value) >= 10 else _three_figures(value)
+
+
+def _three_figures(value: float) -> str:
+    return f"{Decimal(f'{round(value, 6) + 0:.3g}'):,f}"

@@ -144,7 +144,7 @@ def test_explain_names_the_cause_and_what_blocks_a_move():
     story = driven.router.explain("f", driven.now + 2)
     assert (story.came_from, story.cause) == (list("abz"), "a link that it used went down: b → z")
     assert [(hop.link, hop.age_seconds) for hop in story.runner_up.hops] == [("y", 2)]
-    assert "that a reroute costs" in story.staying[0]
+    assert "% of what a reroute costs" in story.staying[0]
     assert story.staying[1] == "a → b → z would be best, but b → z is down"
 
 

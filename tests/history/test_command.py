@@ -78,7 +78,7 @@ def test_moves_commands_and_reloads_outlast_a_kill_and_can_be_searched(daemon, c
     tokyo = os.environ | {"TZ": "JST-9"}
     minute = time.strftime("%H:%M", time.gmtime(failover["time"] + 9 * 3600))
     told = history(daemon, "--flow", "f", "--since", minute, "--until", minute, env=tokyo).stdout
-    line = rf"{minute}:\d\d  f: a -\[y\]→ z \(40.*was a → b → z.*went down: a → b$"
+    line = rf"{minute}:\d\d  f: a -\[y\]→ z \(cost 40.*was a → b → z.*went down: a → b$"
     assert re.search(line, told), told
     assert re.search(r"a . b.*; 1 flow moved\n +f: a -\[y\]→ z", history(daemon).stdout)
 

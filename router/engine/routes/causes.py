@@ -43,6 +43,8 @@ class Cause(Columns):
     jitter_ms: Milliseconds = np.nan
     load_mbps: Rate = np.nan
     capacity_mbps: Rate = np.nan
+    before_delay_ms: AmountOrInfinite = np.nan
+    after_delay_ms: AmountOrInfinite = np.nan
     time: Time = np.nan
     revision = 0
 

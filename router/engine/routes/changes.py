@@ -4,7 +4,7 @@ from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from math import isnan
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -117,10 +117,12 @@ class Decisions(NamedTuple):
     """By flow, as is `former`."""
     former: dict[int, NamedPath]
     """Paths from before that the network no longer has the links for."""
+    weights: dict[int, Weights]
+    """Of the flows that load has spread."""
 
     def take(self, positions: Ints) -> "Decisions":
         flows, causes, before, after = (each.take(positions, axis=0) for each in self[:4])
-        return Decisions(flows, causes, before, after, self.orders, self.former)
+        return Decisions(flows, causes, before, after, self.orders, self.former, self.weights)
 
     def events(self, links: Sequence[LinkKey], flow_names: Sequence[str]) -> Iterator[RouteChange]:
         for piece in _pieces(len(self.flows)):
@@ -131,6 +133,10 @@ class Decisions(NamedTuple):
     ) -> Iterator[RouteChange]:
         def named(row: list[int]) -> NamedPath | None:
             return NamedPath(*names_along(links, row)) if row[0] != END else None
+
+        def weighted(flow: int) -> tuple[WeightedPath, ...]:
+            parts = sorted(self.weights[flow].items(), key=itemgetter(1), reverse=True)
+            return tuple(WeightedPath(*names_along(links, path), share) for path, share in parts)
 
         causes = self.causes[piece]
         paths = [each[piece].tolist() for each in (self.flows, self.before, self.after)]
@@ -148,6 +154,7 @@ class Decisions(NamedTuple):
                 NamedLink(*links[arc]) if arc != NO_ARC else None,
                 self.orders.get(flow),
                 Figures(*[None if isnan(number) else round(number, 6) for number in numbers]),
+                weighted(flow) if flow in self.weights else (),
             )
 
 

@@ -31,7 +31,7 @@ class PastMoves(NamedTuple):
     last: Decisions
     """For every flow. One with a revision of 0 has never moved."""
     written_out: dict[int, RouteChange]
-    """In place of `last`, where that cannot hold it: it has an order, or a link that is gone."""
+    """In place of `last`, where that cannot hold it: it has an order, weights or a lost link."""
     latest: tuple[Decisions | RouteChange, ...]
     reroutes: Ints
     reroutes_by_reason: dict[Reason, int]
@@ -69,7 +69,7 @@ class MoveLog:
         self._keep(moves.flows, moves.causes, moves.before, moves.after)
         for flow in keys_among(self._written_out, moves.flows):
             del self._written_out[flow]
-        if special := moves.orders.keys() | moves.former.keys():
+        if special := moves.orders.keys() | moves.former.keys() | moves.weights.keys():
             written = moves.take(positions_of(np.isin(moves.flows, list(special))))
             events = written.events(self._arcs.keys, self._arcs.flow_names)
             self._written_out.update(zip(written.flows.tolist(), events, strict=True))
@@ -102,13 +102,13 @@ class MoveLog:
         """The last moves of these flows, where they have these revisions."""
         flows = flows[self._causes["revision"][flows] == revisions]
         arrays = (each.take(flows, axis=0) for each in (self._causes, self._before, self._after))
-        moves = Decisions._make((flows, *arrays, {}, {}))
+        moves = Decisions._make((flows, *arrays, {}, {}, {}))
         events = moves.events(self._arcs.keys, self._arcs.flow_names)
         return list(map(self._written_out.get, flows.tolist(), events))
 
     def past(self) -> PastMoves:
         arrays = duplicate(self._causes), self._before.copy(), self._after.copy()
-        last = Decisions(np.arange(len(self._causes)), *arrays, {}, {})
+        last = Decisions(np.arange(len(self._causes)), *arrays, {}, {}, {})
         by_reason = dict(zip(REASONS, self._by_reason.tolist(), strict=True))
         reroutes = self._counts["reroutes"].copy()
         return PastMoves(
@@ -137,7 +137,7 @@ class MoveLog:
         if saved["causes"] and saved.keys() >= {"before", "after"}:
             as_saved = np.arange(len(moved.flows))
             Cause.restore(causes := Cause.rows(len(as_saved)), saved["causes"], as_saved)
-            old = Decisions(as_saved, causes, saved["before"], saved["after"], {}, {})
+            old = Decisions(as_saved, causes, saved["before"], saved["after"], {}, {}, {})
             before, lost_before = moved.rows("before", old.before)
             after, lost_after = moved.rows("after", old.after)
             Range(NO_ARC, len(moved.arcs) - 1).check("Cause.arc", causes["arc"])

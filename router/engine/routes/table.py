@@ -131,14 +131,14 @@ class RouteTable:
             for flow in keys_among(causes.orders, backed_up):
                 del causes.orders[flow]
         rows = self._rows.take(flows, axis=0)
-        decisions = Decisions(flows, causes.rows, before, rows, causes.orders, former)
+        decisions = Decisions(flows, causes.rows, before, rows, causes.orders, former, {})
         if np.count_nonzero(news > MOVED):
             self._find_causes(decisions, news, blocked_ways, prices)
         return self._issue(decisions, news, prices, stamp)
 
     def _find_causes(self, decisions: Decisions, news: Ints, ways: Ints, prices: Prices) -> None:
         """For changes that the selector did not decide. `ways` are what stranded flows lack."""
-        flows, causes, _, rows, orders, _ = decisions
+        flows, causes, _, rows, orders, *_ = decisions
         writer = CauseWriter(self._finder, prices, flows, Causes(causes, orders))
         if len(at := positions_of((news > 0) & (news & (MOVED | OUTDATED | REWEIGHED) == 0))):
             writer.afresh(at, Reason.RELOADED)
@@ -167,10 +167,15 @@ class RouteTable:
         entries["revision"] = np.maximum(self._entries["revision"][flows] + 1, stamp.least_revision)
         causes["time"], causes["revision"] = stamp.time, entries["revision"]
         self._entries.put(flows, entries)
+        if prices.estimates.loads:
+            _note_delays(decisions, prices)
 
         is_shift = (news & (OUTDATED | REWEIGHED) > 0) & ~IS_DRIFT[causes["reason"]]
         is_move = is_shift | (news & (MOVED | STRANDED) > 0)
         if len(at := positions_of(is_move)):
+            if self._spread:
+                spread = self._spread.intersection(flows[at].tolist())
+                decisions.weights.update((flow, self._weights[flow]) for flow in spread)
             has_left_a_path = news & np.where(before[:, 0] == END, OUTDATED, MOVED)
             moves = decisions if len(at) == len(flows) else decisions.take(at)
             self.log.record(moves, positions_of(has_left_a_path[at]))
@@ -322,6 +327,14 @@ def delays_along(rows: Ints, conditions: Records) -> Floats:
     """The sum of each row's latest measurements, to the nanosecond."""
     delays = np.where(rows == END, 0.0, conditions["delay_ms"][rows])
     return np.asarray(delays.sum(axis=1).round(6))
+
+
+def _note_delays(decisions: Decisions, prices: Prices) -> None:
+    """Beside each cost, since a charge for load is no delay."""
+    causes, delays = decisions.causes, np.append(prices.estimates.expected_ms, 0.0)  # And for END.
+    for side, rows in ("before", decisions.before), ("after", decisions.after):
+        has_cost = ~np.isnan(causes[f"{side}_ms"]) & (rows[:, 0] != END)
+        causes[f"{side}_delay_ms"] = np.where(has_cost, delays[rows].sum(axis=1), np.nan)
 
 
 @kernel

@@ -77,12 +77,16 @@ class Incident(Struct):
     stranded: int
     restored: int
     ok: bool
+    spread: int = 0
+    gathered: int = 0
+    """How many of `flows` ended up over several paths, and how many back on one."""
 
     @property
     def outcome(self) -> str:
         """What became of the flows."""
-        moved = max(0, self.flows - self.stranded - self.restored)
-        parts = {"lost the route": self.stranded, "got a route": self.restored, "moved": moved}
+        parts = {"lost the route": self.stranded, "got a route": self.restored}
+        parts |= {"spread out": self.spread, "went back to one path": self.gathered}
+        parts["moved"] = max(0, self.flows - sum(parts.values()))
         return ", ".join(f"{counted(n, 'flow')} {fate}" for fate, n in parts.items() if n)
 
     @property

@@ -43,7 +43,6 @@ KIND_OF_REASON = {
 TITLES = {
     Reason.FIRST: "the first measurements came",
     Reason.FASTER: "other paths became faster",
-    Reason.GATHERED: "load no longer called for several paths",
 }
 """For the reasons whose own sentence fits only one flow."""
 STATE_OF_REASON = {
@@ -73,6 +72,8 @@ class OpenIncident:
     flows: set[str] = field(default_factory=set)
     stranded: set[str] = field(default_factory=set)
     restored: set[str] = field(default_factory=set)
+    spread: set[str] = field(default_factory=set)
+    gathered: set[str] = field(default_factory=set)
 
     @property
     def is_instant(self) -> bool:
@@ -109,15 +110,21 @@ class OpenIncident:
             return
         self.first_cause = self.first_cause or _title(event)
         self.flows.add(event.flow)
+        self.spread.discard(event.flow)
         if event.after is None:
             self.stranded.add(event.flow)
         elif event.before is None:
             self.restored.add(event.flow)
+        elif event.reason is Reason.SPREAD:
+            self.spread.add(event.flow)
+        elif event.reason is Reason.GATHERED:
+            self.gathered.add(event.flow)
 
     def summary(self) -> Incident:
         counts = len(self.flows), len(self.stranded), len(self.restored)
         is_ok = self.note.ok if self.note else True
-        return Incident(self.id, self.time, self.until, self.kind, self._text(), *counts, is_ok)
+        heading = self.id, self.time, self.until, self.kind, self._text()
+        return Incident(*heading, *counts, is_ok, len(self.spread), len(self.gathered))
 
     def _text(self) -> str:
         if self.note:
