@@ -120,7 +120,7 @@ def test_two_sites_show_what_is_wrong_and_what_happened(visit, two_sites, client
     probes.say[broadband] = {"delay_ms": 30, "loss": 0.6}
     expect(page.locator("#verdict")).to_have_text("3 links down, 1 link lossy")
     expect(ailing.last).to_contain_text(re.compile(r"\[broadband\]lossy[\d.]+% loss"))
-    expect(why).to_contain_text(re.compile(r"30 ms delay \+ .* for [\d.]+% loss.*Backup: none"))
+    expect(why).to_contain_text(re.compile(r"charged .* for [\d.]+% loss.*30 ms.*Backup: none"))
 
     probes.say[broadband] = DEAD
     expect(page.locator("#verdict")).to_contain_text("3 flows without a route")

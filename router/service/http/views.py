@@ -10,7 +10,7 @@ from unicodedata import name as name_of
 import msgspec
 import numpy as np
 
-from router.engine.explain import explain, link_reports
+from router.engine.explain import explain, link_reports, rate_mbps
 from router.engine.links.states import STATE_NAMES
 from router.engine.routes.changes import OK
 from router.network.arcs import Arcs
@@ -20,6 +20,7 @@ from router.service.history.links import LOSSY
 from router.service.http.past import history, incidents
 from router.service.http.query import Query, limit_of, no_such_flow
 from router.service.http.troubles import (
+    full_links,
     is_stalled,
     link_health,
     link_troubles,
@@ -59,6 +60,7 @@ def status(daemon: Status, query: Query) -> object:
         "flows_on_last_resort": engine.flows_on_last_resort,
         "links": engine.links_by_state,
         "links_lossy": int((ailing.codes == LOSSY).sum()),
+        "links_full": len(full_links(engine)[0]),
         "delay_ms": float(engine.delays_ms[comparable].sum()),
         "fewest_hop_ms": float(engine.fewest_hop_delays_ms[comparable].sum()),
         "measurements": daemon.accepted,
@@ -86,7 +88,12 @@ def flows(daemon: Status, query: Query) -> object:
     worst_first = np.lexsort((~is_doubtful[matching], entries["state"][matching] == OK))
     shown = matching[worst_first[: limit_of(query)]]
     classes = [engine.network.flows[flow].traffic_class for flow in shown.tolist()]
-    return {"total": len(matching), "flows": engine.routes(shown), "classes": classes}
+    return {
+        "total": len(matching),
+        "flows": engine.routes(shown),
+        "classes": classes,
+        "rates_mbps": [rate_mbps(engine, flow) for flow in shown.tolist()],
+    }
 
 
 def links(daemon: Status, query: Query) -> object:

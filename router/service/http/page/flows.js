@@ -4,30 +4,39 @@ import { drawChart } from "./chart.js";
 import { html, show } from "./dom.js";
 import { choice, more } from "./view.js";
 import {
+  counted,
   duration,
   faint,
   linkName,
   moment,
   percent,
   pill,
+  rate,
   row,
   span,
-  total,
   way,
 } from "./words.js";
 
 const PATHS_SHOWN = 5;
 const LEAST_CHARGE_SHARE = 0.02;
 
+const isSpread = (route) => route.spread && route.paths.length > 1;
+
 function marks(route, trafficClass) {
   return [
     trafficClass !== "default" && pill(trafficClass, "primary"),
+    isSpread(route) && pill("spread"),
     route.last_resort && pill("last resort", "warn"),
     route.unconfirmed && pill("unconfirmed", "warn"),
   ];
 }
 
-export function showFlows({ total: matches, flows, classes }, selected, { current }) {
+export function showFlows({ total: matches, flows, classes, rates_mbps }, selected, { current }) {
+  const detail = (route, mbps) => [
+    mbps !== null && `${rate(mbps)} · `,
+    way(route),
+    isSpread(route) && ` and ${counted(route.paths.length - 1, "other path")}`,
+  ];
   const figure = (route) =>
     route.state === "ok"
       ? html("span", {}, duration(current && !route.unconfirmed ? route.delay_ms : null))
@@ -40,7 +49,7 @@ export function showFlows({ total: matches, flows, classes }, selected, { curren
         { class: "entry", "data-key": route.flow, "aria-pressed": route.flow === selected },
         html("span", { class: "marked" }, html("b", {}, route.flow), marks(route, classes[k])),
         figure(route),
-        html("small", { class: "faint" }, way(route)),
+        html("small", { class: "faint" }, detail(route, rates_mbps[k])),
       ),
     ),
   );
@@ -51,7 +60,7 @@ export function showFlows({ total: matches, flows, classes }, selected, { curren
   );
 }
 
-// A hop's forecast, and beneath it whatever makes that more than the delay.
+// A hop's forecast delay, and beneath it its load and whatever makes it cost more than that.
 function hopRow(hop) {
   const causes = {
     loss: `${percent(hop.loss_estimate)} loss`,
@@ -62,7 +71,11 @@ function hopRow(hop) {
   };
   const charges = Object.entries(hop.charges_ms)
     .filter(([, ms]) => ms >= LEAST_CHARGE_SHARE * hop.forecast_ms)
-    .map(([cause, ms]) => ` + ${duration(ms)} for ${causes[cause]}`);
+    .map(([cause, ms]) => `${duration(ms)} for ${causes[cause]}`);
+  const notes = [
+    hop.load_mbps > 0 && rate(hop.load_mbps, hop.capacity_mbps),
+    charges.length > 0 && `charged ${charges.join(", ")}`,
+  ].filter(Boolean);
   return row(
     {},
     [
@@ -74,14 +87,9 @@ function hopRow(hop) {
         hop.last_resort && pill("last resort", "warn"),
         hop.is_full && pill("full", "warn"),
       ),
-      charges.length > 0 &&
-        html(
-          "small",
-          { class: "faint" },
-          `${duration(hop.forecast_ms - total(hop.charges_ms))} delay${charges.join("")}`,
-        ),
+      notes.length > 0 && html("small", { class: "faint" }, notes.join(" · ")),
     ],
-    duration(hop.forecast_ms),
+    duration(hop.expected_ms),
     faint(hop.age_seconds === null ? "no report" : `${span(hop.age_seconds)} old`),
   );
 }
@@ -89,7 +97,7 @@ function hopRow(hop) {
 const section = (title, rows) =>
   html("div", { "data-key": title.split(",")[0] }, html("h3", {}, title), html("table", {}, rows));
 const hops = (title, report) =>
-  report && section(`${title}, forecast ${duration(report.forecast_ms)}`, report.hops.map(hopRow));
+  report && section(`${title}, forecast ${duration(report.expected_ms)}`, report.hops.map(hopRow));
 const isSame = (one, other) => one?.hops.map(linkName).join() === other?.hops.map(linkName).join();
 
 function reasons(story) {
@@ -105,7 +113,7 @@ function reasons(story) {
       ),
     hops("Path", chosen),
     hops("Backup", backup) ?? (chosen && html("h3", {}, "Backup: none")),
-    !isSame(backup, runner_up) && hops("Next fastest", runner_up),
+    !isSame(backup, runner_up) && hops("Runner-up", runner_up),
   ];
 }
 

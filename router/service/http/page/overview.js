@@ -12,7 +12,9 @@ function showVerdict(tone, text) {
   document.title = `${text} · Hindsight Router`;
 }
 
-function verdictOf({ troubles: [gravest, ...others], role }) {
+function verdictOf({ troubles: [gravest, ...others], role, links_full }) {
+  // A full link becomes a trouble only once that has lasted, but it is never healthy.
+  if (!gravest && links_full) return ["warn", `${counted(links_full, "link")} full`];
   if (!gravest) return ["good", role === "standby" ? "Standing by" : "Healthy"];
   const rest = others.length ? ` · ${counted(others.length, "other problem")}` : "";
   return [gravest.tone, gravest.title + rest];

@@ -31,10 +31,10 @@ function flowsTile({ flows, flows_on_last_resort, flows_unconfirmed, current }) 
   });
 }
 
-function linksTile({ links, links_lossy, current }) {
+function linksTile({ links, links_lossy, links_full, current }) {
   const { up, ...others } = links;
   return shareTile("Link directions up", up, total(links), {
-    exceptions: { ...others, lossy: links_lossy },
+    exceptions: { ...others, lossy: links_lossy, full: links_full },
     allIsWell: "all are reporting",
     tone: "warn",
     current,

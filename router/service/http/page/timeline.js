@@ -2,7 +2,7 @@
 
 import { byId, html, show, svg } from "./dom.js";
 import { choice, choose, chosen, more, timelineEnd } from "./view.js";
-import { duration, faint, moment, pill, way } from "./words.js";
+import { duration, faint, moment, pill, shares, way } from "./words.js";
 
 const LEAST_STRIP_SECONDS = 60;
 const SNAP_PIXELS = 8;
@@ -61,7 +61,11 @@ function drawStrip(incidents, flow, now) {
   );
 }
 
-const outcomeOf = (move) => (move.after ? way(move.after) : "no route");
+function outcomeOf({ after, paths, reason }) {
+  if (!after) return "no route";
+  if (paths?.length) return shares(paths);
+  return reason === "spread" ? `${way(after)} and other paths` : way(after);
+}
 
 function movesOf(incident, moves, flow) {
   const entry = (move) =>
@@ -112,12 +116,22 @@ export function showTimeline({ incidents = [], more: hasMore, error }, moves, fl
   );
 }
 
-function storyOf({ time, before, after, cause, figures }) {
-  const cost = (ms) => ms !== undefined && faint(` (${duration(ms)})`);
+function storyOf(move) {
+  const { time, before, after, cause, figures, paths } = move;
+  const figure = (side) => {
+    const [delay, cost] = [figures[`${side}_delay_ms`], figures[`${side}_ms`]];
+    if (delay !== undefined) return faint(` (${duration(delay)})`);
+    return cost !== undefined && faint(` (cost ${duration(cost)})`);
+  };
+  const was = () => {
+    if (move.reason === "gathered") return "several paths";
+    const isSame = after && way(before) === way(after) && move.reason !== "spread";
+    return isSame ? "the same main path" : [way(before), figure("before")];
+  };
   return [
-    html("p", {}, after ? way(after) : "No route", after && cost(figures.after_ms)),
+    html("p", {}, after ? [outcomeOf(move), !paths?.length && figure("after")] : "No route"),
     html("p", {}, html("b", {}, `Since ${moment(time)}: `), `${cause}.`),
-    before && html("p", {}, html("b", {}, "Before: "), way(before), cost(figures.before_ms)),
+    before && html("p", {}, html("b", {}, "Before: "), was()),
   ];
 }
 

@@ -21,6 +21,12 @@ export function duration(ms) {
   return `${Number(value.toPrecision(3)).toLocaleString("en")} ${unit}`;
 }
 
+// A load, and the capacity if that is known.
+export function rate(...mbps) {
+  const known = mbps.filter((each) => each !== null);
+  return `${known.map((each) => count(Number(each.toPrecision(3)))).join(" of ")} Mbit/s`;
+}
+
 // In the two largest units.
 export function span(seconds) {
   const whole = Math.max(0, Math.round(seconds));
@@ -47,6 +53,9 @@ export const way = ({ path, links }) =>
   path
     .map((node, hop) => (hop && links[hop - 1] ? `${node} [${links[hop - 1]}]` : node))
     .join(" → ");
+
+export const shares = (paths) =>
+  paths.map((part) => `${percent(part.weight)} on ${way(part)}`).join(", ");
 
 export const pill = (name, tone = name) => html("span", { class: `pill ${tone}` }, words(name));
 export const faint = (...children) => html("span", { class: "faint" }, children);
