@@ -26,6 +26,14 @@ def route(revision, **weights):
     return {"flow": "f", "state": "ok", "revision": revision, "paths": paths, "spread": True}
 
 
+def test_connections_all_take_path_unless_the_route_is_spread():
+    follower, main = Follower("f"), {"path": ["a", "z"], "links": ["y"], "spread": False}
+    follower.on_route(route(1, x=0.7, y=0.3) | main)
+    assert {follower.path_for(str(k))["links"][0] for k in range(100)} == {"y"}
+    follower.on_route(route(2) | {"state": "no_route", "spread": False})
+    assert follower.path_for("1") is None
+
+
 def test_connections_follow_the_weights_and_few_move_when_they_shift():
     follower = Follower("f")
 

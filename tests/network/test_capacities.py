@@ -8,6 +8,7 @@ from router.errors import InputError
 from router.network.loader import build_published
 from router.network.model import Uplink
 
+BLOCK = "\n    address: 100.64.0.1\n    uplinks: UPLINKS"
 NODES = "nodes:\n  a: {address: 100.64.0.1, uplinks: UPLINKS}\n  b: {address: 100.64.0.2}\n"
 FILE = NODES + "links: [{src: a, dst: b, capacity_mbps: CAPACITY}]\nflows: all\n"
 SHAPED = "{eth0: {up_mbps: 20, down_mbps: 80.5}, wwan0: }"
@@ -76,6 +77,12 @@ def test_a_bad_capacity_is_refused_by_line(load, typed):
 def test_bad_uplinks_are_refused_by_line(load, typed, message):
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
         load(typed)
+
+
+def test_uplinks_with_commas_but_no_brackets_are_refused(load):
+    text = FILE.replace("{address: 100.64.0.1, uplinks: UPLINKS}", BLOCK)
+    with pytest.raises(InputError, match=r"line 4: .*list several as \[a, b\]"):
+        load("eth0, wwan0", text=text)
 
 
 def test_a_link_takes_the_uplink_of_its_name_or_else_the_only_one(load):
