@@ -258,6 +258,46 @@ def test_with_delays_alone_a_flow_that_fills_either_link_seldom_moves():
     assert not world.router.snapshot().flows_over_bound
 
 
+def test_early_rounds_do_not_shorten_the_wait():
+    driven = Driven()
+    for number in range(3000):
+        used = driven.router.routes["f"].links if number else []
+        for link, length in zip("xy", (10, 12), strict=True):
+            driven.router.observe("a", "z", length + 100 * ([link] == used), link=link)
+        driven.published += driven.router.step(number / 10)
+    assert 2 <= sum(route.reason == "faster" for route in driven.published) <= 6
+
+
+@pytest.mark.parametrize("rounds_a_second", [1, 10])
+def test_a_queue_that_tcp_fills_with_no_loss_gives_the_capacity(rounds_a_second):
+    router, rng = Router(network("az:x")), np.random.default_rng(0)
+    for number in range(60 * rounds_a_second):
+        now = (number + 1) / rounds_a_second
+        is_busy = 10 < now < 40.3
+        rate = is_busy * 10 * rng.lognormal(0, 0.02 * rounds_a_second)
+        router.observe("a", "z", 5 + is_busy * rng.uniform(70, 100), 0.0, "x", rate_mbps=rate)
+        router.observe_traffic("f", 10.0 * is_busy)
+        router.step(now)
+        [report] = router.snapshot().prices.estimates.loads.reports
+        assert report["full_seconds"] > 0 or not 12 <= now < 40
+    assert (report["capacity_mbps"], report["full_seconds"]) == (pytest.approx(10, rel=0.15), 0)
+
+
+def test_a_call_does_not_hop_between_links_that_are_all_full():
+    world = pair(buffer, NOISY, flows=[Flow("f", "a", "z", traffic_class="voice")])
+    world.rounds([0.1], 20)
+    world.background_mbps[:] = 130
+    assert sum(each.moves for each in world.rounds([0.1], 300)) <= 1
+
+
+def test_a_flow_that_reports_a_fraction_of_its_traffic_is_held_back_too():
+    world = pair(buffer)
+    observe = world.router.observe_traffic
+    world.router.observe_traffic = lambda flow, rate_mbps: observe(flow, rate_mbps / 8)
+    world.rounds([1], 10)
+    assert sum(each.moves for each in world.rounds([130], 600)) <= 20
+
+
 def test_a_flow_that_is_waiting_still_leaves_a_dead_link_at_once():
     world = pair(told=DELAYS_ALONE, lengths=(10, 12))
     world.rounds([100], 12)
