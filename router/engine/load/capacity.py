@@ -196,7 +196,7 @@ def _has_filled(state: np.void, fit: np.void, sample: np.void, given_mbps: float
     if offered >= NEAR * capacity or (has_leapt and offered >= NEAR_POLE * fit["pole_mbps"]):
         return True
     # TCP fills a queue with next to no loss, and sends only what gets through.
-    if has_leapt and _has_surged(state, sample) and offered >= max(peak / 2, HEAVY_MBPS):
+    if has_leapt and offered >= max(SURGE * state["recent_mbps"], peak / 2, HEAVY_MBPS):
         return True
     is_overflowing = (has_leapt and is_short) or (is_losing and (has_queue or given_mbps == np.inf))
     has_risen = offered > (RISE + 2 * state["load_noise"]) * state["recent_mbps"]
@@ -251,7 +251,9 @@ def _stay_full(state: np.void, sample: np.void) -> None:
         LEAST_LEAP_MS, min(LEAP_IN_NOISES * state["noise_ms"], state["depth_ms"] / 2)
     )
     is_at_capacity = sample["carried_mbps"] >= (1 - HEADROOM / 2) * state["capacity_mbps"]
-    is_standing = has_queue and (is_at_capacity or queue >= SAME_DEPTH * state["depth_ms"])
+    is_standing = (is_at_capacity and queue > LEAST_LEAP_MS) or (
+        has_queue and queue >= SAME_DEPTH * state["depth_ms"]
+    )
     is_sure = is_standing or _is_losing(state, sample, has_queue)
     is_deep = has_queue and queue >= SAWTOOTH_DEPTH * state["depth_ms"]
     state["is_in_doubt"] = is_deep and not (is_sure or state["is_in_doubt"])
