@@ -188,7 +188,7 @@ class LoadEstimator:
         rises = np.fmax(delays_ms - states["floor_ms"], 0.0)
         given = self._links["reported_mbps"], self._queues.given_mbps[: len(delays_ms)]
         is_queue = loads.is_overflowing | capacity.is_all_queue(states, delays_ms, *given)
-        return np.where(is_queue, rises, np.minimum(loads.queues_ms, rises))
+        return np.asarray(np.where(is_queue, rises, np.minimum(loads.queues_ms, rises)))
 
     def _start(self) -> None:
         if self._interfaces != self._queues.reported:
