@@ -72,7 +72,7 @@ def compile_the_rest() -> None:
 
 def compile_for_load() -> None:
     """Flows that are too heavy for their links, a light one beside them, and an uplink."""
-    links = Link("a", "b", "x", capacity_mbps=10.0), Link("a", "b", "y", capacity_mbps=10.0)
+    links = Link("a", "b", "x", capacity_mbps=10.0), Link("a", "b", "y", capacity_mbps=40.0)
     nodes = nodes_of(links) | {"a": Node("a", uplinks=(Uplink("eth0"),))}
     flows = Flow("heavy", "a", "b"), Flow("light", "a", "b"), Flow("whole", "a", "b", mode="single")
     router = Router(Network(nodes, links, flows))

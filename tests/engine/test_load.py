@@ -20,7 +20,7 @@ from lab.synthetic.loaded import (
 )
 from lab.synthetic.networks import Driven, network
 from router import Router
-from router.network import Flow
+from router.network import Flow, Link
 from router.protocol.names import Shard
 
 MM1 = mm1(1.0)
@@ -288,6 +288,38 @@ def test_a_call_does_not_hop_between_links_that_are_all_full():
     world.rounds([0.1], 20)
     world.background_mbps[:] = 130
     assert sum(each.moves for each in world.rounds([0.1], 300)) <= 1
+
+
+def test_a_call_leaves_a_very_slow_link_even_for_a_full_one():
+    world = pair(buffer, lengths=(10, 60))
+    world.rounds([0.1], 20)
+    world.background_mbps[1] = 101
+    world.rounds([0.1], 20)
+    world.lengths_ms[0] = 9000
+    world.rounds([0.1], 4)
+    assert world.routes["f"].links == ["y"]
+
+
+def test_a_busy_link_with_spikes_is_still_left_when_it_slows_down():
+    links = (Link("a", "z", "x", capacity_mbps=100.0), Link("a", "z", "y", capacity_mbps=1000.0))
+    whole = replace(network("az:x az:y"), links=links)
+    world = LoadedNetwork(whole, [10, 400], [100, 1000], buffer)
+    for number in range(200):
+        world.lengths_ms[0] = 10 + 8 * (number % 20 == 10)
+        world.round([86])
+    world.lengths_ms[0] = 500
+    world.rounds([86], 4)
+    assert world.routes["f"].links == ["y"]
+
+
+def test_a_full_link_that_fails_and_answers_within_a_round_leaves_a_state_that_loads():
+    world = pair(buffer, Reporting(link_rates=False), mode="single")
+    world.router.pin("f")
+    world.rounds([1], 10), world.rounds([130], 10)
+    world.router.observe("a", "z", None, link="x")
+    world.router.react()
+    world.rounds([130], 3)
+    assert not Router(world.network).restore(world.router.save(), world.now)
 
 
 def test_a_flow_that_reports_a_fraction_of_its_traffic_is_held_back_too():

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Records
+from router.arrays import Floats, Records
 from router.columns import Columns
 from router.engine.load.gradual import (
     LARGEST_STEP,
@@ -330,22 +330,6 @@ def _creep(state: np.void, load_mbps: float) -> None:
         state["capacity_mbps"], state["is_outgrown"] = load_mbps, True
         state["patience"] = max(min(state["patience"], UNSURE_PATIENCE), LEAST_PATIENCE)
         state["since_full"] = min(state["since_full"], 2 * state["patience"])
-
-
-def is_all_queue(
-    states: Records, delays_ms: Floats, rates_mbps: Floats, given_mbps: Floats
-) -> Bools:
-    """Where a rise in delay is put down to load before anything has been learned from it.
-
-    Otherwise flows would run from each burst, and no queue would stand long enough to be measured.
-    """
-    rates = np.fmax(rates_mbps, states["last_mbps"])
-    found = np.where(states["is_outgrown"], states["limit_mbps"], states["capacity_mbps"])
-    use = rates / np.minimum(found, given_mbps)
-    is_surging = rates > np.maximum(SURGE * states["recent_mbps"], HEAVY_MBPS)
-    is_unsampled = delays_ms != states["last_ms"]
-    is_suspect = (use >= NEAR) | (is_unsampled & (is_surging | (use >= 0.5)))
-    return np.asarray(states["is_mirror"] | is_suspect)
 
 
 @lean_kernel

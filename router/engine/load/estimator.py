@@ -18,6 +18,7 @@ from router.engine.load.capacity import QueueState
 from router.engine.load.gradual import Fit
 from router.engine.load.loads import Loads, QueueReport
 from router.engine.load.queues import Queues, UplinkQueue
+from router.engine.load.rises import queues_in
 from router.engine.load.samples import Sample, excuse_acks, pool_uplinks, rates_by_arc
 from router.engine.load.traffic import BYTES_PER_MEGABIT, FlowTraffic, Meter, read_meters
 from router.engine.load.windows import Window, close_windows, enter_round
@@ -83,7 +84,7 @@ class LoadEstimator:
         arcs, states = len(self._arcs), self._tables[QueueState]
         is_answering, seconds = IS_ANSWERING[conditions["state"]], reports.seconds
         states["last_ms"][:arcs][reborn] = states["floor_ms"][:arcs][reborn] = np.nan
-        states["is_full"][:arcs] &= is_answering
+        states["is_full"][:arcs] &= is_answering & ~reborn
 
         self.traffic.close(seconds)
         carried, sent = rates_by_arc(reports.tallies, reports.chains, arcs)
@@ -107,7 +108,8 @@ class LoadEstimator:
 
         loads = self.current(routes)
         self._time_fullness(loads.reports, is_answering, seconds)
-        queues_ms = self._queues_in(conditions["delay_ms"], loads)
+        rates, given = self._links["reported_mbps"], self._queues.given_mbps[:arcs]
+        queues_ms = queues_in(conditions["delay_ms"], states[:arcs], rates, given, loads)
         return loads._replace(queues_ms=queues_ms, is_sampled=is_sampled)
 
     def current(self, routes: Mixtures) -> Loads:
@@ -182,13 +184,6 @@ class LoadEstimator:
         own["latest_mbps"] = np.fmax(latest, own["carried_mbps"])
         self._learn(samples, is_answering)
         return np.asarray(carried / (1 - loss * self._is_overflowing()))
-
-    def _queues_in(self, delays_ms: Floats, loads: Loads) -> Floats:
-        states = self._tables[QueueState][: len(delays_ms)]
-        rises = np.fmax(delays_ms - states["floor_ms"], 0.0)
-        given = self._links["reported_mbps"], self._queues.given_mbps[: len(delays_ms)]
-        is_queue = loads.is_overflowing | capacity.is_all_queue(states, delays_ms, *given)
-        return np.asarray(np.where(is_queue, rises, np.minimum(loads.queues_ms, rises)))
 
     def _start(self) -> None:
         if self._interfaces != self._queues.reported:

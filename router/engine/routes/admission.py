@@ -13,7 +13,7 @@ from router.engine.routes.damper import Damper
 from router.engine.routes.finder import RouteFinder
 from router.flow.jit import kernel
 from router.flow.mixtures import SHARE, Mixtures
-from router.learners.auto.damping import Moves
+from router.learners.auto.damping import CLEAR_GAIN, Moves
 from router.learners.congestion import (
     Congestion,
     cost_changes,
@@ -53,7 +53,7 @@ class Admission:
                     self._is_held[flows] & np.not_equal(*exits) & (loads.rates_mbps[flows] > 0)
                 )
                 admitted, is_real = admitted | is_leaving, is_real | is_leaving
-            admitted &= is_forced | ~_joins(moves, loads.is_overflowing)
+            admitted &= is_forced | ~self._is_futile(moves, loads.is_overflowing)
             rates = np.where(is_real, loads.moving_mbps[flows], 0.0)
             is_foreseen = (rates >= 0) & self._is_modelled(moves.before)
             needed = np.minimum(LEAST_SHARE_OF_GAIN * gains_ms, prices_ms)
@@ -68,15 +68,18 @@ class Admission:
             admitted[at] = self._damper.admit(own, *figures, self._prices)
         return admitted
 
+    def _is_futile(self, moves: Moves, is_full: Bools) -> Bools:
+        """A move onto a full link only changes whose packets wait, unless the path is shorter."""
+        is_new = (moves.after[:, :, None] != moves.before[:, None, :]).all(axis=2)
+        joins = (np.append(is_full, False)[moves.after] & is_new).any(axis=1)
+        costs = np.pad(self._prices.empty_costs, ((0, 0), (0, 1)))  # For the padding of paths.
+        kinds = self._finder.class_of[moves.flows, None]
+        before, after = (costs[kinds, rows].sum(axis=1) for rows in (moves.before, moves.after))
+        return np.asarray(joins & (after > (1 - CLEAR_GAIN) * before))
+
     def _is_modelled(self, rows: Ints) -> Bools:
         """Whether anything has been learned of how load slows a link of each path."""
         return np.asarray(np.append(self._prices.load_charges > 0, False)[rows].any(axis=1))
-
-
-def _joins(moves: Moves, is_full: Bools) -> Bools:
-    """Whether each move adds a full link. Such a move only changes whose packets are dropped."""
-    is_new = (moves.after[:, :, None] != moves.before[:, None, :]).all(axis=2)
-    return np.asarray((np.append(is_full, False)[moves.after] & is_new).any(axis=1))
 
 
 @kernel
