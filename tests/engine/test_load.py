@@ -204,6 +204,23 @@ def test_loss_from_a_full_queue_is_not_held_against_the_link(told):
     assert (hop.link, hop.loss_estimate < 0.002) == ("x", True)
 
 
+def test_nor_is_it_if_the_link_was_full_from_the_start():
+    driven = Driven()
+    for _ in range(60):
+        driven.round({"delay_ms": 110, "loss": 0.2, "sent": 40}, 20)
+    for _ in range(5):
+        driven.round({"delay_ms": 10, "loss": 0.0, "sent": 40}, 20)
+    assert (driven.via, driven.link(0).loss_estimate < 0.002) == ("x", True)
+
+
+def test_steady_loss_is_not_forgotten_for_falling_in_spikes():
+    driven, rng = Driven(), np.random.default_rng(0)
+    for number in range(3000):
+        delay_ms, loss = 10 + 50 * (number % 4 == 3), rng.binomial(4, 0.02) / 4
+        driven.round({"delay_ms": delay_ms, "loss": loss, "sent": 4}, 20)
+    assert driven.link(0).loss_estimate == pytest.approx(0.02, rel=0.15)
+
+
 def test_loss_that_load_did_not_cause_still_is():
     driven, rng = Driven(), np.random.default_rng(0)
     for _ in range(200):

@@ -8,12 +8,14 @@ it had before.
 import numpy as np
 
 from router.arrays import Records
-from router.engine.links.loss import NO_BELIEF, forget_all, forget_latest
+from router.engine.links.loss import LOST_IN_A_LONG_BURST, NO_BELIEF, forget_all, forget_latest
 from router.flow.jit import lean_kernel
 
 LEAST_QUEUE_MS, QUEUE_IN_JITTERS = 10.0, 3.0
 FLOOR_GAIN = 0.002
 RECENT_LOSS_GAIN, RECENT_LOSS = 0.5, 0.01
+LEAST_LOST = 1.5
+"""In packets. A link with steady loss also loses some in its spikes, and those must count."""
 
 
 @lean_kernel
@@ -24,9 +26,11 @@ def note_queue(
     floor = loss["floor_ms"] if loss["floor_ms"] >= 0 else delay_ms
     least_queue = max(LEAST_QUEUE_MS, min(QUEUE_IN_JITTERS * view["jitter_ms"], floor / 2))
     if loss["belief"] != NO_BELIEF and share == 0 and delay_ms < loss["lossy_ms"] - least_queue:
-        if delay_ms < floor - least_queue and loss["recent_rate"] > RECENT_LOSS:
+        is_heavy = loss["recent_rate"] > RECENT_LOSS and loss["lost_lately"] > LOST_IN_A_LONG_BURST
+        is_unusual = loss["lost_lately"] > 2 * loss["earlier_lost_lately"] + LEAST_LOST
+        if delay_ms < floor - least_queue and is_heavy:
             forget_all(loss, beliefs)  # It has never been seen without the queue.
-        elif loss["is_queued"]:
+        elif loss["is_queued"] and is_unusual:
             forget_latest(loss, beliefs)
         loss["is_queued"], loss["lossy_ms"] = False, 0.0
     has_queue = delay_ms > floor + least_queue
