@@ -8,12 +8,13 @@ from lab.overlay import describe
 from router.agent.core.agent import AgentCore
 from router.agent.core.desired import HostFacts, Underlay
 from router.agent.core.flow_rates import NO_COUNTERS, FlowCounters, FlowMeter, counter_of
-from router.agent.core.link_rates import DeviceCounters
+from router.agent.core.link_rates import DeviceCounters, LinkMeter
 from router.agent.core.monitor import BUSY_PERIOD
 from router.agent.core.saved import SavedState
 from router.network.compile import compile_node
 from router.network.loader import build_network
 from router.protocol import frames
+from router.protocol.frames import PROBE_BYTES
 
 PACKET_BYTES = 1250
 """One in each tick is 0.4 Mbit/s."""
@@ -201,3 +202,11 @@ def test_flows_are_due_once_in_each_interval_and_never_just_after_a_reading():
     assert [meter.is_due(now, 2) for now in (10.01, 10.2)] == [False, True]
     meter.report(NO_COUNTERS, 10.2)
     assert [meter.is_due(now, 2) for now in (11.9, 12.0)] == [False, True]
+
+
+def test_an_idle_link_reads_zero_though_its_first_span_has_a_notice():
+    meter = LinkMeter()
+    meter.read(DeviceCounters(0, 0, 0, 0), 0.0)
+    meter.note_notices(100)
+    meter.read(DeviceCounters(0, 0, 10 * PROBE_BYTES + 100 + 11 * 14, 11), 1.0)
+    assert meter.report(0.0, 0.0) == 0

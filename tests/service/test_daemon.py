@@ -91,7 +91,7 @@ def test_operators_drain_pin_and_ask(daemon, broker, client, measure):
     eventually(lambda: client.route()["links"] == ["x"])
     explained = command("explain", "f", "--listen", daemon.listen).stdout
     assert "a → b → z would be best, but b is drained" in explained
-    assert "Runner-up: a -[y]→ z, 40.0 ms" in explained
+    assert "Runner-up: a -[y]→ z, delay 40.0 ms" in explained
     assert "in force: drain b" in command("status", "--listen", daemon.listen).stdout
     assert operate("pin", "f", "a", "z", "--link", "y", "--for", "0.5s").returncode == 0
     eventually(lambda: [r["reason"] for r in client.history()[-2:]] == ["pinned", "unpinned"])

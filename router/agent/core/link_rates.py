@@ -97,8 +97,10 @@ class LinkMeter:
         self._least_mean_bytes = min(self._least_mean_bytes, size_bytes / packets)
         if self._least_mean_bytes == PROBE_BYTES + ETHERNET_BYTES:
             size_bytes -= ETHERNET_BYTES * packets
+        is_unsure = self._least_mean_bytes > PROBE_BYTES + ETHERNET_BYTES
+        quiet_bytes = (PROBE_BYTES + ETHERNET_BYTES * is_unsure) * packets
         # A notice may leave just after the reading that it was noted before.
-        if size_bytes <= PROBE_BYTES * packets + self._notice_bytes + self._earlier_notice_bytes:
+        if size_bytes <= quiet_bytes + self._notice_bytes + self._earlier_notice_bytes:
             return 0
         return max(size_bytes - PROBE_BYTES * self._probes - self._notice_bytes, 0)
 
