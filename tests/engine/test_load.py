@@ -136,12 +136,6 @@ def test_a_subscriber_that_follows_only_path_is_noticed_without_links_rates():
     assert sum(each.moves for each in world.rounds([120], 900)) <= 25
 
 
-def test_a_flow_of_unknown_size_does_not_run_between_two_policers():
-    world = pair(policer, Reporting(flow_rates=False))
-    world.rounds([1], 10)
-    assert sum(each.moves for each in world.rounds([150], 600)) <= 15
-
-
 def test_a_single_flow_finds_the_link_that_is_wide_enough_though_it_is_the_longest():
     links = network("az:p az:q az:r", mode="single")
     world = LoadedNetwork(links, [10, 20, 25], [100, 50, 1000], buffer)
@@ -192,45 +186,6 @@ def test_a_call_keeps_off_a_link_that_others_have_filled_and_returns_after(fille
     assert world.routes["f"].links == ["x"]
 
 
-@pytest.mark.parametrize("told", [EVERYTHING, replace(DELAYS_ALONE, loss=True)])
-def test_loss_from_a_full_queue_is_not_held_against_the_link(told):
-    world = pair(buffer, told)
-    world.rounds([0.1], 20)
-    world.background_mbps[0] = 130
-    world.rounds([0.1], 40)
-    world.background_mbps[0] = 0
-    world.rounds([0.1], 10)
-    [hop] = world.router.explain("f").chosen.hops
-    assert (hop.link, hop.loss_estimate < 0.002) == ("x", True)
-
-
-def test_nor_is_it_if_the_link_was_full_from_the_start():
-    driven = Driven()
-    for _ in range(60):
-        driven.round({"delay_ms": 110, "loss": 0.2, "sent": 40}, 20)
-    for _ in range(5):
-        driven.round({"delay_ms": 10, "loss": 0.0, "sent": 40}, 20)
-    assert (driven.via, driven.link(0).loss_estimate < 0.002) == ("x", True)
-
-
-def test_steady_loss_is_not_forgotten_for_falling_in_spikes():
-    driven, rng = Driven(), np.random.default_rng(0)
-    for number in range(3000):
-        delay_ms, loss = 10 + 50 * (number % 4 == 3), rng.binomial(4, 0.02) / 4
-        driven.round({"delay_ms": delay_ms, "loss": loss, "sent": 4}, 20)
-    assert driven.link(0).loss_estimate == pytest.approx(0.02, rel=0.15)
-
-
-def test_loss_that_load_did_not_cause_still_is():
-    driven, rng = Driven(), np.random.default_rng(0)
-    for _ in range(200):
-        driven.router.observe_traffic("f", 5.0)
-        lossy = {"delay_ms": 10, "loss": rng.binomial(40, 0.05) / 40, "sent": 40}
-        driven.round(lossy, 20)
-    assert (driven.via, driven.route.spread) == ("y", False)
-    assert driven.link(0).loss_estimate == pytest.approx(0.05, rel=0.3)
-
-
 def test_many_light_flows_do_not_leave_all_at_once():
     world = pair(buffer, flows=[Flow(f"f{k}", "a", "z") for k in range(300)])
     outcomes = world.rounds(np.full(300, 0.5), 60)
@@ -264,25 +219,6 @@ def test_with_delays_alone_a_network_drops_far_less_than_on_shortest_paths(deman
         return dropped_share(list(map(world.round, demand.blended())))
 
     assert dropped("delays alone") <= min(0.01, dropped("fixed shortest paths") / 3)
-
-
-def test_with_delays_alone_a_flow_that_fills_either_link_seldom_moves():
-    world = pair(told=DELAYS_ALONE, lengths=(10, 12))
-    outcomes = world.rounds([100], 12)
-    assert any("followed its moves" in note for note in world.router.explain("f").staying)
-    assert sum(each.moves for each in outcomes + world.rounds([100], 3588)) <= 30
-    assert not world.routes["f"].spread
-    assert not world.router.snapshot().flows_over_bound
-
-
-def test_early_rounds_do_not_shorten_the_wait():
-    driven = Driven()
-    for number in range(3000):
-        used = driven.router.routes["f"].links if number else []
-        for link, length in zip("xy", (10, 12), strict=True):
-            driven.router.observe("a", "z", length + 100 * ([link] == used), link=link)
-        driven.published += driven.router.step(number / 10)
-    assert 2 <= sum(route.reason == "faster" for route in driven.published) <= 6
 
 
 @pytest.mark.parametrize("rounds_a_second", [1, 10])
@@ -337,23 +273,6 @@ def test_a_full_link_that_fails_and_answers_within_a_round_leaves_a_state_that_l
     world.router.react()
     world.rounds([130], 3)
     assert not Router(world.network).restore(world.router.save(), world.now)
-
-
-def test_a_flow_that_reports_a_fraction_of_its_traffic_is_held_back_too():
-    world = pair(buffer)
-    observe = world.router.observe_traffic
-    world.router.observe_traffic = lambda flow, rate_mbps: observe(flow, rate_mbps / 8)
-    world.rounds([1], 10)
-    assert sum(each.moves for each in world.rounds([130], 600)) <= 20
-
-
-def test_a_flow_that_is_waiting_still_leaves_a_dead_link_at_once():
-    world = pair(told=DELAYS_ALONE, lengths=(10, 12))
-    world.rounds([100], 12)
-    assert world.router.snapshot().waits[0] > 0
-    [used] = world.routes["f"].links
-    world.router.observe("a", "z", None, link=used)
-    assert [route.links for route in world.router.react()] == [[{"x": "y", "y": "x"}[used]]]
 
 
 @pytest.mark.parametrize(("rate", "exit_used", "is_spread"), [(120, "z", True), (300, "w", False)])

@@ -177,10 +177,11 @@ class LoadEstimator:
         presumed /= np.where(states["is_full"], np.clip(1 + growth, 0.1, 10), 1.0)
         # A rate that covers several samples says little of the load at this one.
         has_rate, was_unrated = carried >= 0, states["is_unrated"]
-        own["carried_mbps"] = np.where(has_rate > was_unrated, carried, presumed)
+        is_measured = has_rate > was_unrated
+        own["carried_mbps"] = np.where(is_measured, carried, presumed)
         states["is_unrated"] = (was_unrated | (own["is_fresh"] & is_reporting)) > has_rate
         own["offered_mbps"] = np.maximum(own["carried_mbps"], routed)
-        latest = np.where(own["carried_mbps"] == carried, self._links["reported_mbps"], 0.0)
+        latest = np.where(is_measured, self._links["reported_mbps"], 0.0)
         own["latest_mbps"] = np.fmax(latest, own["carried_mbps"])
         self._learn(samples, is_answering)
         return np.asarray(carried / (1 - loss * self._is_overflowing()))

@@ -2,7 +2,7 @@
 
 Many flows can each see the same gain, and together overload the path that offers it. So a move
 whose traffic is known is priced at the loads that the moves before it have left. Where the traffic
-or its effect is unknown, the `Damper` decides.
+or its effect is unknown, or delay keeps following the moves anyway, the `Damper` decides.
 """
 
 import numpy as np
@@ -13,6 +13,7 @@ from router.engine.routes.damper import Damper
 from router.engine.routes.finder import RouteFinder
 from router.flow.jit import kernel
 from router.flow.mixtures import SHARE, Mixtures
+from router.flow.search import crossing
 from router.learners.auto.damping import CLEAR_GAIN, Moves
 from router.learners.congestion import (
     Congestion,
@@ -79,7 +80,9 @@ class Admission:
 
     def _is_modelled(self, rows: Ints) -> Bools:
         """Whether anything has been learned of how load slows a link of each path."""
-        return np.asarray(np.append(self._prices.load_charges > 0, False)[rows].any(axis=1))
+        is_modelled = np.zeros(len(rows), np.bool_)
+        crossing(rows, self._prices.load_charges > 0, is_modelled)
+        return is_modelled
 
 
 @kernel
