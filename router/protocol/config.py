@@ -6,6 +6,7 @@ know. A flow that would be wrong without one names the feature in `needs`.
 """
 
 from hashlib import sha256
+from typing import Literal
 
 from msgspec import Struct, json
 
@@ -56,6 +57,14 @@ class TunnelConfig(Struct, frozen=True, omit_defaults=True):
     id: str | None = None
     trusted: bool = False
     last_resort: bool = False
+    capacity_mbps: float | None = None
+    """The most that the file lets it send: the link's own, or what the far uplink takes in."""
+
+
+class PortRange(Struct, frozen=True, array_like=True, order=True):
+    protocol: Literal["tcp", "udp"]
+    first: int
+    last: int
 
 
 class FlowConfig(Struct, frozen=True, omit_defaults=True):
@@ -68,11 +77,16 @@ class FlowConfig(Struct, frozen=True, omit_defaults=True):
     split: bool = False
     impassable: tuple[str, ...] = ()
     avoid_links: tuple[str, ...] = ()
+    ports: tuple[PortRange, ...] = ()
+    sources: str | None = None
+    """A key of `Topology.prefix_lists`."""
+    is_voice: bool = False
+    """Its packets go ahead of others."""
     needs: tuple[str, ...] = ()
     """Features, by name. An agent that lacks one leaves the flow out, and reports that."""
 
 
-class NodeConfig(Struct, frozen=True):
+class NodeConfig(Struct, frozen=True, omit_defaults=True):
     node: str
     tunnels: list[TunnelConfig]
     flows: list[FlowConfig]
@@ -80,6 +94,8 @@ class NodeConfig(Struct, frozen=True):
     exit_for: list[str]
     """Keys of the prefix lists that flows bring to this node."""
     digest: str = ""
+    up_mbps: dict[str, float] = {}
+    """Of the uplinks whose rate the file gives, by interface."""
 
 
 class Compiled(Struct, frozen=True):

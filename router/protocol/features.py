@@ -8,6 +8,10 @@ class Feature(IntFlag):
 
     NOTICE_FIELDS = 1
     """It reads notices that carry fields."""
+    SELECTORS = 2
+    """It tells flows apart by `ports` and `sources`."""
+    COPIES = 4
+    """It delivers only the first of a packet's two copies."""
 
 
 ALL_FEATURES = ~Feature(0)

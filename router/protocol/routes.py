@@ -82,6 +82,8 @@ class Route(Struct, frozen=True, gc=False):
     """The path has a link that is marked `last_resort`."""
     spread: bool = False
     """Traffic should be divided by the weights in `paths`. If not, it all takes `path`."""
+    copy: NamedPath | None = None
+    """A second path that also carries each packet."""
 
     def check(self, now: float) -> None:
         """Raises `InputError` unless a router could have written it, for some network."""

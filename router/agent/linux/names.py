@@ -11,3 +11,7 @@ PORT = 9479
 OUTER_DEVICE, INNER_DEVICE = "hindsight0", "hindsight1"
 """A veth pair. The node's routes lead into the outer end, and deliveries come out of it."""
 OUTER_MAC = "02:48:52:00:00:01"
+QDISC = 0x947
+"""The handle of a tunnel's shaper. A packet's priority names its class there, or it goes round."""
+VOICE_CLASS, CONTROL_CLASS, BULK_CLASS = 0x16, 0x26, 0x30
+"""The last digit is what an uplink's own pfifo_fast goes by: 6 is interactive, and 0 ordinary."""
