@@ -6,6 +6,7 @@ from ipaddress import IPv4Address
 from router.agent.core.desired import DesiredState, Device, HostFacts, NextHop, Underlay
 from router.agent.core.site import Site, Tunnel
 from router.protocol.config import FlowConfig
+from router.protocol.frames import CONTROL_MARKER
 
 
 class Kernel:
@@ -46,7 +47,9 @@ class Kernel:
     def pass_on(self, header: bytes) -> tuple[Device | None, bytes]:
         size = 2 if header[0] >= 0xF0 else 1
         device = self._by_label.get(int.from_bytes(header[:size]))
-        return device if self.site.carries_transit else None, header[size:] + bytes(size)
+        marker = header[-1] if header[-1] >= CONTROL_MARKER else 0
+        filling = marker.to_bytes(size)
+        return device if self.site.carries_transit else None, header[size:] + filling
 
 
 def trace(

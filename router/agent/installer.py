@@ -11,6 +11,7 @@ from router.agent.linux.events import Doubt, KernelEvents
 from router.agent.linux.kernel import Kernel
 from router.agent.linux.programs import KernelError, Programs
 from router.network.model import Address
+from router.runtime.mqtt.broker import Broker
 from router.runtime.tasks import together, until_set
 
 PLAN_EVERY_SECONDS = 1.0
@@ -23,13 +24,13 @@ class Installer:
     """Flows are installed apart from the rest, so that a failover never waits for a repair."""
 
     def __init__(
-        self, core: AgentCore, programs: Programs, broker_host: str, on_done: Callable[[], None]
+        self, core: AgentCore, programs: Programs, broker: Broker, on_done: Callable[[], None]
     ) -> None:
-        self._core, self._programs, self._kernel = core, programs, Kernel(programs)
-        self._broker_host, self._on_done = broker_host, on_done
+        self._core, self._programs, self._kernel = core, programs, Kernel(programs, broker.port)
+        self._broker_host, self._on_done = broker.host, on_done
         self._brokers: list[Address] = []
         with suppress(ValueError):
-            self._brokers = [ip_address(broker_host)]
+            self._brokers = [ip_address(broker.host)]
         self._error: str | None = None
         self._doubt = Doubt.ALL
         self._needs_plan, self._needs_repair = asyncio.Event(), asyncio.Event()

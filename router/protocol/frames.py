@@ -157,7 +157,10 @@ def _if_sound(notices: list[Notice]) -> list[Notice] | None:
 # A path rides in the twelve address bytes of a frame: a label for each hop after the first, a byte
 # of 0 to end them, and then the tag of the node where they should end, if there is room. That
 # node alone delivers it, even if a label has been given to another link since the source heard.
+# If there is still room, the last byte is a marker of the packet's class, and stays in place as
+# the rest is shifted. A node that shifts it too only loses the class, since it follows the tag.
 PATH_BYTES, TAG_BYTES = 12, 2
+BULK_MARKER, CONTROL_MARKER, VOICE_MARKER = 0, 0xFE, 0xFF
 SHORT_LABELS, LONG_LABELS = range(1, 0xF0), range(0xF000, 0x10000)
 """A label takes one byte, or two if the first is 0xF0 or more."""
 MOST_LINKS_ON_SHORT_LABELS, MOST_LINKS_AT_A_NODE = 200, 4000
@@ -176,6 +179,16 @@ def path_bytes(labels: Sequence[int], tag: int = 0) -> bytes | None:
     packed = b"".join(label.to_bytes(label_bytes(label)) for label in labels)
     if len(packed) > PATH_BYTES:
         return None
+    if len(packed) == PATH_BYTES and packed[-1] >= CONTROL_MARKER:
+        return None  # It would stay in place like a marker, and the labels would never end.
     if len(packed) + 1 + TAG_BYTES <= PATH_BYTES:
         packed += b"\0" + tag.to_bytes(TAG_BYTES)
     return packed.ljust(PATH_BYTES, b"\0")
+
+
+def used_bytes(header: bytes) -> int:
+    """By the labels, their end and the tag."""
+    end = 0
+    while end < PATH_BYTES and header[end]:
+        end += 1 if header[end] in SHORT_LABELS else 2
+    return min(end + 1 + TAG_BYTES, PATH_BYTES)

@@ -56,7 +56,7 @@ def test_a_flow_counts_first_and_a_rename_replaces_only_its_own_counter():
     counter = counter_of("a-b")
     chains = table_of(desired_over(TO_B)).chains.values()
     [rules_of_flow] = [each.rules for each in chains if counter in "".join(each.rules)]
-    assert rules_of_flow[0] == f'counter name "{counter}"'
+    assert rules_of_flow[0].startswith(f'counter name "{counter}"')
     flows = [{"name": "a-b", "src": "a", "dst": "b"}, {"name": "new", "src": "a", "dst": "c"}]
     renamed = table_of(desired_over(TO_B, setup_of(describe("a-b a-c", flows=flows))))
     lines, _, _ = nftables.changes("netdev", WHOLE, renamed)

@@ -24,11 +24,12 @@ class Ruleset:
     other times the kernel has what the last transaction left.
     """
 
-    def __init__(self, programs: Programs) -> None:
+    def __init__(self, programs: Programs, broker_port: int | None = None) -> None:
         self.desired: DesiredState | None = None
         """Whichever thread comes next installs the latest, so none can undo another's work."""
         self.indexes: rules.Indexes = frozenset()
         self._programs, self._lock = programs, threading.Lock()
+        self._broker_port = broker_port
         self._has: dict[str, ListedTable | None] = dict.fromkeys(FAMILIES)
         self._rewritten: set[str] = set()
         """What the agent has changed in the tables since it began to list them, by name."""
@@ -59,7 +60,8 @@ class Ruleset:
                 return self._commit(dict.fromkeys(FAMILIES), self.desired)
 
     def _commit(self, has: dict[str, ListedTable | None], desired: DesiredState) -> DesiredState:
-        wants = rules.filter_table(desired.setup), rules.forwarding_table(desired, self.indexes)
+        forwarding = rules.forwarding_table(desired, self.indexes, self._broker_port)
+        wants = rules.filter_table(desired.setup), forwarding
         script: list[str] = []
         after: dict[str, ListedTable | None] = {}
         for family, table in zip(FAMILIES, wants, strict=True):
@@ -73,8 +75,8 @@ class Ruleset:
 
 
 class Kernel:
-    def __init__(self, programs: Programs) -> None:
-        self.ruleset = Ruleset(programs)
+    def __init__(self, programs: Programs, broker_port: int | None = None) -> None:
+        self.ruleset = Ruleset(programs, broker_port)
         self.problems: list[str] = []
         """What the last `apply` installed only in part."""
         self._programs = programs

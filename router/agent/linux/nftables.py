@@ -5,7 +5,7 @@ a comment, and rules are compared by those.
 """
 
 import json
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -54,29 +54,39 @@ class WantedTable:
     """None leaves a chain's rules as they are."""
     maps: Mapping[str, VerdictMap] = field(default_factory=dict)
     counters: frozenset[str] = frozenset()
+    sets: Mapping[str, str] = field(default_factory=dict)
+    """The declarations of those that packets fill. One that changes needs a new name."""
 
 
 class ListedTable(NamedTuple):
     chains: Mapping[str, ListedChain]
     maps: Mapping[str, Mapping[str, str]]
     counters: frozenset[str]
+    sets: frozenset[str] = frozenset()
 
     def updated(self, later: "ListedTable", names: Container[str]) -> "ListedTable":
-        """With these chains, maps and counters as `later` has them."""
+        """With these chains, maps, counters and sets as `later` has them."""
         chains = {name: each for name, each in self.chains.items() if name not in names}
         chains |= {name: each for name, each in later.chains.items() if name in names}
         maps = {name: each for name, each in self.maps.items() if name not in names}
         maps |= {name: each for name, each in later.maps.items() if name in names}
         counters = {name for name in self.counters if name not in names}
         counters |= {name for name in later.counters if name in names}
-        return ListedTable(chains, maps, frozenset(counters))
+        sets = {name for name in self.sets if name not in names}
+        sets |= {name for name in later.sets if name in names}
+        return ListedTable(chains, maps, frozenset(counters), frozenset(sets))
 
 
 class Transaction(NamedTuple):
     commands: list[str]
     after: ListedTable
     names: set[str]
-    """Of the chains, maps and counters that it changes."""
+    """Of the chains, maps, counters and sets that it changes."""
+
+
+def one_of(items: Iterable[object]) -> str:
+    """A set that is written out in its rule."""
+    return f"{{ {', '.join(map(str, items))} }}"
 
 
 def observe(programs: Programs, family: str) -> ListedTable | None:
@@ -88,11 +98,11 @@ def observe(programs: Programs, family: str) -> ListedTable | None:
         return None
     policies: dict[str, str | None] = {}
     digests: dict[str, list[str | None]] = {}
-    maps, counters = {}, set()
+    maps, counters, sets = {}, set(), set()
     for kind, body in (pair for each in objects for pair in each.items()):
         if kind == "table" and "flags" in body:  # It is dormant.
             return None
-        if kind in ("chain", "map", "counter") and not body["name"].isidentifier():
+        if kind in ("chain", "map", "counter", "set") and not body["name"].isidentifier():
             return None
         if kind == "chain":
             policies[body["name"]] = body.get("policy")
@@ -102,10 +112,12 @@ def observe(programs: Programs, family: str) -> ListedTable | None:
             maps[body["name"]] = {str(k): _verdict(each) for k, each in body.get("elem", ())}
         elif kind == "counter":
             counters.add(body["name"])
+        elif kind == "set":
+            sets.add(body["name"])
     chains = {
         name: ListedChain(policy, tuple(digests.get(name, ()))) for name, policy in policies.items()
     }
-    return ListedTable(chains, maps, frozenset(counters))
+    return ListedTable(chains, maps, frozenset(counters), frozenset(sets))
 
 
 def removal(family: str) -> list[str]:
@@ -125,9 +137,11 @@ def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transac
     gone_chains = [name for name in has.chains if name not in after]
     gone_maps = [name for name in has.maps if name not in wants.maps]
     new_counters, gone_counters = wants.counters - has.counters, has.counters - wants.counters
+    new_sets, gone_sets = wants.sets.keys() - has.sets, has.sets - wants.sets.keys()
 
     # Each thing must exist before anything refers to it, and can go only once nothing does.
     lines += [f"add counter {table} {name}" for name in sorted(new_counters)]
+    lines += [f"add set {table} {name} {{ {wants.sets[name]} }}" for name in sorted(new_sets)]
     lines += [f"flush chain {table} {name}" for name in changed + gone_chains if name in has.chains]
     for name in changed:
         chain = wants.chains[name]
@@ -138,7 +152,15 @@ def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transac
             lines.append(f"add chain {table} {name} {{ {hook} }}")
         elif name not in has.chains:
             lines.append(f"add chain {table} {name}")
-    names = {*changed, *gone_chains, *gone_maps, *new_counters, *gone_counters}
+    names = {
+        *changed,
+        *gone_chains,
+        *gone_maps,
+        *new_counters,
+        *gone_counters,
+        *new_sets,
+        *gone_sets,
+    }
     for name, wanted in wants.maps.items():
         if commands := list(_map_changes(f"{table} {name}", has.maps.get(name), wanted)):
             lines += commands
@@ -151,8 +173,11 @@ def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transac
         lines += [f"flush map {table} {name}", f"delete map {table} {name}"]
     lines += [f"delete chain {table} {name}" for name in gone_chains]
     lines += [f"delete counter {table} {name}" for name in sorted(gone_counters)]
+    lines += [f"delete set {table} {name}" for name in sorted(gone_sets)]
     maps = {name: each.verdicts for name, each in wants.maps.items()}
-    return Transaction(lines, ListedTable(after, maps, wants.counters), names)
+    return Transaction(
+        lines, ListedTable(after, maps, wants.counters, frozenset(wants.sets)), names
+    )
 
 
 def _map_changes(name: str, has: Mapping[str, str] | None, wants: VerdictMap) -> Iterator[str]:

@@ -16,8 +16,9 @@ from router.agent.core.desired import BUCKETS, DesiredState, NextHop, Setup
 from router.agent.core.flow_rates import counter_of
 from router.agent.core.numbers import number_of
 from router.agent.core.site import Site, Tunnel
+from router.agent.linux import classes
 from router.agent.linux.names import INNER_DEVICE, OUTER_DEVICE, OUTER_MAC, PORT
-from router.agent.linux.nftables import Chain, Hook, VerdictMap, WantedTable
+from router.agent.linux.nftables import Chain, Hook, VerdictMap, WantedTable, one_of
 from router.network.model import Prefix
 from router.protocol import frames
 from router.protocol.config import FlowConfig
@@ -31,14 +32,17 @@ Indexes = frozenset[tuple[str, str]]
 """Each device that exists, and its index. A rule that named a device would fail if it went."""
 
 
-def forwarding_table(desired: DesiredState, indexes: Indexes) -> WantedTable:
+def forwarding_table(
+    desired: DesiredState, indexes: Indexes, broker_port: int | None = None
+) -> WantedTable:
     """It leaves out what needs a device that is not there."""
-    fixed, index_of = _fixed_part(desired.setup, indexes), dict(indexes)
+    fixed, index_of = _fixed_part(desired.setup, indexes, broker_port), dict(indexes)
     chains = dict(fixed.chains)
-    for name, (chain, counter) in _flow_names(desired.setup.site).items():
-        next_hops = desired.flows.get(name)
-        chains[chain] = None if next_hops is None else _flow(counter, next_hops, index_of)
-    return WantedTable(chains, fixed.maps, fixed.counters)
+    names = _flow_names(desired.setup.site)
+    for flow in desired.setup.site.flows:
+        (chain, counter), next_hops = names[flow.name], desired.flows.get(flow.name)
+        chains[chain] = None if next_hops is None else _flow(flow, counter, next_hops, index_of)
+    return WantedTable(chains, fixed.maps, fixed.counters, fixed.sets)
 
 
 @lru_cache(maxsize=1)
@@ -50,11 +54,11 @@ def filter_table(setup: Setup) -> WantedTable:
     admit, guard = [], []
     for (version, wireguard), tunnels in groups.items():
         ip = IP[version]
-        ends = _set(f"{each.far} . {each.near} . {each.vni}" for each in tunnels)
+        ends = one_of(f"{each.far} . {each.near} . {each.vni}" for each in tunnels)
         rule = f"{ip} saddr . {ip} daddr . @th,96,24 {ends} fib saddr . iif oif exists accept"
         if wireguard:
             admit.append(f'iifname "{wireguard}" {rule}')
-            far = _set(dict.fromkeys(each.far for each in tunnels))
+            far = one_of(dict.fromkeys(each.far for each in tunnels))
             guard.append(f'{ip} daddr {far} oifname != "{wireguard}" drop')
         else:
             admit.append(rule)
@@ -99,45 +103,69 @@ def _flow_names(site: Site) -> dict[str, tuple[str, str]]:
     return {flow.name: (_flow_chain(flow), counter_of(flow.name)) for flow in site.flows}
 
 
-def _flow(counter: str, next_hops: Sequence[NextHop], index_of: Mapping[str, str]) -> Chain:
+def _flow(
+    flow: FlowConfig, counter: str, next_hops: Sequence[NextHop], index_of: Mapping[str, str]
+) -> Chain:
     """The counter is an object of its own, so it outlives the rules that a reroute replaces."""
-    rules = [f'counter name "{counter}"']
+    voice = f" {classes.MARKER} set {frames.VOICE_MARKER}" if flow.is_voice else ""
+    rules = [f'counter name "{counter}"{voice} jump prioritise']
     for device, header, buckets in next_hops:
         if device in index_of:
-            match = f"symhash mod {BUCKETS} {_set(_ranges(buckets))} " if buckets else ""
-            path = f"ether daddr set {header[:6].hex(':')} ether saddr set {header[6:].hex(':')}"
-            rules.append(f"{match}{path} fwd to {index_of[device]}")
+            match = f"symhash mod {BUCKETS} {one_of(_ranges(buckets))} " if buckets else ""
+            rules.append(f"{match}{_write(header)} fwd to {index_of[device]}")
     return Chain((*rules, "drop"))
 
 
+def _write(header: bytes) -> str:
+    """It spares the marker if it can."""
+    if frames.used_bytes(header) < frames.PATH_BYTES:
+        header = header[:-1]
+    rest = header[6:]
+    return f"ether daddr set {header[:6].hex(':')} @ll,48,{8 * len(rest)} set 0x{rest.hex()}"
+
+
+def _pass_on(label: int, index: str) -> Chain:
+    """It shifts the label out, and fills in with zeros up to any marker."""
+    bits = 8 * frames.label_bytes(label)
+    rest = 8 * frames.PATH_BYTES - bits
+    up_to_marker = f" @ll,{rest},{bits - 8} set 0" if bits > 8 else ""
+    return Chain(
+        (
+            f"@ll,0,{rest} set @ll,{bits},{rest}{up_to_marker}",
+            f"{classes.IS_MARKED} fwd to {index}",
+            f"{classes.MARKER} set 0 fwd to {index}",
+        )
+    )
+
+
 @lru_cache(maxsize=1)
-def _fixed_part(setup: Setup, indexes: Indexes) -> WantedTable:
+def _fixed_part(setup: Setup, indexes: Indexes, broker_port: int | None) -> WantedTable:
     site, index_of = setup.site, dict(indexes)
     lookups = _prefix_lookups(site)
-    chains = dict(lookups.chains)
+    chains = {**lookups.chains, "prioritise": classes.PRIORITISE}
     onward: dict[int, list[str]] = defaultdict(list)
     for device in setup.devices.values():
         if index := index_of.get(device.name):
             chains[f"from_{device.name.replace('-', '_')}"] = _arrival(device.name, index)
             if site.carries_transit:
                 bits = 8 * frames.label_bytes(device.label)
-                rest = 8 * frames.PATH_BYTES - bits
-                shift = f"@ll,0,{rest} set @ll,{bits},{rest} @ll,{rest},{bits} set 0"
-                chains[f"label_{device.label}"] = Chain((f"{shift} fwd to {index}",))
+                chains[f"label_{device.label}"] = _pass_on(device.label, index)
                 onward[bits].append(f"{device.label} : goto label_{device.label}")
     chains["data"] = Chain(
         (
             f"@ll,0,{8 + 8 * frames.TAG_BYTES} {{ 0, {site.exit.tag} }} goto deliver",
-            *(f"@ll,0,{bits} vmap {_set(entries)}" for bits, entries in onward.items()),
+            "jump prioritise",
+            *(f"@ll,0,{bits} vmap {one_of(entries)}" for bits, entries in onward.items()),
         )
     )
     chains["to_host"] = Chain(())
     if index := index_of.get(INNER_DEVICE):
         # Through the veth, so that replies leave by the interface that requests came in on.
         chains["to_host"] = Chain((f"ether daddr set {OUTER_MAC} fwd to {index}",))
-        chains["classify"] = Chain(("goto by_destination",), _ingress(INNER_DEVICE, index))
+        chains["classify"] = Chain(("goto from_host",), _ingress(INNER_DEVICE, index))
+    chains["from_host"] = Chain((*classes.marking(broker_port), "goto by_destination"))
     counters = frozenset(counter for _, counter in _flow_names(site).values())
-    return WantedTable(chains, lookups.maps, counters)
+    return WantedTable(chains, lookups.maps, counters, classes.SETS)
 
 
 def _arrival(device: str, index: str) -> Chain:
@@ -150,6 +178,7 @@ def _arrival(device: str, index: str) -> Chain:
     rules = (
         "ether type { ip, ip6 } goto data",
         f"ether type {frames.PROBE_TYPE} @nh,0,8 {frames.PROBE} {echo} fwd to {index}",
+        f"ether type {frames.PROBE_TYPE} @nh,0,8 {frames.ECHO} {classes.RENEW_LEASE}",
         f"ether type {{ {frames.PROBE_TYPE}, {frames.NOTICE_TYPE} }} accept",
     )
     return Chain(rules, _ingress(device, index))
@@ -180,7 +209,7 @@ def _prefix_lookups(site: Site) -> WantedTable:
 
 def _selection(flow: FlowConfig, version: int) -> str:
     """A flow with no rules yet is passed over."""
-    marks = f"{IP[version]} dscp {_set(flow.dscp)} " if flow.dscp else ""
+    marks = f"{IP[version]} dscp {one_of(flow.dscp)} " if flow.dscp else ""
     return f"{marks}jump {_flow_chain(flow)}"
 
 
@@ -198,10 +227,6 @@ def _longest_match(
         entries = {str(prefix.network_address): verdict for prefix, verdict in alike.items()}
         maps[map_name] = VerdictMap(f"ipv{version}_addr", entries)
     return Chain(tuple(rules)), maps
-
-
-def _set(items: Iterable[object]) -> str:
-    return f"{{ {', '.join(map(str, items))} }}"
 
 
 def _ranges(numbers: Sequence[int]) -> Iterable[str]:

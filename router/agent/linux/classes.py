@@ -1,0 +1,34 @@
+"""The rules that give each data packet its class in a tunnel's shaper.
+
+The source writes a marker into the frame, and every node turns it into the packet's priority. They
+do so only while the agent holds a lease, which the echoes of its own probes renew. So the packets
+go round the shapers of an agent that has died, whatever rates it left there.
+"""
+
+from router.agent.linux.names import BULK_CLASS, CONTROL_CLASS, QDISC, VOICE_CLASS
+from router.agent.linux.nftables import Chain
+from router.protocol import frames
+
+LEASE_SECONDS = 10
+MARKER = f"@ll,{8 * (frames.PATH_BYTES - 1)},8"
+IS_MARKED = f"{MARKER} >= {frames.CONTROL_MARKER}"
+# A rule cannot look up a constant, but all of the agent's devices are of one type.
+RENEW_LEASE = "update @lease { meta iiftype }"
+SETS = {"lease": f"type iface_type; size 16; flags dynamic, timeout; timeout {LEASE_SECONDS}s;"}
+PRIORITISE = Chain(
+    (
+        "meta iiftype != @lease meta priority set 0 return",
+        f"{MARKER} < {frames.CONTROL_MARKER} meta priority set {QDISC:x}:{BULK_CLASS:x} return",
+        f"{MARKER} {frames.VOICE_MARKER} meta priority set {QDISC:x}:{VOICE_CLASS:x} return",
+        f"meta priority set {QDISC:x}:{CONTROL_CLASS:x}",
+    )
+)
+
+
+def marking(broker_port: int | None) -> list[str]:
+    """For a packet from the host, before its flow is known."""
+    rules = [f"{MARKER} set {frames.BULK_MARKER}"]
+    if broker_port:
+        for end in ("sport", "dport"):
+            rules.append(f"tcp {end} {broker_port} {MARKER} set {frames.CONTROL_MARKER}")
+    return rules
