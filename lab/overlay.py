@@ -15,7 +15,7 @@ from lab.client import Client
 from lab.daemon import Daemon, fetch
 from lab.namespaces import Namespace
 from lab.processes import Process, command, eventually, router_with_clock
-from lab.traffic import Stream
+from lab.traffic import Bulk, Call, Stream
 from lab.wires import Relay, Wire
 from router.network.loader import build_network
 
@@ -164,6 +164,14 @@ class Overlay:
 
     def stream(self, src: str, dst: str, version: int = 4, **how: float) -> Stream:
         return Stream(self.sites[src], self.sites[dst], self.address(dst, version), **how)
+
+    def call(self, src: str, dst: str, version: int = 4, **how: object) -> Call:
+        source, address = self.address(src, version), self.address(dst, version)
+        return Call(self.sites[src], self.sites[dst], address, source=source, **how)
+
+    def bulk(self, src: str, dst: str, version: int = 4, **how: object) -> Bulk:
+        source, address = self.address(src, version), self.address(dst, version)
+        return Bulk(self.sites[src], self.sites[dst], address, source=source, **how)
 
     def wires_used(self, src: str, dst: str, version: int = 4, **how: float) -> set[str]:
         """Those that carry datagrams between two sites, as in `a>b` and `b>a:lte`."""

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -33,6 +34,12 @@ def router_with_clock(lead_seconds: float) -> list[str]:
 def program(name: str) -> str | None:
     """Where a program is installed, if it is. Servers are often outside a user's PATH."""
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin")
+
+
+def run_promptly() -> None:
+    """Put this thread ahead of all ordinary ones, where that is allowed."""
+    with suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(1))
 
 
 def eventually(condition: Callable[[], T], seconds: float = 30) -> T:
