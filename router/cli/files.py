@@ -29,6 +29,7 @@ MOST_NODES_NAMED = 12
 def check(options: Namespace) -> None:
     network = load_network_or_graph(options.file)
     _refuse_hopeless_flows(network, options.file)
+    _refuse_partial_default_routes(network, options.file)
     check_unrolled_edges(network.shard(options.shard))
     ends = ((link.src, link.dst) for link in network.links)
     bundles = Counter(pair if network.directed else frozenset(pair) for pair in ends)
@@ -39,7 +40,7 @@ def check(options: Namespace) -> None:
         "directed": network.directed,
         "parallel_links": sum(count for count in bundles.values() if count > 1),
         "islands": _islands(network),
-        "last_resorts": sum(link.last_resort for link in network.links),
+        "last_resorts": sum(link.last_resort for link in network.marked_links),
         "classes": Counter(flow.traffic_class for flow in network.flows),
     }
     if options.json:
@@ -91,13 +92,34 @@ def _refuse_hopeless_flows(network: Network, file: str) -> None:
             raise InputError.at(file, None, cause)
 
 
+def _refuse_partial_default_routes(network: Network, file: str) -> None:
+    """As the agent would. A route cannot tell packets apart by their ports or marks."""
+    defaults = [
+        (flow, prefix)
+        for flow in network.flows
+        if flow.src in network.agent_nodes
+        for prefix in network.carried_by(flow)
+        if prefix.prefixlen == 0
+    ]
+    whole = {(f.src, prefix) for f, prefix in defaults if not (f.ports or f.dscp)}
+    for flow, prefix in defaults:
+        if (flow.src, prefix) not in whole:
+            cause = (
+                f"the flow {flow.name!r} takes {prefix} for some ports or marks only, which would"
+                " leave other packets no way out; add a flow for them, or list its prefixes"
+            )
+            raise InputError.at(file, None, cause)
+
+
 def _policy_notes(network: Network) -> Iterator[str]:
-    if count := sum(link.last_resort for link in network.links):
+    if count := sum(link.last_resort for link in network.marked_links):
         yield f"{counted(count, 'link')} only as a last resort"
     if count := sum(link.capacity_mbps is not None for link in network.links):
         yield f"{counted(count, 'link')} with a given capacity"
     if count := sum(len(node.uplinks) for node in network.nodes.values()):
         yield f"{counted(count, 'uplink')} listed"
+    if count := sum(link.is_metered for link in network.marked_links):
+        yield f"{counted(count, 'link')} over a metered uplink"
     if count := sum(not node.transit for node in network.nodes.values()):
         yield f"{counted(count, 'node')} with no transit"
     if count := sum(len(flow.exits) > 1 for flow in network.flows):
@@ -105,6 +127,8 @@ def _policy_notes(network: Network) -> Iterator[str]:
     for name, count in Counter(flow.traffic_class for flow in network.flows).items():
         if name != DEFAULT_CLASS:
             yield f"{counted(count, 'flow')} of class {name}"
+    if count := sum(flow.copies != "1" for flow in network.flows):
+        yield f"{counted(count, 'flow')} that may be sent twice"
     idle = [flow.name for flow in network.flows if not network.carried_by(flow)]
     if 0 < len(idle) < len(network.flows):
         yield f"{counted(len(idle), 'flow')} with no prefix to carry, such as {idle[0]!r}"

@@ -6,7 +6,13 @@ from ipaddress import ip_address, ip_interface
 
 from router.network.document import Value, one_or_more
 from router.network.model import Address, Flow, Network, Prefix
+from router.network.selectors import clash
 from router.protocol.names import LinkKey
+
+MAX_FLOWS_TO_A_PREFIX = 256
+"""From one node. Its kernel tries them in turn for each packet."""
+
+Carriers = tuple[tuple[Flow, Value], ...]
 
 
 def read_address(value: Value) -> Address:
@@ -43,7 +49,7 @@ class AddressPlan:
         self.addresses: dict[Address, tuple[str, Value]] = {}
         self._owners: dict[Prefix, tuple[str, Value]] = {}
         self._carried: dict[Prefix, Value] = {}
-        self._matches: dict[tuple[str, Prefix, int | None], tuple[str, Value]] = {}
+        self._carriers: dict[tuple[str, Prefix], Carriers] = {}
 
     def add_address(self, address: Address, node: str, value: Value) -> None:
         owner, first = self.addresses.setdefault(address, (node, value))
@@ -61,18 +67,14 @@ class AddressPlan:
         self._carried.update(prefixes)
 
     def add_flow(self, flow: Flow, network: Network, entry: Value) -> None:
+        # Prefixes that have the same flows share one tuple, which is then checked only once.
+        joined: dict[tuple[int, int], tuple[Carriers, Carriers]] = {}
         for prefix in network.carried_by(flow):
-            for mark in flow.dscp or [None]:
-                other, first = self._matches.setdefault(
-                    (flow.src, prefix, mark), (flow.name, entry)
-                )
-                if other != flow.name:
-                    marked = "" if mark is None else f" with dscp {mark}"
-                    raise entry.error(
-                        f"the flows {flow.name!r} and {other!r}, on {first.place}, both match"
-                        f" packets from {flow.src} to {prefix}{marked}; tell them apart by dscp or"
-                        " prefixes, or give one the other's name to replace it"
-                    )
+            earlier = self._carriers.get((flow.src, prefix), ())
+            if (group := (id(earlier), prefix.version)) not in joined:
+                _refuse_clashes(earlier, flow, prefix, entry)
+                joined[group] = earlier, (*earlier, (flow, entry))
+            self._carriers[flow.src, prefix] = joined[group][1]
 
     def check(self, network: Network) -> None:
         """Refuse links whose ends cannot talk, and prefixes that hold a link's own address.
@@ -107,6 +109,25 @@ class AddressPlan:
                     f"{prefix} would swallow {ordered[position]}, where links end at {node!r}, on"
                     f" {place.place}; keep link addresses out of prefixes"
                 )
+
+
+def _refuse_clashes(earlier: Carriers, flow: Flow, prefix: Prefix, entry: Value) -> None:
+    way = f"from {flow.src} to {prefix}"
+    if len(earlier) >= MAX_FLOWS_TO_A_PREFIX:
+        raise entry.error(f"more than the limit of {MAX_FLOWS_TO_A_PREFIX} flows {way}")
+    for other, first in earlier:
+        if (packets := clash(other, flow, prefix.version)) is None:
+            continue
+        remedy = (
+            "tell them apart by prefixes, sources, ports or dscp, or give one the other's name to"
+            " replace it"
+        )
+        if flow.ports != other.ports:
+            remedy = "put the one with fewer ports first"
+        raise entry.error(
+            f"the flows {flow.name!r} and {other.name!r}, on {first.place}, both match packets"
+            f" {way}{packets}; {remedy}"
+        )
 
 
 def _order(address: Address) -> tuple[int, int]:

@@ -45,8 +45,10 @@ class Arcs:
         self.twins = np.full(len(self), NO_ARC) if network.directed else np.arange(len(self)) ^ 1
         """The other direction of an undirected link."""
         directions = 1 if network.directed else 2
-        self.extra_ms = np.repeat([float(link.extra_ms) for link in network.links], directions)
-        self.is_last_resort = np.repeat([link.last_resort for link in network.links], directions)
+        links = network.marked_links
+        self.extra_ms = np.repeat([float(link.extra_ms) for link in links], directions)
+        self.is_last_resort = np.repeat([link.last_resort for link in links], directions)
+        self.is_metered = np.repeat([link.is_metered for link in links], directions)
         self.is_transit = np.array([node.transit for node in network.nodes.values()])
         pairs = self.tails * len(self.node_index) + self.heads
         self._by_pair = pairs.argsort(kind="stable")

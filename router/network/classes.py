@@ -28,5 +28,5 @@ TCP = TrafficClass(loss_ms=3 * 200 / 100, loss_delays=10 * 2 / 100)
 # the delay of the buffer that absorbs it.
 VOICE = TrafficClass(jitter=2.0, loss_ms=95 / 25.1 / 0.134)
 
-DEFAULT_CLASS = "default"
-BUILT_IN_CLASSES = {DEFAULT_CLASS: TCP, "voice": VOICE}
+DEFAULT_CLASS, VOICE_CLASS = "default", "voice"
+BUILT_IN_CLASSES = {DEFAULT_CLASS: TCP, VOICE_CLASS: VOICE}

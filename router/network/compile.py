@@ -5,7 +5,8 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from router.errors import InputError, unknown
-from router.network.model import Network, Prefix
+from router.network.classes import VOICE_CLASS
+from router.network.model import Link, Network, Prefix
 from router.protocol.config import (
     Compiled,
     FlowConfig,
@@ -17,6 +18,7 @@ from router.protocol.config import (
     TunnelConfig,
     digest_of,
 )
+from router.protocol.names import LinkKey
 
 
 class _PrefixLists:
@@ -24,10 +26,12 @@ class _PrefixLists:
         self.by_digest: dict[str, list[str]] = {}
         self._digests: dict[int, str] = {}
 
-    def add(self, prefixes: tuple[Prefix, ...]) -> str:
+    def add(self, prefixes: tuple[Prefix, ...] | frozenset[Prefix]) -> str:
         # By identity, since thousands of flows may share one long tuple, and hashing it is slow.
         if id(prefixes) not in self._digests:
             texts = [str(prefix) for prefix in prefixes]
+            if isinstance(prefixes, frozenset):
+                texts.sort()
             digest = self._digests[id(prefixes)] = digest_of(texts)
             self.by_digest[digest] = texts
         return self._digests[id(prefixes)]
@@ -52,6 +56,10 @@ def compile_network(network: Network) -> tuple[Topology, dict[str, NodeConfig]]:
                 split=flow.mode == "split",
                 impassable=tuple(sorted(flow.impassable)),
                 avoid_links=tuple(sorted(flow.avoid_links)),
+                ports=flow.ports,
+                sources=lists.add(flow.sources) if flow.sources else None,
+                is_voice=flow.traffic_class == VOICE_CLASS,
+                needs=("selectors",) if flow.ports or flow.sources else (),
             )
         )
         for name in flow.exits:
@@ -59,7 +67,9 @@ def compile_network(network: Network) -> tuple[Topology, dict[str, NodeConfig]]:
 
     configs = {}
     for name, tunnels in _tunnels_by_node(network).items():
-        config = NodeConfig(name, tunnels, flows[name], sorted(exit_for[name]))
+        uplinks = network.nodes[name].uplinks
+        up_mbps = {each.interface: each.up_mbps for each in uplinks if each.up_mbps}
+        config = NodeConfig(name, tunnels, flows[name], sorted(exit_for[name]), up_mbps=up_mbps)
         configs[name] = replace(config, digest=digest_of(config))
     nodes = [
         NodeEntry(
@@ -98,20 +108,30 @@ def compile_node(network: Network, typed_name: str) -> Compiled:
 def _tunnels_by_node(network: Network) -> dict[str, list[TunnelConfig]]:
     """A directed link has a tunnel at its far end too, since its probes must come back."""
     tunnels: dict[str, dict[tuple[str, str | None], TunnelConfig]] = defaultdict(dict)
-    for link in network.links:
+    for link in network.marked_links:
         if ends := network.ends_of(link):
             near, far = map(str, ends)
             settings = link.id, link.trusted, link.last_resort
-            tunnels[link.src][link.dst, link.id] = TunnelConfig(link.dst, near, far, *settings)
-            back = TunnelConfig(link.src, far, near, *settings)
+            out_mbps = _capacity_mbps(network, link, link.key)
+            back_mbps = _capacity_mbps(network, link, link.key.reversed())
+            out = TunnelConfig(link.dst, near, far, *settings, out_mbps)
+            back = TunnelConfig(link.src, far, near, *settings, back_mbps)
+            tunnels[link.src][link.dst, link.id] = out
             tunnels[link.dst].setdefault((link.src, link.id), back)
     return {name: list(own.values()) for name, own in tunnels.items()}
+
+
+def _capacity_mbps(network: Network, link: Link, key: LinkKey) -> float | None:
+    """The most that the file lets a link carry in one direction."""
+    near, far = network.uplink_of(key), network.uplink_of(key.reversed())
+    given = link.capacity_mbps, near.up_mbps if near else None, far.down_mbps if far else None
+    return min(filter(None, given), default=None)
 
 
 def _link_groups(network: Network, nodes: list[NodeEntry]) -> list[LinkGroup]:
     places = {node.name: place for place, node in enumerate(nodes)}
     groups: dict[tuple[str | None, LinkSettings], dict[int, list[int]]] = defaultdict(dict)
-    for link in network.links:
+    for link in network.marked_links:
         if ends := network.ends_of(link):
             settings = LinkSettings(link.extra_ms, link.last_resort, ends[0].version == 6)
             group = groups[link.id, settings]

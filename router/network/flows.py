@@ -1,21 +1,23 @@
 """The network file's `flows`, written out or as patterns."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from router.errors import unknown
 from router.network.addresses import AddressPlan, read_prefixes
+from router.network.classes import VOICE_CLASS
 from router.network.document import Value, one_or_more
-from router.network.model import LEARNER_NAMES, MODES, Flow, Network
+from router.network.model import COPIES, LEARNER_NAMES, MODES, Flow, Network
+from router.network.selectors import nodes_with, read_dscp, read_ports
 from router.network.sites import node_named
 from router.protocol.names import MAX_NAME_CHARACTERS
 
 MAX_FLOWS = 250_000
 MAX_EXITS = 64
+MAX_SOURCES = 1024
 FLOW_KEYS = (
     *("name", "mode", "learner", "class", "max_hops", "avoid", "avoid_links", "step"),
-    *("reroute_price", "exit_price", "prefixes", "dscp"),
+    *("reroute_price", "exit_price", "prefixes", "dscp", "ports", "sources", "copies"),
 )
 ANY = "*"
 
@@ -100,7 +102,10 @@ def _matching(
         settings.get("avoid", frozenset()),
         min(settings.get("max_hops") or MAX_FLOWS, network.longest_path),
     )
-    for source in [src] if src else network.nodes:
+    starts = [src] if src else list(network.nodes)
+    if "sources" in settings and not src:
+        starts = nodes_with(settings["sources"], network)
+    for source in starts:
         hops = network.hops_from(source, avoid, settings.get("avoid_links", frozenset()))
         for target in [dst] if dst else hops:
             flow = Flow(_made_up_name(name, source, target), source, target, **settings)
@@ -123,16 +128,27 @@ def _settings(fields: Mapping[str, Value], network: Network, link_ids: set[str])
         ("mode", "mode", MODES),
         ("learner", "learner", LEARNER_NAMES),
         ("class", "traffic_class", network.classes),
+        ("copies", "copies", COPIES),
     ):
         if key in fields:
             settings[keyword] = fields[key].choice(key, choices)
+    if settings.get("traffic_class") == VOICE_CLASS:
+        settings.setdefault("copies", "auto")
+    if settings.get("copies") == "2" and settings.get("mode") == "split":
+        raise fields["copies"].error("a flow with `mode: split` has no copy; drop one of the two")
     if "max_hops" in fields:
         settings["max_hops"] = fields["max_hops"].whole_number("max_hops", 1, 10**6)
     if "step" in fields:
         settings["step"] = fields["step"].number("step", 1e-12, 1e6)
     if "prefixes" in fields:
         settings["prefixes"] = tuple(read_prefixes(fields["prefixes"]))
-    settings["dscp"] = frozenset(map(_dscp, one_or_more(fields.get("dscp"))))
+    if "ports" in fields:
+        settings["ports"] = read_ports(fields["ports"])
+    if "sources" in fields:
+        settings["sources"] = frozenset(read_prefixes(fields["sources"]))
+        if not 0 < len(settings["sources"]) <= MAX_SOURCES:
+            raise fields["sources"].error(f"sources must list from 1 to {MAX_SOURCES:,} prefixes")
+    settings["dscp"] = frozenset(map(read_dscp, one_or_more(fields.get("dscp"))))
     settings["avoid"] = frozenset(node_named(v, network) for v in one_or_more(fields.get("avoid")))
     avoided = one_or_more(fields.get("avoid_links"))
     settings["avoid_links"] = frozenset(_link_id(value, link_ids) for value in avoided)
@@ -152,11 +168,3 @@ def _link_id(value: Value, link_ids: set[str]) -> str:
     if len(alike) != 1:
         raise value.error(unknown("link id", typed, sorted(link_ids)))
     return alike[0]
-
-
-def _dscp(value: Value) -> int:
-    """A number, or one of the names EF, AFxy and CSx."""
-    word = value.text("dscp").lower()
-    if found := re.fullmatch(r"af([1-4])([1-3])|cs([0-7])", word):
-        return 8 * int(found[1] or found[3]) + 2 * int(found[2] or 0)
-    return 46 if word == "ef" else value.whole_number("dscp", 0, 63)

@@ -7,18 +7,20 @@ change while what was learned under the key stays.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Any, NamedTuple
 
 from router.network.classes import BUILT_IN_CLASSES, DEFAULT_CLASS, TrafficClass
 from router.network.spelling import folded
+from router.protocol.config import PortRange
 from router.protocol.frames import MOST_LINKS_ON_SHORT_LABELS, PATH_BYTES
 from router.protocol.names import LinkKey, NamedPath, Shard
 
 LEARNER_NAMES = ("auto", "ofw", "ofw-stochastic", "ogd", "ogd-lazy", "hedge", "leader", "ewma")
 INPUT_FORMATS = ("telegraf-influx", "telegraf-json", "ripe-atlas")
 MODES = ("auto", "single", "split")
+COPIES = ("1", "2", "auto")
 DEFAULT_REROUTE_PRICE = 0.1
 EXIT_PRICE_IN_REROUTES = 10
 
@@ -34,6 +36,13 @@ class Uplink:
     _: KW_ONLY
     up_mbps: float | None = None
     down_mbps: float | None = None
+    extra_ms: float = 0.0
+    last_resort: bool = False
+    monthly_gb: float | None = None
+
+    @property
+    def marks_links(self) -> bool:
+        return bool(self.extra_ms or self.last_resort or self.monthly_gb is not None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,10 +75,20 @@ class Link:
     """In each direction."""
     addresses: tuple[Address, Address] | None = None
     """Its `src` end, then its `dst` end, where those are not the nodes' own."""
+    is_metered: bool = False
+    """It is over an uplink that has a data allowance."""
 
     @property
     def key(self) -> LinkKey:
         return LinkKey(self.src, self.dst, self.id)
+
+    def over(self, uplink: Uplink) -> "Link":
+        return replace(
+            self,
+            extra_ms=self.extra_ms + uplink.extra_ms,
+            last_resort=self.last_resort or uplink.last_resort,
+            is_metered=self.is_metered or uplink.monthly_gb is not None,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +112,11 @@ class Flow:
     prefixes: tuple[Prefix, ...] | None = None
     """Carried in place of the destination's own."""
     dscp: frozenset[int] = frozenset()
+    ports: tuple[PortRange, ...] = ()
+    """Sorted, and none touches another."""
+    sources: frozenset[Prefix] = frozenset()
+    copies: str = "1"
+    """One of `COPIES`."""
 
     @property
     def exits(self) -> tuple[str, ...]:
@@ -161,6 +185,21 @@ class Network:
         """In hops. Agents write the path into each packet, where a large hub takes two places."""
         hubs = sum(links > MOST_LINKS_ON_SHORT_LABELS for links in self.agent_nodes.values())
         return max(PATH_BYTES - hubs, PATH_BYTES // 2) if self.agent_nodes else len(self.nodes)
+
+    @cached_property
+    def marked_links(self) -> tuple[Link, ...]:
+        """`links`, each with the settings that it takes from the uplinks at its ends."""
+        if not any(each.marks_links for node in self.nodes.values() for each in node.uplinks):
+            return self.links
+        marked = []
+        for link in self.links:
+            uplinks = self.uplink_of(link.key), self.uplink_of(link.key.reversed())
+            marked.append(reduce(Link.over, filter(None, uplinks), link))
+        return tuple(marked)
+
+    def uplink_of(self, key: LinkKey) -> Uplink | None:
+        """The one by which a link leaves its `src`, if the file lists it."""
+        return self.nodes[key.src].uplink_of(key.id)
 
     def hop_limit(self, flow: Flow) -> int:
         return min(flow.max_hops or self.longest_path, self.longest_path)

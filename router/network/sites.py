@@ -17,9 +17,12 @@ from router.protocol.names import LinkKey
 MAX_LINKS = 500_000
 LINK_KEYS = ("id", "extra_ms", "last_resort", "trusted", "addresses", "capacity_mbps")
 NODE_KEYS = ("aliases", "address", "prefixes", "transit", "uplinks")
-UPLINK_KEYS = ("up_mbps", "down_mbps")
+UPLINK_KEYS = ("up_mbps", "down_mbps", "extra_ms", "last_resort", "monthly_gb")
 MAX_UPLINKS = 64
 LEAST_CAPACITY_MBPS = 0.001
+NUMBER_RANGES = {"extra_ms": (0, 1e6), "monthly_gb": (0.001, 1e9)} | dict.fromkeys(
+    ("capacity_mbps", "up_mbps", "down_mbps"), (LEAST_CAPACITY_MBPS, MAX_RATE_MBPS)
+)
 
 
 def read_links(
@@ -108,9 +111,8 @@ def _uplinks(listing: Value) -> tuple[Uplink, ...]:
     uplinks = []
     if isinstance(listing.content, dict):
         for typed, entry in listing.mapping("uplinks").items():
-            fields = entry.fields("an uplink", [], UPLINK_KEYS)
-            capacities = {key: _capacity(fields, key) for key in fields}
-            uplinks.append(Uplink(replace(entry, content=typed).name("an uplink"), **capacities))
+            settings = _settings(entry.fields("an uplink", [], UPLINK_KEYS))
+            uplinks.append(Uplink(replace(entry, content=typed).name("an uplink"), **settings))
     else:
         names = dict.fromkeys(value.name("an uplink") for value in one_or_more(listing))
         uplinks = [Uplink(name) for name in names]
@@ -121,8 +123,15 @@ def _uplinks(listing: Value) -> tuple[Uplink, ...]:
     return tuple(uplinks)
 
 
-def _capacity(fields: Mapping[str, Value], key: str) -> float:
-    return fields[key].number(key, LEAST_CAPACITY_MBPS, MAX_RATE_MBPS)
+def _settings(fields: Mapping[str, Value]) -> dict[str, Any]:
+    """The numbers and switches of a link or an uplink."""
+    settings: dict[str, Any] = {}
+    for key, value in fields.items():
+        if key in NUMBER_RANGES:
+            settings[key] = value.number(key, *NUMBER_RANGES[key])
+        elif key in ("last_resort", "trusted"):
+            settings[key] = value.truth(key)
+    return settings
 
 
 def _mesh(wildcard: Value, node_entries: Mapping[str, Value], directed: bool) -> Network:
@@ -140,13 +149,8 @@ def _mesh(wildcard: Value, node_entries: Mapping[str, Value], directed: bool) ->
 
 
 def _link(entry: Value, mesh: Network) -> Link:
-    fields, settings = entry.fields("a link", ["src", "dst"], LINK_KEYS), dict[str, Any]()
-    if "extra_ms" in fields:
-        settings["extra_ms"] = fields["extra_ms"].number("extra_ms", 0, 1e6)
-    if "capacity_mbps" in fields:
-        settings["capacity_mbps"] = _capacity(fields, "capacity_mbps")
-    for key in fields.keys() & {"last_resort", "trusted"}:
-        settings[key] = fields[key].truth(key)
+    fields = entry.fields("a link", ["src", "dst"], LINK_KEYS)
+    settings = _settings(fields)
     if "addresses" in fields:
         settings["addresses"] = tuple(map(read_address, fields["addresses"].items("addresses")))
         if len(settings["addresses"]) != 2:

@@ -5,6 +5,7 @@ import pytest
 from router import load_network
 from router.cli import main
 from router.errors import InputError
+from router.network.compile import compile_network
 from router.network.loader import build_published
 from router.network.model import Uplink
 
@@ -103,3 +104,34 @@ def test_check_says_what_is_known_of_capacities(load, network_file, capsys):
     load(SHAPED)
     assert main(["check", str(network_file)]) == 0
     assert "  1 link with a given capacity\n  2 uplinks listed\n" in capsys.readouterr().out
+
+
+SHOP = """\
+nodes:
+  hq: {address: 100.64.0.1, uplinks: {wan: {up_mbps: 50, down_mbps: 15, extra_ms: 1}}}
+  shop:
+    address: 100.64.0.2
+    uplinks:
+      eth0: {up_mbps: 20, down_mbps: 80}
+      wwan0: {last_resort: yes, extra_ms: 30, monthly_gb: 5}
+links:
+  - {src: shop, dst: hq, id: eth0}
+  - {src: hq, dst: shop, id: wwan0, extra_ms: 4, capacity_mbps: 10}
+flows: all
+"""
+
+
+def test_links_take_the_settings_of_the_uplinks_at_both_ends(load):
+    network = load(text=SHOP)
+    marks = [(k.extra_ms, k.last_resort, k.is_metered) for k in network.marked_links]
+    assert marks == [(1, False, False), (35, True, True)]
+    topology, configs = compile_network(network)
+    assert [group.settings.last_resort for group in topology.links] == [False, True]
+    assert [tunnel.last_resort for tunnel in configs["shop"].tunnels] == [False, True]
+
+
+def test_a_tunnel_may_send_the_least_of_its_link_and_both_uplinks(load):
+    _, configs = compile_network(load(text=SHOP))
+    rates = {node: [each.capacity_mbps for each in configs[node].tunnels] for node in configs}
+    assert rates == {"shop": [15, 10], "hq": [50, 10]}
+    assert configs["shop"].up_mbps == {"eth0": 20}
