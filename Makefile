@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo lab simulate test test-brokers lint bench bench-packets bench-quality bench-regret bench-tuning soak generate
+.PHONY: demo lab simulate test test-brokers lint bench bench-packets bench-uplinks bench-quality bench-regret bench-tuning soak generate
 
 demo: $(VENV)/.demo
 	$(BIN)/router demo $(ARGS)
@@ -53,6 +53,11 @@ bench: $(VENV)/.dev
 bench-packets: $(VENV)/.dev
 	lab/install $(LAB_PACKAGES) babeld iperf3
 	$(AS_ROOT) $(BIN)/python -B -m benchmarks.packets $(ARGS)
+	$(MAKE) bench-uplinks ARGS=
+
+bench-uplinks: $(VENV)/.dev
+	lab/install $(LAB_PACKAGES)
+	$(AS_ROOT) $(BIN)/python -B -m benchmarks.uplinks $(if $(CAPACITIES),--capacities $(CAPACITIES)) $(ARGS)
 
 bench-quality bench-regret bench-tuning: bench-%: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.$* $(ARGS)
