@@ -115,8 +115,9 @@ def pings(delay_ms: float, lost: int = 0, sent: int = 4, **more: Any) -> dict[st
 
 
 def hops_of(route: Route) -> set[LinkKey]:
-    """Every link that a route names, in its path, its weights or its backup."""
-    parts = [NamedPath(route.path, route.links), *route.paths, *filter(None, [route.backup])]
+    """Every link that a route names, in its path, its weights, its backup or its copy."""
+    spares = filter(None, [route.backup, route.copy])
+    parts = [NamedPath(route.path, route.links), *route.paths, *spares]
     return {hop for part in parts for hop in part.hops()}
 
 
@@ -127,7 +128,7 @@ def assert_valid(route: Route, flow: Flow, links: Iterable[LinkKey]) -> None:
     assert hops_of(route) <= set(links)
     assert abs(sum(part.weight for part in route.paths) - 1) < 1e-9
     assert (route.path, route.links) in [(part.path, part.links) for part in route.paths]
-    for part in [*route.paths, *filter(None, [route.backup])]:
+    for part in [*route.paths, *filter(None, [route.backup, route.copy])]:
         assert (part.path[0], part.path[-1] in flow.exits) == (flow.src, True)
         assert len(set(part.path)) == len(part.path) == len(part.links) + 1
         assert len(part.links) <= (flow.max_hops or len(part.links))

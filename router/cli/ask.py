@@ -106,7 +106,7 @@ def explain(options: Namespace) -> None:
     before = story["last_change"] and story["last_change"]["before"]
     origin = f" from {path_text(before['path'], before['links'])}" if before else ""
     print(f"Last change{origin}: {story['cause']}.")
-    for note in story["staying"]:
+    for note in filter(None, [*story["staying"], story.get("copying")]):
         print(f"Now: {note}.")
     bound = story["regret_bound_ms"]
     against = "no bound" if bound is None else f"bound {figure(bound)} ms"
@@ -122,6 +122,7 @@ def explain(options: Namespace) -> None:
         reports = {"Path": chosen, "Backup": backup, "Runner-up": runner_up}
         if chosen and not backup:
             print("It has no backup.")
+    reports["Copy"] = story.get("copy")
     for title, report in reports.items():
         if report:
             way = path_text(report["path"], [hop["link"] for hop in report["hops"]])
@@ -142,6 +143,8 @@ def _state(route: dict[str, Any]) -> str:
         for flag in ("unconfirmed", "last_resort", "spread")
         if route.get(flag)
     ]
+    if route.get("copy"):
+        flags.append("sent twice")
     return ", ".join([route["state"], *flags])
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from router.engine.links.prices import Access
 from router.engine.links.states import IS_ANSWERING, STATE_NAMES, ArcState, Rank
+from router.engine.routes.copy_policy import CopyState
 from router.engine.routes.finder import Paths
 from router.engine.snapshot import Snapshot
 from router.flow.search import path_in, rows_of
@@ -81,6 +82,9 @@ class Explanation(Struct):
     saved_ms: float
     rate_mbps: float | None
     """What the flow sends, if that is reported."""
+    copy: PathReport | None = None
+    copying: str = ""
+    """Why it has a copy, or has none. Empty for a flow with `copies: 1`."""
 
 
 def link_reports(
@@ -160,6 +164,8 @@ def explain(snapshot: Snapshot, name: str) -> Explanation:
         regret_bound_ms=None if np.isnan(bound) else bound,
         saved_ms=float(snapshot.accounts["saved_ms"][flow]),
         rate_mbps=rate_mbps(snapshot, flow),
+        copy=report(snapshot.published.copies.get(flow, ())),
+        copying=list(CopyState)[snapshot.copy_states[flow]].value if chosen else "",
     )
 
 

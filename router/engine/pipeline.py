@@ -20,7 +20,7 @@ from router.engine.routes.selector import Choices, PathSelector
 from router.engine.routes.table import RouteTable, Stamp
 from router.engine.snapshot import Snapshot
 from router.engine.stopwatch import Stopwatch
-from router.flow.search import END
+from router.flow.search import END, rows_of
 from router.network import Network
 from router.network.arcs import Arcs
 from router.protocol.routes import Route
@@ -51,6 +51,7 @@ class Pipeline:
 
     def step(self, now: float, backup_slices: int) -> RouteChanges:
         self.now, before = now, self.prices
+        self.table.follow_uplinks(self.load.regrouped())
         restrictions = before.restrictions
         if not restrictions.since <= now < restrictions.until:
             restrictions = self.orders.restrictions(now)
@@ -93,7 +94,7 @@ class Pipeline:
 
     def adopt(self, routes: Iterable[Route], *, are_own: bool) -> Ints:
         """Take routes that were published before. Returns their flows, sorted, for `refit`."""
-        flows, entries, rows, backups, weights = self.table.adopt(routes)
+        flows, entries, rows, backups, weights, copies = self.table.adopt(routes)
         self.selector.adopt(flows, rows, weights, entries["spread"])
         per_hop_ms = entries["delay_ms"] / np.maximum((rows != END).sum(axis=1), 1)
         delays = {
@@ -101,13 +102,14 @@ class Pipeline:
             for flow, delay_ms, *paths in zip(
                 flows.tolist(), per_hop_ms.tolist(), backups.tolist(), rows.tolist(), strict=True
             )
-            for path in (*weights.get(flow, ()), *paths)
+            for path in (copies.get(flow, ()), *weights.get(flow, ()), *paths)
             for arc in path
         }
         delays.pop(END, None)
         is_news = False
         if not are_own:
             live = np.r_[rows[~entries["unconfirmed"]].ravel(), backups.ravel()]
+            live = np.r_[live, rows_of([*copies.values()]).ravel()]
             is_news = self.estimator.doubt_the_past(live[live != END], self.collector.probe_arcs)
         arcs, delays_ms = np.array([*delays], np.int64), np.array([*delays.values()])
         if self.estimator.presume_up(arcs, delays_ms) or is_news:
@@ -118,6 +120,7 @@ class Pipeline:
 
     def reprice(self) -> None:
         """After the estimator was told something outside a round. Then refit every flow."""
+        self.table.follow_uplinks(self.load.regrouped())
         loads = (
             self.load.current(self.selector.traffic(self.prices)) if self.load.is_active else None
         )
@@ -133,6 +136,7 @@ class Pipeline:
             finder=self.finder,
             prices=self.prices,
             published=self.table.published(),
+            copy_states=self.table.copies.states,
             played=played._replace(rows=played.rows.copy()),
             calm_rows=calm.rows(self.finder.everyone).copy(),
             moves=self.table.log.past(),

@@ -60,6 +60,7 @@ class Router:
         self._pipeline = Pipeline(network, *self._settings)
         self._definitions = definitions_of(network.flows, self._pipeline.selector.learners.names)
         self._preview: _Preview | None = None
+        self._has_uplink_news = False
 
     @property
     def network(self) -> Network:
@@ -106,9 +107,24 @@ class Router:
         self._pipeline.load.traffic.observe(flow, rate_mbps)
 
     def observe_uplinks(self, node: str, links: Mapping[str, Iterable[LinkKey]]) -> None:
-        """Take which of a node's links leave by each interface, and so share its capacity."""
-        interfaces = {key: interface for interface, keys in links.items() for key in keys}
-        self._pipeline.load.share_uplinks(node, interfaces)
+        """Take which of a node's links leave by each interface, and so share its capacity and fate.
+
+        A link that is left out, as one with no route is, stays with the uplink that it had.
+        """
+        load, index = self._pipeline.load, self._pipeline.arcs.index
+        before = load.reported_uplinks.get(node, {})
+        interfaces = {k: each for k, each in before.items() if k in index or k.reversed() in index}
+        interfaces |= {key: interface for interface, keys in links.items() for key in keys}
+        if interfaces != before:
+            load.share_uplinks(node, interfaces)
+            self._has_uplink_news = True
+
+    def apply_uplinks(self, now: float | None = None) -> RouteChanges | None:
+        """Give links the settings of the uplinks that were observed. None if they have them."""
+        has_news, self._has_uplink_news = self._has_uplink_news, False
+        if not has_news or self._with_uplinks(self.network) is self.network:
+            return None
+        return self.apply(self.network, now)
 
     def observe_all(
         self, batch: Sequence[Measurement], received: float
@@ -266,10 +282,11 @@ class Router:
         try:
             if saved:
                 handover.restore(self._pipeline, self._definitions, saved)
+                if (network := self._with_uplinks(self.network)) is not self.network:
+                    self._start_over(network)
+                    handover.restore(self._pipeline, self._definitions, saved)
         except BadStateError:
-            least_revision = self.least_revision
-            self._pipeline = Pipeline(self.network, *self._settings)
-            self.least_revision = least_revision
+            self._start_over(self.network)
             raise
         return handover.resume(self._pipeline, journal or Journal(), now)
 
@@ -282,7 +299,7 @@ class Router:
 
     def successor(self, network: Network) -> "Router":
         """The first half of `apply`, which any thread may do while this router runs."""
-        return Router(network, *self._settings)
+        return Router(self._with_uplinks(network), *self._settings)
 
     def become(self, successor: "Router", now: float | None = None) -> RouteChanges:
         """The second half of `apply`. It uses up the successor."""
@@ -292,6 +309,7 @@ class Router:
         handover.restore(pipeline, definitions, saved)
         changes = handover.resume(pipeline, Journal(), self._time(now))
         self._pipeline, self._definitions = pipeline, definitions
+        self._has_uplink_news = True  # Some may have come since the successor was made.
         return changes
 
     def adopt_routes(
@@ -313,6 +331,14 @@ class Router:
         """Give a first revision to the flows that are still waiting for a route."""
         table, arcs = self._pipeline.table, self._pipeline.arcs
         return table.reissue(positions_of(table.revisions() == 0), self.least_revision).routes(arcs)
+
+    def _start_over(self, network: Network) -> None:
+        least_revision = self.least_revision
+        self._pipeline = Pipeline(network, *self._settings)
+        self.least_revision = least_revision
+
+    def _with_uplinks(self, network: Network) -> Network:
+        return network.with_uplinks(self._pipeline.load.reported_uplinks)
 
     def _time(self, now: float | None) -> float:
         return self._pipeline.now if now is None else now

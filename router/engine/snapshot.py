@@ -33,6 +33,8 @@ class Snapshot:
     finder: RouteFinder
     prices: Prices
     published: Published
+    copy_states: Ints
+    """Each a `CopyState`."""
     played: Played
     calm_rows: Ints
     """What each flow would fall back on, were its pin or its learner's paths to die."""

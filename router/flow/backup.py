@@ -1,7 +1,7 @@
 """For a path, the other path that shares least with it.
 
-The least toll comes first, then fewest shared links, then fewest shared nodes, then least cost. The
-search is A*, from the sink backwards, guided by distances from the source.
+The least toll comes first, then fewest shared links and uplinks, then fewest shared nodes, then
+least cost. The search is A*, from the sink backwards, guided by distances from the source.
 """
 
 from typing import NamedTuple
@@ -50,7 +50,7 @@ class Inbound(NamedTuple):
 def backup_paths(
     graph: Digraph,
     demands: Demands,
-    prices: tuple[Floats, Ints],
+    prices: tuple[Floats, Ints, Ints],
     reach: Floats,
     flows: Ints,
     paths: Ints,
@@ -58,12 +58,12 @@ def backup_paths(
 ) -> tuple[Ints, Ints, int]:
     """For each of `flows` and its row of `paths`, how much its backup shares, and the backup.
 
-    `prices` is each arc's cost and toll, and `reach` a lower bound on the cost from each origin to
-    each node. A backup must share less than the path itself does. One with a toll never can, so to
-    find those, give an arc of the path that it is `banned` from in place of `END`. Also
-    returns the work that it took, in arcs scanned.
+    `prices` is each arc's cost, its toll, and a row with the uplinks at its tail and its head, or
+    `END`. `reach` is a lower bound on the cost from each origin to each node. A backup must share
+    less than the path itself does. One with a toll never can, so to find those, give an arc of the
+    path that it is `banned` from in place of `END`. Also returns the work, in arcs scanned.
     """
-    costs, tolls = prices
+    costs, tolls, uplinks = prices
     nodes, arcs = len(graph.closed), len(costs)
     inbound = Inbound(graph.first_in, graph.arcs_in, np.empty(arcs, np.uint32), np.empty(arcs))
     for position, arc in enumerate(graph.arcs_in):
@@ -82,7 +82,7 @@ def backup_paths(
         for position in range(demands.avoided.shape[1]):
             node = demands.avoided[origin, position]
             node_penalty[node] += BARRED * (node != END)
-        whole, label = _penalise(graph, paths, k, penalties, np.int64(1)), np.int64(-1)
+        whole, label = _penalise(graph, uplinks, paths, k, penalties, np.int64(1)), np.int64(-1)
         if banned[k] != END:
             penalties[0][banned[k]], whole = penalties[0][banned[k]] + BARRED, np.int64(BARRED)
         for attempt in range(len(DETOUR_LIMITS) + 1):
@@ -101,7 +101,7 @@ def backup_paths(
                 break
         if banned[k] != END:
             penalties[0][banned[k]] -= BARRED
-        _penalise(graph, paths, k, penalties, np.int64(-1))
+        _penalise(graph, uplinks, paths, k, penalties, np.int64(-1))
         for position in range(demands.avoided.shape[1]):
             node = demands.avoided[origin, position]
             node_penalty[node] -= BARRED * (node != END)
@@ -114,16 +114,16 @@ def backup_paths(
 
 
 @kernel
-def shares(graph: Digraph, tolls: Ints, paths: Ints, backups: Ints) -> Ints:
+def shares(graph: Digraph, tolls: Ints, uplinks: Ints, paths: Ints, backups: Ints) -> Ints:
     """How much each backup shares with its path, on the scale of `backup_paths`."""
     penalties = tolls.copy(), np.zeros(len(graph.closed), np.int64)
     shared = np.zeros(len(paths), np.int64)
     for k in range(len(paths)):
-        _penalise(graph, paths, k, penalties, np.int64(1))
+        _penalise(graph, uplinks, paths, k, penalties, np.int64(1))
         for arc in backups[k]:
             if arc != END:
                 shared[k] += penalties[0][arc] + penalties[1][graph.tails[arc]]
-        _penalise(graph, paths, k, penalties, np.int64(-1))
+        _penalise(graph, uplinks, paths, k, penalties, np.int64(-1))
         if backups[k, 0] == END:
             shared[k] = NO_BACKUP
     return shared
@@ -131,18 +131,37 @@ def shares(graph: Digraph, tolls: Ints, paths: Ints, backups: Ints) -> Ints:
 
 @lean_kernel
 def _penalise(
-    graph: Digraph, paths: Ints, row: int, penalties: tuple[Ints, Ints], sign: np.int64
+    graph: Digraph,
+    uplinks: Ints,
+    paths: Ints,
+    row: int,
+    penalties: tuple[Ints, Ints],
+    sign: np.int64,
 ) -> np.int64:
-    """Mark or unmark a path, so that a link outweighs all nodes. Returns what it has in all."""
+    """Mark or unmark a path, so that a link or an uplink outweighs all nodes.
+
+    Returns what it has in all.
+    """
     (arc_penalty, node_penalty), whole = penalties, np.int64(0)
+    weight = len(node_penalty)
     for hop in range(paths.shape[1]):
         arc = paths[row, hop]
-        if arc != END:
-            arc_penalty[arc] += sign * len(node_penalty)
-            if graph.twins[arc] >= 0:
-                arc_penalty[graph.twins[arc]] = arc_penalty[arc]
-            node_penalty[graph.tails[arc]] += sign * (hop > 0)
-            whole += len(node_penalty) + (hop > 0)
+        if arc == END:
+            break
+        tail, head = np.int64(graph.tails[arc]), np.int64(graph.heads[arc])
+        arc_penalty[arc] += sign * weight
+        if graph.twins[arc] >= 0:
+            arc_penalty[graph.twins[arc]] += sign * weight
+        node_penalty[tail] += sign * (hop > 0)
+        whole += weight + (hop > 0)
+        if uplinks[arc, 0] != END:
+            whole += weight
+            for other in graph.arcs_out[graph.first_out[tail] : graph.first_out[tail + 1]]:
+                arc_penalty[other] += sign * weight * (uplinks[other, 0] == uplinks[arc, 0])
+        if uplinks[arc, 1] != END:
+            whole += weight
+            for other in graph.arcs_in[graph.first_in[head] : graph.first_in[head + 1]]:
+                arc_penalty[other] += sign * weight * (uplinks[other, 1] == uplinks[arc, 1])
     return whole
 
 

@@ -55,11 +55,13 @@ class Node:
     transit: bool = True
     uplinks: tuple[Uplink, ...] = ()
 
-    def uplink_of(self, link_id: str | None) -> Uplink | None:
-        """As far as the file tells: the one that is named like the link, or else the only one."""
-        if len(self.uplinks) == 1:
-            return self.uplinks[0]
-        return next((each for each in self.uplinks if each.interface == link_id), None)
+    def uplink_of(self, link_id: str | None, reported: str | None = None) -> Uplink | None:
+        """The one that an agent reports, or that is named like the link, or else the only one."""
+        for name in reported, link_id:
+            for uplink in self.uplinks:
+                if uplink.interface == name:
+                    return uplink
+        return self.uplinks[0] if len(self.uplinks) == 1 and reported is None else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +174,8 @@ class Network:
     shards: int = 1
     other_flows: frozenset[str] = field(default=frozenset(), repr=False)
     """The names of those that other shards route, over the same links."""
+    reported_uplinks: Mapping[LinkKey, str] = field(default_factory=dict, repr=False)
+    """The interface by which each link leaves its `src`, where an agent has said so."""
 
     @cached_property
     def agent_nodes(self) -> dict[str, int]:
@@ -199,7 +203,17 @@ class Network:
 
     def uplink_of(self, key: LinkKey) -> Uplink | None:
         """The one by which a link leaves its `src`, if the file lists it."""
-        return self.nodes[key.src].uplink_of(key.id)
+        return self.nodes[key.src].uplink_of(key.id, self.reported_uplinks.get(key))
+
+    def with_uplinks(self, reported: Mapping[str, Mapping[LinkKey, str]]) -> "Network":
+        """With what agents report, by node. It is this network itself if no settings change."""
+        listing = (name for name in reported if name in self.nodes and self.nodes[name].uplinks)
+        known = {k: each for name in listing for k, each in reported[name].items() if k.src == name}
+        for key, interface in known.items():
+            before, after = self.uplink_of(key), self.nodes[key.src].uplink_of(key.id, interface)
+            if before is not after and _settings_of(before) != _settings_of(after):
+                return replace(self, reported_uplinks=known)
+        return self
 
     def hop_limit(self, flow: Flow) -> int:
         return min(flow.max_hops or self.longest_path, self.longest_path)
@@ -274,6 +288,10 @@ class Network:
         for name, node in exact.items():
             alike[folded(name)].add(node)
         return {name: nodes.pop() for name, nodes in alike.items() if len(nodes) == 1} | exact
+
+
+def _settings_of(uplink: Uplink | None) -> Uplink:
+    return replace(uplink, interface="") if uplink else Uplink("")
 
 
 def nodes_of(links: Iterable[Link | LinkKey]) -> dict[str, Node]:

@@ -38,7 +38,7 @@ class Reason(StrEnum):
     NO_PATH = "no_path", "the network has no path that this flow may take", False
     FIRST = "first", "it was the fastest when the first measurements came", False
     RESTORED = "restored", "a path that was out, or silent, came back", False
-    BACKUP = "backup", "the backup changed", False
+    BACKUP = "backup", "the backup or the copy changed", False
     FASTER = "faster", "it was faster by enough to pay for a reroute"
     REBALANCED = "rebalanced", "the learner shifted weight between paths"
     GUARDED = "guarded", "regret passed its allowance, so gradient descent is choosing"
@@ -89,10 +89,11 @@ class Route(Struct, frozen=True, gc=False):
         """Raises `InputError` unless a router could have written it, for some network."""
         check_time("revision", self.revision, now, per_second=1000)
         if self.state != RouteState.OK:
-            if self.path or self.links or self.paths or self.backup:
+            if self.path or self.links or self.paths or self.backup or self.copy:
                 raise InputError(f"a route in the state {self.state} has no path")
             return
-        ways: list[Route | NamedPath] = [self, *self.paths, *filter(None, [self.backup])]
+        spares = filter(None, [self.backup, self.copy])
+        ways: list[Route | NamedPath] = [self, *self.paths, *spares]
         if not all(len(way.path) - 1 == len(way.links) > 0 for way in ways):
             raise InputError("a path needs a hop, and links needs one id, or null, for each")
         weights = [part.weight for part in self.paths]
@@ -100,6 +101,10 @@ class Route(Struct, frozen=True, gc=False):
             raise InputError("the weights must be above 0, and sum to 1")
         if not any(part.path == self.path and part.links == self.links for part in self.paths):
             raise InputError("path must be one of paths")
+        if copy := self.copy:
+            has_same_ends = (copy.path[0], copy.path[-1]) == (self.path[0], self.path[-1])
+            if not has_same_ends or (copy.path, copy.links) == (self.path, self.links):
+                raise InputError("copy must be another path between the ends of path")
         if not 0 <= (self.delay_ms or 0) <= MAX_ROUTE_DELAY_MS:
             raise InputError(f"delay_ms is {self.delay_ms}")
 

@@ -289,18 +289,21 @@ class Daemon:
             self._update_presence()
 
     async def _close_round(self) -> None:
-        uplinks = self._agents.take_uplinks()
+        uplinks, network = self._agents.take_uplinks(), self.durable.whole_network
 
         def close() -> tuple[bool, Payloads, dict[str, float]]:
             durable = self.durable
             for node, links in uplinks.items():
                 durable.router.observe_uplinks(node, links)
             has_failures = durable.router.has_failures
-            payloads = durable.close_round(time(), len(self.publisher.outbox))
+            payloads = durable.apply_uplinks(time())
+            payloads |= durable.close_round(time(), len(self.publisher.outbox))
             return has_failures, payloads, durable.stopwatch.take()
 
         has_failures, payloads, phases = await self._lock.run(close)
         self._publish(payloads, self._scheduler.take_oldest_unrouted(), has_failures)
+        if self.durable.whole_network is not network:
+            self._agents.publish_network()
         self._reconciler.after_round()
         for phase, seconds in phases.items():
             self.instruments.phase_seconds.labels(phase).observe(seconds)

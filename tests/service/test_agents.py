@@ -114,6 +114,35 @@ def test_each_agent_gets_its_configuration_which_is_cleared_when_its_node_goes(d
     assert not client.latest.get("router/config/a%2Fb")
 
 
+def test_a_reported_last_resort_reaches_agents_and_is_copied_over_only_in_trouble(
+    daemon, client, report
+):
+    flows = [{"name": "f", "src": "a", "dst": "z", "class": "voice"}]
+    description = described("abz", flows=flows)
+    description["nodes"]["a"]["uplinks"] = {"eth0": {}, "wwan0": {"last_resort": True}}
+    reload(daemon, description)
+
+    def measure_until(direct_ms, condition):
+        delays = {"az": direct_ms, "ab": 20, "bz": 20}
+        batch = [{"src": src, "dst": dst, "delay_ms": ms} for (src, dst), ms in delays.items()]
+        eventually(lambda: client.send(batch) or condition())
+
+    def last_resorts():
+        tunnels = client.latest["router/config/a"]["tunnels"]
+        return [each["peer"] for each in tunnels if each.get("last_resort")]
+
+    measure_until(10, lambda: client.route()["copy"])
+    report("a", uplinks={"wwan0": [{"src": "a", "dst": "b", "id": None}]})
+    measure_until(10, lambda: last_resorts() == ["b"] and not client.route()["copy"])
+    measure_until(150, lambda: client.route()["copy"])
+    assert "sent twice" in command("status", "--listen", daemon.listen).stdout
+    assert "Copy: a → b → z" in command("explain", "f", "--listen", daemon.listen).stdout
+    daemon.stop()
+    daemon.start().ready()
+    story = json.loads(fetch(daemon.port, "/api/flow?name=f")[1])["explanation"]
+    assert [hop["last_resort"] for hop in story["copy"]["hops"]] == [True, False]
+
+
 def test_a_drain_that_has_ended_is_no_longer_retained(daemon, client):
     routed(client)
     client.send({"action": "drain", "node": "b", "expires_in": 1}, "router/control")

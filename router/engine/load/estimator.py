@@ -17,7 +17,7 @@ from router.engine.load.background import Background, missing_mbps, update_backg
 from router.engine.load.capacity import QueueState
 from router.engine.load.gradual import Fit
 from router.engine.load.loads import Loads, QueueReport
-from router.engine.load.queues import Queues, UplinkQueue
+from router.engine.load.queues import Queues, ReportedUplinks, UplinkQueue
 from router.engine.load.rises import queues_in
 from router.engine.load.samples import Sample, excuse_acks, pool_uplinks, rates_by_arc
 from router.engine.load.traffic import BYTES_PER_MEGABIT, FlowTraffic, Meter, read_meters
@@ -75,12 +75,24 @@ class LoadEstimator:
         """From the next round on, these links of the node leave by these interfaces."""
         self._interfaces[node] = interfaces
 
+    @property
+    def reported_uplinks(self) -> ReportedUplinks:
+        return self._interfaces.copy()
+
+    def regrouped(self) -> Queues:
+        """The queues, by what agents have reported. It is the same object until that changes."""
+        if self._interfaces != self._queues.reported:
+            if self.is_active:
+                self._regroup()
+            else:
+                self._queues = Queues(self._arcs, self._interfaces.copy())
+        return self._queues
+
     def update(
         self, reports: Reports, conditions: Records, fresh: Bools, reborn: Bools, routes: Mixtures
     ) -> Loads:
         """`routes` are those that the round was played on."""
-        if self._interfaces != self._queues.reported:
-            self._regroup()
+        self.regrouped()
         arcs, states = len(self._arcs), self._tables[QueueState]
         is_answering, seconds = IS_ANSWERING[conditions["state"]], reports.seconds
         states["last_ms"][:arcs][reborn] = states["floor_ms"][:arcs][reborn] = np.nan
@@ -187,8 +199,7 @@ class LoadEstimator:
         return np.asarray(carried / (1 - loss * self._is_overflowing()))
 
     def _start(self) -> None:
-        if self._interfaces != self._queues.reported:
-            self._queues = Queues(self._arcs, self._interfaces.copy())
+        self.regrouped()
         self._tables = {kind: kind.rows(len(self._queues)) for kind in self._tables}
         self._links = Meter.rows(len(self._arcs))
         self._backgrounds = Background.rows(len(self._arcs))

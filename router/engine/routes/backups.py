@@ -8,48 +8,30 @@ The other flows go out with no backup, and are *owed* one.
 
 import numpy as np
 
-from router.arrays import Bools, Floats, Ints, Records, positions_of
-from router.columns import Columns
+from router.arrays import Bools, Floats, Ints, positions_of
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import Rank
+from router.engine.load.queues import Queues
 from router.engine.routes.backup_finder import BackupFinder
 from router.engine.routes.finder import RouteFinder
+from router.engine.routes.reviews import SLICE_WORK, Review, choose_better, note_round
 from router.engine.routes.selector import Choices
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.backup import NO_BACKUP
-from router.flow.jit import kernel, lean_kernel
-from router.flow.search import END, overwrite, sum_along
+from router.flow.search import END, overwrite
 from router.flow.searches import NO_REACH
-from router.ranges import AmountOrInfinite
 
-SLICE_WORK = 20_000_000
-"""In arcs scanned, which take a nanosecond or two each."""
 LARGEST_GROWTH = 8
 """Each batch of searches is sized by the work of the last, but is at most this many times it."""
-MUCH_WORSE = 1.5
-"""A backup is replaced by one that shares no more, once it costs this many times as much."""
-NOTABLY_WORSE, ROUNDS_TO_CONFIRM = 1.2, 5
-"""It is looked at again when it has cost this many times more than at the last look, this long."""
-ROUNDS_BETWEEN_LOOKS = 60
-"""And this often in any case, since another may have become better."""
-
-
-class BackupReview(Columns):
-    """For each flow."""
-
-    cost_ms: AmountOrInfinite = 0.0
-    """The backup's, at the last look."""
-    rounds_since = 0
-    rounds_worse = 0
 
 
 class Backups:
     """After each `renew`, every one of `rows` is fit for use."""
 
     def __init__(self, finder: RouteFinder) -> None:
-        self._finder, self._backup_finder = finder, BackupFinder(finder)
+        self._finder, self.backup_finder = finder, BackupFinder(finder, None)
         self.rows: Ints = np.full((len(finder.everyone), 1), END)
-        self._reviews = BackupReview.rows(len(finder.everyone))
+        self._reviews = Review.rows(len(finder.everyone))
         self._is_owed = np.zeros(len(finder.everyone), np.bool_)
         """The flows that are due a search, whether or not they have a backup."""
         self._access_seen: tuple[Access, Access] | None = None
@@ -58,6 +40,10 @@ class Backups:
     @property
     def any_owed(self) -> bool:
         return bool(np.count_nonzero(self._is_owed))
+
+    def follow_uplinks(self, queues: Queues) -> None:
+        self.backup_finder = BackupFinder(self._finder, queues)
+        self._access_seen = None  # So that `renew` looks at all that could share less.
 
     def unfit(self, flows: Ints, access: Access) -> Bools:
         rows = self.rows.take(flows, axis=0)
@@ -80,12 +66,12 @@ class Backups:
             due = np.concatenate((due, self._drop(routes, lost)))
         self._access_seen = prices.access, access
         if is_new and (not seen or access.allows_more_than(seen[1])):
-            could_gain = self._backup_finder.shares(self._finder.everyone, routes, self.rows) > 0
+            could_gain = self.backup_finder.shares(self._finder.everyone, routes, self.rows) > 0
             self._is_owed |= could_gain & (routes[:, 0] != END)
             self._is_owed[due], slices = False, max(slices, 1)
         if choices.is_round:
             costs = self._finder.class_of, prices.levels, choices.found.best.costs
-            _review(self._reviews, self._is_owed, self.rows, *costs)
+            note_round(self._reviews, self._is_owed, self.rows, *costs)
         queue = np.concatenate((due, self._longest_owed_first())) if slices else due
         self._is_owed[due] = True
         reach = choices.found.reach if choices.is_round or len(queue) == len(due) else NO_REACH
@@ -98,11 +84,11 @@ class Backups:
         self._is_owed[flows] = has_route & (rows[:, 0] == END)
 
     def save(self) -> SavedPart:
-        return BackupReview.save(self._reviews)
+        return Review.save(self._reviews)
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> None:
         """What was owed is not saved, since `renew` starts by looking at all that could gain."""
-        BackupReview.restore(self._reviews, saved, moved.unchanged_flows)
+        Review.restore(self._reviews, saved, moved.unchanged_flows)
 
     def _drop(self, routes: Ints, flows: Ints) -> Ints:
         """Take away these flows' backups. Returns those of them that have a route to back up."""
@@ -136,18 +122,14 @@ class Backups:
     def _search(self, flows: Ints, routes: Ints, prices: Prices, reach: Floats) -> tuple[Ints, int]:
         access = self._allowed(prices.access)
         rows, old = routes.take(flows, 0), self.rows.take(flows, 0)
-        new = self._backup_finder.search(prices.costs, access, flows, rows, reach)
+        new = self.backup_finder.search(prices.costs, access, flows, rows, reach)
         has_old = np.count_nonzero(old[:, 0] != END)
         shares = (
-            self._backup_finder.shares(flows, rows, old)
-            if has_old
-            else np.full(len(old), NO_BACKUP)
+            self.backup_finder.shares(flows, rows, old) if has_old else np.full(len(old), NO_BACKUP)
         )
         costs = self._finder.class_of, prices.levels, prices.doubts
-        better = _weigh(self._reviews, flows, shares, old, new.shares, new.rows, *costs)
-        if has_old and len(better):  # None is given up for a link that may have died unheard.
-            is_hearsay = np.r_[prices.estimates.conditions["is_hearsay"], False]
-            better = better[(old[better, 0] == END) | ~is_hearsay[new.rows[better]].any(axis=1)]
+        rivals = (shares, old), (new.shares, new.rows)
+        better = choose_better(self._reviews, flows, *rivals, costs, prices)
         self.rows, _ = overwrite(self.rows, flows[better], new.rows.take(better, 0))
         self._is_owed[flows] = False
         return better, new.work
@@ -160,53 +142,3 @@ class Backups:
             return self._access_seen[1]
         is_fit = (access.ranks == 0) | (access.ranks == Rank.LAST_RESORT.value)
         return access.with_ranks(np.where(is_fit, access.ranks, Rank.NEVER.value))
-
-
-@lean_kernel
-def _review(
-    reviews: Records,
-    is_owed: Bools,
-    backups: Ints,
-    kinds: Ints,
-    levels: Floats,
-    least_costs: Floats,
-) -> None:
-    """No other backup can be cheaper than the cheapest path, which spares most flows the search."""
-    for flow in range(len(reviews)):
-        review, cost = reviews[flow], sum_along(backups, flow, levels, kinds[flow])
-        is_worse = cost > NOTABLY_WORSE * review["cost_ms"]
-        review["rounds_worse"] = review["rounds_worse"] + 1 if is_worse else 0
-        review["rounds_since"] += 1
-        is_owed[flow] |= (MUCH_WORSE * least_costs[flow] < cost) & _is_time(review)
-
-
-@lean_kernel
-def _is_time(review: np.void) -> bool:
-    is_routine = (review["rounds_since"] >= ROUNDS_BETWEEN_LOOKS) & (review["rounds_worse"] == 0)
-    return bool(is_routine | (review["rounds_worse"] >= ROUNDS_TO_CONFIRM))
-
-
-@kernel
-def _weigh(
-    reviews: Records,
-    flows: Ints,
-    old_shares: Ints,
-    old: Ints,
-    new_shares: Ints,
-    new: Ints,
-    kinds: Ints,
-    levels: Floats,
-    doubts: Floats,
-) -> Ints:
-    """Note that these flows have had their look. Returns where the new backup is the better."""
-    better, count = np.empty(len(flows), np.int64), 0
-    for k in range(len(flows)):
-        review, kind = reviews[flows[k]], kinds[flows[k]]
-        old_cost, new_cost = sum_along(old, k, levels, kind), sum_along(new, k, levels, kind)
-        surely = old_cost - 2 * sum_along(old, k, doubts, kind)
-        is_cheaper = new_shares[k] == old_shares[k] and MUCH_WORSE * new_cost < surely
-        is_better = new_shares[k] < old_shares[k] or (is_cheaper and _is_time(review))
-        review["cost_ms"] = new_cost if is_better else old_cost
-        review["rounds_since"] = review["rounds_worse"] = 0
-        better[count], count = k, count + is_better
-    return better[:count]

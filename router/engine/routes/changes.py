@@ -13,7 +13,7 @@ from router.arrays import Bools, Ints, Records, keys_among, positions_of
 from router.columns import Columns, code_of
 from router.flow.mixtures import Weights
 from router.flow.search import END, rows_of
-from router.network.arcs import NO_ARC, Arcs, names_along
+from router.network.arcs import NO_ARC, Arcs, Path, names_along
 from router.protocol.control import Order
 from router.protocol.names import LinkKey, NamedLink, NamedPath, WeightedPath
 from router.protocol.routes import Figures, Reason, Route, RouteChange, RouteState
@@ -50,11 +50,14 @@ class Published(NamedTuple):
     backups: Ints
     weights: dict[int, Weights]
     """By flow, for those that are spread over several paths."""
+    copies: dict[int, Path]
+    """By flow, for those that are sent twice."""
 
     def take(self, positions: Ints) -> "Published":
         flows, entries, rows, backups = (each.take(positions, axis=0) for each in self[:4])
         weights = {flow: self.weights[flow] for flow in keys_among(self.weights, flows)}
-        return Published(flows, entries, rows, backups, weights)
+        copies = {flow: self.copies[flow] for flow in keys_among(self.copies, flows)}
+        return Published(flows, entries, rows, backups, weights, copies)
 
     def routes(self, arcs: Arcs) -> Iterator[Route]:
         pieces = (self._routes(arcs, piece) for piece in _pieces(len(self.flows)))
@@ -67,6 +70,7 @@ class Published(NamedTuple):
         # No tuple is kept for each route, as each brings the next garbage collection nearer.
         columns = [entries[name].tolist() for name in RouteEntry.defaults]
         spans, names = (ends, ends[1:], spare_ends, spare_ends[1:]), arcs.flow_names
+        copies = self.copies
         routes = [
             Route(
                 names[flow],
@@ -82,6 +86,7 @@ class Published(NamedTuple):
                 unsure,
                 last,
                 spread,
+                arcs.named(copies[flow]) if flow in copies else None,
             )
             for flow, state, reason, revision, as_of, ms, unsure, last, spread, a, b, c, d in zip(
                 flows, *columns, *spans, strict=False

@@ -1,7 +1,7 @@
 """The routes as published. It turns choices into changes, each with a revision.
 
-A route goes out when its path, its weights or its backup change, when it is found to have no hope
-of a path, and when it starts or stops resting on a silent link.
+A route goes out when its path, its weights, its backup or its copy change, when it is found to have
+no hope of a path, and when it starts or stops resting on a silent link.
 """
 
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ from router.arrays import Bools, Floats, Ints, Records, keys_among, positions_of
 from router.columns import GONE, code_of, duplicate
 from router.engine.links.prices import Access, Prices
 from router.engine.links.states import ArcState, Rank
+from router.engine.load.queues import Queues
 from router.engine.routes.backups import Backups
 from router.engine.routes.causes import Cause, Causes, CauseWriter
 from router.engine.routes.changes import (
@@ -26,6 +27,7 @@ from router.engine.routes.changes import (
     RouteChanges,
     RouteEntry,
 )
+from router.engine.routes.copies import Copies
 from router.engine.routes.finder import RouteFinder
 from router.engine.routes.moves import MoveLog
 from router.engine.routes.selector import Choices
@@ -66,20 +68,27 @@ class RouteTable:
         self._is_split = np.array([f.mode == "split" for f in finder.arcs.network.flows], np.bool_)
         self._spread: set[int] = set()
         """The other flows whose traffic should follow their weights."""
-        self._backups = Backups(finder)
+        self._backups, self.copies = Backups(finder), Copies(finder)
         self.log = MoveLog(finder.arcs)
 
     def published(self, flows: Ints | None = None) -> Published:
         """A copy of these flows' routes, or of all."""
         everyone, rows, backups = self._finder.everyone, self._rows, self._backups.rows
+        weights, copies = self._weights, self.copies.paths
         if flows is not None:
-            return Published(everyone, self._entries, rows, backups, self._weights).take(flows)
-        copies = duplicate(self._entries), rows.copy(), backups.copy(), self._weights.copy()
-        return Published(everyone, *copies)
+            return Published(everyone, self._entries, rows, backups, weights, copies).take(flows)
+        tables = duplicate(self._entries), rows.copy(), backups.copy()
+        return Published(everyone, *tables, weights.copy(), copies.copy())
 
     @property
     def owes_backups(self) -> bool:
-        return self._backups.any_owed
+        return self._backups.any_owed or self.copies.any_owed
+
+    def follow_uplinks(self, queues: Queues) -> None:
+        """Take which links share an uplink, which backups and copies then avoid sharing."""
+        if queues is not self._backups.backup_finder.queues:
+            self._backups.follow_uplinks(queues)
+            self.copies.look_again()
 
     def mark_users(self, arcs: Bools, flows: Bools) -> None:
         """Mark the flows whose path or backup has any of these arcs."""
@@ -121,6 +130,8 @@ class RouteTable:
         backed_up = self._backups.renew(choices, self._rows, moved, prices, slices)
         if len(backed_up) and len(moved) < len(flows):
             backed_up = np.setdiff1d(backed_up, flows, assume_unique=True)
+        if len(recopied := self._renew_copies(choices, moved, prices, stamp)):
+            backed_up = np.union1d(backed_up, np.setdiff1d(recopied, flows))
         if not (len(flows) or len(backed_up)):
             return RouteChanges()
         causes = Causes(BACKUP_CAUSE.repeat(len(at) + len(backed_up)), choices.causes.orders.copy())
@@ -135,6 +146,15 @@ class RouteTable:
         if np.count_nonzero(news > MOVED):
             self._find_causes(decisions, news, blocked_ways, prices)
         return self._issue(decisions, news, prices, stamp)
+
+    def _renew_copies(self, choices: Choices, moved: Ints, prices: Prices, stamp: Stamp) -> Ints:
+        copies, flows = self.copies, self.copies.flows
+        if choices.is_round:
+            copies.close_round(self._rows, prices, stamp.time)
+        is_spread = self._is_split[flows]
+        if self._spread:
+            is_spread |= np.isin(flows, list(self._spread))
+        return copies.renew(self._rows, moved, is_spread, prices, self._backups.backup_finder)
 
     def _find_causes(self, decisions: Decisions, news: Ints, ways: Ints, prices: Prices) -> None:
         """For changes that the selector did not decide. `ways` are what stranded flows lack."""
@@ -213,6 +233,7 @@ class RouteTable:
         self._note_spread(flows)
         self._rows, _ = overwrite(self._rows, flows, rows_of(paths))
         self._backups.adopt(flows, rows_of(backups), self._rows[flows, 0] != END)
+        self.copies.adopt({flow: route.copy for flow, route in by_flow.items()})
         return self.published(flows)
 
     def save(self) -> SavedPart:
@@ -222,6 +243,7 @@ class RouteTable:
             "backup_rows": self._backups.rows.copy(),
             "weights": {flow: list(weights.items()) for flow, weights in self._weights.items()},
             "reviews": self._backups.save(),
+            "copies": self.copies.save(),
         }
 
     def restore(self, saved: SavedPart, moved: Renumbering) -> Published:
@@ -231,6 +253,7 @@ class RouteTable:
         paths = saved if saved["entries"] and "rows" in saved else {}
         old_rows, old_backups = paths.get("rows", no_paths), paths.get("backup_rows", no_paths)
         self._backups.restore(saved["reviews"], moved)
+        self.copies.restore(saved["copies"], moved)
         kept, is_redefined = moved.flows != GONE, moved.flows != moved.unchanged_flows
         rows, lost_path = moved.routes("rows", old_rows)
         backups, lost_backup = moved.routes("backup_rows", old_backups)

@@ -58,6 +58,7 @@ def status(daemon: Status, query: Query) -> object:
         "flows_over_bound": engine.flows_over_bound,
         "flows_unconfirmed": engine.flows_unconfirmed,
         "flows_on_last_resort": engine.flows_on_last_resort,
+        "flows_copied": len(engine.published.copies),
         "links": engine.links_by_state,
         "links_lossy": int((ailing.codes == LOSSY).sum()),
         "links_full": len(full_links(engine)[0]),

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from dataclasses import replace as copy_with
 from hashlib import sha256
 from itertools import product
 from pathlib import Path
@@ -101,6 +102,7 @@ class DurableRouter:
         stored = self._validator.stored
         journal = journal._replace(routes=stored(journal.routes), orders=stored(journal.orders))
         changes, revisions = self._restore(saved, journal, now)
+        self._take_network(self.whole_network)
         self.remove_unknown(revisions, now)
         self.history.recover(journal.moves, journal.orders, now)
         self.history.note("start", now, "started")
@@ -121,12 +123,20 @@ class DurableRouter:
     def reload(self, network: Network, successor: Router, now: float) -> Payloads:
         before = set(self.router.routes)
         changes = self._router_at(now).become(successor, now)
-        self.whole_network = network
+        self._take_network(network)
         cleared = self.remove_unknown(before, now)
         payloads = self._commit(changes) | self._journal(self.router.reissue_unpublished())
         self.history.note("reload", now, "reloaded the network file")
         self._reset_view(self._snapshot(now))
         return payloads | cleared
+
+    def apply_uplinks(self, now: float) -> Payloads:
+        """As a reload, if agents' reports have changed which uplink's settings a link has."""
+        changes = self._router_at(now).apply_uplinks(now)
+        if changes is None:
+            return {}
+        self._take_network(self.whole_network)
+        return self._commit(changes)
 
     def close_round(self, now: float, unsent: int = 0) -> Payloads:
         """`unsent` routes await the broker. If many do, the backups that are owed wait too."""
@@ -238,6 +248,12 @@ class DurableRouter:
     def refresh_view(self, now: float) -> None:
         """Bring `view` up to date. All but `react` and `catch_up` do this themselves."""
         self.view = self.view._replace(engine=self._snapshot(now))
+
+    def _take_network(self, network: Network) -> None:
+        """Agents must be told the same of each link as the router goes by."""
+        reported = self.router.network.reported_uplinks
+        is_same = reported == network.reported_uplinks
+        self.whole_network = network if is_same else copy_with(network, reported_uplinks=reported)
 
     def _snapshot(self, now: float) -> Snapshot:
         while self._unnoted:

@@ -26,6 +26,7 @@ function marks(route, trafficClass) {
   return [
     trafficClass !== "default" && pill(trafficClass, "primary"),
     isSpread(route) && pill("spread"),
+    route.copy && pill("sent twice"),
     route.last_resort && pill("last resort", "warn"),
     route.unconfirmed && pill("unconfirmed", "warn"),
   ];
@@ -106,12 +107,14 @@ function reasons(story) {
   return [
     html("p", {}, html("b", {}, `Last change${when}: `), `${story.cause}.`),
     story.staying.map((note) => html("p", {}, html("b", {}, "Now: "), `${note}.`)),
+    Boolean(story.copying) && html("p", {}, html("b", {}, "Now: "), `${story.copying}.`),
     route.paths.length > 1 &&
       section(
         "Weights",
         route.paths.slice(0, PATHS_SHOWN).map((part) => row({}, way(part), percent(part.weight))),
       ),
     hops("Path", chosen),
+    hops("Copy", story.copy),
     hops("Backup", backup) ?? (chosen && html("h3", {}, "Backup: none")),
     !isSame(backup, runner_up) && hops("Runner-up", runner_up),
   ];
