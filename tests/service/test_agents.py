@@ -137,7 +137,7 @@ def test_a_reported_last_resort_reaches_agents_and_is_copied_over_only_in_troubl
     measure_until(150, lambda: client.route()["copy"])
     assert "sent twice" in command("status", "--listen", daemon.listen).stdout
     assert "Copy: a → b → z" in command("explain", "f", "--listen", daemon.listen).stdout
-    daemon.stop()
+    daemon.stop(signal.SIGTERM)
     daemon.start().ready()
     story = json.loads(fetch(daemon.port, "/api/flow?name=f")[1])["explanation"]
     assert [hop["last_resort"] for hop in story["copy"]["hops"]] == [True, False]
