@@ -6,7 +6,9 @@ reaches over a management link.
 
 import json
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -132,6 +134,24 @@ class Overlay:
     def client(self, *topics: str) -> Client:
         with self.home.inside():
             return self.keep(Client(BROKER_PORT, *topics))
+
+    def take_over(self) -> Callable[..., None]:
+        """Stop the daemon. Returns a function that changes keys of a flow's route in its place."""
+        client = self.client("router/routes/#")
+        sources = {flow.name: flow.src for flow in self.network.flows}
+        routes = {
+            flow: eventually(partial(client.latest.get, f"router/routes/{flow}"))
+            for flow in sources
+        }
+        self.daemon.stop()
+
+        def publish(flow: str, **changes: object) -> None:
+            revision = routes[flow]["revision"] + 10**6
+            routes[flow] |= {**changes, "revision": revision}
+            client.send(routes[flow], f"router/routes/{flow}")
+            eventually(lambda: self.report(sources[flow])["flows"][flow]["revision"] == revision)
+
+        return publish
 
     def agent_line(self, site: str, *more: object, clock_lead_seconds: float = 0) -> list[str]:
         options = "--node", site, "--broker", self.broker_url, "--state-dir", self.folder / site

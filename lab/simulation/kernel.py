@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping
 from ipaddress import IPv4Address
 
-from router.agent.core.desired import DesiredState, Device, HostFacts, NextHop, Underlay
+from router.agent.core.desired import Branch, DesiredState, Device, HostFacts, NextHop, Underlay
 from router.agent.core.site import Site, Tunnel
 from router.protocol.config import FlowConfig
-from router.protocol.frames import CONTROL_MARKER
+from router.protocol.frames import CONTROL_MARKER, PATH_BYTES
 
 
 class Kernel:
@@ -15,7 +15,7 @@ class Kernel:
         self.by_name: dict[str, Device] = {}
         self.by_vni: dict[int, Device] = {}
         self._by_label: dict[int, Device] = {}
-        self._flows: dict[tuple, tuple[NextHop, ...] | None] = {}
+        self._flows: dict[tuple, tuple[Branch, ...] | None] = {}
 
     def observe(self, tunnels: list[Tunnel]) -> HostFacts:
         underlays = {tunnel.ends: Underlay("eth0", 1500) for tunnel in tunnels}
@@ -35,13 +35,13 @@ class Kernel:
         """By the longest prefix. A flow that has no rules yet is passed over."""
         carried = self.site.prefixes.carried if self.site else {}
         for prefix in sorted((p for p in carried if address in p), key=lambda p: -p.prefixlen):
-            for flow in carried[prefix]:
-                if (next_hops := self._flows[flow.name, flow.exits]) is not None:
-                    return flow, next_hops
+            for flow, _ in self.site.prefixes.selectors(carried[prefix], address.version):
+                if (branches := self._flows[flow.name, flow.exits]) is not None:
+                    return flow, tuple(hop for branch in branches for hop in branch.next_hops)
         return None, ()
 
     def delivers(self, header: bytes, address: IPv4Address) -> bool:
-        is_for_here = int.from_bytes(header[:3]) in (0, self.site.exit.tag)
+        is_for_here = int.from_bytes(header[:3]) in (0, self.site.exit.tag, self.site.exit.copy_tag)
         return is_for_here and any(address in prefix for prefix in self.site.exit.prefixes)
 
     def pass_on(self, header: bytes) -> tuple[Device | None, bytes]:
@@ -52,12 +52,22 @@ class Kernel:
         return device if self.site.carries_transit else None, header[size:] + filling
 
 
+def _frames(next_hops: tuple[NextHop, ...]) -> Iterator[tuple[str, bytes]]:
+    """The device and the header of each."""
+    for hop in next_hops:
+        if hop.copy:
+            yield hop.device, hop.copy.first_header.ljust(PATH_BYTES, b"\xff")
+            yield hop.copy.device, hop.copy.second_header.ljust(PATH_BYTES, b"\xff")
+        else:
+            yield hop.device, hop.header
+
+
 def trace(
     kernels: Mapping[str, Kernel], src: str, address: IPv4Address, is_cut: Callable[[int], bool]
 ) -> Iterator[tuple[FlowConfig, str | None]]:
     """For each path of the flow that takes this address, the node that delivers it, if any."""
     flow, next_hops = kernels[src].classify(address)
-    for name, header, _ in next_hops:
+    for name, header in _frames(next_hops):
         device, delivered_at = kernels[src].by_name.get(name), None
         while device and not is_cut(device.tunnel.vni):
             node = device.tunnel.key.dst

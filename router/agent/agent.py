@@ -12,7 +12,7 @@ from router.agent.client import BrokerClient
 from router.agent.core.agent import AgentCore
 from router.agent.installer import Installer
 from router.agent.linux.programs import Programs
-from router.agent.metering import meter_flows
+from router.agent.metering import meter_buckets, meter_flows
 from router.agent.probing import talk_to_neighbours
 from router.agent.store import AgentFile
 from router.protocol.agents import AgentReport
@@ -57,6 +57,7 @@ class Agent:
                     self.core, self.client.send_measurements, self._replan_if_changed
                 ),
                 meter_flows(self.core, self.client.send_traffic),
+                meter_buckets(self.core, self._replan_if_changed),
                 self.installer.run(),
                 self.client.stay_connected(),
                 self._keep_reporting(),

@@ -1,20 +1,24 @@
-"""Once in each interval, carrying the flows' counters to the core, and its reports onward."""
+"""Carrying the counters of flows and of their buckets to the core, and its reports onward."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, thread_time
 
 from router.agent.core.agent import AgentCore
 from router.agent.core.flow_rates import NO_COUNTERS, FlowCounters
 from router.agent.core.monitor import BUSY_PERIOD
-from router.agent.linux.counters import flow_counters
+from router.agent.linux.counters import bucket_loads, flow_counters
 from router.agent.linux.names import OUTER_DEVICE
 from router.agent.linux.sockets import device_counters
 from router.protocol.measurements import Traffic
 
 LONGEST_WAIT_SECONDS = 1.0
 """A new network may have a shorter interval."""
+PLACE_EVERY_SECONDS, LOOK_EVERY_SECONDS = 0.5, 0.1
+"""While some flow is divided, and while none is."""
+PLACING_SHARE = 0.01
+"""Of the agent's time, at most. A node with many divided flows places each less often."""
 
 log = logging.getLogger("router.agent")
 
@@ -33,6 +37,22 @@ async def meter_flows(core: AgentCore, on_traffic: Callable[[list[Traffic]], Non
                     on_traffic(meter.report(await _read(), monotonic()))
             wait_seconds = min(interval - monotonic() % interval, wait_seconds)
         await asyncio.sleep(max(wait_seconds, BUSY_PERIOD))
+
+
+async def meter_buckets(core: AgentCore, on_placed: Callable[[], None]) -> None:
+    while True:
+        names, spent_seconds = core.divided(), 0.0
+        for name in names:
+            started = thread_time()
+            try:
+                core.on_loads(name, bucket_loads(name), monotonic())
+            except OSError as error:  # It may not have been installed yet.
+                log.debug("cannot read the buckets' counters: %s", error)
+            spent_seconds += thread_time() - started
+            await asyncio.sleep(0)
+        on_placed()
+        wait_seconds = PLACE_EVERY_SECONDS if names else LOOK_EVERY_SECONDS
+        await asyncio.sleep(max(wait_seconds, spent_seconds / PLACING_SHARE))
 
 
 def _sent_by_host() -> int | None:

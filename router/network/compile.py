@@ -59,6 +59,7 @@ def compile_network(network: Network) -> tuple[Topology, dict[str, NodeConfig]]:
                 ports=flow.ports,
                 sources=lists.add(flow.sources) if flow.sources else None,
                 is_voice=flow.traffic_class == VOICE_CLASS,
+                is_always_copied=flow.copies == "2",
                 needs=("selectors",) if flow.ports or flow.sources else (),
             )
         )

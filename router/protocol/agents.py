@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from router.errors import InputError
-from router.protocol.names import NamedLink, WeightedPath
+from router.protocol.names import NamedLink, NamedPath, WeightedPath
 from router.protocol.times import check_time
 
 MAX_NETWORK_BYTES = 4 * 2**20
@@ -40,6 +40,8 @@ class Installed(Struct, frozen=True):
     revision: int
     """Of the newest route that the agent has, or 0."""
     paths: list[WeightedPath]
+    copy: NamedPath | None = None
+    """A second path that also carries each packet."""
 
 
 class AgentReport(Struct, frozen=True):

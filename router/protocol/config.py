@@ -82,6 +82,8 @@ class FlowConfig(Struct, frozen=True, omit_defaults=True):
     """A key of `Topology.prefix_lists`."""
     is_voice: bool = False
     """Its packets go ahead of others."""
+    is_always_copied: bool = False
+    """Whatever its rate, while its route has a copy."""
     needs: tuple[str, ...] = ()
     """Features, by name. An agent that lacks one leaves the flow out, and reports that."""
 

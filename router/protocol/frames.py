@@ -159,8 +159,10 @@ def _if_sound(notices: list[Notice]) -> list[Notice] | None:
 # node alone delivers it, even if a label has been given to another link since the source heard.
 # If there is still room, the last byte is a marker of the packet's class, and stays in place as
 # the rest is shifted. A node that shifts it too only loses the class, since it follows the tag.
-PATH_BYTES, TAG_BYTES = 12, 2
-BULK_MARKER, CONTROL_MARKER, VOICE_MARKER = 0, 0xFE, 0xFF
+# A packet that is sent twice has another tag of that node, and then an id that both copies share.
+PATH_BYTES, TAG_BYTES, ID_BYTES = 12, 2, 4
+CONTROL_MARKER, VOICE_MARKER = 0xFE, 0xFF
+"""Any other byte there means bulk."""
 SHORT_LABELS, LONG_LABELS = range(1, 0xF0), range(0xF000, 0x10000)
 """A label takes one byte, or two if the first is 0xF0 or more."""
 MOST_LINKS_ON_SHORT_LABELS, MOST_LINKS_AT_A_NODE = 200, 4000
@@ -184,6 +186,14 @@ def path_bytes(labels: Sequence[int], tag: int = 0) -> bytes | None:
     if len(packed) + 1 + TAG_BYTES <= PATH_BYTES:
         packed += b"\0" + tag.to_bytes(TAG_BYTES)
     return packed.ljust(PATH_BYTES, b"\0")
+
+
+def copy_bytes(labels: Sequence[int], tag: int) -> bytes | None:
+    """What comes before the id. None if the id and the marker would not fit."""
+    header = path_bytes(labels, tag)
+    if header is None or used_bytes(header) + ID_BYTES >= PATH_BYTES:
+        return None
+    return header[: used_bytes(header)]
 
 
 def used_bytes(header: bytes) -> int:

@@ -275,14 +275,14 @@ def test_a_node_that_the_network_has_lost_keeps_its_site_and_says_so():
 
 def test_what_a_later_daemon_adds_is_skipped_and_a_flow_that_needs_it_is_left_out():
     new = compiled(DIAMOND | {"interval": 2})
-    flows = [replace(flow, needs=("copies",) * (flow.name == "a-c")) for flow in new.config.flows]
+    flows = [replace(flow, needs=("teleport",) * (flow.name == "a-c")) for flow in new.config.flows]
     text = json.encode(replace(new, config=replace(new.config, flows=flows))).decode()
     for key in ("name", "peer", "version", "node"):
         text = text.replace(f'"{key}":', f'"later":{{"x":[1]}},"{key}":')
     bench = Bench().with_both_paths()
     bench.offer(json.decode(text, type=Compiled))
     assert bench.plan().flows.keys() == {"a-b", "a-d"}
-    assert bench.problems() == ["the flow 'a-c' needs copies; upgrade this agent"]
+    assert bench.problems() == ["the flow 'a-c' needs teleport; upgrade this agent"]
 
     way = {"path": ["a", "c", "d"], "links": [None, None]}
     route = {"flow": "a-d", "state": "ok", **way, "delay_ms": 25, "paths": [way | {"weight": 1}]}

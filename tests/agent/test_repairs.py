@@ -8,7 +8,7 @@ import pytest
 
 from lab.overlay import describe
 from router.agent.core.agent import AgentCore
-from router.agent.core.desired import DesiredState, HostFacts, NextHop, Underlay
+from router.agent.core.desired import Branch, DesiredState, HostFacts, NextHop, Underlay
 from router.agent.core.flow_rates import counter_of
 from router.agent.core.saved import SavedState
 from router.agent.linux import nftables, routes, rules, tunnels
@@ -32,7 +32,7 @@ INDEXES = {TO_B: "11", TO_C: "12", "hindsight1": "13"}
 
 
 def desired_over(device, setup=SETUP):
-    return DesiredState(setup, {"a-b": (NextHop(device, bytes(12), ()),), "a-c": ()}, {})
+    return DesiredState(setup, {"a-b": (Branch((NextHop(device, bytes(12)),)),), "a-c": ()}, {})
 
 
 def table_of(desired, indexes=INDEXES):
@@ -49,14 +49,14 @@ def verbs(has, table):
 def test_a_table_that_is_right_is_left_alone_and_a_reroute_rewrites_one_chain():
     assert verbs(WHOLE, table_of(desired_over(TO_B))) == []
     assert verbs(WHOLE, table_of(DesiredState(SETUP, {}, {}))) == []
-    assert verbs(WHOLE, table_of(desired_over(TO_C))) == ["flush chain", *["add rule"] * 3]
+    assert verbs(WHOLE, table_of(desired_over(TO_C))) == ["flush chain", *["add rule"] * 4]
 
 
 def test_a_flow_counts_first_and_a_rename_replaces_only_its_own_counter():
     counter = counter_of("a-b")
     chains = table_of(desired_over(TO_B)).chains.values()
     [rules_of_flow] = [each.rules for each in chains if counter in "".join(each.rules)]
-    assert rules_of_flow[0].startswith(f'counter name "{counter}"')
+    assert rules_of_flow[0] == f'counter name "{counter}"'
     flows = [{"name": "a-b", "src": "a", "dst": "b"}, {"name": "new", "src": "a", "dst": "c"}]
     renamed = table_of(desired_over(TO_B, setup_of(describe("a-b a-c", flows=flows))))
     lines, _, _ = nftables.changes("netdev", WHOLE, renamed)

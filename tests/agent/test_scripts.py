@@ -8,7 +8,7 @@ import pytest
 from msgspec import json
 
 from router.agent.core.agent import AgentCore
-from router.agent.core.desired import DesiredState, HostFacts, NextHop, Underlay
+from router.agent.core.desired import Branch, DesiredState, HostFacts, NextHop, Underlay
 from router.agent.core.saved import SavedState
 from router.agent.core.site import Site
 from router.agent.linux import nftables, routes, rules, tunnels
@@ -57,7 +57,7 @@ def all_text(site, interface="wg0"):
     setup = core_on(site, interface).plan(0).setup
     names = [device.name for device in setup.devices.values()]
     next_hops = tuple(NextHop(name, bytes(12), (1, 2, 7)) for name in names)
-    desired = DesiredState(setup, {flow.name: next_hops for flow in site.flows}, {})
+    desired = DesiredState(setup, {flow.name: (Branch(next_hops),) for flow in site.flows}, {})
     indexes = frozenset((name, "7") for name in [*names, *tunnels.PAIR])
     around = Surroundings((ip_address("10.1.0.1"),), True, {51820}, frozenset(), frozenset())
     lines = [

@@ -38,8 +38,9 @@ def test_format_1_opens_whole_and_is_kept_whole(folder):
     store.save(folder, AgentFile(node="a", state=core.saved_state(0)))
     state = json.loads(json.dumps(to_builtins(store.load(folder, "a").state)))
     assert state["compiled"]["topology"]["version"] == OLD["network"]["version"]
-    assert state["routes"] == [route | {"spread": False} for route in OLD["routes"]]
-    for field in ("choices", "labels", "wireguards"):
+    assert state["routes"] == [route | {"spread": False, "copy": None} for route in OLD["routes"]]
+    assert state["choices"] == {name: it | {"copy": []} for name, it in OLD["choices"].items()}
+    for field in ("labels", "wireguards"):
         assert state[field] == OLD[field]
     assert [notice[:5] for notice in state["notices"]] == OLD["notices"]
     drain, pin = OLD["restraints"]
@@ -49,7 +50,8 @@ def test_format_1_opens_whole_and_is_kept_whole(folder):
 def test_from_format_1_it_forwards_as_that_release_did(folder):
     core = AgentCore("a", store.load(folder, "a").state, 0, Random(0))
     core.on_host(HostFacts({t.ends: Underlay("eth0", 1500) for t in core.site.tunnels.values()}), 0)
-    flows = {name: (hop.device, hop.header[0]) for name, (hop,) in core.plan(0).flows.items()}
+    hops = {name: branch.next_hops for name, (branch,) in core.plan(0).flows.items()}
+    flows = {name: (hop.device, hop.header[0]) for name, (hop,) in hops.items()}
     over_b = "hr1-64bfa1"
     assert flows == {
         "a-b": (over_b, 0),

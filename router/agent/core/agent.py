@@ -7,6 +7,7 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
+from router.agent.core.bonding import MOST_LOSS, Quality
 from router.agent.core.configuration import Configurator
 from router.agent.core.constraints import Constraints
 from router.agent.core.desired import DesiredState, HostFacts, Setup
@@ -16,6 +17,7 @@ from router.agent.core.flows import Contact, FlowTable
 from router.agent.core.link_rates import DeviceCounters
 from router.agent.core.linkstate import LinkStateDatabase
 from router.agent.core.neighbours import Frame, Neighbours
+from router.agent.core.placement import Bucket, Load
 from router.agent.core.saved import SavedState
 from router.agent.core.site import Site, Tunnel
 from router.agent.core.tunnels import TunnelPlan, TunnelPlanner
@@ -131,6 +133,14 @@ class AgentCore:
         """Hand over the frames that had arrived when they were read first."""
         self._counters_at = now
         self._neighbours.note_traffic(counters, now)
+
+    def divided(self) -> list[str]:
+        """The names of the loads that `on_loads` needs, about twice a second."""
+        return list(self._flows.placements)
+
+    def on_loads(self, name: str, loads: Mapping[Bucket, Load], now: float) -> None:
+        if self._flows.place(name, loads, self._quality_of, now):
+            self._changes += 1
 
     # From the neighbours
 
@@ -261,6 +271,15 @@ class AgentCore:
             self._tunnels.labels.by_vni(),
             self._tunnels.wireguards.copy(),
         )
+
+    def _quality_of(self, hop: LinkKey) -> Quality:
+        """Notices say nothing of loss, and their delays are older than the node's own probes."""
+        device = self._tunnel_plan.devices.get(hop)
+        if device:
+            monitor = self._neighbours.by_device[device.name].monitor
+            return Quality(monitor.delay_ms, monitor.lasting_loss > MOST_LOSS)
+        link = self._database.link(hop)
+        return Quality(link.last_word.delay_ms if link else frames.DOWN)
 
     def _reconfigure(self, now: float) -> None:
         self._changes += 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from router.agent.core.desired import BUCKETS
 from router.agent.core.paths import BEST_RANK, Path, PathFinder
@@ -25,6 +26,8 @@ class Choice(Struct, frozen=True):
     paths: tuple[Path, ...] = ()
     buckets: tuple[int, ...] = ()
     """Which of `paths` each bucket takes. Empty if there is only one."""
+    copy: Path = ()
+    """A second path that also carries each packet."""
 
     @property
     def weights(self) -> dict[Path, float]:
@@ -32,6 +35,10 @@ class Choice(Struct, frozen=True):
             return dict.fromkeys(self.paths, 1.0)
         counts = Counter(self.buckets)
         return {path: counts[number] / BUCKETS for number, path in enumerate(self.paths)}
+
+    def buckets_to(self, node: str) -> tuple[int, ...]:
+        owners = enumerate(self.buckets or [0] * BUCKETS)
+        return tuple(bucket for bucket, number in owners if self.paths[number][-1].dst == node)
 
 
 @dataclass
@@ -59,12 +66,28 @@ class Chooser:
         choice, last = self._published(is_pinned=is_pinned) or self.fallback(), self._state.choice
         if choice and self._is_alone and self._is_optional(choice):
             if now < self._state.moved_at + DWELL_SECONDS:
-                return last
-            self._state.moved_at = now
-        return choice
+                choice = last
+            else:
+                self._state.moved_at = now
+        return replace(choice, copy=self._copy(choice)) if choice else None
+
+    def _copy(self, choice: Choice) -> Path:
+        """The published copy or, while that stands in for it, the published path."""
+        route, finder, flow = self._state.route, self._finder, self._flow
+        if route is None or route.copy is None:
+            return ()
+        candidates = [tuple(route.copy.hops())]
+        first = tuple(NamedPath(route.path, route.links).hops())
+        if finder.is_live(flow, first) and finder.rank(flow, first) == BEST_RANK:
+            candidates.append(first)
+        for copy in candidates:
+            is_live = finder.is_live(flow, copy)
+            if is_live and any(finder.copy_headers(path, copy) for path in choice.paths):
+                return copy
+        return ()
 
     def _published(self, *, is_pinned: bool) -> Choice | None:
-        """What is live of the route, or else its backup."""
+        """What is live of the route, or else its copy, or else its backup."""
         route = self._state.route
         if route is None:
             return None
@@ -83,9 +106,10 @@ class Chooser:
         if ready:
             source: Source = "route" if len(ready) == len(weights) else "backup"
             return spread(source, ready, self._state.choice)
-        backup = tuple(route.backup.hops()) if route.backup else ()
-        if self._is_ready(backup) and not self._is_bettered(backup):
-            return Choice("backup", (backup,))
+        for way in filter(None, [route.copy, route.backup]):
+            path = tuple(way.hops())
+            if self._is_ready(path) and not (self._is_bettered(path) or self._gives_up_exit(path)):
+                return Choice("backup", (path,))
         return None
 
     def fallback(self) -> Choice | None:
@@ -105,6 +129,17 @@ class Chooser:
             if self._finder.is_allowed(self._flow, path)
         }
         return spread("kept", allowed, last) if allowed else Choice()
+
+    def _gives_up_exit(self, path: Path) -> bool:
+        """Whether it would break connections that a path of the same rank can keep."""
+        finder, flow = self._finder, self._flow
+        exits = [each[-1].dst for each in self._state.choice.paths]
+        if not exits or path[-1].dst in exits:
+            return False
+        best = finder.best(flow, exits, only_steady=bool(self._current))
+        if best is None or best[-1].dst not in exits:
+            return False
+        return finder.rank(flow, best) <= finder.rank(flow, path)
 
     def _is_optional(self, choice: Choice) -> bool:
         """Whether it leaves paths that all work for one of the same rank."""

@@ -74,18 +74,47 @@ class Setup:
     mtus: Mtus
 
 
+class Copy(NamedTuple):
+    """The second of two ways that a packet goes. Each header stops short of the packet's id."""
+
+    device: str
+    first_header: bytes
+    """For the first way, in place of its usual one."""
+    second_header: bytes
+
+
 class NextHop(NamedTuple):
     device: str
     header: bytes
     """The rest of the path."""
-    buckets: tuple[int, ...]
+    buckets: tuple[int, ...] = ()
     """The connections that take it. Empty for all."""
+    is_tcp: bool | None = None
+    """Whether it takes only the TCP in those buckets, or only the rest. None for both."""
+    share: float = 1.0
+    """Of the packets that it could take. The others are left to later next hops."""
+    copy: Copy | None = None
+
+
+class Branch(NamedTuple):
+    """A flow's ways to one exit."""
+
+    next_hops: tuple[NextHop, ...]
+    """A packet takes the first that it matches."""
+    loads: str = ""
+    """If it is divided, the name under which the kernel counts what each bucket sends."""
+    exit: str = ""
+    members: str = ""
+    """If the flow has several exits, the name under which the kernel remembers the connections
+    that took this one. They keep to it for as long as it has a branch."""
+    buckets: tuple[int, ...] = ()
+    """If there are several branches, the new connections that take this one."""
 
 
 @dataclass(frozen=True)
 class DesiredState:
     setup: Setup
-    flows: Mapping[str, tuple[NextHop, ...]]
-    """With no next hop a flow's packets are dropped. One that is left out stays as it is."""
+    flows: Mapping[str, tuple[Branch, ...]]
+    """With no branch a flow's packets are dropped. One that is left out stays as it is."""
     described: Mapping[str, Installed]
     """The flows as the report will give them, once the kernel has them."""

@@ -1,18 +1,22 @@
 """The flows that start at this node: the route of each, and the paths that it is on."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
+from router.agent.core.bonding import Quality
+from router.agent.core.branches import BranchBuilder
 from router.agent.core.choices import Choice, Chooser, FlowState
-from router.agent.core.desired import DesiredState, NextHop, Setup
+from router.agent.core.desired import DesiredState, Setup
 from router.agent.core.linkstate import LinkStateDatabase
-from router.agent.core.paths import PathFinder, named
+from router.agent.core.paths import Path, PathFinder, named
+from router.agent.core.placement import Bucket, Load, Placement
 from router.agent.core.site import Graph
 from router.protocol.agents import Constraint, Installed
 from router.protocol.config import FlowConfig
-from router.protocol.names import WeightedPath, path_text
+from router.protocol.names import LinkKey, WeightedPath, path_text
 from router.protocol.routes import Route
 
 STARTING_SECONDS = 10.0
@@ -32,7 +36,10 @@ class FlowTable:
         self.states = {name: FlowState(choice=choice) for name, choice in choices.items()}
         for route in routes:
             self.states.setdefault(route.flow, FlowState()).route = route
+        self.placements: dict[str, Placement] = {}
+        """By `Branch.loads`."""
         self._flows: list[FlowConfig] = []
+        self._siblings: dict[str, list[FlowConfig]] = {}
         self._started_at = now
         self._logged_at: dict[tuple[str, str], float] = {}
 
@@ -45,6 +52,7 @@ class FlowTable:
             for flow in flows
         }
         self._flows, self._logged_at = flows, {}
+        self._siblings = _siblings(flows)
 
     def hear(self, route: Route, now: float, *, was_retained: bool) -> bool:
         """False if it is no news. What the broker retains stands, whatever was saved here."""
@@ -55,6 +63,25 @@ class FlowTable:
             return False
         state.route, state.heard_at = route, now
         return True
+
+    def place(
+        self,
+        name: str,
+        loads: Mapping[Bucket, Load],
+        quality_of: Callable[[LinkKey], Quality],
+        now: float,
+    ) -> bool:
+        """Whether any bucket has moved."""
+        placement = self.placements.get(name)
+        if placement is None:
+            return False
+        qualities = {}
+        for path in placement.paths:
+            delays_ms, are_lossy = zip(*map(quality_of, path), strict=True)
+            qualities[path] = Quality(sum(delays_ms), any(are_lossy))
+        before = placement.exceptions()
+        placement.place(loads, qualities, now)
+        return placement.exceptions() != before
 
     def plan(
         self,
@@ -76,7 +103,7 @@ class FlowTable:
             return finder if graph == setup.site.graph else finder_on(graph)
 
         pinned = {each.flow for each in constraints}
-        flows, described = {}, {}
+        settled, described = [], {}
         for flow in self._flows:
             state = self.states[flow.name]
             last = state.choice
@@ -91,9 +118,24 @@ class FlowTable:
             if last.paths and (has_moved or (state.route and state.choice.source != last.source)):
                 self._log_fallback(flow.name, state.choice, now)
             if state.choice.paths or last.paths or now >= self._started_at + STARTING_SECONDS:
-                flows[flow.name] = _next_hops(state.choice, setup, finder)
+                settled.append(flow)
             described[flow.name] = _described(state)
+        builder, flows = BranchBuilder(setup, finder, self.placements), {}
+        for flow in settled:
+            group = self._siblings.get(flow.name, [flow])[0].name
+            borrowed = () if flow.name in pinned else self._borrowed(flow, finder)
+            flows[flow.name] = builder.build(flow, self.states[flow.name].choice, group, borrowed)
+        self.placements = builder.placements
         return DesiredState(setup, flows, described)
+
+    def _borrowed(self, flow: FlowConfig, finder: PathFinder) -> Iterator[Path]:
+        """Its siblings' paths, as far as they would do for it."""
+        own = self.states[flow.name].choice.paths
+        for sibling in self._siblings.get(flow.name, ()) if own else ():
+            for path in self.states[sibling.name].choice.paths:
+                is_live = finder.is_live(flow, path)
+                if is_live and finder.rank(flow, path) <= finder.rank(flow, own[0]):
+                    yield path
 
     def _log_fallback(self, name: str, choice: Choice, now: float) -> None:
         if choice.source in ("route", "none"):
@@ -106,21 +148,22 @@ class FlowTable:
             log.warning("%s is on its %s path, %s", name, choice.source, text)
 
 
-def _next_hops(choice: Choice, setup: Setup, finder: PathFinder) -> tuple[NextHop, ...]:
-    next_hops = []
-    for number, path in enumerate(choice.paths):
-        device, header = setup.devices.get(path[0]), finder.header(path)
-        if device and header:
-            buckets = (bucket for bucket, owner in enumerate(choice.buckets) if owner == number)
-            next_hops.append(NextHop(device.name, header, tuple(buckets)))
-    return tuple(next_hops)
+def _siblings(flows: Iterable[FlowConfig]) -> dict[str, list[FlowConfig]]:
+    """Flows with one choice of exits, among which a connection moves if its DSCP changes."""
+    by_exits = defaultdict(list)
+    for flow in flows:
+        if len(flow.exits) > 1:
+            by_exits[frozenset(flow.exits)].append(flow)
+    groups = (group for group in by_exits.values() if any(flow.dscp for flow in group))
+    return {flow.name: group for group in groups for flow in group}
 
 
 def _described(state: FlowState) -> Installed:
     ways = ((named(path), weight) for path, weight in state.choice.weights.items())
     paths = [WeightedPath(way.path, way.links, weight) for way, weight in ways]
-    return Installed(state.choice.source, state.route.revision if state.route else 0, paths)
+    copy = named(state.choice.copy) if state.choice.copy else None
+    return Installed(state.choice.source, state.route.revision if state.route else 0, paths, copy)
 
 
 def _traffic_of(flow: FlowConfig) -> object:
-    return flow.prefixes, flow.dscp
+    return flow.prefixes, flow.dscp, flow.ports, flow.sources

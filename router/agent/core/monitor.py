@@ -66,6 +66,11 @@ class LinkMonitor:
         self._sent = self._lost = self._sharp_reports_due = 0
         self._reported, self._reported_at = 0.0, -inf
 
+    @property
+    def lasting_loss(self) -> float:
+        """There and back, over the probes that it remembers. One miss is put down to chance."""
+        return max(self._missed - 1, 0) / max(self._tried, 1)
+
     def note_traffic(self, now: float) -> None:
         self._busy_until = self._woken_at = now + BUSY_FOR
 

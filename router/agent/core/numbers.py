@@ -32,3 +32,8 @@ def vni_of(key: LinkKey) -> int:
 def exit_tag(node: str) -> int:
     """Never 0, which is a path with no tag."""
     return number_of(node) % 0xFFFF + 1
+
+
+def copy_tag(node: str) -> int:
+    """For a packet that is sent twice. It is neither 0 nor the node's other tag."""
+    return exit_tag(node) % 0xFFFF + 1

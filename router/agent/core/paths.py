@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from router.agent.core.linkstate import LinkState, LinkStateDatabase
-from router.agent.core.numbers import exit_tag
+from router.agent.core.numbers import copy_tag, exit_tag
 from router.agent.core.site import Graph
 from router.protocol.agents import Constraint
 from router.protocol.config import FlowConfig
-from router.protocol.frames import NoticeField, path_bytes
+from router.protocol.features import Feature
+from router.protocol.frames import NoticeField, copy_bytes, path_bytes
 from router.protocol.names import LinkKey, NamedPath
 
 Path = tuple[LinkKey, ...]
@@ -85,13 +86,21 @@ class PathFinder:
 
     def header(self, path: Path) -> bytes | None:
         """What the packet carries. None if a label is not known, or they do not fit."""
-        labels = []
-        for hop in path[1:]:
-            notice = self._database.said_by(hop)
-            if notice is None:
-                return None
-            labels.append(notice.label)
-        return path_bytes(labels, exit_tag(path[-1].dst))
+        labels = self._labels(path)
+        return None if labels is None else path_bytes(labels, exit_tag(path[-1].dst))
+
+    def copy_headers(self, path: Path, copy: Path) -> tuple[bytes, bytes] | None:
+        """For a packet that takes both. None unless they end at one node that can tell copies."""
+        end = path[-1].dst
+        if path == copy or copy[-1].dst != end:
+            return None
+        if not self._database.has_feature(copy[-1].reversed(), Feature.COPIES):
+            return None
+        first, second = (
+            None if labels is None else copy_bytes(labels, copy_tag(end))
+            for labels in (self._labels(path), self._labels(copy))
+        )
+        return (first, second) if first and second else None
 
     def best(self, flow: FlowConfig, exits: Collection[str], *, only_steady: bool) -> Path | None:
         """The best rank, then one of these exits, then the least delay."""
@@ -109,6 +118,15 @@ class PathFinder:
             key=lambda path: (self.rank(flow, path), path[-1].dst not in exits, self.cost_ms(path)),
             default=None,
         )
+
+    def _labels(self, path: Path) -> list[int] | None:
+        labels = []
+        for hop in path[1:]:
+            notice = self._database.said_by(hop)
+            if notice is None:
+                return None
+            labels.append(notice.label)
+        return labels
 
     def _search(self, flow: FlowConfig, only_steady: bool) -> dict[str, _Reached]:
         """Bellman-Ford, which keeps to the limit on hops."""

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from ipaddress import ip_network
 
-from router.agent.core.numbers import exit_tag, vni_of
+from router.agent.core.numbers import copy_tag, exit_tag, vni_of
+from router.agent.core.prefixes import PrefixTable, read_prefix
 from router.errors import InputError
 from router.network.model import Address, Prefix
 from router.protocol.config import Compiled, FlowConfig, LinkSettings, Topology, TunnelConfig
@@ -56,36 +56,7 @@ class Exit:
     prefixes: frozenset[Prefix]
     """Packets for any other address are dropped."""
     tag: int
-
-
-class PrefixTable:
-    """Who owns each prefix, and which of this node's flows carry it."""
-
-    def __init__(self, compiled: Compiled, flows: list[FlowConfig]) -> None:
-        topology, node = compiled.topology, compiled.config.node
-        self.lists = {
-            digest: tuple(map(_prefix, texts)) for digest, texts in topology.prefix_lists.items()
-        }
-        self.owned = {
-            each.name: self.lists[each.prefixes] for each in topology.nodes if each.prefixes
-        }
-        self.own = self.owned.get(node, ())
-        self.carried: dict[Prefix, tuple[FlowConfig, ...]] = {}
-        """Flows with marks come first, since they are the more specific."""
-        for flow in sorted(flows, key=lambda flow: not flow.dscp):
-            for prefix in self.lists[flow.prefixes]:
-                self.carried[prefix] = (*self.carried.get(prefix, ()), flow)
-        for prefix, carriers in self.carried.items():
-            if prefix.prefixlen == 0 and carriers[-1].dscp:
-                raise InputError(
-                    f"the flow {carriers[-1].name!r} takes {prefix} for marked packets only, which"
-                    " would leave the others no way out; add a flow for them, or list its prefixes"
-                )
-
-    def is_owned(self, address: Address) -> bool:
-        """By any node, other than as part of a default route."""
-        owned = (prefix for prefixes in self.owned.values() for prefix in prefixes)
-        return any(prefix.prefixlen and address in prefix for prefix in owned)
+    copy_tag: int
 
 
 class Site:
@@ -108,12 +79,16 @@ class Site:
             raise InputError("the interval must be above 0")
         if not all(0 <= mark < 64 for flow in self.flows for mark in flow.dscp):
             raise InputError("a DSCP is from 0 to 63")
+        if not all(0 < it.first <= it.last < 2**16 for flow in self.flows for it in flow.ports):
+            raise InputError("a range of ports runs upward, from 1 to 65535")
         try:
             self.graph = _graph(topology)
             self.tunnels = _tunnels(self.node, config.tunnels)
             self.prefixes = PrefixTable(compiled, self.flows)
             brought = (self.prefixes.lists[digest] for digest in config.exit_for)
-            self.exit = Exit(frozenset(self.prefixes.own).union(*brought), exit_tag(self.node))
+            delivered = frozenset(self.prefixes.own).union(*brought)
+            self.exit = Exit(delivered, exit_tag(self.node), copy_tag(self.node))
+            self.problems += self.prefixes.cautions()
         except LookupError as error:
             raise InputError(
                 f"it refers to a node or a prefix list that it lacks: {error}"
@@ -155,13 +130,4 @@ def _tunnels(node: str, configs: list[TunnelConfig]) -> dict[LinkKey, Tunnel]:
 
 
 def _address(text: str) -> Address:
-    return _prefix(text).network_address
-
-
-def _prefix(text: str) -> Prefix:
-    if "%" in text:  # An IPv6 zone is free text, and addresses go into scripts.
-        raise InputError(f"{text!r} has a zone")
-    try:
-        return ip_network(text)
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    return read_prefix(text).network_address

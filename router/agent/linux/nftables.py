@@ -51,11 +51,11 @@ class VerdictMap(NamedTuple):
 @dataclass(frozen=True)
 class WantedTable:
     chains: Mapping[str, Chain | None]
-    """None leaves a chain's rules as they are."""
+    """None leaves a chain's rules as they are, with any chains whose names begin with its own."""
     maps: Mapping[str, VerdictMap] = field(default_factory=dict)
     counters: frozenset[str] = frozenset()
     sets: Mapping[str, str] = field(default_factory=dict)
-    """The declarations of those that packets fill. One that changes needs a new name."""
+    """Declarations of the sets and maps that packets fill. One that changes needs a new name."""
 
 
 class ListedTable(NamedTuple):
@@ -93,7 +93,8 @@ def observe(programs: Programs, family: str) -> ListedTable | None:
     """None if it is not there, or is in a state that only making it again will mend."""
     output = programs.read("nft", "--json", "list", "table", family, TABLE, seconds=LISTING_SECONDS)
     try:
-        objects = json.loads(output, object_hook=_without_expressions)["nftables"]
+        # Old releases print their warnings first.
+        objects = json.loads(output[output.index("{") :], object_hook=_without_bulk)["nftables"]
     except ValueError:
         return None
     policies: dict[str, str | None] = {}
@@ -108,12 +109,12 @@ def observe(programs: Programs, family: str) -> ListedTable | None:
             policies[body["name"]] = body.get("policy")
         elif kind == "rule":
             digests.setdefault(body["chain"], []).append(body.get("comment"))
+        elif kind == "set" or (kind == "map" and body.get("map", "verdict") != "verdict"):
+            sets.add(body["name"])
         elif kind == "map":
             maps[body["name"]] = {str(k): _verdict(each) for k, each in body.get("elem", ())}
         elif kind == "counter":
             counters.add(body["name"])
-        elif kind == "set":
-            sets.add(body["name"])
     chains = {
         name: ListedChain(policy, tuple(digests.get(name, ()))) for name, policy in policies.items()
     }
@@ -133,15 +134,21 @@ def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transac
         name: chain.listed if chain else has.chains.get(name, ListedChain(None, ()))
         for name, chain in wants.chains.items()
     }
+    all_sets = frozenset(wants.sets)
+    if left := tuple(name for name, chain in wants.chains.items() if chain is None):
+        after |= {name: each for name, each in has.chains.items() if name.startswith(left)}
+        all_sets |= has.sets  # Their rules may use any.
     changed = [name for name, listed in after.items() if listed != has.chains.get(name)]
     gone_chains = [name for name in has.chains if name not in after]
     gone_maps = [name for name in has.maps if name not in wants.maps]
     new_counters, gone_counters = wants.counters - has.counters, has.counters - wants.counters
-    new_sets, gone_sets = wants.sets.keys() - has.sets, has.sets - wants.sets.keys()
+    new_sets, gone_sets = all_sets - has.sets, has.sets - all_sets
 
     # Each thing must exist before anything refers to it, and can go only once nothing does.
     lines += [f"add counter {table} {name}" for name in sorted(new_counters)]
-    lines += [f"add set {table} {name} {{ {wants.sets[name]} }}" for name in sorted(new_sets)]
+    for name in sorted(new_sets):
+        kind = "map" if " : " in wants.sets[name] else "set"
+        lines.append(f"add {kind} {table} {name} {{ {wants.sets[name]} }}")
     lines += [f"flush chain {table} {name}" for name in changed + gone_chains if name in has.chains]
     for name in changed:
         chain = wants.chains[name]
@@ -175,9 +182,7 @@ def changes(family: str, has: ListedTable | None, wants: WantedTable) -> Transac
     lines += [f"delete counter {table} {name}" for name in sorted(gone_counters)]
     lines += [f"delete set {table} {name}" for name in sorted(gone_sets)]
     maps = {name: each.verdicts for name, each in wants.maps.items()}
-    return Transaction(
-        lines, ListedTable(after, maps, wants.counters, frozenset(wants.sets)), names
-    )
+    return Transaction(lines, ListedTable(after, maps, wants.counters, all_sets), names)
 
 
 def _map_changes(name: str, has: Mapping[str, str] | None, wants: VerdictMap) -> Iterator[str]:
@@ -193,8 +198,10 @@ def _map_changes(name: str, has: Mapping[str, str] | None, wants: VerdictMap) ->
         yield f"add element {name} {{ {', '.join(fresh)} }}"
 
 
-def _without_expressions(listed: dict[str, Any]) -> dict[str, Any]:
-    """Rules are compared by their comments, and the rest of them would take most of the memory."""
+def _without_bulk(listed: dict[str, Any]) -> dict[str, Any] | None:
+    """Rules' expressions, and the elements that packets add, would take most of the memory."""
+    if "expires" in listed or listed.keys() == {"elem"}:
+        return None
     listed.pop("expr", None)
     return listed
 

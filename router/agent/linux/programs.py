@@ -19,7 +19,8 @@ ADVICE = {
     "Address already in use": f"something else has UDP port {PORT}",
     "File exists": "something that the agent did not make has that name, or that tunnel",
     "No such file or directory": "the kernel may lack one of nf_tables, its netdev and inet"
-    " families, nft_fwd_netdev, nft_numgen, nft_hash, nft_counter, nft_objref and nft_fib_inet",
+    " families, nft_fwd_netdev, nft_dup_netdev, nft_numgen, nft_hash, nft_limit, nft_counter,"
+    " nft_objref and nft_fib_inet",
     "not supported": "the kernel needs its nf_tables module, with the netdev and inet families",
 }
 

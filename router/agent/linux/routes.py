@@ -1,17 +1,22 @@
 """The routes and policy rules that lead the host's packets into the overlay."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from ipaddress import ip_network
 from typing import Any, NamedTuple
 
 from router.agent.core.desired import LEAST_MTU
+from router.agent.core.numbers import number_of
 from router.agent.core.site import Site
 from router.agent.linux.host import Surroundings
 from router.agent.linux.names import METRIC, OUTER_DEVICE, PROTOCOL
 from router.agent.linux.programs import Programs
 from router.network.model import Address, Prefix
 
-MAIN_TABLE, DEFAULTS_TABLE, FIRST_PRIORITY = 254, 9478, 32700
+MAIN_TABLE, DEFAULTS_TABLE = 254, 9478
+SOURCE_TABLES = range(947_000_000, 948_000_000)
+"""Each list of sources has one, by its hash."""
+FIRST_PRIORITY, LAST_PRIORITY = 32700, 32706
 EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
 
 
@@ -46,22 +51,34 @@ def observe(programs: Programs, version: int) -> Routing:
 def wanted(
     site: Site, around: Surroundings, brokers: Iterable[Address], mtu: int | None, version: int
 ) -> Routing:
-    prefixes = [prefix for prefix in site.prefixes.carried if prefix.version == version]
-    # `wg-quick` routes each of a peer's AllowedIPs. Two halves win, and leave its route as it is.
-    bypassed = around.bypasses.intersection(prefixes)
-    halves = [half for prefix in bypassed for half in prefix.subnets()]
+    own_address = _own_address(site, around, version)
     settings = RouteSettings(
-        _own_address(site, around, version), max(mtu, LEAST_MTU[version]) if mtu else None
+        str(own_address) if own_address else None, max(mtu, LEAST_MTU[version]) if mtu else None
     )
     routes, rules = {}, []
-    for prefix in prefixes + halves:
-        if prefix.prefixlen == 0:
-            routes[_route(str(prefix), DEFAULTS_TABLE)] = settings
-            rules = _default_rules(site, around, brokers, version)
-        else:
-            for part in _without(prefix, around.wireguard_endpoints):
-                routes[_route(str(part), MAIN_TABLE)] = settings
-    return Routing(routes, rules)
+    for sources, prefixes in _by_sources(site, version).items():
+        # `wg-quick` routes each of a peer's AllowedIPs. Two halves win, and leave its route alone.
+        bypassed = around.bypasses.intersection(prefixes)
+        halves = [half for prefix in bypassed for half in prefix.subnets()]
+        table = SOURCE_TABLES[number_of(sources) % len(SOURCE_TABLES)] if sources else MAIN_TABLE
+        for prefix in prefixes + halves:
+            if prefix.prefixlen == 0:
+                routes[_route(str(prefix), table if sources else DEFAULTS_TABLE)] = settings
+            else:
+                for part in _without(prefix, around.wireguard_endpoints):
+                    routes[_route(str(part), table)] = settings
+        shortest = min(prefix.prefixlen for prefix in prefixes)
+        if sources:
+            taken = [each for each in site.prefixes.lists[sources] if each.version == version]
+            rules += _take(taken, table, shortest) + _spare_tunnels(site, taken)
+            if own_address and any(own_address in each for each in taken):
+                rules += _take_unbound(version, table, shortest)
+        elif shortest == 0:
+            own = [each for each in site.prefixes.own if each.version == version and each.prefixlen]
+            rules += _take(own, DEFAULTS_TABLE, 0) + _take_unbound(version, DEFAULTS_TABLE, 0)
+    if rules:
+        rules = _exemptions(site, around, brokers, version) + rules
+    return Routing(routes, list(dict.fromkeys(rules)))
 
 
 def commands(has: Routing, wants: Routing) -> list[str]:
@@ -91,12 +108,12 @@ def _route(prefix: str, table: int | str) -> str:
     return f"{prefix} dev {OUTER_DEVICE} table {table} protocol {PROTOCOL} metric {METRIC}"
 
 
-def _own_address(site: Site, around: Surroundings, version: int) -> str | None:
+def _own_address(site: Site, around: Surroundings, version: int) -> Address | None:
     """What the node's own packets are sent from, so that their replies come back this way."""
     own = [each for each in site.prefixes.own if each.version == version and each.prefixlen]
     for address in around.addresses:
         if address.version == version and any(address in prefix for prefix in own):
-            return str(address)
+            return address
     return None
 
 
@@ -110,40 +127,73 @@ def _without(prefix: Prefix, endpoints: Iterable[Address]) -> list[Prefix]:
     return parts
 
 
-def _default_rules(
+def _by_sources(site: Site, version: int) -> dict[str | None, list[Prefix]]:
+    """The prefixes to route for each list of sources, and under None for all packets.
+
+    Packets from other sources then leave as they always did.
+    """
+    by_sources = defaultdict(list)
+    for prefix, flows in site.prefixes.carried.items():
+        if prefix.version == version:
+            lists = dict.fromkeys(flow.sources for flow in flows)
+            # A default route for all is only for the node's prefixes, and sources may be others.
+            for sources in [None] if None in lists and prefix.prefixlen else lists:
+                by_sources[sources].append(prefix)
+    return by_sources
+
+
+def _take(sources: Iterable[Prefix], table: int, length: int) -> list[str]:
+    selectors = (f"from {each} " if each.prefixlen else "" for each in sources)
+    return [
+        rule for each in selectors for rule in _lookups(each, FIRST_PRIORITY + 1, table, length)
+    ]
+
+
+def _take_unbound(version: int, table: int, length: int) -> list[str]:
+    """The node's own sockets that have no address yet. Replies from its others are left alone."""
+    if version == 4:
+        return _lookups("from 0.0.0.0/32 iif lo ", FIRST_PRIORITY + 4, table, length)
+    # No IPv6 rule matches a missing source, so every other source is sent past.
+    rules = [
+        f"priority {FIRST_PRIORITY + 3} from {half} goto {LAST_PRIORITY}"
+        for half in ("::/1", "8000::/1")
+    ]
+    return rules + _lookups("iif lo ", FIRST_PRIORITY + 4, table, length)
+
+
+def _lookups(selector: str, priority: int, table: int, length: int) -> list[str]:
+    """A route in the main table that is longer than `length` comes first."""
+    return [
+        f"priority {priority} {selector}table {MAIN_TABLE} suppress_prefixlength {length}",
+        f"priority {priority + 1} {selector}table {table}",
+    ]
+
+
+def _spare_tunnels(site: Site, sources: Collection[Prefix]) -> list[str]:
+    return [
+        f"priority {FIRST_PRIORITY} from {ip_network(tunnel.near)} to {ip_network(tunnel.far)}"
+        f" goto {LAST_PRIORITY}"
+        for tunnel in site.tunnels.values()
+        if any(tunnel.near in each for each in sources)
+    ]
+
+
+def _exemptions(
     site: Site, around: Surroundings, brokers: Iterable[Address], version: int
 ) -> list[str]:
-    """A default route is for the node's prefixes, and for its own sockets that are not yet bound.
-
-    So the tunnels, and replies from the node's other addresses, leave as they always did. So does
-    whatever has a more specific route, WireGuard's own packets, and the way to an outside broker.
-    """
-    first, last = FIRST_PRIORITY, FIRST_PRIORITY + 6
-
-    def take(selector: str, priority: int) -> list[str]:
-        return [
-            f"priority {priority} {selector} table {MAIN_TABLE} suppress_prefixlength 0",
-            f"priority {priority + 1} {selector} table {DEFAULTS_TABLE}",
-        ]
-
+    """WireGuard's own packets, and those to an outside broker, leave as they always did."""
+    first, last = FIRST_PRIORITY, LAST_PRIORITY
     rules = [f"priority {last} nop"]
     for port in sorted(around.wireguard_ports):
         rules.append(f"priority {first} ipproto 17 sport {port} goto {last}")
     for broker in brokers:
         if broker.version == version and not (broker.is_loopback or site.prefixes.is_owned(broker)):
             rules.append(f"priority {first} to {ip_network(broker)} iif lo table {MAIN_TABLE}")
-    for prefix in site.prefixes.own:
-        if prefix.version == version and prefix.prefixlen:
-            rules += take(f"from {prefix}", first + 1)
-    if version == 4:
-        return rules + take("from 0.0.0.0/32 iif lo", first + 4)
-    # No IPv6 rule matches a missing source, so every other source is sent past.
-    rules += [f"priority {first + 3} from {half} goto {last}" for half in ("::/1", "8000::/1")]
-    return rules + take("iif lo", first + 4)
+    return rules
 
 
 def _rule(listed: Mapping[str, Any]) -> str:
-    """As `_default_rules` writes it."""
+    """As `wanted` writes it."""
     words = [f"priority {listed['priority']}"]
     for key, word in (("src", "from"), ("dst", "to")):
         if listed.get(key, "all") != "all":

@@ -8,25 +8,21 @@ WireGuard interface once the core has found it plain.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import groupby
 
-from router.agent.core.desired import BUCKETS, DesiredState, NextHop, Setup
+from router.agent.core.desired import DesiredState, Setup
 from router.agent.core.flow_rates import counter_of
-from router.agent.core.numbers import number_of
-from router.agent.core.site import Site, Tunnel
-from router.agent.linux import classes
+from router.agent.core.site import Tunnel
+from router.agent.linux import classes, connections, copies, selection
+from router.agent.linux.connections import IP
+from router.agent.linux.flow_rules import FlowRules
 from router.agent.linux.names import INNER_DEVICE, OUTER_DEVICE, OUTER_MAC, PORT
-from router.agent.linux.nftables import Chain, Hook, VerdictMap, WantedTable, one_of
-from router.network.model import Prefix
+from router.agent.linux.nftables import Chain, Hook, WantedTable, one_of
 from router.protocol import frames
-from router.protocol.config import FlowConfig
 
 HEADER_BYTES = {4: 40, 6: 60}
 """Of IP and TCP."""
 LEAST_MSS_BYTES = 536
-IP = {4: "ip", 6: "ip6"}
 
 Indexes = frozenset[tuple[str, str]]
 """Each device that exists, and its index. A rule that named a device would fail if it went."""
@@ -36,13 +32,11 @@ def forwarding_table(
     desired: DesiredState, indexes: Indexes, broker_port: int | None = None
 ) -> WantedTable:
     """It leaves out what needs a device that is not there."""
-    fixed, index_of = _fixed_part(desired.setup, indexes, broker_port), dict(indexes)
-    chains = dict(fixed.chains)
-    names = _flow_names(desired.setup.site)
+    fixed, flows = _fixed_part(desired.setup, indexes, broker_port), FlowRules(dict(indexes))
     for flow in desired.setup.site.flows:
-        (chain, counter), next_hops = names[flow.name], desired.flows.get(flow.name)
-        chains[chain] = None if next_hops is None else _flow(flow, counter, next_hops, index_of)
-    return WantedTable(chains, fixed.maps, fixed.counters, fixed.sets)
+        flows.add(flow, desired.flows.get(flow.name))
+    chains, sets = {**fixed.chains, **flows.chains}, {**fixed.sets, **flows.sets}
+    return WantedTable(chains, fixed.maps, fixed.counters, sets)
 
 
 @lru_cache(maxsize=1)
@@ -92,38 +86,6 @@ def _clamp(mtu: int | None) -> Chain:
     return Chain(tuple(rules))
 
 
-def _flow_chain(flow: FlowConfig) -> str:
-    """Rules that are left as they are must not lead to an exit that the flow no longer has."""
-    return f"flow_{number_of(flow.name, flow.exits):x}"
-
-
-@lru_cache(maxsize=1)
-def _flow_names(site: Site) -> dict[str, tuple[str, str]]:
-    """Of each flow's chain and counter. A failover must not wait for them to be hashed."""
-    return {flow.name: (_flow_chain(flow), counter_of(flow.name)) for flow in site.flows}
-
-
-def _flow(
-    flow: FlowConfig, counter: str, next_hops: Sequence[NextHop], index_of: Mapping[str, str]
-) -> Chain:
-    """The counter is an object of its own, so it outlives the rules that a reroute replaces."""
-    voice = f" {classes.MARKER} set {frames.VOICE_MARKER}" if flow.is_voice else ""
-    rules = [f'counter name "{counter}"{voice} jump prioritise']
-    for device, header, buckets in next_hops:
-        if device in index_of:
-            match = f"symhash mod {BUCKETS} {one_of(_ranges(buckets))} " if buckets else ""
-            rules.append(f"{match}{_write(header)} fwd to {index_of[device]}")
-    return Chain((*rules, "drop"))
-
-
-def _write(header: bytes) -> str:
-    """It spares the marker if it can."""
-    if frames.used_bytes(header) < frames.PATH_BYTES:
-        header = header[:-1]
-    rest = header[6:]
-    return f"ether daddr set {header[:6].hex(':')} @ll,48,{8 * len(rest)} set 0x{rest.hex()}"
-
-
 def _pass_on(label: int, index: str) -> Chain:
     """It shifts the label out, and fills in with zeros up to any marker."""
     bits = 8 * frames.label_bytes(label)
@@ -141,8 +103,9 @@ def _pass_on(label: int, index: str) -> Chain:
 @lru_cache(maxsize=1)
 def _fixed_part(setup: Setup, indexes: Indexes, broker_port: int | None) -> WantedTable:
     site, index_of = setup.site, dict(indexes)
-    lookups = _prefix_lookups(site)
-    chains = {**lookups.chains, "prioritise": classes.PRIORITISE}
+    lookups = selection.lookups(site)
+    chains = {**lookups.chains, **connections.CHAINS}
+    chains |= {"prioritise": classes.PRIORITISE, "first_copy": copies.FIRST_COPY}
     onward: dict[int, list[str]] = defaultdict(list)
     for device in setup.devices.values():
         if index := index_of.get(device.name):
@@ -151,9 +114,14 @@ def _fixed_part(setup: Setup, indexes: Indexes, broker_port: int | None) -> Want
                 bits = 8 * frames.label_bytes(device.label)
                 chains[f"label_{device.label}"] = _pass_on(device.label, index)
                 onward[bits].append(f"{device.label} : goto label_{device.label}")
+    ends = (
+        "0 : goto deliver",
+        f"{site.exit.tag} : goto deliver",
+        f"{site.exit.copy_tag} : goto first_copy",
+    )
     chains["data"] = Chain(
         (
-            f"@ll,0,{8 + 8 * frames.TAG_BYTES} {{ 0, {site.exit.tag} }} goto deliver",
+            f"@ll,0,{8 + 8 * frames.TAG_BYTES} vmap {one_of(ends)}",
             "jump prioritise",
             *(f"@ll,0,{bits} vmap {one_of(entries)}" for bits, entries in onward.items()),
         )
@@ -163,9 +131,13 @@ def _fixed_part(setup: Setup, indexes: Indexes, broker_port: int | None) -> Want
         # Through the veth, so that replies leave by the interface that requests came in on.
         chains["to_host"] = Chain((f"ether daddr set {OUTER_MAC} fwd to {index}",))
         chains["classify"] = Chain(("goto from_host",), _ingress(INNER_DEVICE, index))
-    chains["from_host"] = Chain((*classes.marking(broker_port), "goto by_destination"))
-    counters = frozenset(counter for _, counter in _flow_names(site).values())
-    return WantedTable(chains, lookups.maps, counters, classes.SETS)
+    chains["from_host"] = Chain(
+        (*connections.IDENTIFY, *classes.marking(broker_port), "goto by_destination")
+    )
+    counters = frozenset(counter_of(flow.name) for flow in site.flows)
+    return WantedTable(
+        chains, lookups.maps, counters, classes.SETS | connections.SETS | copies.SETS
+    )
 
 
 def _arrival(device: str, index: str) -> Chain:
@@ -186,50 +158,3 @@ def _arrival(device: str, index: str) -> Chain:
 
 def _ingress(device: str, index: str) -> Hook:
     return Hook(f'type filter hook ingress device "{device}" priority 0', "drop", index)
-
-
-@lru_cache(maxsize=1)
-def _prefix_lookups(site: Site) -> WantedTable:
-    """Which flow a packet from the host belongs to, and whether one that arrives is delivered."""
-    chains: dict[str, Chain] = {}
-    verdicts: dict[tuple[int, tuple[FlowConfig, ...]], str] = {}
-    carried = {}
-    for prefix, flows in site.prefixes.carried.items():
-        group = prefix.version, flows
-        if group not in verdicts:
-            rules = tuple(_selection(flow, prefix.version) for flow in flows)
-            name = f"to_{number_of(*rules):x}"
-            chains[name], verdicts[group] = Chain(rules), f"jump {name}"
-        carried[prefix] = verdicts[group]
-    chains["by_destination"], to_flows = _longest_match("carried", carried)
-    delivered = dict.fromkeys(site.exit.prefixes, "goto to_host")
-    chains["deliver"], to_host = _longest_match("delivered", delivered)
-    return WantedTable(chains, to_flows | to_host)
-
-
-def _selection(flow: FlowConfig, version: int) -> str:
-    """A flow with no rules yet is passed over."""
-    marks = f"{IP[version]} dscp {one_of(flow.dscp)} " if flow.dscp else ""
-    return f"{marks}jump {_flow_chain(flow)}"
-
-
-def _longest_match(
-    name: str, verdicts: Mapping[Prefix, str]
-) -> tuple[Chain, dict[str, VerdictMap]]:
-    """A hash map for each length. nft reads all of an interval set back before every change."""
-    by_length: dict[tuple[int, int], dict[Prefix, str]] = defaultdict(dict)
-    for prefix, verdict in verdicts.items():
-        by_length[prefix.prefixlen, prefix.version][prefix] = verdict
-    rules, maps = [], {}
-    for length, version in sorted(by_length, reverse=True):
-        alike, map_name = by_length[length, version], f"{name}_v{version}_{length}"
-        rules.append(f"{IP[version]} daddr & {next(iter(alike)).netmask} vmap @{map_name}")
-        entries = {str(prefix.network_address): verdict for prefix, verdict in alike.items()}
-        maps[map_name] = VerdictMap(f"ipv{version}_addr", entries)
-    return Chain(tuple(rules)), maps
-
-
-def _ranges(numbers: Sequence[int]) -> Iterable[str]:
-    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        run = [number for _, number in pairs]
-        yield f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
