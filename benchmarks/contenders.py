@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Self
 
 from lab.namespaces import Namespace
-from lab.overlay import CALLS, Overlay, describe
+from lab.overlay import FLOWS_WITH_CALLS, Overlay, describe
 from lab.traffic import Bulk, Call
 from lab.wires import Wire
 
@@ -52,7 +52,7 @@ class Contender:
     @contextmanager
     def among(cls, description: dict) -> Iterator[Self]:
         """With sites, but as yet no wires."""
-        description = description | {"flows": [{"src": "*", "dst": "*"}, CALLS]}
+        description = description | {"flows": FLOWS_WITH_CALLS}
         with TemporaryDirectory() as folder, Overlay(Path(folder), description) as lab:
             yield cls(lab)
 

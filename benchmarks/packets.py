@@ -20,7 +20,7 @@ from scipy.sparse.csgraph import shortest_path
 from benchmarks.quality import recordings
 from benchmarks.timing import header, row
 from lab.namespaces import can_make_namespaces
-from lab.overlay import Overlay, describe
+from lab.overlay import FLOWS_WITH_CALLS, Overlay, describe
 from lab.processes import Process, eventually, program
 from router.arrays import Floats
 from router.network.arcs import Arcs
@@ -34,6 +34,7 @@ BABELD = {
 ROUTERS = ("ours", "tuned babeld", "babeld")
 WARM_UP_SECONDS = {"ours": 10, "tuned babeld": 10, "babeld": 40}
 MESH, MESH_STEPS, STEP_SECONDS = "abcdef", 30, 2.0
+SMALL_MODEM_MBPS = 3
 
 
 @contextmanager
@@ -156,7 +157,7 @@ def split_mbits() -> float:
 
 
 def three_hop_mbits(*, is_plain: bool) -> float:
-    with laid(describe("a-b b-c c-d"), is_veth=True) as lab:
+    with laid(describe("a-b b-c c-d", flows=FLOWS_WITH_CALLS), is_veth=True) as lab:
         for wire in lab.wires.values() if is_plain else ():
             wire.ends[0].ip(f"route add {lab.address('d')} via {wire.addresses[1]}")
             wire.ends[1].ip(f"route add {lab.address('a')} via {wire.addresses[0]}")
@@ -165,8 +166,11 @@ def three_hop_mbits(*, is_plain: bool) -> float:
         return median(tcp_mbits(lab, "a", "d", "--time", 3) for _ in range(3))
 
 
-def footprint() -> tuple[float, float]:
-    """An agent's megabytes, and its share of a core, with traffic on each of 20 links."""
+def footprint(*, is_full: bool) -> str:
+    """An agent's memory and its share of a core, with traffic on each of 20 links.
+
+    The traffic is five packets a second, or else TCP that fills a modem.
+    """
     names = [f"l{k}" for k in range(20)]
     flows = [{"name": "back", "src": "b", "dst": "a"}] + [
         {
@@ -179,17 +183,29 @@ def footprint() -> tuple[float, float]:
         for k, name in enumerate(names)
     ]
     with laid(describe(" ".join(f"a-b:{name}" for name in names), flows=flows)) as lab:
+        for wire in lab.wires.values() if is_full else ():
+            wire.set(rate_mbps=SMALL_MODEM_MBPS, delay_ms=10)
         process = Path(f"/proc/{lab.start().agents['a'].process.pid}")
+        transfers = []
         for k in range(len(names)):
-            lab.keep(lab.stream("a", "b", period_seconds=0.2, dscp=k))
+            if is_full:
+                transfers.append(lab.keep(lab.bulk("a", "b", connections=2, dscp=k)))
+            else:
+                lab.keep(lab.stream("a", "b", period_seconds=0.2, dscp=k))
 
         def busy_ticks() -> int:
             return sum(map(int, (process / "stat").read_text().split()[13:17]))
 
-        sleep(3)
-        before, _ = busy_ticks(), sleep(20)
+        sleep(8)
+        before, since = busy_ticks(), monotonic()
+        sleep(20)
+        share = (busy_ticks() - before) / 100 / (monotonic() - since)
         kilobytes = int((process / "status").read_text().split("VmHWM:")[1].split()[0])
-        return kilobytes / 1000, (busy_ticks() - before) / 100 / 20
+        text = f"{kilobytes / 1000:.0f} MB, {share:.1%} of a core"
+        if is_full:
+            filled = fmean(each.mbps(since) for each in transfers) / SMALL_MODEM_MBPS
+            text += f", with {filled:.0%} of their sum as goodput"
+        return text
 
 
 def report_dark() -> None:
@@ -221,7 +237,8 @@ def report_costs() -> None:
     row("24 TCP connections, split over uplinks of 10 and 20", f"{split_mbits():.1f} Mbit/s")
     ours, plain = (three_hop_mbits(is_plain=each) / 1000 for each in (False, True))
     row("TCP over three hops", f"{ours:.1f} Gbit/s, {ours / plain:.2f}× plain routing")
-    row("an agent with 20 busy links", "{:.0f} MB, {:.1%} of a core".format(*footprint()))
+    row("an agent with 20 busy links", footprint(is_full=False))
+    row(f"the same, with 20 full modems of {SMALL_MODEM_MBPS} Mbit/s", footprint(is_full=True))
 
 
 def main() -> None:

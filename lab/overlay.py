@@ -24,6 +24,7 @@ from router.network.loader import build_network
 BROKER_PORT, AGENT_PORT = 1883, 9478
 MANAGEMENT_BROKER = "192.168.255.1"
 CALLS = {"name": "calls", "src": "*", "dst": "*", "class": "voice", "dscp": "ef"}
+FLOWS_WITH_CALLS = [{"src": "*", "dst": "*"}, CALLS]
 STRICT_ROUTER = {
     "net.ipv4.conf.all.rp_filter": 1,
     "net.ipv4.ip_forward": 1,

@@ -26,6 +26,13 @@ def open_socket(
         return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind, protocol)
 
 
+def _mark(end: socket.socket, dscp: int) -> None:
+    if end.family == socket.AF_INET6:
+        end.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, dscp << 2)
+    else:
+        end.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, dscp << 2)
+
+
 class Stream:
     """Sends numbered datagrams at a steady rate, which the far end echoes, until it is closed."""
 
@@ -52,9 +59,8 @@ class Stream:
         if source:
             self._near.bind((source, 0))
         self._target, self._period, self._size = self._far.getsockname(), period_seconds, size_bytes
-        level = (socket.IPPROTO_IPV6, socket.IPV6_TCLASS) if ":" in address else (0, socket.IP_TOS)
-        self._near.setsockopt(*level, dscp << 2)
-        self._far.setsockopt(*level, echo_dscp << 2)
+        _mark(self._near, dscp)
+        _mark(self._far, echo_dscp)
         self._ends_at = self._sends_until = float("inf")
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -167,6 +173,7 @@ class Bulk:
         *,
         connections: int = 1,
         congestion: str = "cubic",
+        dscp: int = 0,
         source: str | None = None,
         port: int = 0,
         protocol: int = socket.IPPROTO_TCP,
@@ -182,6 +189,7 @@ class Bulk:
         for _ in range(connections):
             sender = open_socket(src, address, socket.SOCK_STREAM, protocol)
             sender.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, congestion.encode())
+            _mark(sender, dscp)
             if source:
                 sender.bind((source, 0))
             self._watch(sender, select.EPOLLOUT)

@@ -1,16 +1,17 @@
 import re
+import select
 import subprocess
 import sys
-
-import pytest
+from contextlib import ExitStack
 
 from lab.daemon import fetch
-from lab.processes import ROOT
+from lab.overlay import describe
+from lab.processes import ROOT, eventually
+from lab.traffic import open_socket
 
 
-@pytest.mark.needs("ping")
-def test_the_lab_shows_a_ping_and_the_status_page_and_leaves_nothing_behind():
-    line = [sys.executable, "-m", "lab", "--port", "0", "--duration", "60"]
+def test_the_lab_shows_a_call_and_a_backup_and_the_status_page_and_leaves_nothing_behind():
+    line = [sys.executable, "-m", "lab", "--port", "0", "--scene", "3", "--duration", "120"]
     with subprocess.Popen(line, cwd=ROOT, stdout=subprocess.PIPE, text=True) as lab:
 
         def await_line(pattern):
@@ -19,10 +20,33 @@ def test_the_lab_shows_a_ping_and_the_status_page_and_leaves_nothing_behind():
         try:
             port = int(await_line(r"status page: http://127.0.0.1:(\d+)")[1])
             assert "shop-dc" in fetch(port, "/api/flow?name=shop-dc")[1]
-            for pattern in ("is cut", "take: shop depot dc", "bytes from"):
+            for pattern in ("is cut", r"^ *\d+ ms .* depot.* [1-9][\d.]* Mbit/s  depot$"):
                 await_line(pattern)
         finally:
             lab.terminate()
             lab.communicate()
     assert lab.returncode == 0
     assert "-depot" not in subprocess.check_output(["ip", "netns"], text=True)
+
+
+def test_a_shared_modem_holds_its_buffer_while_stopped_and_sends_it_once_it_recovers(lay):
+    wires = list(lay(describe("a-b:x a-b:y")).wires.values())
+    with ExitStack() as sockets:
+        receivers = []
+        for wire in wires:
+            wire.set(modem=("up", None), rate_mbps=(0, None), buffer_bytes=(15_500, None))
+            sender, receiver = (
+                sockets.enter_context(open_socket(end, wire.addresses[1])) for end in wire.ends
+            )
+            receiver.bind((wire.addresses[1], 0))
+            receiver.settimeout(20)
+            receivers.append(receiver)
+            for number in range(10):
+                sender.sendto(bytes([number]) * 972, receiver.getsockname())
+            eventually(lambda wire=wire: wire.counts()["large"] == [10, 0])
+        assert [wire.counts()["overflowed"] for wire in wires] == [[0, 0], [5, 0]]
+        assert not select.select(receivers, [], [], 0.05)[0]
+
+        wires[0].set(rate_mbps=(10, None))
+        for receiver, count in zip(receivers, (10, 5), strict=True):
+            assert [receiver.recv(1)[0] for _ in range(count)] == list(range(count))
