@@ -54,7 +54,10 @@ class Agent:
         try:
             await together(
                 talk_to_neighbours(
-                    self.core, self.client.send_measurements, self._replan_if_changed
+                    self.core,
+                    self.client.send_measurements,
+                    self.installer.queues.want,
+                    self._replan_if_changed,
                 ),
                 meter_flows(self.core, self.client.send_traffic),
                 meter_buckets(self.core, self._replan_if_changed),

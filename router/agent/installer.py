@@ -10,6 +10,7 @@ from router.agent.core.agent import AgentCore
 from router.agent.linux.events import Doubt, KernelEvents
 from router.agent.linux.kernel import Kernel
 from router.agent.linux.programs import KernelError, Programs
+from router.agent.linux.queues import Queues
 from router.network.model import Address
 from router.runtime.mqtt.broker import Broker
 from router.runtime.tasks import together, until_set
@@ -31,13 +32,14 @@ class Installer:
         self._brokers: list[Address] = []
         with suppress(ValueError):
             self._brokers = [ip_address(broker.host)]
+        self.queues = Queues(programs)
         self._error: str | None = None
         self._doubt = Doubt.ALL
         self._needs_plan, self._needs_repair = asyncio.Event(), asyncio.Event()
 
     @property
     def problems(self) -> list[str]:
-        return [*self._kernel.problems, self._error] if self._error else self._kernel.problems
+        return [*self._kernel.problems, *filter(None, [self._error, self.queues.problem])]
 
     def replan(self) -> None:
         self._needs_plan.set()
@@ -75,7 +77,9 @@ class Installer:
         for each in events.sockets:
             asyncio.get_running_loop().add_reader(each, lambda: self.doubt(events.drain()))
         self.doubt()  # Anything may have changed before there was a socket to hear of it.
-        await together(self._keep_flows(), self._keep_repaired(), self._follow_broker())
+        await together(
+            self._keep_flows(), self._keep_repaired(), self._follow_broker(), self.queues.run()
+        )
 
     async def _keep_flows(self) -> None:
         ruleset, site, installed = self._kernel.ruleset, self._core.site, None

@@ -1,16 +1,20 @@
 """The agent's tick: it carries frames between the core and the tunnels."""
 
 import asyncio
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Callable, Mapping
+from time import monotonic, time
 
 from router.agent.core.agent import AgentCore, Measured
 from router.agent.core.monitor import BUSY_PERIOD
+from router.agent.core.shaping.pacer import Shape
 from router.agent.linux.sockets import FrameSockets, device_counters
 
 
 async def talk_to_neighbours(
-    core: AgentCore, on_measured: Callable[[Measured], None], on_event: Callable[[], None]
+    core: AgentCore,
+    on_measured: Callable[[Measured], None],
+    on_shapes: Callable[[Mapping[str, Shape]], None],
+    on_event: Callable[[], None],
 ) -> None:
     """`on_event` is called after the core has been told anything."""
     sockets = FrameSockets()
@@ -24,9 +28,13 @@ async def talk_to_neighbours(
     while True:
         tick_at = max(tick_at + BUSY_PERIOD, monotonic() + BUSY_PERIOD / 2)
         await asyncio.sleep(tick_at - monotonic())
+        if core.shaping.needs_counters(monotonic()):
+            sockets.send(core.shaping.on_counters(device_counters(), monotonic()))
         now = monotonic()  # Taken first, so that every echo from before it is heard below.
         for device, frame, arrived_at in sockets.received_echoes():
             core.on_echo(device, frame, arrived_at)
+        if core.shaping.update(now, time()):
+            on_shapes(core.shaping.shapes)
         sockets.send(core.tick(now))
         for device in core.devices():
             if probe := core.probe(device, monotonic()):

@@ -130,7 +130,7 @@ def link_reports(
 def _charges(snapshot: Snapshot, kind: int, arc: int) -> dict[str, float]:
     prices = snapshot.prices
     loss, jitter = prices.loss_charges[kind, arc], prices.jitter_charges[kind, arc]
-    load, extra = prices.load_charges[arc], snapshot.arcs.extra_ms[arc]
+    load, extra = prices.load_charges[kind, arc], snapshot.arcs.extra_ms[arc]
     outages = prices.charges[kind, arc] - loss - jitter - load
     charges = {"loss": loss, "jitter": jitter, "outages": outages, "load": load, "extra": extra}
     return {name: round(float(ms), 6) for name, ms in charges.items() if ms >= 1e-6}
@@ -235,7 +235,10 @@ def _load_notes(snapshot: Snapshot, flow: int, chosen: Path) -> list[str]:
         notes.append("its traffic did not follow the weights, so for now it is not spread")
     found = snapshot.finder.search(prices.empty_costs, prices.access, np.array([flow]))
     if (best := path_in(found.best.rows[0])) and best != chosen:
-        busiest = max(set(best) - set(chosen), key=prices.load_charges.__getitem__)
+        busiest = max(
+            set(best) - set(chosen),
+            key=prices.load_charges[snapshot.finder.class_of[flow]].__getitem__,
+        )
         [link] = link_reports(snapshot, [busiest], flow)
         if link.load_mbps and "load" in link.charges_ms:
             way, load = arcs.named(best), load_text(link.load_mbps, link.capacity_mbps)

@@ -11,7 +11,7 @@ from router.network.addresses import AddressPlan, read_address, read_prefixes
 from router.network.document import Value, one_or_more
 from router.network.model import Link, Network, Node, Uplink, nodes_of
 from router.network.spelling import first_spellings
-from router.protocol.measurements import MAX_RATE_MBPS
+from router.protocol.measurements import LEAST_CAPACITY_MBPS, MAX_RATE_MBPS
 from router.protocol.names import LinkKey
 
 MAX_LINKS = 500_000
@@ -19,7 +19,6 @@ LINK_KEYS = ("id", "extra_ms", "last_resort", "trusted", "addresses", "capacity_
 NODE_KEYS = ("aliases", "address", "prefixes", "transit", "uplinks")
 UPLINK_KEYS = ("up_mbps", "down_mbps", "extra_ms", "last_resort", "monthly_gb")
 MAX_UPLINKS = 64
-LEAST_CAPACITY_MBPS = 0.001
 NUMBER_RANGES = {"extra_ms": (0, 1e6), "monthly_gb": (0.001, 1e9)} | dict.fromkeys(
     ("capacity_mbps", "up_mbps", "down_mbps"), (LEAST_CAPACITY_MBPS, MAX_RATE_MBPS)
 )

@@ -2,7 +2,8 @@
 
 A probe is turned round by the far kernel, so it tests the real path and needs no far agent. The
 kernel writes its count of probes into the echo, which tells loss on the way out from loss on the
-way back. Summaries and notices keep every agent's link-state database the same.
+way back. On a loaded link, receipts say what has arrived. Summaries and notices keep every agent's
+link-state database the same.
 
 A reader skips a kind of frame that it does not know, and bytes past those that it does. It keeps a
 notice's fields whole, known or not, and passes them on.
@@ -17,7 +18,8 @@ from router.protocol.features import ALL_FEATURES, Feature
 
 PROBE_TYPE, NOTICE_TYPE = 0x88B5, 0x88B6
 """The two EtherTypes that the IEEE keeps for local use."""
-PROBE, ECHO, SUMMARY, BARE_NOTICES, NOTICES = range(1, 6)
+PROBE, ECHO, SUMMARY, BARE_NOTICES, NOTICES, RECEIPT = range(1, 7)
+RECEIPT_WRAP = 2**32
 COUNT_OFFSET_BITS = 64
 MAX_FRAME_BYTES = 1101
 """So that a frame fits any link, with no fragments."""
@@ -36,6 +38,14 @@ class Echo(NamedTuple):
     number: int
     turned: int
     """How many probes the far kernel had turned round before this one."""
+
+
+class Receipt(NamedTuple):
+    """It has a probe's size and type. Both figures wrap round, and only their changes matter."""
+
+    microseconds: int
+    """When it was sent, by the sender's steady clock."""
+    arrived_bytes: int
 
 
 class Summary(NamedTuple):
@@ -97,6 +107,10 @@ def probe_frame(number: int) -> bytes:
     return _PROBE.pack(PROBE, number, 0)
 
 
+def receipt_frame(now: float, arrived_bytes: int) -> bytes:
+    return _PROBE.pack(RECEIPT, int(now * 1e6) % RECEIPT_WRAP, arrived_bytes % RECEIPT_WRAP)
+
+
 def summary_frame(digest: int) -> bytes:
     return _SUMMARY.pack(SUMMARY, ALL_FEATURES.to_bytes(FEATURE_BYTES), digest)
 
@@ -117,13 +131,15 @@ def notice_frames(notices: Iterable[Notice], *, with_fields: bool) -> Iterator[b
         yield frame
 
 
-def parse(frame: bytes) -> Echo | Summary | list[Notice] | None:
+def parse(frame: bytes) -> Echo | Receipt | Summary | list[Notice] | None:
     """None for a kind that is not known, and for anything that no agent would have sent."""
     if not 0 < len(frame) <= MAX_FRAME_BYTES:
         return None
     kind = frame[0]
     if kind == ECHO and len(frame) >= _PROBE.size:
         return Echo(*_PROBE.unpack_from(frame)[1:])
+    if kind == RECEIPT and len(frame) >= _PROBE.size:
+        return Receipt(*_PROBE.unpack_from(frame)[1:])
     if kind == SUMMARY and len(frame) >= _SUMMARY.size:
         _, features, digest = _SUMMARY.unpack_from(frame)
         return Summary(digest, features_in(features))

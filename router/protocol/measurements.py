@@ -9,7 +9,7 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_BATCH = 50_000
 MAX_DELAY_MS = 1e12
 MAX_SENT = 10**9
-MAX_RATE_MBPS = 1e9
+LEAST_CAPACITY_MBPS, MAX_RATE_MBPS = 0.001, 1e9
 MAX_PROBE_CHARACTERS = 255
 LEAST_ROUND_SECONDS = 0.03
 """An urgent measurement ends a round early, but not within this."""
@@ -34,6 +34,8 @@ class Measurement(Struct, omit_defaults=True, gc=False):
     dst_aliases: tuple[str, ...] = ()
     rate_mbps: float | None = None
     """What the link carried in this direction since the last report."""
+    capacity_mbps: float | None = None
+    """What its sender holds the link to, to keep its queue short."""
 
 
 class Traffic(Struct, gc=False):
@@ -73,6 +75,8 @@ def check(measurement: Measurement) -> Measurement:
     check_figures(m.delay_ms, m.loss, m.time, m.sent, m.jitter_ms, m.probe)
     if m.rate_mbps is not None:
         check_rate(m.rate_mbps)
+    if m.capacity_mbps is not None:
+        check_capacity(m.capacity_mbps)
     return measurement
 
 
@@ -80,6 +84,13 @@ def check_rate(rate_mbps: float) -> None:
     if not 0 <= rate_mbps <= MAX_RATE_MBPS:
         limits = f"from 0 to {MAX_RATE_MBPS:,.0f}"
         raise RejectedError(Rejection.BAD_RATE, f"rate_mbps is {rate_mbps}, and must be {limits}")
+
+
+def check_capacity(capacity_mbps: float) -> None:
+    if not LEAST_CAPACITY_MBPS <= capacity_mbps <= MAX_RATE_MBPS:
+        limits = f"from {LEAST_CAPACITY_MBPS} to {MAX_RATE_MBPS:,.0f}"
+        detail = f"capacity_mbps is {capacity_mbps}, and must be {limits}"
+        raise RejectedError(Rejection.BAD_RATE, detail)
 
 
 def check_figures(

@@ -119,7 +119,7 @@ def test_random_bytes_are_refused_or_read_faithfully():
         kinds[type(message)] += 1
         if isinstance(message, list):
             assert frames_of(message, with_fields=frame[0] == frames.NOTICES) == [frame]
-    assert kinds.keys() == {Echo, Summary, list, type(None)}
+    assert kinds.keys() == {Echo, frames.Receipt, Summary, list, type(None)}
 
 
 @pytest.mark.parametrize("seed", range(10))

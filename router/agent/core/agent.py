@@ -19,13 +19,14 @@ from router.agent.core.linkstate import LinkStateDatabase
 from router.agent.core.neighbours import Frame, Neighbours
 from router.agent.core.placement import Bucket, Load
 from router.agent.core.saved import SavedState
+from router.agent.core.shaping.node import Shaping
 from router.agent.core.site import Site, Tunnel
 from router.agent.core.tunnels import TunnelPlan, TunnelPlanner
 from router.protocol import frames
 from router.protocol.agents import AgentReport, Constraint, Installed
 from router.protocol.config import NodeConfig, Topology
 from router.protocol.features import FEATURE_NAMES
-from router.protocol.frames import Echo, Notice, Summary
+from router.protocol.frames import Echo, Notice, Receipt, Summary
 from router.protocol.measurements import Measurement
 from router.protocol.names import LinkKey, NamedLink
 from router.protocol.routes import Route
@@ -55,6 +56,7 @@ class AgentCore:
         self._counters_at = -inf
         self._database = LinkStateDatabase(saved.notices, now)
         self._neighbours = Neighbours(self._database, random)
+        self.shaping = Shaping(self._neighbours)
         self._flooder = Flooder(self._database, self._neighbours)
         self._tunnels = TunnelPlanner(saved.labels, saved.wireguards)
         self._flows = FlowTable(saved.routes, saved.choices, now)
@@ -145,9 +147,16 @@ class AgentCore:
     # From the neighbours
 
     def on_echo(self, device: str, frame: bytes, arrived_at: float) -> None:
-        neighbour, echo = self._neighbours.by_device.get(device), frames.parse(frame)
-        if neighbour and isinstance(echo, Echo):
-            neighbour.monitor.hear(echo, arrived_at)
+        """Or a receipt, which comes the same way."""
+        neighbour, message = self._neighbours.by_device.get(device), frames.parse(frame)
+        if neighbour is None:
+            return
+        if isinstance(message, Receipt):
+            neighbour.pacer.hear(message, arrived_at)
+        elif isinstance(message, Echo):
+            sent_at = neighbour.monitor.hear(message, arrived_at)
+            if sent_at is not None:
+                neighbour.pacer.gauge.hear_echo(sent_at, arrived_at - sent_at)
 
     def on_notices(self, received: Iterable[tuple[str, bytes]], now: float) -> list[Frame]:
         """Takes frames with their devices, and returns those to send."""
@@ -213,6 +222,7 @@ class AgentCore:
                         jitter_ms=reading.jitter_ms,
                         probe="agent",
                         rate_mbps=rate_mbps,
+                        capacity_mbps=neighbour.pacer.capacity_mbps,
                     )
                 )
         return Measured(measurements, is_urgent)
@@ -289,6 +299,7 @@ class AgentCore:
     def _adopt(self, site: Site, now: float) -> None:
         self.site = site
         self._database.follow(site)
+        self.shaping.follow(site)
         self._flows.follow(site.flows)
         self.flow_meter.follow(flow.name for flow in site.flows)
         self._tunnels.follow(site, now)

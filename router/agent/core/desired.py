@@ -12,6 +12,8 @@ from router.protocol.names import LinkKey
 MTU = 1500
 """Of the overlay. An IPv4 link that cannot carry that takes fragments; see `Mtus`."""
 TUNNEL_BYTES, LEAST_MTU = {4: 50, 6: 70}, {4: 576, 6: 1280}
+WIREGUARD_BYTES = 68
+"""Over IPv4, with its mean padding."""
 BUCKETS = 256
 """A spread flow's connections are hashed into this many, and each goes to one path."""
 
@@ -51,6 +53,11 @@ class Device:
     wireguard: str | None
     """The interface that its packets must keep to."""
     uplink: Uplink | None
+
+    @property
+    def overhead_bytes(self) -> int:
+        """What each IP packet gains before it reaches the uplink."""
+        return TUNNEL_BYTES[self.tunnel.far.version] + (WIREGUARD_BYTES if self.wireguard else 0)
 
     @cached_property
     def name(self) -> str:

@@ -94,9 +94,15 @@ class LinkMonitor:
             self._unanswered.popleft()
         return self._number
 
-    def hear(self, echo: Echo, at: float) -> None:
+    @property
+    def awaited_since(self) -> float | None:
+        """When the second of the probes that are still out was sent. The first may just be lost."""
+        return self._unanswered[1] if len(self._unanswered) > 1 else None
+
+    def hear(self, echo: Echo, at: float) -> float | None:
+        """Returns when its probe was sent, unless it answers none."""
         if (sent_at := self._sent_at.pop(echo.number, None)) is None or at < sent_at:
-            return
+            return None
         gap = 0
         while self._unanswered and self._unanswered[0] <= sent_at:
             self._unanswered.popleft()
@@ -113,6 +119,7 @@ class LinkMonitor:
             self._samples_since = sent_at
             self._sharp_reports_due = max(1, self._sharp_reports_due)
             self._woken_at = max(self._woken_at, at)
+        return sent_at
 
     def judge(self, now: float) -> None:
         """Call it once all echoes that have arrived are heard."""

@@ -11,6 +11,7 @@ from router.agent.core.desired import Device
 from router.agent.core.link_rates import ETHERNET_BYTES, DeviceCounters, LinkMeter
 from router.agent.core.linkstate import LinkStateDatabase
 from router.agent.core.monitor import BUSY_PERIOD, LinkMonitor
+from router.agent.core.shaping.pacer import Pacer
 from router.agent.core.site import Site
 from router.protocol import frames
 from router.protocol.features import Feature
@@ -49,12 +50,14 @@ class _Announced(NamedTuple):
 class Neighbour:
     device: Device
     monitor: LinkMonitor
+    pacer: Pacer
     meter: LinkMeter = field(default_factory=LinkMeter)
     features: Feature | None = None
     """None until it has sent a summary."""
     announced: _Announced | None = None
     announced_at: float = -inf
     corrected_at: float = -inf
+    receipt_sent_at: float = -inf
     counters: DeviceCounters | None = None
     notice_bytes: int = 0
     earlier_notice_bytes: int = 0
@@ -73,8 +76,9 @@ class Neighbours:
             neighbour = before.get(device.name)
             if neighbour is None or neighbour.device.tunnel.ends != device.tunnel.ends:
                 monitor = LinkMonitor(now, self._random.getrandbits(32), is_last_resort=False)
-                neighbour = Neighbour(device, monitor)
+                neighbour = Neighbour(device, monitor, Pacer(device.overhead_bytes))
             if device.uplink != neighbour.device.uplink:
+                neighbour.pacer = Pacer(device.overhead_bytes)
                 neighbour.monitor.hurry()
             neighbour.device = device
             neighbour.monitor.is_last_resort = device.tunnel.is_last_resort
@@ -88,7 +92,8 @@ class Neighbours:
             gap_seconds *= DRIFT_GAPS_WITH_DAEMON
         for neighbour in self.by_device.values():
             monitor, device = neighbour.monitor, neighbour.device
-            monitor.judge(now)
+            if not neighbour.pacer.may_be_full(now):
+                monitor.judge(now)
             if monitor.is_up is None:
                 continue
             facts = _Announced(monitor.is_up, device.label, device.mtu, site.carries_transit)
@@ -124,10 +129,11 @@ class Neighbours:
             neighbour.counters = after
             neighbour.meter.read(after, now)
             neighbour.earlier_notice_bytes, neighbour.notice_bytes = neighbour.notice_bytes, 0
-        monitors = [neighbour.monitor for neighbour in self.by_device.values()]
-        ticks = ceil(sum(monitor.is_busy(now) for monitor in monitors) / BUSY_PROBES_IN_A_TICK)
-        for monitor in monitors:
-            monitor.busy_period = BUSY_PERIOD * min(max(ticks, 1), MOST_TICKS_BETWEEN_BUSY_PROBES)
+        everyone = self.by_device.values()
+        loaded_period = _busy_period(sum(each.pacer.is_loaded for each in everyone))
+        busy_period = _busy_period(sum(each.monitor.is_busy(now) for each in everyone))
+        for each in everyone:
+            each.monitor.busy_period = loaded_period if each.pacer.is_loaded else busy_period
 
     def _is_outdated(self, neighbour: Neighbour, now: float, gap_seconds: float) -> bool:
         """Whether the last word on the link has been wrong for long enough to correct it."""
@@ -151,6 +157,11 @@ class Neighbours:
         log.warning("%s is down", neighbour.device.tunnel.key)
         for other in self.by_device.values():
             other.monitor.hurry()
+
+
+def _busy_period(links: int) -> float:
+    ticks = ceil(links / BUSY_PROBES_IN_A_TICK)
+    return BUSY_PERIOD * min(max(ticks, 1), MOST_TICKS_BETWEEN_BUSY_PROBES)
 
 
 def _shows_data(neighbour: Neighbour, before: DeviceCounters, after: DeviceCounters) -> bool:

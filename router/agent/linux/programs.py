@@ -1,4 +1,4 @@
-"""Running `ip`, `nft` and `wg`."""
+"""Running `ip`, `nft`, `tc` and `wg`."""
 
 import json
 import re
@@ -12,9 +12,10 @@ from typing import Any
 from router.agent.linux.names import PORT
 
 COMMAND_SECONDS = 60
-PACKAGES = {"ip": "iproute2", "nft": "nftables", "wg": "wireguard-tools"}
+PACKAGES = {"ip": "iproute2", "nft": "nftables", "tc": "iproute2", "wg": "wireguard-tools"}
 CAPABILITIES = {"CAP_NET_ADMIN": 12, "CAP_NET_RAW": 13}
 ADVICE = {
+    "qdisc kind is unknown": "the kernel needs its sch_htb and sch_tbf modules",
     "Unknown device type": "the kernel needs its vxlan and veth modules",
     "Address already in use": f"something else has UDP port {PORT}",
     "File exists": "something that the agent did not make has that name, or that tunnel",
@@ -39,7 +40,7 @@ class Programs:
         self.recent_nft_pids: deque[int] = deque(maxlen=64)
         """By which the agent knows its own commits among the kernel's events."""
         for program in ("ip", "nft"):
-            _path_of(program)
+            path_of(program)
         [held] = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
         missing = [name for name, bit in CAPABILITIES.items() if not int(held, 16) >> bit & 1]
         if missing and not is_dry_run:
@@ -63,6 +64,10 @@ class Programs:
         elif commands:
             self._run("ip", [f"-{version}", "-force", "-batch", "-"], "\n".join(commands))
 
+    def change_tc(self, commands: Sequence[str]) -> None:
+        """Stops at the first that fails, and raises."""
+        self._run("tc", ["-batch", "-"], "\n".join(commands))
+
     def change_nft(self, commands: Sequence[str]) -> None:
         """Makes all of the changes at once, or none."""
         script = "".join(f"{command}\n" for command in commands)
@@ -80,7 +85,7 @@ class Programs:
         *,
         may_fail: bool = False,
     ) -> str:
-        line, pipe = [_path_of(program), *words], subprocess.PIPE
+        line, pipe = [path_of(program), *words], subprocess.PIPE
         try:
             with subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as child:
                 if program == "nft":
@@ -98,7 +103,7 @@ class Programs:
         return output
 
 
-def _path_of(program: str) -> str:
+def path_of(program: str) -> str:
     if path := shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin"):
         return path
     raise KernelError(f"the program {program} is missing; install {PACKAGES[program]}")

@@ -14,7 +14,13 @@ from router.arrays import Floats, Records
 from router.engine.links.freshness import LAG_GAIN, LEAST_TOLERANCE_SECONDS
 from router.engine.links.probes import NO_PROBE, Spelling
 from router.flow.jit import lean_kernel
-from router.protocol.measurements import MAX_DELAY_MS, MAX_RATE_MBPS, MAX_SENT, Measurement
+from router.protocol.measurements import (
+    LEAST_CAPACITY_MBPS,
+    MAX_DELAY_MS,
+    MAX_RATE_MBPS,
+    MAX_SENT,
+    Measurement,
+)
 
 SMALLEST_QUICK_BATCH = 16
 ABSENT = -np.pi * 1e300
@@ -32,6 +38,7 @@ def table_of(batch: Sequence[Measurement], spellings: Mapping[Spelling, int]) ->
         [each.sent for each in batch],
         [each.jitter_ms for each in batch],
         [each.rate_mbps for each in batch],
+        [each.capacity_mbps for each in batch],
     ]
     table, nones = np.full((len(rows), len(batch)), ABSENT), [None] * len(batch)
     for row, values in enumerate(rows):
@@ -56,7 +63,7 @@ def take_ordinary(
     for k in range(start, table.shape[1]):
         probe, delay, stamp, time = int(table[0, k]), table[1, k], table[3, k], received
         loss, sent, jitter = 0.0 if table[2, k] == ABSENT else table[2, k], table[4, k], table[5, k]
-        rate = table[6, k]
+        rate, capacity = table[6, k], table[7, k]
         is_ordinary = (
             probe != NO_PROBE
             and 0 <= delay <= MAX_DELAY_MS
@@ -64,6 +71,7 @@ def take_ordinary(
             and (sent == ABSENT or 1 <= sent <= MAX_SENT)
             and (jitter == ABSENT or 0 <= jitter <= MAX_DELAY_MS)
             and (rate == ABSENT or 0 <= rate <= MAX_RATE_MBPS)
+            and (capacity == ABSENT or LEAST_CAPACITY_MBPS <= capacity <= MAX_RATE_MBPS)
             and tallies[probe]["unanswered"] == 0
         )
         if not is_ordinary:
@@ -85,4 +93,6 @@ def take_ordinary(
             tally["jitter_ms"] = jitter
         if rate != ABSENT:
             tally["rate_mbps"] = rate
+        if capacity != ABSENT:
+            tally["capacity_mbps"] = capacity
     return table.shape[1], newest

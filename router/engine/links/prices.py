@@ -12,7 +12,7 @@ from router.engine.links.states import IS_OUT, STATE_RANKS, ArcState, Rank
 from router.engine.orders import Restrictions
 from router.flow.jit import kernel
 from router.network.arcs import Arcs
-from router.network.classes import DEFAULT_CLASS
+from router.network.classes import DEFAULT_CLASS, VOICE_CLASS
 
 DARK_SECOND_MS = 2000.0
 """What a second on a dead link costs, against a second on a live one with no delay."""
@@ -80,7 +80,7 @@ class Prices(NamedTuple):
     loss_charges: Floats
     jitter_charges: Floats
     load_charges: Floats
-    """The marginal delay of its queues, which is one row for all classes."""
+    """The marginal delay of its queues."""
     link_doubts: Floats
     """The part of `doubts` that is not about load."""
     states: Ints
@@ -116,7 +116,8 @@ class CostModel:
         self.class_of = np.array([number[flow.traffic_class] for flow in network.flows], np.int64)
         classes = [network.classes[name] for name in self.names]
         self._rates = np.array([(c.jitter, c.loss_ms, c.loss_delays) for c in classes], np.float64)
-        self._no_charges = np.zeros(len(arcs))
+        self._no_charges = np.zeros((len(self.names), len(arcs)))
+        self._is_voice = np.array([[name == VOICE_CLASS] for name in self.names])
         self._own_ranks = np.where(arcs.is_last_resort, Rank.LAST_RESORT.value, 0)
 
     def price(
@@ -145,7 +146,8 @@ class CostModel:
         figures = _price(estimates.conditions, delays, levels, self._arcs.extra_ms, self._rates)
         if not estimates.loads:
             return [*figures, self._no_charges, figures[3]]
-        marginals, link_doubts = estimates.loads.marginals_ms, figures[3].copy()
+        loads, link_doubts = estimates.loads, figures[3].copy()
+        marginals = np.where(self._is_voice, loads.voice_marginals_ms, loads.marginals_ms)
         figures[:3] += marginals
         figures[3] = np.hypot(link_doubts, LOAD_DOUBT * marginals)
         return [*figures, marginals, link_doubts]

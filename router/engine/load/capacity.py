@@ -95,6 +95,8 @@ class QueueState(Columns):
     reports = 0
     is_unrated = False
     """It reports its rate, but its delay has come without one since."""
+    is_shaped = False
+    """Its sender keeps its queue short, and says what it can carry."""
     is_full = False
     is_in_doubt = False
     """It counts as full, but this sample says nothing of its capacity."""
@@ -137,6 +139,9 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
         if not state["floor_ms"] <= delay:
             state["floor_ms"] = delay
 
+        if state["is_shaped"] or sample["shaped_mbps"] > 0:
+            _follow_shaper(state, fit, sample)
+            continue
         was_full, state["is_mirror"] = state["is_full"], sample["is_mirror"]
         if sample["is_excused"] or sample["offered_mbps"] < least or load == 0:
             state["is_full"] = False
@@ -173,9 +178,31 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
             )
             state["floor_ms"] += FLOOR_GAIN * (delay - state["queue_ms"] - state["floor_ms"])
             _creep(state, load)
-        state["last_ms"], state["last_mbps"], state["last_loss"] = delay, load, sample["loss"]
-        state["recent_mbps"] += (sample["offered_mbps"] - state["recent_mbps"]) / 2
-        state["peak_mbps"] = max(load, (1 - PEAK_FADING) * state["peak_mbps"])
+        _remember(state, sample)
+
+
+@lean_kernel
+def _remember(state: np.void, sample: np.void) -> None:
+    load = sample["carried_mbps"]
+    state["last_ms"], state["last_mbps"] = sample["delay_ms"], load
+    state["last_loss"] = sample["loss"]
+    state["recent_mbps"] += (sample["offered_mbps"] - state["recent_mbps"]) / 2
+    state["peak_mbps"] = max(load, (1 - PEAK_FADING) * state["peak_mbps"])
+
+
+@lean_kernel
+def _follow_shaper(state: np.void, fit: np.void, sample: np.void) -> None:
+    """Probes go round a shaper, so delay and loss show nothing of its queue."""
+    state["is_shaped"] = sample["shaped_mbps"] > 0
+    capacity = sample["shaped_mbps"] if state["is_shaped"] else np.inf
+    state["capacity_mbps"] = state["limit_mbps"] = capacity
+    state["is_full"] = sample["carried_mbps"] >= NEAR * capacity
+    state["is_outgrown"] = state["is_mirror"] = state["is_in_doubt"] = False
+    state["depth_ms"] = state["queue_ms"] = 0.0
+    state["floor_ms"] += FLOOR_GAIN * (sample["delay_ms"] - state["floor_ms"])
+    fit["scale_ms"], fit["pole_mbps"] = 0.0, np.inf
+    break_step(fit)
+    _remember(state, sample)
 
 
 @lean_kernel
@@ -343,6 +370,8 @@ def fill_curves(
         curve["proven_mbps"] = states[queue]["peak_mbps"] if limit == np.inf else np.inf
         if limit < np.inf:
             headroom = HEADROOM + HEADROOM_IN_ERRORS * errors_mbps[queue] / limit
+            if states[queue]["is_shaped"]:  # TCP sends only what fits, and may want far more.
+                headroom = MOST_HEADROOM
             curve["knee_mbps"] = (1 - min(headroom, MOST_HEADROOM)) * limit
             curve["limit_mbps"] = limit
             curve["depth_ms"] = max(states[queue]["depth_ms"], LEAST_DEPTH_MS)

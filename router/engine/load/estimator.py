@@ -26,6 +26,7 @@ from router.engine.saved import Renumbering, SavedPart
 from router.flow.mixtures import SHARE, Mixtures
 from router.learners.congestion import Congestion, Curve, marginals_ms
 from router.network.arcs import Arcs
+from router.network.classes import VOICE_CLASS
 from router.protocol.names import LinkKey
 from router.ranges import Amount
 
@@ -58,6 +59,8 @@ class LoadEstimator:
         self._tables = {kind: kind.rows(0) for kind in SAVED_AS.values()}
         self._links, self._backgrounds = Meter.rows(0), Background.rows(0)
         self._windows = Window.rows(0)
+        flows = arcs.network.flows
+        self._is_voice = np.array([flow.traffic_class == VOICE_CLASS for flow in flows], np.bool_)
 
     @property
     def is_active(self) -> bool:
@@ -99,7 +102,7 @@ class LoadEstimator:
         states["is_full"][:arcs] &= is_answering & ~reborn
 
         self.traffic.close(seconds)
-        carried, sent = rates_by_arc(reports.tallies, reports.chains, arcs)
+        carried, shaped, sent = rates_by_arc(reports.tallies, reports.chains, arcs)
         read_meters(self._links, carried, seconds)
         routed = self._routed(routes, self.traffic.meters["reported_mbps"])[:arcs]
         # A link that does not say what it carries is taken to carry what is routed over it.
@@ -107,7 +110,7 @@ class LoadEstimator:
         unreported = routed * (is_answering > is_reporting)
         self._links["bytes"] += unreported * seconds * BYTES_PER_MEGABIT
 
-        enter_round(self._windows, conditions, fresh, sent, carried, routed, seconds)
+        enter_round(self._windows, conditions, fresh, sent, carried, shaped, routed, seconds)
         is_sampled = (self._windows["reports"] > 0) & reports.ends_interval
         offered = np.full(arcs, np.nan)
         if reports.ends_interval:
@@ -135,20 +138,29 @@ class LoadEstimator:
         curves, fits = Curve.rows(len(queues)), self._tables[Fit]
         capacity.fill_curves(curves, states, fits, queues.given_mbps, np.sqrt(variances))
         congestion = Congestion(curves, queues.of_arcs, loads)
-        marginals = marginals_ms(congestion)
+        voice_marginals = marginals = marginals_ms(congestion)
+        moving = meters["rate_mbps"] * self._crowds(routes, marginals, loads, background)
+        if self._is_voice.any() and states["is_shaped"].any():
+            calls = self._routed(routes, meters["rate_mbps"] * self._is_voice)
+            ahead = np.where(queues.passed_by(states["is_shaped"]), calls, loads)
+            voice_marginals = marginals_ms(congestion._replace(loads_mbps=ahead))
+            waits = np.zeros(len(moving), np.bool_)
+            waits[routes.owners[np.append(voice_marginals, 0)[routes.rows].any(axis=1)]] = True
+            moving[self._is_voice > waits] = 0.0
         return Loads(
             queues,
             congestion,
             self._report(loads),
             queues_ms=queues.along(states["queue_ms"]).sum(axis=1),
             marginals_ms=marginals,
+            voice_marginals_ms=voice_marginals,
             is_overflowing=self._is_overflowing(),
             missing_mbps=missing_mbps(self._backgrounds, routed[:arcs]),
             is_sampled=np.zeros(arcs, np.bool_),
             background_mbps=background,
             link_bytes=self._links["bytes"].copy(),
             rates_mbps=meters["rate_mbps"].copy(),
-            moving_mbps=meters["rate_mbps"] * self._crowds(routes, marginals, loads, background),
+            moving_mbps=moving,
             flow_bytes=meters["bytes"].copy(),
             routes=routes,
         )

@@ -27,8 +27,10 @@ class Loads(NamedTuple):
     reports: Records
     """A `QueueReport` for each queue."""
     queues_ms: Floats
-    """For each arc, as are the next six: the part of its latest delay that is queueing."""
+    """For each arc, as are the next seven: the part of its latest delay that is queueing."""
     marginals_ms: Floats
+    voice_marginals_ms: Floats
+    """The same for calls, which in a shaper wait only behind each other."""
     is_overflowing: Bools
     """What it loses now is lost to load."""
     missing_mbps: Floats
@@ -40,7 +42,8 @@ class Loads(NamedTuple):
     rates_mbps: Floats
     """For each flow, or NaN."""
     moving_mbps: Floats
-    """What moves when the flow does. It is more than its rate if other shards will do the same."""
+    """What moves when the flow does. It is more than its rate if other shards will do the same,
+    and nothing for calls that pass all the queues on their way."""
     flow_bytes: Floats
     routes: Mixtures
     """Where the flows' traffic was, by `SHARE`."""

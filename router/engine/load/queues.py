@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from router.arrays import Floats, Ints
+from router.arrays import Bools, Floats, Ints
 from router.flow.search import END
 from router.learners.congestion import add_load
 from router.network.arcs import NO_ARC, Arcs
@@ -62,6 +62,10 @@ class Queues:
     def along(self, figures: np.ndarray) -> np.ndarray:
         """For each arc, a row with the figures of its queues, and 0 where it has none."""
         return np.asarray(np.append(figures, figures.dtype.type(0))[self.of_arcs])
+
+    def passed_by(self, marks: Bools) -> Bools:
+        """Whether a marked arc passes each queue."""
+        return np.asarray(self.loaded_by_arcs(marks[: len(self.of_arcs)].astype(float)) > 0)
 
     def loaded_by(self, paths: Ints, rates_mbps: Floats) -> Floats:
         """The load of each queue."""

@@ -26,6 +26,8 @@ class Sample(Columns):
     latest_mbps = 0.0
     """What it carried at the end, if that is more."""
     offered_mbps = 0.0
+    shaped_mbps = np.nan
+    """The rate that its sender holds it to, if any."""
     is_excused = False
     """Another queue accounts for whatever its probes see."""
     is_mirror = False
@@ -33,17 +35,17 @@ class Sample(Columns):
 
 
 @kernel
-def rates_by_arc(tallies: Records, chains: Ints, arcs: int) -> tuple[Floats, Floats]:
-    """The highest rate that any probe of each arc gave, or NaN, and the packets that they sent."""
-    rates, sent = np.full(arcs, np.nan), np.zeros(arcs)
+def rates_by_arc(tallies: Records, chains: Ints, arcs: int) -> tuple[Floats, Floats, Floats]:
+    """The highest rate and capacity that any probe of each arc gave, or NaN, and their packets."""
+    rates, capacities, sent = np.full(arcs, np.nan), np.full(arcs, np.nan), np.zeros(arcs)
     for arc in range(arcs):
         probe = arc
         while probe != NO_PROBE:
-            if tallies[probe]["rate_mbps"] >= 0 and not rates[arc] > tallies[probe]["rate_mbps"]:
-                rates[arc] = tallies[probe]["rate_mbps"]
+            rates[arc] = np.fmax(rates[arc], tallies[probe]["rate_mbps"])
+            capacities[arc] = np.fmax(capacities[arc], tallies[probe]["capacity_mbps"])
             sent[arc] += tallies[probe]["sent"]
             probe = chains[probe]
-    return rates, sent
+    return rates, capacities, sent
 
 
 @kernel

@@ -21,6 +21,7 @@ class Window(Columns):
     carried_megabits = 0.0
     unrated_seconds = 0.0
     """Since the last of them."""
+    shaped_mbps = np.nan
     reports = 0
     least_ms = np.inf
     """A queue that never drained shows in the least delay, and a burst does not."""
@@ -37,6 +38,7 @@ def enter_round(
     fresh: Bools,
     sent: Floats,
     carried_mbps: Floats,
+    shaped_mbps: Floats,
     routed_mbps: Floats,
     seconds: float,
 ) -> None:
@@ -49,6 +51,8 @@ def enter_round(
             window["carried_megabits"] += carried_mbps[arc] * window["unrated_seconds"]
             window["rated_seconds"] += window["unrated_seconds"]
             window["unrated_seconds"] = 0.0
+        if carried_mbps[arc] >= 0 or shaped_mbps[arc] > 0:
+            window["shaped_mbps"] = shaped_mbps[arc]
         if fresh[arc]:
             window["reports"] += 1
             window["least_ms"] = min(window["least_ms"], conditions[arc]["delay_ms"])
@@ -66,6 +70,7 @@ def close_windows(
         window, sample = windows[arc], samples[arc]
         sample["offered_mbps"] = window["routed_megabits"] / window["seconds"]
         sample["is_fresh"], sample["sent"] = window["reports"] > 0, window["sent"]
+        sample["shaped_mbps"] = window["shaped_mbps"]
         sample["delay_ms"] = conditions[arc]["delay_ms"]
         sample["loss"] = conditions[arc]["latest_loss"]
         if sample["is_fresh"]:

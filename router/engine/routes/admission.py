@@ -72,16 +72,17 @@ class Admission:
     def _is_futile(self, moves: Moves, is_full: Bools) -> Bools:
         """A move onto a full link only changes whose packets wait, unless the path is shorter."""
         is_new = (moves.after[:, :, None] != moves.before[:, None, :]).all(axis=2)
-        joins = (np.append(is_full, False)[moves.after] & is_new).any(axis=1)
-        costs = np.pad(self._prices.empty_costs, ((0, 0), (0, 1)))  # For the padding of paths.
-        kinds = self._finder.class_of[moves.flows, None]
+        padding, kinds = ((0, 0), (0, 1)), self._finder.class_of[moves.flows, None]
+        makes_wait = np.pad(is_full & (self._prices.load_charges > 0), padding)
+        joins = (makes_wait[kinds, moves.after] & is_new).any(axis=1)
+        costs = np.pad(self._prices.empty_costs, padding)
         before, after = (costs[kinds, rows].sum(axis=1) for rows in (moves.before, moves.after))
         return np.asarray(joins & (after > (1 - CLEAR_GAIN) * before))
 
     def _is_modelled(self, rows: Ints) -> Bools:
         """Whether anything has been learned of how load slows a link of each path."""
         is_modelled = np.zeros(len(rows), np.bool_)
-        crossing(rows, self._prices.load_charges > 0, is_modelled)
+        crossing(rows, self._prices.load_charges.max(axis=0) > 0, is_modelled)
         return is_modelled
 
 

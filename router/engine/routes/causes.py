@@ -104,7 +104,7 @@ class CauseWriter:
     def spread(self, at: Ints, before: Ints) -> None:
         """The flows are too much for `before`. Its link with the dearest queue is named."""
         self.afresh(at, Reason.SPREAD)
-        charges = np.append(self._prices.load_charges, -1.0)[before]
+        charges = np.append(self._prices.load_charges.max(axis=0), -1.0)[before]
         self._blame_load(at, before[np.arange(len(at)), charges.argmax(axis=1)])
 
     def obstructed(self, at: Ints, before: Ints, after: Ints) -> None:
@@ -214,7 +214,7 @@ def _weigh(
                 if arc == END:
                     break
                 cost, charge = costs[kind, arc], charges[kind, arc]
-                loss, jitter = losses[kind, arc], jitters[kind, arc]
+                loss, jitter, load = losses[kind, arc], jitters[kind, arc], loads[kind, arc]
                 is_left = sign > 0
                 if is_left:
                     cause["before_ms"] += cost
@@ -222,8 +222,8 @@ def _weigh(
                     cause["after_ms"] += cost
                 for position in range(after.shape[1]):
                     is_left &= after[k, position] != arc
-                outages = charge - loss - jitter - loads[arc]
-                for part, share in enumerate((cost - charge, loss, jitter, outages, loads[arc])):
+                outages = charge - loss - jitter - load
+                for part, share in enumerate((cost - charge, loss, jitter, outages, load)):
                     gains[part] += sign * share
                     if is_left and part > 0 and share > largest[part]:
                         largest[part], culprits[part] = share, arc

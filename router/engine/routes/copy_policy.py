@@ -23,6 +23,8 @@ LEAST_LEAD_MS = 20.0
 """A long path is late only if another would bring a packet this much sooner."""
 HEAVY_FROM_MBPS, HEAVY_FROM_SHARE = 4.0, 0.25
 """About 45 calls in G.711; and a share of the capacity of the copy's narrowest link."""
+LIGHT_MBPS = 0.2
+"""A call or two keep their copy through a dip in capacity, which is when they need it."""
 RELIEF = 0.7
 """A flow that has passed one of those limits must come back to this share of it."""
 LIGHT_SECONDS = 10.0
@@ -91,7 +93,7 @@ def watch_rates(timers: Records, flows: Ints, copies: Ints, loads: Loads) -> Non
     capacities = loads.queues.along(loads.reports["capacity_mbps"])
     narrowest = np.where(capacities > 0, capacities, np.inf).min(axis=1)
     room_mbps = _along(narrowest, copies, np.inf).min(axis=1)
-    limits_mbps = np.minimum(HEAVY_FROM_SHARE * room_mbps, HEAVY_FROM_MBPS)
+    limits_mbps = np.clip(HEAVY_FROM_SHARE * room_mbps, LIGHT_MBPS, HEAVY_FROM_MBPS)
     limits_mbps[is_heavy(timers)] *= RELIEF
     timers["light_seconds"][loads.rates_mbps[flows] > limits_mbps] = 0.0
 

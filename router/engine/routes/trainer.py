@@ -252,7 +252,7 @@ def _loads_its_links(feedback: Feedback, flows: Ints) -> Bools:
     marks, loads = feedback.is_echoing[flows], feedback.prices.estimates.loads
     if loads:
         charges = np.append(loads.marginals_ms, 0.0)[feedback.calm.rows[flows]].sum(axis=1)
-        marks |= (loads.rates_mbps[flows] > 0) & (charges > 0)
+        marks |= (loads.moving_mbps[flows] > 0) & (charges > 0)
     return marks
 
 

@@ -1,0 +1,106 @@
+"""How long a link's outward queue is, and what gets through it. Times are in seconds.
+
+A round trip does not say which direction is full. So the ends of a loaded link send each other
+receipts, stamped by their own clocks. How late a receipt comes shows the queue on the way back, and
+the rest of the round trip's rise is on the way out. The clocks need not agree.
+"""
+
+from collections import deque
+from math import inf
+from typing import NamedTuple
+
+from router.agent.core.shaping.odometer import Odometer
+from router.protocol.frames import RECEIPT_WRAP, Receipt
+
+SAMPLES_KEPT = 4
+RECEIPTS_STALE_AFTER = 5.0
+BACK_DOUBT = 1.15
+"""Receipts and echoes pass at different moments, so a long queue back is known only roughly."""
+NOISE_GAIN, FIRST_NOISE, LEAST_NOISE = 0.03, 0.0003, 0.0001
+
+
+class Queueing(NamedTuple):
+    seconds: float
+    """What a probe waited on its way out."""
+    probe_sent_at: float
+
+
+class _RoundTrip(NamedTuple):
+    seconds: float
+    sent_at: float
+
+
+class QueueGauge:
+    def __init__(self) -> None:
+        self.floor = inf
+        """The round trip when empty."""
+        self.noise = FIRST_NOISE
+        """The median of how far a round trip is from the line through its two neighbours."""
+        self.delivered = Odometer()
+        """By the far end's clock and counters."""
+        self.receipt_at = self.progress_at = -inf
+        """When the last receipt came, and the last that showed that more had arrived."""
+        self.receipt_gap = 0.0
+        self._round_trips: deque[_RoundTrip] = deque(maxlen=SAMPLES_KEPT)
+        self._ways_back: deque[float] = deque(maxlen=SAMPLES_KEPT)
+        """Each is off by the difference between the clocks, as is their floor."""
+        self._back_floor = 0.0
+        self._receipt: Receipt | None = None
+
+    def hear_echo(self, sent_at: float, seconds: float) -> None:
+        self._round_trips.append(_RoundTrip(seconds, sent_at))
+        self.floor = min(self.floor, seconds)
+        if len(self._round_trips) == SAMPLES_KEPT:
+            *_, before, middle, after = (each.seconds for each in self._round_trips)
+            is_above = abs(middle - (before + after) / 2) > self.noise
+            step = 1 + NOISE_GAIN if is_above else 1 - NOISE_GAIN
+            self.noise = max(self.noise * step, LEAST_NOISE)
+
+    def hear_receipt(self, receipt: Receipt, at: float, *, is_mostly_inward: bool) -> None:
+        """If the link was already slow when receipts began, the busier direction is blamed."""
+        last = self._receipt
+        if last is None or at - self.receipt_at > RECEIPTS_STALE_AFTER:
+            self.delivered = Odometer()
+            self.delivered.add(0.0, 0)
+            self._ways_back.clear()
+            self.progress_at = at
+            self._back_floor = at - (self.rise if is_mostly_inward else 0.0)
+        else:
+            seconds = (receipt.microseconds - last.microseconds) % RECEIPT_WRAP / 1e6
+            size_bytes = (receipt.arrived_bytes - last.arrived_bytes) % RECEIPT_WRAP
+            if not 0 < seconds < RECEIPTS_STALE_AFTER:
+                return  # It was overtaken.
+            if size_bytes > RECEIPT_WRAP // 2:  # Its device has been made again.
+                size_bytes = 0
+            self.delivered.add(self.delivered.at + seconds, self.delivered.bytes + size_bytes)
+            self.receipt_gap = seconds
+            if size_bytes:
+                self.progress_at = at
+        self._receipt, self.receipt_at = receipt, at
+        self._ways_back.append(at - self.delivered.at)
+        self._back_floor = min(self._back_floor, self._ways_back[-1])
+        if len(self._ways_back) == SAMPLES_KEPT and self._round_trips:
+            # The queue on the way back is within the whole rise. This takes out the clocks' drift.
+            most = max(each.seconds for each in self._round_trips) - self.floor
+            self._back_floor = max(self._back_floor, min(self._ways_back) - most)
+
+    @property
+    def rise(self) -> float:
+        """Of the round trip, over its floor."""
+        return self._lesser_round_trip().seconds - self.floor if self._round_trips else 0.0
+
+    def outward(self, now: float, awaited_since: float | None) -> Queueing | None:
+        """None without receipts. A probe that is still awaited has waited at least until now."""
+        if now - self.receipt_at > RECEIPTS_STALE_AFTER or not self._round_trips:
+            return None
+        round_trip = self._lesser_round_trip()
+        back = max(list(self._ways_back)[-2:]) - self._back_floor
+        if awaited_since is not None and now - awaited_since > round_trip.seconds:
+            round_trip = _RoundTrip(now - awaited_since, awaited_since)
+            back += max(now - self.receipt_at - self.receipt_gap, 0.0)
+        outward = round_trip.seconds - self.floor - BACK_DOUBT * back
+        return Queueing(max(outward, 0.0), round_trip.sent_at)
+
+    def _lesser_round_trip(self) -> _RoundTrip:
+        """Of the last two, since one slow probe shows nothing."""
+        return min(list(self._round_trips)[-2:])

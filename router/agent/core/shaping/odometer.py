@@ -1,0 +1,28 @@
+"""A count of bytes with its recent past, from which rates are read."""
+
+from collections import deque
+from math import inf
+
+READINGS_KEPT = 100
+BYTES_PER_MEGABIT = 125_000
+
+
+class Odometer:
+    def __init__(self) -> None:
+        self.at, self.bytes = 0.0, 0
+        self._readings: deque[tuple[float, int]] = deque(maxlen=READINGS_KEPT)
+
+    def add(self, at: float, total_bytes: int) -> None:
+        self.at, self.bytes = at, total_bytes
+        self._readings.append((at, total_bytes))
+
+    def rate_mbps(self, seconds: float, until: float = inf) -> float | None:
+        """Over the shortest span that is at least this long. None if there is none."""
+        readings = reversed(self._readings)
+        for end, end_bytes in readings:
+            if end > until:
+                continue
+            for start, start_bytes in readings:
+                if end - start >= seconds:
+                    return (end_bytes - start_bytes) / (end - start) / BYTES_PER_MEGABIT
+        return None

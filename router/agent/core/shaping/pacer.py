@@ -1,0 +1,122 @@
+"""One link's shaping as a whole: its counters and receipts in, and its rate out."""
+
+from math import inf
+from typing import NamedTuple
+
+from router.agent.core.link_rates import DeviceCounters
+from router.agent.core.shaping.gauge import QueueGauge
+from router.agent.core.shaping.odometer import BYTES_PER_MEGABIT, Odometer
+from router.agent.core.shaping.shaper import SENDING_SPAN, Shaper
+from router.protocol import frames
+from router.protocol.frames import Receipt
+
+LOADED_FROM_MBPS, BURST_BYTES, LOADED_FOR = 0.25, 6000, 2.0
+"""A link is loaded once it has carried the burst over that rate, either way. One call is less."""
+RECEIPTS_OVERDUE_IN_GAPS, LEAST_OVERDUE, LONGEST_OVERDUE = 2.5, 0.08, 1.5
+FRAMES_IN_A_PERIOD = 3
+"""A probe, an echo and a receipt, which go round the shaper."""
+LEAST_QUEUE, MOST_QUEUE, LEAST_QUEUE_BYTES = 0.04, 0.2, 25_000
+MEAN_OVER = 0.5
+"""In seconds, as are the other times."""
+
+
+class Shape(NamedTuple):
+    """What the kernel should hold a tunnel to."""
+
+    rate_mbps: float
+    queue_bytes: int
+    """For each class."""
+    overhead_bytes: int
+    """What each IP packet gains on the wire."""
+
+
+class Pacer:
+    def __init__(self, overhead_bytes: int) -> None:
+        self.gauge, self._sent, self._received = QueueGauge(), Odometer(), Odometer()
+        self.shaper = Shaper(self.gauge, self._sent)
+        self.is_loaded = False
+        self._overhead_bytes = overhead_bytes
+        self._counters: DeviceCounters | None = None
+        self._read_at = self._loaded_at = self._heard_at = -inf
+        self._own_mbps, self._span = 0.0, inf
+        self._burst_bytes, self._mean_rate_mbps, self._ip_share = 0.0, inf, 1.0
+
+    @property
+    def shape(self) -> Shape | None:
+        if not self.shaper.is_shaping:
+            return None
+        rate_mbps = max(self.shaper.rate_mbps - self._own_mbps, self.shaper.rate_mbps / 2)
+        # TCP needs a round trip's worth. A brief cut of the rate should delay it, and drop nothing.
+        seconds = min(max(self.gauge.floor, LEAST_QUEUE), MOST_QUEUE)
+        queue_bytes = seconds * max(self._mean_rate_mbps, rate_mbps) * BYTES_PER_MEGABIT
+        return Shape(rate_mbps, max(round(queue_bytes), LEAST_QUEUE_BYTES), self._overhead_bytes)
+
+    @property
+    def sent_mbps(self) -> float:
+        return (self._sent.rate_mbps(SENDING_SPAN) or 0.0) if self.is_loaded else 0.0
+
+    @property
+    def capacity_mbps(self) -> float | None:
+        """Of IP packets, like a link's reported rate."""
+        if not self.shaper.is_sure:
+            return None
+        return round(self._mean_rate_mbps * self._ip_share, 3)
+
+    def read(self, counters: DeviceCounters, now: float, probe_period: float) -> None:
+        before, self._span = self._counters or counters, now - self._read_at
+        self._counters, self._read_at = counters, now
+        own_bytes = FRAMES_IN_A_PERIOD * (frames.PROBE_BYTES + self._overhead_bytes)
+        self._own_mbps = own_bytes / probe_period / BYTES_PER_MEGABIT
+        ip_out, ip_in = counters.bytes_out - before.bytes_out, counters.bytes_in - before.bytes_in
+        wire_out = self._on_the_wire(ip_out, counters.packets_out - before.packets_out)
+        wire_in = self._on_the_wire(ip_in, counters.packets_in - before.packets_in)
+        self._sent.add(now, self._sent.bytes + wire_out)
+        self._received.add(now, self._received.bytes + wire_in)
+        if wire_in:
+            self._heard_at = now
+        if ip_out > BURST_BYTES / 4:
+            self._ip_share += (ip_out / wire_out - self._ip_share) / 16
+
+        leak = LOADED_FROM_MBPS * BYTES_PER_MEGABIT
+        burst_bytes = max(self._burst_bytes - leak * self._span, 0.0) + max(ip_out, ip_in, 0)
+        self._burst_bytes = min(burst_bytes, BURST_BYTES + leak * LOADED_FOR)
+        if not self.is_loaded:
+            self._loaded_at = now
+        self.is_loaded = self._burst_bytes > BURST_BYTES
+
+    def update(
+        self, now: float, unix_time: float, awaited_since: float | None, given_mbps: float
+    ) -> None:
+        """Call it after `read`."""
+        if self.is_loaded:
+            self.shaper.update(now, unix_time, self.gauge.outward(now, awaited_since), given_mbps)
+        else:
+            self.shaper.rest(now)
+        rate_mbps, gain = self.shaper.rate_mbps, min(self._span / MEAN_OVER, 1.0)
+        if inf in (rate_mbps, self._mean_rate_mbps):
+            self._mean_rate_mbps = self.shaper.capacity_mbps
+        else:
+            self._mean_rate_mbps += gain * (rate_mbps - self._mean_rate_mbps)
+
+    def receipt(self) -> bytes:
+        return frames.receipt_frame(self._read_at, self._received.bytes)
+
+    def hear(self, receipt: Receipt, at: float) -> None:
+        is_mostly_inward = (self._received.rate_mbps(SENDING_SPAN) or 0.0) > self.sent_mbps
+        self.gauge.hear_receipt(receipt, at, is_mostly_inward=is_mostly_inward)
+
+    def may_be_full(self, now: float) -> bool:
+        """Whether missing echoes may be in a queue, since the link is seen to carry data."""
+        if not self.is_loaded:
+            return False
+        gauge = self.gauge
+        overdue = max(RECEIPTS_OVERDUE_IN_GAPS * gauge.receipt_gap, LEAST_OVERDUE)
+        if now - gauge.receipt_at < overdue:
+            return now - gauge.progress_at < overdue
+        # Receipts have yet to begin, or are themselves behind the data that is arriving.
+        is_awaited = now - max(gauge.progress_at, self._loaded_at) < LONGEST_OVERDUE
+        return is_awaited and now - self._heard_at < overdue
+
+    def _on_the_wire(self, size_bytes: int, packets: int) -> int:
+        """Nothing, if the device has been made again."""
+        return max(size_bytes + self._overhead_bytes * packets, 0)

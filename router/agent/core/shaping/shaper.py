@@ -1,0 +1,181 @@
+"""The rate to send at on one link. Times are in seconds, and rates in Mbit/s on the wire.
+
+A link is left alone until its own traffic has made a queue. While there is one, what the far end
+receives is the capacity, and the rate is set under that, to drain the queue. While there is none
+and the rate holds traffic back, the estimate creeps up, and races once the far end confirms a gain.
+
+Tunnels that share a line all see its queue, so they share its rate with no need to know of it.
+
+If sending less does not take the delay away, it is not ours. The rate goes back to what it was, and
+`ForeignDelay` takes over.
+"""
+
+from math import inf
+
+from router.agent.core.shaping.drain import Drain
+from router.agent.core.shaping.foreign import ForeignDelay
+from router.agent.core.shaping.gauge import QueueGauge, Queueing
+from router.agent.core.shaping.odometer import Odometer
+
+LEAST_MBPS, MOST_MBPS = 0.2, 800.0
+"""Above the second, queues are short and shaping would cost much of a core."""
+TARGET, TARGET_IN_NOISES, TARGET_IN_PACKETS, MOST_FOR_PACKETS = 0.0015, 2.5, 0.7, 0.01
+"""A queue of up to this is let be."""
+CLEAR_EXCESS, CLEAR_FOR = 0.006, 0.04
+"""Traffic that the rate does not hold back is blamed only for this much more, and at first only
+once it has lasted."""
+MARGIN = 0.015
+"""How far under the capacity the rate starts after a drain."""
+SURE_EXCESS, LEAST_GAIN = 0.02, 0.4
+"""From this excess the latest delivery is taken as the capacity. Below, it is averaged in."""
+LATEST_SPAN, DELIVERY_SPAN, SENDING_SPAN, SHARE_SPAN = 0.02, 0.07, 0.14, 1.0
+"""Over which rates are read. Each may be off by a packet."""
+PACKET_MEGABITS = 0.012
+CREEP, CREEP_IN_CHANGES, RACE, MOST_GROWTH = 0.08, 2.0, 10.0, 3.0
+"""Shares of the estimate in a second: at least; for each share by which the capacity usually
+changes; for each share by which it has been exceeded; and at most."""
+CHANGE_GAIN = 0.15
+"""The weight of one drain in the running means."""
+HELD_BACK_FROM, FULL_FROM = 0.8, 0.9
+"""Traffic that is the first share of the rate may want more. At the second, it fills the link."""
+SLACK_AFTER, CONFIRMED_AFTER = 1.0, 3.0
+"""A link is no longer full after the first. Its capacity is kept if it was for the second."""
+MOSTLY_GONE = 0.25
+"""A drain that leaves more than this share of the queue has failed."""
+OUTGROWN, OUTGROWN_FOR, FORGOTTEN_AFTER = 2.0, 10.0, 600.0
+"""Shaping ends if no queue is seen for long, or for a while at twice the capacity."""
+
+
+class Shaper:
+    def __init__(self, gauge: QueueGauge, sent: Odometer) -> None:
+        self.capacity_mbps = self.rate_mbps = inf
+        """Infinite while the link is not shaped."""
+        self._gauge, self._sent, self._foreign = gauge, sent, ForeignDelay()
+        self._updated_at = self._queued_at = self._full_at = self._slack_at = -inf
+        self._found_mbps, self._usual_change = inf, 0.0
+        """The capacity at the end of the last drain, and by what share that changes."""
+        self._usual_mbps = inf
+        """What the capacity has been while the link stayed full."""
+        self._drain: Drain | None = None
+        self._drains = 0
+
+    @property
+    def is_shaping(self) -> bool:
+        return self.rate_mbps < inf
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether it has found the capacity more than once, which a spike in delay would not do."""
+        return self.is_shaping and self._drains > 1
+
+    def rest(self, now: float) -> None:
+        """The link has next to no traffic, so whatever delay it has is not of its making."""
+        rise = self._gauge.rise
+        self._foreign.presume(rise if rise > self._target() + CLEAR_EXCESS else 0.0)
+        if self._drain:
+            self.capacity_mbps, self._drain = self._drain.capacity_before_mbps, None
+        self._relax(now, is_full=False)
+        self.rate_mbps, self._updated_at = self.capacity_mbps, now
+
+    def update(
+        self, now: float, unix_time: float, queueing: Queueing | None, given_mbps: float
+    ) -> None:
+        """`given_mbps` is the most that the file allows it, or infinite."""
+        seconds, self._updated_at = min(now - self._updated_at, SENDING_SPAN), now
+        self.capacity_mbps = min(self.capacity_mbps, given_mbps)
+        delivered_mbps = self._gauge.delivered.rate_mbps(DELIVERY_SPAN)
+        latest_mbps = self._gauge.delivered.rate_mbps(LATEST_SPAN)
+        if delivered_mbps and latest_mbps is not None:  # A collapse must not wait for the mean.
+            delivered_mbps = min(delivered_mbps, latest_mbps + PACKET_MEGABITS / LATEST_SPAN)
+        use = (self._sent.rate_mbps(SENDING_SPAN) or 0.0) / self.rate_mbps
+        target, queue, share = self._target(), 0.0, 1.0
+        if self._foreign.is_contended:
+            self._foreign.note_share(self._gauge.delivered.rate_mbps(SHARE_SPAN) or 0.0)
+        if queueing:
+            queue = self._foreign.own_part(
+                queueing.seconds, target, unix_time, is_shaping=self.is_shaping
+            )
+        is_suspect = use >= FULL_FROM or (self._drain and self.is_shaping)
+        if not is_suspect:
+            target += CLEAR_EXCESS
+        if queueing and delivered_mbps is not None and queue > target:
+            share = self._press(queue, queueing, delivered_mbps, now, unix_time)
+        else:
+            self._end_drain(now)
+            if use >= HELD_BACK_FROM:
+                self.capacity_mbps *= 1 + self._growth(delivered_mbps) * seconds
+            # After a stall, what had piled up arrives at the link's true speed.
+            proven_mbps = self._gauge.delivered.rate_mbps(SENDING_SPAN) or 0.0
+            self.capacity_mbps = max(self.capacity_mbps, FULL_FROM * proven_mbps)
+            self._relax(now, is_full=use >= FULL_FROM)
+        self.rate_mbps = min(max(share * self.capacity_mbps, LEAST_MBPS), given_mbps)
+        if self.rate_mbps > MOST_MBPS:
+            self.capacity_mbps = self.rate_mbps = inf
+
+    def _target(self) -> float:
+        """A narrow tunnel lets more be. So it wins from a wide one that shares its line."""
+        packets = min(TARGET_IN_PACKETS * PACKET_MEGABITS / self.capacity_mbps, MOST_FOR_PACKETS)
+        return TARGET + TARGET_IN_NOISES * self._gauge.noise + packets
+
+    def _press(
+        self, queue: float, queueing: Queueing, delivered_mbps: float, now: float, unix_time: float
+    ) -> float:
+        """Returns the share of the capacity to send."""
+        drain = self._drain = self._drain or Drain(self.capacity_mbps, queue, now)
+        round_trip = self._gauge.floor + queueing.seconds
+        if self.capacity_mbps == inf:
+            if now - drain.began_at < CLEAR_FOR:
+                return 1.0
+            self.capacity_mbps = max(delivered_mbps, LEAST_MBPS)
+        if drain.is_over(round_trip, now):
+            if queue > MOSTLY_GONE * drain.peak:
+                excused = queueing.seconds - self._gauge.noise
+                self._foreign.excuse(excused, now - drain.began_at, unix_time)
+                self.capacity_mbps = (
+                    inf if self._foreign.is_contended else drain.capacity_before_mbps
+                )
+            self._drain = None
+            return 1.0
+
+        excess = queue - self._target()
+        gain = min(max(excess / SURE_EXCESS, LEAST_GAIN), 1.0)
+        capacity_mbps = self.capacity_mbps + gain * (delivered_mbps - self.capacity_mbps)
+        self.capacity_mbps = max(drain.bound(capacity_mbps, queue, now), LEAST_MBPS)
+        self._queued_at = now
+        # What was sent since the probe left has already made the queue longer or shorter.
+        age, expected = now - queueing.probe_sent_at, queue
+        if (sent_mbps := self._sent.rate_mbps(age)) is not None:
+            expected = max(queue + age * (sent_mbps / self.capacity_mbps - 1), 0.0)
+        return drain.share(queue, expected, round_trip, now)
+
+    def _end_drain(self, now: float) -> None:
+        if self._drain and self.capacity_mbps < inf:
+            less, more = sorted([self.capacity_mbps, self._found_mbps])
+            change = 1 - less / more if more < inf else 0.0
+            self._usual_change += CHANGE_GAIN * (change - self._usual_change)
+            self._found_mbps, self._drains = self.capacity_mbps, self._drains + 1
+            if now - self._slack_at > CONFIRMED_AFTER:
+                usual_mbps = self._usual_mbps if self._usual_mbps < inf else self._found_mbps
+                self._usual_mbps = usual_mbps + CHANGE_GAIN * (self._found_mbps - usual_mbps)
+            self.capacity_mbps *= 1 - MARGIN
+        self._drain = None
+
+    def _relax(self, now: float, *, is_full: bool) -> None:
+        """An estimate that no queue bears out may be from a spike, or a dip that has passed."""
+        if is_full:
+            self._full_at = now
+        has_outgrown = self.capacity_mbps > OUTGROWN * self._found_mbps
+        if now - self._queued_at > (OUTGROWN_FOR if has_outgrown else FORGOTTEN_AFTER):
+            self.capacity_mbps = self._usual_mbps = self._found_mbps = inf
+        if now - max(self._full_at, self._queued_at) > SLACK_AFTER or not self.is_shaping:
+            self.capacity_mbps, self._slack_at = max(self.capacity_mbps, self._usual_mbps), now
+            if self._usual_mbps == inf:
+                self._drains = 0
+
+    def _growth(self, delivered_mbps: float | None) -> float:
+        """A long link shows its queue later, so it must come upon it more slowly."""
+        pace = min(0.1 / (self._gauge.floor + 0.075), 1.0)
+        surely_mbps = (delivered_mbps or self.rate_mbps) - PACKET_MEGABITS / DELIVERY_SPAN
+        gain = max(surely_mbps / min(self._found_mbps, self.capacity_mbps) - 1, 0.0)
+        growth = pace * (CREEP + CREEP_IN_CHANGES * self._usual_change + RACE * gain)
+        return pace * min(growth, MOST_GROWTH)
