@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from router.errors import InputError
 from router.network.files import CutShortError, read_lines
 from router.network.table import LINK_COLUMNS, TIME_HEADINGS, Table
-from router.protocol.measurements import Measurement, check_rate
+from router.protocol.measurements import Measurement, check_capacity, check_rate
 from router.protocol.names import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.sim.cells import Cells
 from router.sim.rows import ReceivedMeasurement, Row, TimedTraffic
@@ -28,17 +28,21 @@ COLUMNS = {
     "probe": ("probe",),
     "rate_mbps": ("ratembps", "ratembits", "ratembit", "trafficmbps", "trafficmbits"),
     "flow": ("flow", "flowname", "flowid"),
+    # Not `capacity_mbps`: in people's own files that is a line's speed, and implies no shaper.
+    "shaped_mbps": ("shapedmbps", "shapedmbits", "shapedmbit"),
     "src_aliases": ("srcaliases",),
     "dst_aliases": ("dstaliases",),
     "heard_at": ("heardat",),
     "urgent": ("urgent",),
 }
 REQUIRED = ("time", "src", "dst", "delay_ms")
-HEADER = "time,src,dst,link,delay_ms,loss,sent,jitter_ms,probe,rate_mbps,flow\n"
+HEADER = "time,src,dst,link,delay_ms,loss,sent,jitter_ms,probe,rate_mbps,flow,shaped_mbps\n"
 LIVE_HEADER = HEADER.replace("\n", ",src_aliases,dst_aliases,heard_at,urgent\n")
 """It ends in a cell of one character, so that a row with all of its cells has all its digits."""
-RATELESS_LIVE_HEADER = LIVE_HEADER.replace("rate_mbps,flow,", "")
-"""Of recordings from before rates were measured."""
+EARLIER_LIVE_HEADERS = [
+    LIVE_HEADER.replace(lacking, "") for lacking in ("rate_mbps,flow,shaped_mbps,", "shaped_mbps,")
+]
+"""New columns go just before the last four."""
 MOST_ALIASES = 16
 NAME_COLUMNS = ("src", "dst", "link", "probe")
 BLANKS = frozenset(["", "-", "null", "none", "nan", "na", "n/a", "#n/a", "timeout"])
@@ -75,7 +79,9 @@ def read_trace(path: Path) -> Iterator[Row]:
             column = "jitter_ms"
             jitter_ms = _delay_ms(row[column], cells, line) if column in row else None
             column = "rate_mbps"
-            rate_mbps = _rate_mbps(row[column], cells, line) if column in row else None
+            rate_mbps = _mbps(row.get(column, ""), cells, line, check_rate)
+            column = "shaped_mbps"
+            shaped_mbps = _mbps(row.get(column, ""), cells, line, check_capacity)
             column, received = "heard_at", None
             if column in row:
                 received = time if row[column] == stamp else cells.time(row[column], line)
@@ -93,9 +99,11 @@ def read_trace(path: Path) -> Iterator[Row]:
         src, dst, link, probe = [_as_typed(row.get(name, "")) for name in NAME_COLUMNS]
         fields = src, dst, delay_ms, loss, link or None, time, sent, jitter_ms, probe or None
         if received is None:
-            yield Measurement(*fields, rate_mbps=rate_mbps)
+            yield Measurement(*fields, rate_mbps=rate_mbps, capacity_mbps=shaped_mbps)
             continue
-        heard = ReceivedMeasurement(*fields, rate_mbps=rate_mbps, received=received)
+        heard = ReceivedMeasurement(
+            *fields, rate_mbps=rate_mbps, capacity_mbps=shaped_mbps, received=received
+        )
         heard.is_urgent = row.get("urgent") == "1"
         heard.time = None if time == received else time  # Its probe gave none.
         heard.src_aliases = _aliases(row.get("src_aliases"))
@@ -128,7 +136,7 @@ def whole_lines(path: Path) -> Iterator[str]:
     """A recording may still be growing, or have been cut off in the middle of a write."""
     lines = read_lines(path)
     yield (first := next(lines, ""))
-    if first not in (LIVE_HEADER, RATELESS_LIVE_HEADER):
+    if first not in (LIVE_HEADER, *EARLIER_LIVE_HEADERS):
         yield from lines
         return
     with suppress(CutShortError):
@@ -140,7 +148,7 @@ def whole_lines(path: Path) -> Iterator[str]:
 def _link_cells(m: Measurement) -> list[object]:
     *names, probe = map(_as_text, (m.src, m.dst, m.link, m.probe))
     figures = m.delay_ms, m.loss, m.sent, m.jitter_ms
-    row: list[object] = [m.time, *names, *figures, probe, m.rate_mbps, None]
+    row: list[object] = [m.time, *names, *figures, probe, m.rate_mbps, None, m.capacity_mbps]
     if isinstance(m, ReceivedMeasurement):
         row[0] = m.received if m.time is None else m.time
         for aliases in (m.src_aliases, m.dst_aliases):
@@ -173,12 +181,12 @@ def _is_traffic(row: dict[str, str], table: Table, line: int) -> bool:
         return False
     if "rate_mbps" not in row:
         raise table.error(line, "a flow's traffic needs a column headed rate_mbps")
-    if has("delay_ms"):
-        raise table.error(line, "a flow has no delay_ms; give delays for links, by src and dst")
+    if column := next(filter(has, ("delay_ms", "shaped_mbps")), None):
+        raise table.error(line, f"a flow has no {column}; give that for links, by src and dst")
     return True
 
 
-def _rate_mbps(cell: str, cells: Cells, line: int) -> float | None:
+def _mbps(cell: str, cells: Cells, line: int, check: Callable[[float], None]) -> float | None:
     if cell.lower() in BLANKS:
         return None
     prefix = "m"
@@ -186,9 +194,9 @@ def _rate_mbps(cell: str, cells: Cells, line: int) -> float | None:
         if unit[2] == "B" or unit[2].lower().startswith("byte"):
             raise ValueError("that unit reads as bytes; give the rate in bits, as in 12 Mbit/s")
         cell, prefix = cell[: unit.start()].strip(), unit[1].lower()
-    rate_mbps = cells.number(cell, line) * MBPS_IN[prefix]
-    check_rate(rate_mbps)
-    return rate_mbps
+    mbps = cells.number(cell, line) * MBPS_IN[prefix]
+    check(mbps)
+    return mbps
 
 
 def _delay_ms(cell: str, cells: Cells, line: int) -> float | None:

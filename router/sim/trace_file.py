@@ -16,8 +16,8 @@ from router.runtime.files import replacing
 from router.runtime.tasks import batches
 from router.sim.rows import Row
 from router.sim.trace import (
+    EARLIER_LIVE_HEADERS,
     LIVE_HEADER,
-    RATELESS_LIVE_HEADER,
     is_whole_row,
     rows_as_text,
     whole_lines,
@@ -78,8 +78,8 @@ def open_trace_file(path: Path) -> Iterator[TraceFile]:
     with ExitStack() as stack:
         with file_errors(path):
             file = stack.enter_context(_locked(path))
-            if path.stat().st_size and next(read_lines(path), "") == RATELESS_LIVE_HEADER:
-                _add_rate_columns(path)
+            if path.stat().st_size and next(read_lines(path), "") in EARLIER_LIVE_HEADERS:
+                _add_new_columns(path)
                 file = stack.enter_context(_locked(path))
             trace_file = TraceFile(path, file)
         yield trace_file
@@ -95,17 +95,18 @@ def _locked(path: Path) -> Iterator[FileIO]:
         yield file
 
 
-def _add_rate_columns(path: Path) -> None:
+def _add_new_columns(path: Path) -> None:
     """To an older recording, which stays as it is until the whole of its copy is on the disk."""
-    rows = (line for line in whole_lines(path) if line != RATELESS_LIVE_HEADER)
+    header = next(lines := whole_lines(path))
+    rows = (_widened(line, header) for line in lines if line != header)
     try:
         with replacing(path.resolve()) as copy:
             os.fchmod(copy.fileno(), stat.S_IMODE(path.stat().st_mode))
             copy.write(_encoded(LIVE_HEADER, path))
             for batch in batches(rows, LINES_COPIED_AT_ONCE):
-                copy.write(_encoded("".join(map(_widened, batch)), path))
+                copy.write(_encoded("".join(batch), path))
     except OSError as error:
-        cause = f"it has no columns for rates, and a copy with them failed: {error.strerror}"
+        cause = f"it lacks the newer columns, and a copy with them failed: {error.strerror}"
         raise InputError.at(path, None, f"{cause}; record to a new file") from None
 
 
@@ -118,10 +119,11 @@ def _is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def _widened(line: str) -> str:
+def _widened(line: str, header: str) -> str:
     """The new columns come before the last four, none of which can hold a comma."""
     line = line.removesuffix("\n")
-    if line.count(",") >= RATELESS_LIVE_HEADER.count(","):
+    if line.count(",") >= header.count(","):
         start, *last_four = line.rsplit(",", 4)
-        line = ",".join([start, "", "", *last_four])
+        new_cells = [""] * (LIVE_HEADER.count(",") - header.count(","))
+        line = ",".join([start, *new_cells, *last_four])
     return line + "\n"

@@ -24,7 +24,11 @@ FIRST = ReceivedMeasurement(
     "a", "b", 1.5, 0.25, "x,y", 5.0, 4, 0.5, "p,q", ("a,1", "a2"), received=10.5, is_urgent=True
 )
 SECOND = ReceivedMeasurement("é", "b", 2.5, received=11.25)
-ADDED = [TimedTraffic("f", 3, 12, 12), ReceivedMeasurement("a", "b", 1, rate_mbps=3, received=13)]
+ADDED = [
+    TimedTraffic("f", 3, 12, 12),
+    ReceivedMeasurement("a", "b", 1, rate_mbps=3, capacity_mbps=4.5, received=13),
+]
+SHAPED_HEADER = HEADER.replace("\n", ",shaped_mbps\n")
 
 
 @pytest.fixture
@@ -57,6 +61,24 @@ def test_a_later_rate_with_a_unit_settles_what_a_number_means(trace):
     assert [row.rate_mbps for row in Recording(trace)] == [1234, 7.5]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        SHAPED_HEADER + "1,a,b,5,,,1500\n2,a,b,5,,,n/a\n",
+        SHAPED_HEADER + "1,a,b,5,,,1.5 Gbit/s\n2,a,b,5\n",
+        "time;src;dst;delay_ms;Shaped (Mbit/s)\n1;a;b;5;1.500,0\n2;a;b;5;\n",
+    ],
+)
+def test_a_shapers_rate_is_read_as_other_rates_are(trace, content):
+    trace.write_text(content)
+    assert [row.capacity_mbps for row in Recording(trace)] == [1500, None]
+
+
+def test_a_column_for_the_speed_of_a_line_does_not_say_that_it_is_shaped(trace):
+    trace.write_text("time,src,dst,delay_ms,capacity_mbps\n1,a,b,5,100\n1,a,b,5,unknown\n")
+    assert list(Recording(trace)) == [Measurement("a", "b", 5, time=1)] * 2
+
+
 def test_a_flow_beside_a_link_with_no_rate_is_only_a_note(trace):
     trace.write_text("time,src,dst,delay_ms,flow\n1,a,b,5,voice\n")
     assert list(Recording(trace)) == [Measurement("a", "b", 5, time=1)]
@@ -74,6 +96,9 @@ def test_a_flow_beside_a_link_with_no_rate_is_only_a_note(trace):
         (HEADER + "1,,,,12,", "traffic needs a flow"),
         (HEADER + "1,a,b,,12,f", "the link's or the flow's"),
         (HEADER + "1,,,5,12,f", "a flow has no delay_ms"),
+        (SHAPED_HEADER + "1,,,,12,f,20", "a flow has no shaped_mbps"),
+        (SHAPED_HEADER + "1,a,b,5,,,0", "shaped_mbps is '0'.*must be from 0.001"),
+        (SHAPED_HEADER + "1,a,b,5,,,2 MB/s", "shaped_mbps is .*reads as bytes"),
         ("time,src,dst,delay_ms,rate_kbps,flow\n1,,,,12,f", "a column headed rate_mbps"),
     ],
 )
@@ -88,7 +113,7 @@ def test_flow_names_stay_text(trace):
     rows = [TimedTraffic(name, 1e-7, 1.0) for name in [*names, "null", "a,b", "#1"]]
     with writing_trace(trace) as write:
         write(rows)
-    assert all(f",'{name}\n" in trace.read_text() for name in names)
+    assert all(f",'{name},\n" in trace.read_text() for name in names)
     assert list(Recording(trace)) == rows
 
 
@@ -99,19 +124,19 @@ def test_traffic_changes_neither_the_links_nor_the_interval_that_are_inferred(tr
     assert ([link.key for link in network.links], network.interval) == ([("a", "b", None)], 10)
 
 
-def test_a_replay_gives_the_engine_both_kinds_of_rate(trace, network_file, monkeypatch, capsys):
+def test_a_replay_gives_the_engine_every_kind_of_rate(trace, network_file, monkeypatch, capsys):
     heard, observe = [], Router.observe
 
     def observe_link(router, *figures, **named):
-        heard.append(named["rate_mbps"])
+        heard.append((named["rate_mbps"], named["capacity_mbps"]))
         observe(router, *figures, **named)
 
     monkeypatch.setattr(Router, "observe", observe_link)
     monkeypatch.setattr(Router, "observe_traffic", lambda _, *report: heard.append(report))
-    trace.write_text(HEADER + "0,,,,2,f\n1,a,b,5,3,\n1,b,z,5,,\n2,,,,4,f\n")
+    trace.write_text(SHAPED_HEADER + "0,,,,2,f\n1,a,b,5,3,,9\n1,b,z,5,,\n2,,,,4,f\n")
     routes = trace.with_name("routes.jsonl")
     assert main(["replay", str(network_file), str(trace), "--routes", str(routes)]) == 0
-    assert heard == [("f", 2), 3, None, ("f", 4)]
+    assert heard == [("f", 2), (3, 9), (None, None), ("f", 4)]
     assert json.loads(routes.read_text().splitlines()[-1])["spread"] is False
     assert "f 0 10.0 → 10.0" in " ".join(capsys.readouterr().out.split())
 
@@ -137,6 +162,14 @@ def test_an_older_recording_cut_at_any_byte_is_read_and_added_to(tmp_path, name)
             trace_file.add(ADDED)
         assert list(Recording(path)) == before + ADDED
     assert before == [FIRST, SECOND]
+
+
+def test_a_recording_that_has_rates_but_no_column_for_shapers_is_added_to(trace):
+    header = OLD_RECORDING.partition("\n")[0].replace("probe,", "probe,rate_mbps,flow,")
+    trace.write_text(header + "\n9,,,,,,,,,2,f,,,9,\n")
+    with open_trace_file(trace) as trace_file:
+        trace_file.add(ADDED)
+    assert list(Recording(trace)) == [TimedTraffic("f", 2, 9, 9), *ADDED]
 
 
 def test_an_older_recording_keeps_its_mode_its_link_and_its_lock(trace, tmp_path):
