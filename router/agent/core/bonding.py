@@ -4,13 +4,16 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from itertools import combinations
 from math import inf
-from statistics import fmean
+from statistics import median
 from typing import NamedTuple
 
 from router.agent.core.paths import Path
 
-CLOSE_MS, STILL_CLOSE_MS = 10.0, 13.0
-"""How far apart the one-way delays of paths may be for a bond to start, and to go on."""
+LEAST_CLOSE_MS, MOST_CLOSE_MS = 8.0, 30.0
+"""One-way delays are close if they differ by no more than the shortest round trip, kept within
+these. BBR has only twice that round trip's worth in flight, so it collapses on a slower path."""
+BOND_TOLERANCE = 1.25
+"""A bond goes on until its delays are this much further apart than that."""
 MOST_LOSS = 0.005
 """There and back. TCP would slow down on all of its paths for the loss on one."""
 INCUMBENCY = 1.25
@@ -39,13 +42,13 @@ def lanes_for(
         return sum(weights[path] for path in lane)
 
     bonds = {
-        lane for lane in in_use if len(lane) > 1 and _can_bond(lane, qualities, STILL_CLOSE_MS)
+        lane for lane in in_use if len(lane) > 1 and _can_bond(lane, qualities, BOND_TOLERANCE)
     }
     lanes = [frozenset([path]) for path in weights if not any(path in bond for bond in bonds)]
     lanes += bonds
     while len(lanes) > count:
         pairs = (one | other for one, other in combinations(lanes, 2))
-        close = [lane for lane in pairs if _can_bond(lane, qualities, CLOSE_MS)]
+        close = [lane for lane in pairs if _can_bond(lane, qualities)]
         if not close:
             break
         # Several connections should have alike shares. One should have all that it can.
@@ -59,13 +62,16 @@ def lanes_for(
     return sorted(lanes, key=merit, reverse=True)[:count]
 
 
-def _can_bond(paths: Iterable[Path], qualities: Mapping[Path, Quality], most_ms: float) -> bool:
+def _can_bond(
+    paths: Iterable[Path], qualities: Mapping[Path, Quality], tolerance: float = 1.0
+) -> bool:
     delays_ms = []
     for path in paths:
         if path not in qualities or qualities[path].is_lossy:
             return False
         delays_ms.append(qualities[path].delay_ms)
-    return max(delays_ms) - min(delays_ms) <= most_ms
+    close_ms = min(max(2 * min(delays_ms), LEAST_CLOSE_MS), MOST_CLOSE_MS)
+    return max(delays_ms) - min(delays_ms) <= tolerance * close_ms
 
 
 class BondTrial:
@@ -90,9 +96,9 @@ class BondTrial:
         judged = list(self._bonded_mbps)[SETTLING_READINGS:]
         if self._unbonded_mbps is None or len(judged) < JUDGED_READINGS:
             return
-        if fmean(judged) < LEAST_GAIN * self._unbonded_mbps:
-            if now > self._paused_until + LONGEST_PAUSE_SECONDS:
-                self._pause_seconds = FIRST_PAUSE_SECONDS
+        if min(judged) > self._unbonded_mbps:
+            self._pause_seconds = FIRST_PAUSE_SECONDS
+        elif median(judged) < LEAST_GAIN * self._unbonded_mbps:
             self._paused_until = now + self._pause_seconds
             self._pause_seconds = min(4 * self._pause_seconds, LONGEST_PAUSE_SECONDS)
             self.restart()

@@ -49,6 +49,8 @@ class FlowState:
     choice: Choice = field(default_factory=Choice)
     moved_at: float = -inf
     """When it last left a path that still worked, with no daemon to say so."""
+    spread_costs_ms: dict[Path, float] = field(default_factory=dict)
+    """What each part of a spread route cost when it came. The daemon may have wanted a slow one."""
 
 
 class Chooser:
@@ -97,11 +99,14 @@ class Chooser:
         if (route.spread or self._flow.split) and parts:
             weights = parts
         ready = {path: weight for path, weight in weights.items() if self._is_ready(path)}
+        costs_ms = self._state.spread_costs_ms
+        for path in ready if route.spread else ():
+            costs_ms.setdefault(path, self._finder.cost_ms(path))
         if self._is_alone and not is_pinned:
             ready = {
                 path: weight
                 for path, weight in ready.items()
-                if not self._is_bettered(path, route.delay_ms or 0.0)
+                if not self._is_bettered(path, max(route.delay_ms or 0.0, costs_ms.get(path, 0.0)))
             }
         if ready:
             source: Source = "route" if len(ready) == len(weights) else "backup"

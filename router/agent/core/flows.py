@@ -61,7 +61,7 @@ class FlowTable:
             return False
         if state.route and route.revision <= state.route.revision and not was_retained:
             return False
-        state.route, state.heard_at = route, now
+        state.route, state.heard_at, state.spread_costs_ms = route, now, {}
         return True
 
     def place(

@@ -152,10 +152,12 @@ class Placement:
         rate_mbps = sum(placed.rate_mbps for placed in elastic)
         in_use = {placed.lane for placed in elastic}
         lanes = lanes_for(len(elastic), self._weights, {}, in_use)
-        if any(len(lane) > 1 for lane in in_use):
-            self._trial.note_bonded(rate_mbps, now)
-        elif in_use == set(lanes):
-            self._trial.note_unbonded(rate_mbps)
+        # A connection that has just ended says nothing of its lane.
+        if all(placed.busy_at == now for placed in elastic):
+            if any(len(lane) > 1 for lane in in_use):
+                self._trial.note_bonded(rate_mbps, now)
+            elif in_use == set(lanes):
+                self._trial.note_unbonded(rate_mbps)
         if len(elastic) < len(self._weights) and self._trial.allows_bonds(now):
             lanes = lanes_for(len(elastic), self._weights, qualities, in_use)
         self._apportion(elastic, lanes, now)

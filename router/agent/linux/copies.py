@@ -8,7 +8,7 @@ from router.agent.linux.nftables import Chain
 from router.protocol.config import FlowConfig
 from router.protocol.frames import ID_BYTES, TAG_BYTES
 
-MOST_KBYTES_A_SECOND = 1250
+MOST_KBYTES_A_SECOND = 750
 """Of a flow with `copies: auto`. It holds a flood back until the daemon ends the copies."""
 _ID_BITS = 8 * ID_BYTES
 
