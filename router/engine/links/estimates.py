@@ -29,6 +29,7 @@ from router.engine.links.states import (
     ArcState,
 )
 from router.engine.load.loads import Loads
+from router.engine.load.samples import rates_by_arc
 from router.engine.saved import Renumbering, SavedPart
 from router.learners.auto.forecast import Forecast, Forecaster
 from router.network.arcs import NO_ARC, Arcs
@@ -115,7 +116,9 @@ class Estimator:
         delays = conditions["delay_ms"].copy()
         if loads:
             delays = np.maximum(delays - loads.queues_ms, 0.0)
-            overflowing = positions_of(loads.is_overflowing & fresh)
+            # Probes go round a shaper, so what they lose beside a full one is the link's own loss.
+            _, shaped_mbps, _ = rates_by_arc(reports.tallies, reports.chains, len(fresh))
+            overflowing = positions_of(loads.is_overflowing & fresh & np.isnan(shaped_mbps))
             probes = self._tables_for(reports._replace(replaced=()))
             health.forgive_overflow(conditions, probes, self._arcs.twins, overflowing)
         if np.count_nonzero(reborn):
