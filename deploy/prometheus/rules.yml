@@ -127,7 +127,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A link has stayed full.
-          action: "The labels name it. Its traffic has no better way, or is pinned or `mode: single`; `router explain FLOW` says which. Add capacity, or send less."
+          action: "The labels name it. Its traffic has no better way, or is pinned or `mode: single`; `router explain FLOW` says which. If an agent shapes the link, its queue stays short and calls go first, so a long transfer does no harm. Otherwise, or if transfers take too long, add capacity or send less."
 
       - alert: RouterChurn
         expr: |

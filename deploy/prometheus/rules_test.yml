@@ -198,7 +198,7 @@ tests:
           - exp_labels: {src: a, dst: z, link: x, severity: warning}
             exp_annotations:
               summary: A link has stayed full.
-              action: "The labels name it. Its traffic has no better way, or is pinned or `mode: single`; `router explain FLOW` says which. Add capacity, or send less."
+              action: "The labels name it. Its traffic has no better way, or is pinned or `mode: single`; `router explain FLOW` says which. If an agent shapes the link, its queue stays short and calls go first, so a long transfer does no harm. Otherwise, or if transfers take too long, add capacity or send less."
 
   - name: RouterChurn
     interval: 1m

@@ -136,7 +136,9 @@ def _load_metrics(engine: Snapshot) -> Iterator[Metric]:
     arcs = np.arange(min(MAX_LINKS, len(engine.arcs)))
     yield by_link("bytes_total", "What the link has carried.", arcs, loads.link_bytes[arcs])
     capacities = np.append(loads.reports["capacity_mbps"], np.nan)[loads.queues.of_arcs[arcs]]
-    text = "The least that the link or its uplinks can carry, if that is given or has been learned."
+    text = (
+        "The least that the link or its uplinks can carry, if that is given, reported or learned."
+    )
     yield by_link("capacity_bits_per_second", text, arcs, 1e6 * np.fmin.reduce(capacities, axis=1))
     most = MAX_LINKS_IN_A_TROUBLE
     text = f"How long a link has been full, wherever it is in the file: the {most} longest."
