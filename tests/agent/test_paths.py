@@ -9,14 +9,16 @@ from msgspec.structs import replace
 from router.agent.core.choices import DWELL_SECONDS, Choice, Chooser, FlowState
 from router.agent.core.desired import BUCKETS
 from router.agent.core.linkstate import LinkStateDatabase
-from router.agent.core.numbers import end_number, exit_tag
+from router.agent.core.numbers import copy_tag, end_number, exit_tag
 from router.agent.core.paths import PathFinder, named
 from router.agent.core.site import Site
 from router.errors import InputError
 from router.network.compile import compile_node
 from router.network.loader import build_network
+from router.protocol import frames
 from router.protocol.agents import Constraint
-from router.protocol.frames import DOWN, LONG_LABELS, Notice
+from router.protocol.features import ALL_FEATURES
+from router.protocol.frames import DOWN, LONG_LABELS, Notice, NoticeField
 from router.protocol.names import LinkKey, NamedLink, NamedPath, WeightedPath
 from router.protocol.routes import Reason, Route, RouteState
 
@@ -295,3 +297,45 @@ def test_delay_alone_never_changes_the_exit():
     world.slow(*to_b, 60)
     assert not world.finder().is_steady(*to_b)
     assert world.choose(last=Choice("fallback", (to_b,))).paths == (to_b,)
+
+
+def with_features(world):
+    fields = frames.pack_fields({NoticeField.FEATURES: ALL_FEATURES.to_bytes(frames.FEATURE_BYTES)})
+    world.now += 1
+    for key in world.links.keys() - world.dead:
+        world.database.hear([Notice(end_number(key), world.now, 1, 1, 1450, fields)], world.now)
+
+
+def test_the_copy_stands_in_for_a_dead_path_and_no_other_is_made_up():
+    world, first, second = world_of("az ab bz ac cz"), path_of("az"), path_of("abz")
+    route = replace(route_of([(first, 1.0)], named(path_of("acz"))), copy=named(second))
+    assert world.choose(route).copy == (), "the exit would deliver both"
+    with_features(world)
+    both = world.choose(route)
+    assert both == Choice("route", (first,), copy=second)
+    tag = copy_tag("z").to_bytes(2)
+    assert world.finder().copy_headers(first, second) == (b"\0" + tag, b"\1\0" + tag)
+    world.kill(*first)
+    with_features(world)
+    alone = world.choose(route, both, heard_at=0)
+    assert alone == Choice("backup", (second,))
+    world.kill(wait=0)
+    with_features(world)
+    assert world.choose(route, alone, heard_at=0) == Choice("backup", (second,), copy=first)
+
+
+@pytest.mark.parametrize(("copy", "is_sent"), [("abcdez", True), ("afbcdez", False), ("ay", False)])
+def test_a_copy_must_fit_the_header_and_end_at_the_same_exit(copy, is_sent):
+    world = world_of("az ay ab af fb bc cd de ez", dst=["y", "z"])
+    with_features(world)
+    route = replace(route_of([(path_of("az"), 1.0)]), copy=named(path_of(copy)))
+    assert bool(world.choose(route).copy) == is_sent
+
+
+def test_a_backup_to_another_exit_waits_until_the_first_cannot_be_reached():
+    world, first = world_of("az ab bz ay", dst=["y", "z"]), path_of("az")
+    route, last = route_of([(first, 1.0)], named(path_of("ay"))), Choice("route", (first,))
+    world.kill(*first)
+    assert world.choose(route, last) == Choice("fallback", (path_of("abz"),))
+    world.kill(*first, LinkKey("b", "z"))
+    assert world.choose(route, last) == Choice("backup", (path_of("ay"),))

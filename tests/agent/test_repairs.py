@@ -206,3 +206,13 @@ def test_routes_are_mended_and_the_new_go_in_before_the_old_come_out():
         "rule delete old rule protocol 147",
         "route delete stale",
     ]
+
+
+def test_a_flow_that_is_left_as_it_is_keeps_the_chains_and_sets_of_its_exits():
+    branch = Branch((NextHop(TO_B, bytes(12)),), "loads_1", "b", "exit_1", (0,))
+    two_exits = DesiredState(SETUP, {"a-b": (branch, branch._replace(exit="c"))}, {})
+    has = nftables.changes("netdev", None, table_of(two_exits)).after
+    assert verbs(has, table_of(DesiredState(SETUP, {}, {}))) == []
+    assert (
+        verbs(has, table_of(desired_over(TO_B)))[-5:] == ["delete chain"] * 2 + ["delete set"] * 3
+    )
