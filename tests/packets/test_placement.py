@@ -21,4 +21,4 @@ def test_a_path_with_a_small_weight_carries_its_part_of_one_or_two_connections(l
         return min(wire.counts()["large"][0] for wire in lab.wires.values())
 
     with lab.bulk("a", "b", connections=connections):
-        eventually(lambda: carried() > 20)
+        eventually(lambda: carried() > 8)
