@@ -30,8 +30,11 @@ def read_ports(listing: Value) -> tuple[PortRange, ...]:
     """Sorted, and with ranges that touch made one."""
     typed: list[PortRange] = []
     for value in one_or_more(listing):
-        for text in value.text("a port, such as udp/5060,").split(","):
-            typed += _port_ranges(" ".join(text.split()), value)
+        text = value.text("a port, such as udp/5060,")
+        parts = [_port_ranges(" ".join(part.split()), value) for part in text.split(",")]
+        if len({len(ranges) for ranges in parts}) > 1:  # As in ufw's 5060,5061/udp.
+            raise value.error(f"in {text[:80]!r}, give every port a protocol, or none of them")
+        typed += (each for ranges in parts for each in ranges)
     if not typed:
         raise listing.error("ports lists no port; leave it out to carry them all")
     ranges = _merged(typed)

@@ -57,6 +57,8 @@ def test_ports_are_read_as_people_type_them(load, typed, ranges):
         ("ports: 1-65536", "from 1 to 65535"),
         ("ports: udp/20-10", "did you mean 10-20"),
         ("ports: [udp: 5060]", "such as udp/5060"),
+        ("ports: 'udp/5060,5061'", "give every port a protocol"),
+        ("ports: '5060,5061/udp'", "give every port a protocol"),
         ("ports: []", "lists no port"),
         pytest.param(f"ports: {list(range(1, 259, 2))}", "limit of 256 ranges", id="many"),
         ("sources: []", "from 1 to 1,024 prefixes"),
