@@ -14,6 +14,8 @@ from router.protocol.frames import RECEIPT_WRAP, Receipt
 
 SAMPLES_KEPT = 4
 RECEIPTS_STALE_AFTER = 5.0
+MOST_DRIFT, NEARLY_EMPTY = 0.001, 0.006
+"""Clocks drift apart, so the floor of the way back creeps up while that has next to no queue."""
 BACK_DOUBT = 1.15
 """Receipts and echoes pass at different moments, so a long queue back is known only roughly."""
 NOISE_GAIN, FIRST_NOISE, LEAST_NOISE = 0.03, 0.0003, 0.0001
@@ -74,13 +76,15 @@ class QueueGauge:
                 size_bytes = 0
             self.delivered.add(self.delivered.at + seconds, self.delivered.bytes + size_bytes)
             self.receipt_gap = seconds
+            if self._ways_back[-1] - self._back_floor < NEARLY_EMPTY:
+                self._back_floor += MOST_DRIFT * seconds
             if size_bytes:
                 self.progress_at = at
         self._receipt, self.receipt_at = receipt, at
         self._ways_back.append(at - self.delivered.at)
         self._back_floor = min(self._back_floor, self._ways_back[-1])
         if len(self._ways_back) == SAMPLES_KEPT and self._round_trips:
-            # The queue on the way back is within the whole rise. This takes out the clocks' drift.
+            # The queue on the way back is within the whole rise. Otherwise the first guess was wrong.
             most = max(each.seconds for each in self._round_trips) - self.floor
             self._back_floor = max(self._back_floor, min(self._ways_back) - most)
 

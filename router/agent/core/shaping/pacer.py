@@ -94,7 +94,8 @@ class Pacer:
             self.shaper.rest(now)
         rate_mbps, gain = self.shaper.rate_mbps, min(self._span / MEAN_OVER, 1.0)
         if inf in (rate_mbps, self._mean_rate_mbps):
-            self._mean_rate_mbps = self.shaper.capacity_mbps
+            capacity_mbps = self.shaper.capacity_mbps
+            self._mean_rate_mbps = capacity_mbps if capacity_mbps < inf else rate_mbps
         else:
             self._mean_rate_mbps += gain * (rate_mbps - self._mean_rate_mbps)
 

@@ -38,8 +38,9 @@ CHANGE_GAIN = 0.15
 """The weight of one drain in the running means."""
 HELD_BACK_FROM, FULL_FROM = 0.8, 0.9
 """Traffic that is the first share of the rate may want more. At the second, it fills the link."""
-SLACK_AFTER, CONFIRMED_AFTER = 1.0, 3.0
-"""A link is no longer full after the first. Its capacity is kept if it was for the second."""
+DEEP_QUEUE, FLUSHED_AFTER, SLACK_AFTER = 0.04, 0.1, 1.0
+"""A capacity is kept if the link is still full after two drains, or after one of a deep queue."""
+USUAL_OVER = 4.0
 MOSTLY_GONE = 0.25
 """A drain that leaves more than this share of the queue has failed."""
 OUTGROWN, OUTGROWN_FOR, FORGOTTEN_AFTER = 2.0, 10.0, 600.0
@@ -51,13 +52,14 @@ class Shaper:
         self.capacity_mbps = self.rate_mbps = inf
         """Infinite while the link is not shaped."""
         self._gauge, self._sent, self._foreign = gauge, sent, ForeignDelay()
-        self._updated_at = self._queued_at = self._full_at = self._slack_at = -inf
+        self._updated_at = self._queued_at = self._full_at = -inf
         self._found_mbps, self._usual_change = inf, 0.0
         """The capacity at the end of the last drain, and by what share that changes."""
         self._usual_mbps = inf
         """What the capacity has been while the link stayed full."""
         self._drain: Drain | None = None
         self._drains = 0
+        """Since the link was last slack."""
 
     @property
     def is_shaping(self) -> bool:
@@ -65,8 +67,8 @@ class Shaper:
 
     @property
     def is_sure(self) -> bool:
-        """Whether it has found the capacity more than once, which a spike in delay would not do."""
-        return self.is_shaping and self._drains > 1
+        """Whether traffic has borne the capacity out, as it would not after a spike in delay."""
+        return self.is_shaping and self._usual_mbps < inf
 
     def rest(self, now: float) -> None:
         """The link has next to no traffic, so whatever delay it has is not of its making."""
@@ -74,7 +76,7 @@ class Shaper:
         self._foreign.presume(rise if rise > self._target() + CLEAR_EXCESS else 0.0)
         if self._drain:
             self.capacity_mbps, self._drain = self._drain.capacity_before_mbps, None
-        self._relax(now, is_full=False)
+        self._relax(now, 0.0, is_full=False)
         self.rate_mbps, self._updated_at = self.capacity_mbps, now
 
     def update(
@@ -89,25 +91,23 @@ class Shaper:
             delivered_mbps = min(delivered_mbps, latest_mbps + PACKET_MEGABITS / LATEST_SPAN)
         use = (self._sent.rate_mbps(SENDING_SPAN) or 0.0) / self.rate_mbps
         target, queue, share = self._target(), 0.0, 1.0
-        if self._foreign.is_contended:
-            self._foreign.note_share(self._gauge.delivered.rate_mbps(SHARE_SPAN) or 0.0)
         if queueing:
-            queue = self._foreign.own_part(
-                queueing.seconds, target, unix_time, is_shaping=self.is_shaping
-            )
+            queue = self._own_queue(queueing, unix_time)
         is_suspect = use >= FULL_FROM or (self._drain and self.is_shaping)
         if not is_suspect:
             target += CLEAR_EXCESS
         if queueing and delivered_mbps is not None and queue > target:
             share = self._press(queue, queueing, delivered_mbps, now, unix_time)
         else:
-            self._end_drain(now)
+            self._end_drain()
             if use >= HELD_BACK_FROM:
                 self.capacity_mbps *= 1 + self._growth(delivered_mbps) * seconds
             # After a stall, what had piled up arrives at the link's true speed.
             proven_mbps = self._gauge.delivered.rate_mbps(SENDING_SPAN) or 0.0
             self.capacity_mbps = max(self.capacity_mbps, FULL_FROM * proven_mbps)
-            self._relax(now, is_full=use >= FULL_FROM)
+            self._relax(now, seconds, is_full=use >= FULL_FROM)
+        if self._foreign.is_contended:
+            self.capacity_mbps = inf
         self.rate_mbps = min(max(share * self.capacity_mbps, LEAST_MBPS), given_mbps)
         if self.rate_mbps > MOST_MBPS:
             self.capacity_mbps = self.rate_mbps = inf
@@ -116,6 +116,15 @@ class Shaper:
         """A narrow tunnel lets more be. So it wins from a wide one that shares its line."""
         packets = min(TARGET_IN_PACKETS * PACKET_MEGABITS / self.capacity_mbps, MOST_FOR_PACKETS)
         return TARGET + TARGET_IN_NOISES * self._gauge.noise + packets
+
+    def _own_queue(self, queueing: Queueing, unix_time: float) -> float:
+        queue = self._foreign.own_part(queueing.seconds, self._target(), unix_time)
+        if self._foreign.is_excusing:
+            sent_mbps = self._sent.rate_mbps(SHARE_SPAN, until=queueing.probe_sent_at)
+            delivered_mbps = self._gauge.delivered.rate_mbps(SHARE_SPAN)
+            if sent_mbps and delivered_mbps:
+                self._foreign.note_delivery(sent_mbps, delivered_mbps, unix_time)
+        return queue
 
     def _press(
         self, queue: float, queueing: Queueing, delivered_mbps: float, now: float, unix_time: float
@@ -131,9 +140,7 @@ class Shaper:
             if queue > MOSTLY_GONE * drain.peak:
                 excused = queueing.seconds - self._gauge.noise
                 self._foreign.excuse(excused, now - drain.began_at, unix_time)
-                self.capacity_mbps = (
-                    inf if self._foreign.is_contended else drain.capacity_before_mbps
-                )
+                self.capacity_mbps = drain.capacity_before_mbps
             self._drain = None
             return 1.0
 
@@ -148,29 +155,30 @@ class Shaper:
             expected = max(queue + age * (sent_mbps / self.capacity_mbps - 1), 0.0)
         return drain.share(queue, expected, round_trip, now)
 
-    def _end_drain(self, now: float) -> None:
+    def _end_drain(self) -> None:
         if self._drain and self.capacity_mbps < inf:
             less, more = sorted([self.capacity_mbps, self._found_mbps])
             change = 1 - less / more if more < inf else 0.0
             self._usual_change += CHANGE_GAIN * (change - self._usual_change)
-            self._found_mbps, self._drains = self.capacity_mbps, self._drains + 1
-            if now - self._slack_at > CONFIRMED_AFTER:
-                usual_mbps = self._usual_mbps if self._usual_mbps < inf else self._found_mbps
-                self._usual_mbps = usual_mbps + CHANGE_GAIN * (self._found_mbps - usual_mbps)
+            self._drains += 2 if self._drain.peak >= DEEP_QUEUE else 1
+            self._found_mbps = self.capacity_mbps
             self.capacity_mbps *= 1 - MARGIN
         self._drain = None
 
-    def _relax(self, now: float, *, is_full: bool) -> None:
-        """An estimate that no queue bears out may be from a spike, or a dip that has passed."""
+    def _relax(self, now: float, seconds: float, *, is_full: bool) -> None:
+        """An estimate that traffic does not bear out may be from a spike, or a dip that is over."""
+        clear_seconds = now - self._queued_at
         if is_full:
             self._full_at = now
-        has_outgrown = self.capacity_mbps > OUTGROWN * self._found_mbps
-        if now - self._queued_at > (OUTGROWN_FOR if has_outgrown else FORGOTTEN_AFTER):
-            self.capacity_mbps = self._usual_mbps = self._found_mbps = inf
-        if now - max(self._full_at, self._queued_at) > SLACK_AFTER or not self.is_shaping:
-            self.capacity_mbps, self._slack_at = max(self.capacity_mbps, self._usual_mbps), now
+        if is_full and self._drains > 1 and clear_seconds > FLUSHED_AFTER:
             if self._usual_mbps == inf:
-                self._drains = 0
+                self._usual_mbps = self.capacity_mbps
+            self._usual_mbps += (self.capacity_mbps - self._usual_mbps) * seconds / USUAL_OVER
+        has_outgrown = self.capacity_mbps > OUTGROWN * self._found_mbps
+        if clear_seconds > (OUTGROWN_FOR if has_outgrown else FORGOTTEN_AFTER):
+            self.capacity_mbps = self._usual_mbps = self._found_mbps = inf
+        if min(now - self._full_at, clear_seconds) > SLACK_AFTER:
+            self.capacity_mbps, self._drains = max(self.capacity_mbps, self._usual_mbps), 0
 
     def _growth(self, delivered_mbps: float | None) -> float:
         """A long link shows its queue later, so it must come upon it more slowly."""

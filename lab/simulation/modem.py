@@ -21,7 +21,7 @@ class Modem:
 
     def __init__(self, capacity_mbps):
         self.capacity_mbps, self.queue, self.queued_bytes = capacity_mbps, deque(), 0
-        self.done_bytes, self.waits, self.offered_bits = 0.0, [], 0.0
+        self.done_bytes, self.waits, self.possible_megabits = 0.0, [], 0.0
 
     def put(self, at, size, deliver):
         if self.queued_bytes + size <= BUFFER:
@@ -30,7 +30,7 @@ class Modem:
 
     def serve(self, start):
         speed, clock = self.capacity_mbps * 125_000, start
-        self.offered_bits += self.capacity_mbps * STEP
+        self.possible_megabits += self.capacity_mbps * STEP
         while self.queue:
             at, size, deliver = self.queue[0]
             clock = max(clock, at)
@@ -46,7 +46,7 @@ class Modem:
 
 
 class End:
-    """It sends `demand_mbps` if it may, with at most `window_bytes` on their way, as TCP would."""
+    """It sends `demand_mbps` if it may. Unshaped, it stops at twice what its modem carries."""
 
     def __init__(self, world, modem, delay, clock_lead):
         self.world, self.modem, self.delay, self.clock_lead = world, modem, delay, clock_lead
@@ -126,6 +126,10 @@ class World:
         self.modems.update(dict.fromkeys(modems))
         return near
 
+    @property
+    def now(self):
+        return self.steps * STEP
+
     def at(self, when, act):
         heappush(self.events, (when, next(self.order), act))
 
@@ -134,12 +138,12 @@ class World:
         for end in self.ends:
             end.delivered_bytes = 0
         for modem in self.modems:
-            modem.waits, modem.offered_bits = [], 0.0
+            modem.waits, modem.possible_megabits = [], 0.0
         self.go_on(seconds)
 
     def go_on(self, seconds):
         for _ in range(round(seconds / STEP)):
-            start = self.steps * STEP
+            start = self.now
             for number, end in enumerate(self.ends):
                 if (self.steps + 2 * number) % STEPS_IN_A_TICK == 0 and end.is_running:
                     end.tick(start + self.rng.uniform(0, STEP / 10))
@@ -157,7 +161,7 @@ class World:
 
 def use(end):
     """Its share of what its modem could have carried."""
-    return end.delivered_bytes / 125_000 / end.modem.offered_bits
+    return end.delivered_bytes / 125_000 / end.modem.possible_megabits
 
 
 def p95_ms(modem):
