@@ -1,6 +1,7 @@
 """Where busy connections go, on links that TCP fills."""
 
 from collections import Counter
+from math import inf
 from random import Random
 
 import pytest
@@ -20,7 +21,7 @@ class Links:
     def __init__(self, capacities, delays_ms=(10, 100, 200), weights=None, lossy=""):
         self.capacities = dict(zip("xyz", capacities, strict=False))
         self.qualities = {
-            self.path(name): Quality(delay_ms, name in lossy)
+            self.path(name): Quality(delay_ms, name in lossy, inf)
             for name, delay_ms in zip(self.capacities, delays_ms, strict=False)
         }
         self.placement, self.choice, self.now, self.moves = Placement(), Choice(), 0.0, 0
@@ -45,17 +46,22 @@ class Links:
         return opened
 
     def lanes(self):
-        moved = self.placement.exceptions()
-        lanes = {each: moved.get(each, [self.owners[each.number]]) for each in self.wanted}
-        return {each: "".join(sorted(path[0].id for path in lanes[each])) for each in lanes}
+        return {bucket: "".join(sorted(self.shares(bucket))) for bucket in self.wanted}
+
+    def shares(self, bucket):
+        shares = self.placement.exceptions().get(bucket, [(self.owners[bucket.number], 1)])
+        return {path[0].id: share for path, share in shares}
+
+    def learn(self, name):
+        path = self.path(name)
+        self.qualities[path] = self.qualities[path]._replace(capacity_mbps=self.capacities[name])
 
     def run(self, seconds, packet_bytes=1400):
         """Returns how many connections are on each lane."""
         for _ in range(round(seconds / SECONDS)):
             before = self.lanes()
             for bucket, lane in before.items():
-                total = sum(self.weights[name] for name in lane)
-                room = min(self.capacities[name] * total / self.weights[name] for name in lane)
+                room = min(self.capacities[k] / share for k, share in self.shares(bucket).items())
                 share = room / sum(other == lane for other in before.values())
                 self.rates[bucket] = min(self.wanted[bucket], share if bucket.is_tcp else 1e9)
                 sent = self.loads.get(bucket, (0, 0))[0] + int(self.rates[bucket] * SECONDS * 125e3)
@@ -143,6 +149,26 @@ def test_a_bond_that_is_slower_than_one_link_is_seldom_tried():
         links.run(SECONDS)
         rates.append(links.rates[bucket])
     assert min(rates) < 5 and sum(rates) / len(rates) > 0.92 * 20
+
+
+def test_a_bond_finds_the_links_capacities_when_the_weights_are_wrong():
+    links = Links((2, 20), (8, 14), weights=(60, 40))
+    [bucket] = links.open("x")
+    links.learn("x")
+    links.run(5)
+    assert links.rates[bucket] > 20
+    links.learn("y")
+    links.run(1)
+    assert links.rates[bucket] == pytest.approx(22)
+
+
+def test_a_lone_connection_keeps_to_the_link_that_is_known_to_be_wider():
+    links = Links((10, 20), weights=(70, 30))
+    links.open("x")
+    assert links.run(2) == {"x": 1}
+    links.learn("x")
+    links.learn("y")
+    assert links.run(2) == {"y": 1}
 
 
 def test_a_light_connection_does_not_keep_a_hungry_one_off_the_wide_link():

@@ -286,8 +286,9 @@ class AgentCore:
         """Notices say nothing of loss, and their delays are older than the node's own probes."""
         device = self._tunnel_plan.devices.get(hop)
         if device:
-            monitor = self._neighbours.by_device[device.name].monitor
-            return Quality(monitor.delay_ms, monitor.lasting_loss > MOST_LOSS)
+            neighbour = self._neighbours.by_device[device.name]
+            monitor, capacity_mbps = neighbour.monitor, neighbour.pacer.capacity_mbps or inf
+            return Quality(monitor.delay_ms, monitor.lasting_loss > MOST_LOSS, capacity_mbps)
         link = self._database.link(hop)
         return Quality(link.last_word.delay_ms if link else frames.DOWN)
 

@@ -16,6 +16,8 @@ BOND_TOLERANCE = 1.25
 """A bond goes on until its delays are this much further apart than that."""
 MOST_LOSS = 0.005
 """There and back. TCP would slow down on all of its paths for the loss on one."""
+GROWTH = 1.5
+"""At each reading, of what a bond sends over a link that it has yet to fill."""
 INCUMBENCY = 1.25
 """A connection leaves its lane only for one that is this much heavier."""
 SETTLING_READINGS, JUDGED_READINGS, LEAST_GAIN = 1, 3, 0.85
@@ -28,6 +30,36 @@ Lane = frozenset[Path]
 class Quality(NamedTuple):
     delay_ms: float
     is_lossy: bool = False
+    capacity_mbps: float | None = None
+    """Known only for a single link of the node's own. Infinite until that has been filled."""
+
+
+def widths_of(
+    weights: Mapping[Path, float],
+    qualities: Mapping[Path, Quality],
+    least_mbps: Mapping[Path, float],
+) -> dict[Path, float]:
+    """How much each path can carry, as a share of them all.
+
+    The daemon learns its weights from traffic that follows them, which a lone connection does not.
+    So the node's own figures come first, where it has them. `least_mbps` is for links that
+    it has not filled.
+    """
+    found = {}
+    for path in weights:
+        capacity_mbps = qualities[path].capacity_mbps
+        if capacity_mbps is None:
+            return dict(weights)
+        if 0 < capacity_mbps < inf:
+            found[path] = capacity_mbps
+    if not found:
+        return dict(weights)
+    scale = sum(found.values()) / sum(weights[path] for path in found)
+    widths = {
+        path: found.get(path) or max(scale * weight, least_mbps.get(path, 0.0))
+        for path, weight in weights.items()
+    }
+    return {path: width / sum(widths.values()) for path, width in widths.items()}
 
 
 def lanes_for(

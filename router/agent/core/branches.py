@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 
-from router.agent.core.bonding import Lane
 from router.agent.core.choices import Choice
 from router.agent.core.desired import Branch, Copy, NextHop, Setup
 from router.agent.core.numbers import number_of
 from router.agent.core.paths import Path, PathFinder
-from router.agent.core.placement import Placement
+from router.agent.core.placement import Placement, Shares
 from router.protocol.config import FlowConfig
 
 
@@ -55,14 +55,14 @@ class BranchBuilder:
         placement = self.placements[loads] = self._earlier.get(loads) or Placement()
         owners = [path if path in weights else heaviest for path in owners]
         placement.follow(weights, owners)
-        placed: dict[tuple[Lane, bool], list[int]] = defaultdict(list)
-        for bucket, lane in placement.exceptions().items():
-            placed[lane, bucket.is_tcp].append(bucket.number)
+        placed: dict[tuple[Shares, bool], list[int]] = defaultdict(list)
+        for bucket, shares in placement.exceptions().items():
+            placed[shares, bucket.is_tcp].append(bucket.number)
         next_hops = []
-        for (lane, is_tcp), numbers in placed.items():
-            bond = sorted(filter(lane.__contains__, weights), key=weights.__getitem__)
-            for k, path in enumerate(bond):
-                share = weights[path] / sum(weights[each] for each in bond[k:])
+        for (shares, is_tcp), numbers in placed.items():
+            bond = sorted(shares, key=itemgetter(1))
+            for k, (path, of_all) in enumerate(bond):
+                share = of_all / sum(rest for _, rest in bond[k:])
                 for hop in self._next_hop(path, copy if len(bond) == 1 else ()):
                     next_hops.append(
                         hop._replace(buckets=tuple(numbers), is_tcp=is_tcp, share=share)

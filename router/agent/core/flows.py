@@ -77,8 +77,9 @@ class FlowTable:
             return False
         qualities = {}
         for path in placement.paths:
-            delays_ms, are_lossy = zip(*map(quality_of, path), strict=True)
-            qualities[path] = Quality(sum(delays_ms), any(are_lossy))
+            first, *rest = map(quality_of, path)
+            delay_ms = first.delay_ms + sum(hop.delay_ms for hop in rest)
+            qualities[path] = Quality(delay_ms, first.is_lossy) if rest else first
         before = placement.exceptions()
         placement.place(loads, qualities, now)
         return placement.exceptions() != before

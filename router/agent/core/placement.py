@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from router.agent.core.bonding import BondTrial, Lane, Quality, lanes_for
+from router.agent.core.bonding import GROWTH, BondTrial, Lane, Quality, lanes_for, widths_of
 from router.agent.core.link_rates import mbps
 from router.agent.core.paths import Path
 
@@ -27,6 +27,11 @@ LUMP_MARGIN, TOTAL_MARGIN = 1.1, 0.03
 """Any other bucket moves if two paths differ by this many times its rate, and this of the total."""
 DELAY_READINGS = 8
 """A path's delay is the least of so many, since a queue may be the connection's own."""
+WIDTH_TOLERANCE = 0.03
+"""A bond's shares are left as they are until one is this far out."""
+
+Shares = tuple[tuple[Path, float], ...]
+"""Of a bucket's packets."""
 
 
 class Bucket(NamedTuple):
@@ -54,6 +59,8 @@ class _Placed:
 class Placement:
     def __init__(self) -> None:
         self._weights: Mapping[Path, float] = {}
+        self._widths: Mapping[Path, float] = {}
+        """What stands for the weights while there are fewer connections than paths."""
         self._owners: Sequence[Path] = ()
         self._placed: dict[Bucket, _Placed] = {}
         self._loads: Mapping[Bucket, Load] = {}
@@ -70,14 +77,16 @@ class Placement:
         """`owners` has the path that each bucket takes unless it is placed."""
         total = sum(weights.values())
         self._weights = {path: weight / total for path, weight in weights.items()}
+        if self._widths.keys() != weights.keys():
+            self._widths = self._weights
         self._owners = owners
         for bucket, placed in self._placed.items():
             placed.lane = placed.lane.intersection(weights) or self._home(bucket)
 
-    def exceptions(self) -> dict[Bucket, Lane]:
+    def exceptions(self) -> dict[Bucket, Shares]:
         """The buckets that do not take their owners."""
         lanes = ((bucket, placed.lane) for bucket, placed in sorted(self._placed.items()))
-        return {bucket: lane for bucket, lane in lanes if lane != self._home(bucket)}
+        return {bucket: self._shares(lane) for bucket, lane in lanes if lane != self._home(bucket)}
 
     def place(
         self, loads: Mapping[Bucket, Load], qualities: Mapping[Path, Quality], now: float
@@ -94,6 +103,11 @@ class Placement:
 
     def _home(self, bucket: Bucket) -> Lane:
         return frozenset([self._owners[bucket.number]])
+
+    def _shares(self, lane: Lane) -> Shares:
+        widths = [(path, width) for path, width in self._widths.items() if path in lane]
+        total = sum(width for _, width in widths)
+        return tuple((path, width / total) for path, width in widths)
 
     def _weight(self, lane: Lane) -> float:
         return sum(self._weights[path] for path in lane)
@@ -130,7 +144,7 @@ class Placement:
             if placed.rate_mbps > GROSSLY_OFF * placed.content_mbps:
                 placed.content_mbps = 0.0
         hungry = [placed for placed in tcp if not placed.content_mbps]
-        heaviest = max(self._weights, key=self._weights.__getitem__)
+        heaviest = max(self._widths, key=self._widths.__getitem__)
         holders = [placed for placed in hungry if heaviest in placed.lane]
         fastest_mbps = max((placed.rate_mbps for placed in hungry), default=0.0)
         is_slack = 0 < GROSSLY_OFF * sum(placed.rate_mbps for placed in holders) < fastest_mbps
@@ -151,7 +165,8 @@ class Placement:
             return
         rate_mbps = sum(placed.rate_mbps for placed in elastic)
         in_use = {placed.lane for placed in elastic}
-        lanes = lanes_for(len(elastic), self._weights, {}, in_use)
+        self._follow_widths(elastic, qualities)
+        lanes = lanes_for(len(elastic), self._widths, {}, in_use)
         # A connection that has just ended says nothing of its lane.
         if all(placed.busy_at == now for placed in elastic):
             if any(len(lane) > 1 for lane in in_use):
@@ -159,8 +174,18 @@ class Placement:
             elif in_use == set(lanes):
                 self._trial.note_unbonded(rate_mbps)
         if len(elastic) < len(self._weights) and self._trial.allows_bonds(now):
-            lanes = lanes_for(len(elastic), self._weights, qualities, in_use)
+            lanes = lanes_for(len(elastic), self._widths, qualities, in_use)
         self._apportion(elastic, lanes, now)
+
+    def _follow_widths(self, elastic: Sequence[_Placed], qualities: Mapping[Path, Quality]) -> None:
+        least_mbps = {
+            path: share * placed.rate_mbps * (GROWTH if share < 1 else 1)
+            for placed in elastic
+            for path, share in self._shares(placed.lane)
+        }
+        widths = widths_of(self._weights, qualities, least_mbps)
+        if any(abs(widths[path] / old - 1) > WIDTH_TOLERANCE for path, old in self._widths.items()):
+            self._widths = widths
 
     def _apportion(self, elastic: Sequence[_Placed], lanes: Sequence[Lane], now: float) -> None:
         """Every lane gets a bucket, and as few move as can be."""
