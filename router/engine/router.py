@@ -91,7 +91,7 @@ class Router:
         jitter_ms: float | None = None,
         probe: str | None = None,
         rate_mbps: float | None = None,
-        capacity_mbps: float | None = None,
+        shaped_mbps: float | None = None,
     ) -> None:
         """Take one measurement. Of a probe's delays in one round the newest counts; packets add up.
 
@@ -100,7 +100,7 @@ class Router:
         """
         spelling = src, dst, link, probe
         self._pipeline.collector.observe(
-            spelling, delay_ms, loss, time, received, sent, jitter_ms, rate_mbps, capacity_mbps
+            spelling, delay_ms, loss, time, received, sent, jitter_ms, rate_mbps, shaped_mbps
         )
 
     def observe_traffic(self, flow: str, rate_mbps: float) -> None:

@@ -34,7 +34,7 @@ class Measurement(Struct, omit_defaults=True, gc=False):
     dst_aliases: tuple[str, ...] = ()
     rate_mbps: float | None = None
     """What the link carried in this direction since the last report."""
-    capacity_mbps: float | None = None
+    shaped_mbps: float | None = None
     """What its sender holds the link to, to keep its queue short."""
 
 
@@ -75,8 +75,8 @@ def check(measurement: Measurement) -> Measurement:
     check_figures(m.delay_ms, m.loss, m.time, m.sent, m.jitter_ms, m.probe)
     if m.rate_mbps is not None:
         check_rate(m.rate_mbps)
-    if m.capacity_mbps is not None:
-        check_capacity(m.capacity_mbps)
+    if m.shaped_mbps is not None:
+        check_shaped(m.shaped_mbps)
     return measurement
 
 
@@ -86,10 +86,10 @@ def check_rate(rate_mbps: float) -> None:
         raise RejectedError(Rejection.BAD_RATE, f"rate_mbps is {rate_mbps}, and must be {limits}")
 
 
-def check_capacity(capacity_mbps: float) -> None:
-    if not LEAST_CAPACITY_MBPS <= capacity_mbps <= MAX_RATE_MBPS:
+def check_shaped(shaped_mbps: float) -> None:
+    if not LEAST_CAPACITY_MBPS <= shaped_mbps <= MAX_RATE_MBPS:
         limits = f"from {LEAST_CAPACITY_MBPS} to {MAX_RATE_MBPS:,.0f}"
-        detail = f"capacity_mbps is {capacity_mbps}, and must be {limits}"
+        detail = f"shaped_mbps is {shaped_mbps}, and must be {limits}"
         raise RejectedError(Rejection.BAD_RATE, detail)
 
 

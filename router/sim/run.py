@@ -79,7 +79,7 @@ class Run:
                 jitter_ms=row.jitter_ms,
                 probe=row.probe,
                 rate_mbps=row.rate_mbps,
-                capacity_mbps=row.capacity_mbps,
+                shaped_mbps=row.shaped_mbps,
             )
             self.accepted += 1
         except RejectedError as error:

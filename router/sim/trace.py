@@ -28,7 +28,6 @@ COLUMNS = {
     "probe": ("probe",),
     "rate_mbps": ("ratembps", "ratembits", "ratembit", "trafficmbps", "trafficmbits"),
     "flow": ("flow", "flowname", "flowid"),
-    # Not `capacity_mbps`: in people's own files that is a line's speed, and implies no shaper.
     "shaped_mbps": ("shapedmbps", "shapedmbits", "shapedmbit"),
     "src_aliases": ("srcaliases",),
     "dst_aliases": ("dstaliases",),
@@ -99,10 +98,10 @@ def read_trace(path: Path) -> Iterator[Row]:
         src, dst, link, probe = [_as_typed(row.get(name, "")) for name in NAME_COLUMNS]
         fields = src, dst, delay_ms, loss, link or None, time, sent, jitter_ms, probe or None
         if received is None:
-            yield Measurement(*fields, rate_mbps=rate_mbps, capacity_mbps=shaped_mbps)
+            yield Measurement(*fields, rate_mbps=rate_mbps, shaped_mbps=shaped_mbps)
             continue
         heard = ReceivedMeasurement(
-            *fields, rate_mbps=rate_mbps, capacity_mbps=shaped_mbps, received=received
+            *fields, rate_mbps=rate_mbps, shaped_mbps=shaped_mbps, received=received
         )
         heard.is_urgent = row.get("urgent") == "1"
         heard.time = None if time == received else time  # Its probe gave none.
@@ -148,7 +147,7 @@ def whole_lines(path: Path) -> Iterator[str]:
 def _link_cells(m: Measurement) -> list[object]:
     *names, probe = map(_as_text, (m.src, m.dst, m.link, m.probe))
     figures = m.delay_ms, m.loss, m.sent, m.jitter_ms
-    row: list[object] = [m.time, *names, *figures, probe, m.rate_mbps, None, m.capacity_mbps]
+    row: list[object] = [m.time, *names, *figures, probe, m.rate_mbps, None, m.shaped_mbps]
     if isinstance(m, ReceivedMeasurement):
         row[0] = m.received if m.time is None else m.time
         for aliases in (m.src_aliases, m.dst_aliases):

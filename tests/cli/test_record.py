@@ -260,7 +260,7 @@ def test_traffic_is_recorded_replayed_and_published_again(record, broker, networ
     reports = [{"flow": "f", "rate_mbps": 12.5}, {"flow": "007", "rate_mbps": 0}]
     bad = [{"flow": "f", "rate_mbps": -1}, {"flow": "x\ny", "rate_mbps": 1}]
     client.send([*bad, *reports], "router/traffic/a")
-    client.send(PING | {"rate_mbps": 30, "capacity_mbps": 40})
+    client.send(PING | {"rate_mbps": 30, "shaped_mbps": 40})
     eventually(lambda: len(rows_in(trace)) == 3)
     assert recorder.stop(signal.SIGINT) == 0
     assert "the network has no flow '007'; it is recorded" in recorder.log
@@ -275,7 +275,7 @@ def test_traffic_is_recorded_replayed_and_published_again(record, broker, networ
     eventually(lambda: len(client.messages) == 2)
     assert client.latest == {
         "again/traffic/publish": reports,
-        "again/measurements/publish": [PING | {"rate_mbps": 30, "capacity_mbps": 40}],
+        "again/measurements/publish": [PING | {"rate_mbps": 30, "shaped_mbps": 40}],
     }
 
 

@@ -44,7 +44,7 @@ class Shaped(Driven):
                 ahead = min(calls_mbps * calls.get(link, 0), capacity)
                 behind = capacity - ahead if is_busy and link in bulk else 0.0
                 bulk_mbps += behind
-                told = {"capacity_mbps": capacity} if self.is_shaping else {}
+                told = {"shaped_mbps": capacity} if self.is_shaping else {}
                 report = pings(DELAYS_MS[link], self.lost[link], 40, rate_mbps=ahead + behind)
                 reports.append(report | told)
             self.router.observe_traffic("f", bulk_mbps)
@@ -125,10 +125,10 @@ def test_calls_that_fill_a_link_by_themselves_are_charged_for_it():
 @pytest.mark.parametrize("capacity", [0, -1, 1e-4, 2e9, inf, nan])
 def test_a_bad_capacity_spoils_only_its_own_measurement(capacity):
     world = Shaped(10, 20)
-    with pytest.raises(RejectedError, match="capacity_mbps is") as refusal:
-        world.router.observe("a", "z", 99, link="x", capacity_mbps=capacity)
-    bad = Measurement("a", "z", 99, link="x", rate_mbps=1, capacity_mbps=capacity)
-    good = [Measurement("a", "z", 15, link="y", rate_mbps=1, capacity_mbps=30)]
+    with pytest.raises(RejectedError, match="shaped_mbps is") as refusal:
+        world.router.observe("a", "z", 99, link="x", shaped_mbps=capacity)
+    bad = Measurement("a", "z", 99, link="x", rate_mbps=1, shaped_mbps=capacity)
+    good = [Measurement("a", "z", 15, link="y", rate_mbps=1, shaped_mbps=30)]
     batch = good * SMALLEST_QUICK_BATCH + [bad] + good
     [(refused, error)] = world.router.observe_all(batch, world.now)
     assert refused is bad

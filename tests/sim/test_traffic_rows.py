@@ -26,7 +26,7 @@ FIRST = ReceivedMeasurement(
 SECOND = ReceivedMeasurement("é", "b", 2.5, received=11.25)
 ADDED = [
     TimedTraffic("f", 3, 12, 12),
-    ReceivedMeasurement("a", "b", 1, rate_mbps=3, capacity_mbps=4.5, received=13),
+    ReceivedMeasurement("a", "b", 1, rate_mbps=3, shaped_mbps=4.5, received=13),
 ]
 SHAPED_HEADER = HEADER.replace("\n", ",shaped_mbps\n")
 
@@ -71,7 +71,7 @@ def test_a_later_rate_with_a_unit_settles_what_a_number_means(trace):
 )
 def test_a_shapers_rate_is_read_as_other_rates_are(trace, content):
     trace.write_text(content)
-    assert [row.capacity_mbps for row in Recording(trace)] == [1500, None]
+    assert [row.shaped_mbps for row in Recording(trace)] == [1500, None]
 
 
 def test_a_column_for_the_speed_of_a_line_does_not_say_that_it_is_shaped(trace):
@@ -128,7 +128,7 @@ def test_a_replay_gives_the_engine_every_kind_of_rate(trace, network_file, monke
     heard, observe = [], Router.observe
 
     def observe_link(router, *figures, **named):
-        heard.append((named["rate_mbps"], named["capacity_mbps"]))
+        heard.append((named["rate_mbps"], named["shaped_mbps"]))
         observe(router, *figures, **named)
 
     monkeypatch.setattr(Router, "observe", observe_link)

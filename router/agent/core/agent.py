@@ -222,7 +222,7 @@ class AgentCore:
                         jitter_ms=reading.jitter_ms,
                         probe="agent",
                         rate_mbps=rate_mbps,
-                        capacity_mbps=neighbour.pacer.capacity_mbps,
+                        shaped_mbps=neighbour.pacer.capacity_mbps,
                     )
                 )
         return Measured(measurements, is_urgent)

@@ -38,7 +38,7 @@ def table_of(batch: Sequence[Measurement], spellings: Mapping[Spelling, int]) ->
         [each.sent for each in batch],
         [each.jitter_ms for each in batch],
         [each.rate_mbps for each in batch],
-        [each.capacity_mbps for each in batch],
+        [each.shaped_mbps for each in batch],
     ]
     table, nones = np.full((len(rows), len(batch)), ABSENT), [None] * len(batch)
     for row, values in enumerate(rows):
@@ -94,5 +94,5 @@ def take_ordinary(
         if rate != ABSENT:
             tally["rate_mbps"] = rate
         if capacity != ABSENT:
-            tally["capacity_mbps"] = capacity
+            tally["shaped_mbps"] = capacity
     return table.shape[1], newest

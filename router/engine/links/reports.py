@@ -34,7 +34,7 @@ from router.protocol.measurements import (
     Measurement,
     RejectedError,
     Rejection,
-    check_capacity,
+    check_shaped,
     check_figures,
     check_rate,
 )
@@ -52,7 +52,7 @@ class Tally(Columns):
     loss: Share = 0.0
     jitter_ms: Delay = np.nan
     rate_mbps: Rate = np.nan
-    capacity_mbps: Rate = np.nan
+    shaped_mbps: Rate = np.nan
     sent: Amount = 0.0
     """Packets in the reports that had a reply and a count, as is `lost`."""
     lost: Amount = 0.0
@@ -117,12 +117,12 @@ class Collector:
         sent: int | None,
         jitter_ms: float | None,
         rate_mbps: float | None,
-        capacity_mbps: float | None,
+        shaped_mbps: float | None,
     ) -> None:
         if rate_mbps is not None:
             check_rate(rate_mbps)
-        if capacity_mbps is not None:
-            check_capacity(capacity_mbps)
+        if shaped_mbps is not None:
+            check_shaped(shaped_mbps)
         probe = self._probes.spellings.get(spelling)
         if probe is None:
             arc = self._probes.arc_for(*spelling[:3])
@@ -157,8 +157,8 @@ class Collector:
             tally["jitter_ms"][probe] = jitter_ms
         if rate_mbps is not None:
             tally["rate_mbps"][probe] = rate_mbps
-        if capacity_mbps is not None:
-            tally["capacity_mbps"][probe] = capacity_mbps
+        if shaped_mbps is not None:
+            tally["shaped_mbps"][probe] = shaped_mbps
 
     def observe_all(
         self, batch: Sequence[Measurement], received: float
@@ -176,7 +176,7 @@ class Collector:
                 spelling = each.src, each.dst, each.link, each.probe
                 figures = each.delay_ms, each.loss, each.time, received, each.sent, each.jitter_ms
                 try:
-                    self.observe(spelling, *figures, each.rate_mbps, each.capacity_mbps)
+                    self.observe(spelling, *figures, each.rate_mbps, each.shaped_mbps)
                 except RejectedError as error:
                     refused.append((each, error.with_traceback(None)))
                 if self._probes.replacements != replacements:

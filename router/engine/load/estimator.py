@@ -292,4 +292,5 @@ class LoadEstimator:
         reports["capacity_mbps"] = np.select(cases, [found, given, poles], np.nan)
         reports["capacity_doubt_mbps"] = np.select(cases, doubts, np.nan)
         reports["full_seconds"] = self._tables[Fullness]["full_seconds"]
+        reports["is_shaped"] = states["is_shaped"]
         return reports

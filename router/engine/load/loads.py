@@ -19,6 +19,7 @@ class QueueReport(Columns):
     capacity_doubt_mbps = np.nan
     full_seconds = 0.0
     """0 unless it is full now."""
+    is_shaped = False
 
 
 class Loads(NamedTuple):

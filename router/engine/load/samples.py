@@ -42,7 +42,7 @@ def rates_by_arc(tallies: Records, chains: Ints, arcs: int) -> tuple[Floats, Flo
         probe = arc
         while probe != NO_PROBE:
             rates[arc] = np.fmax(rates[arc], tallies[probe]["rate_mbps"])
-            capacities[arc] = np.fmax(capacities[arc], tallies[probe]["capacity_mbps"])
+            capacities[arc] = np.fmax(capacities[arc], tallies[probe]["shaped_mbps"])
             sent[arc] += tallies[probe]["sent"]
             probe = chains[probe]
     return rates, capacities, sent
