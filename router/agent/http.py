@@ -33,7 +33,14 @@ class AgentCollector(Collector):
         counts = Counter(each.source for each in report.flows.values())
         for source in get_args(Source):
             flows.add_metric([source], counts[source])
-        yield from (up, flows)
+        shaped = GaugeMetricFamily(
+            "router_agent_link_shaped_bits_per_second",
+            "The capacity that the link is held to.",
+            labels=["dst", "link"],
+        )
+        for key, mbps in agent.core.shaping.capacities_mbps().items():
+            shaped.add_metric([key.dst, key.id or ""], mbps * 1e6)
+        yield from (up, flows, shaped)
         yield GaugeMetricFamily(
             "router_agent_broker_connected", "1 while connected.", agent.client.is_connected
         )

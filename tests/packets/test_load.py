@@ -1,39 +1,77 @@
-"""Real TCP fills real queues, with no capacity in the file."""
+"""Real TCP fills real modems, with no capacity in the file."""
 
-from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+import re
+import signal
+from time import monotonic, sleep
 
 import pytest
 
-from lab.overlay import describe
+from lab.overlay import CALLS, describe
 from lab.processes import eventually
-from lab.traffic import transfer
 
-CAPACITIES_MBPS = {"fibre": 10, "dsl": 6}
-CONNECTIONS, PAYLOAD = 16, bytes(1_000_000)
+CAPACITIES_MBPS = {"fibre": 6, "dsl": 3}
 
 
-def test_tcp_is_spread_over_two_full_links_without_a_stampede_and_comes_back(lay):
-    lab = lay(describe("a-b:fibre a-b:dsl"), 5, 15)
-    for link, mbps in CAPACITIES_MBPS.items():
-        shaper = f"tbf rate {mbps}mbit burst 6k latency 200ms"
-        lab.sites["a"].run(f"tc qdisc add dev {lab.wires[f'a-b:{link}'].device} root {shaper}")
-    client = lab.start().client("router/routes/a-b")
+def with_modems(lay, capacities_mbps, **more):
+    links = " ".join(f"a-b:{link}" for link in capacities_mbps)
+    description = describe(links, flows=[{"src": "*", "dst": "*"}, CALLS])
+    description["nodes"]["a"] |= more
+    lab = lay(description, 5, 10)
+    for link, mbps in capacities_mbps.items():
+        lab.wires[f"a-b:{link}"].set(rate_mbps=(mbps, None))
+    return lab.start()
 
-    def metric(name, **labels):
+
+def call_ms(call):
+    """Over the next second. A full modem holds 500 ms and more."""
+    since = monotonic()
+    sleep(1.5)
+    return call.percentile_ms(50, since, since + 1)
+
+
+def shaper_of(lab):
+    """The tunnel that has one."""
+    return eventually(lambda: re.findall(r"htb 947: dev (\S+)", lab.sites["a"].run("tc qdisc")))[0]
+
+
+def test_tcp_fills_two_links_beside_a_call_that_does_not_wait_and_comes_back(lay):
+    lab = with_modems(lay, CAPACITIES_MBPS)
+    client = lab.client("router/routes/a-b")
+
+    def knows(link):
         with lab.home.inside():
-            return lab.daemon.metric(name, **labels)
+            bits = lab.daemon.metric("router_link_capacity_bits_per_second", src="a", link=link)
+        return bits == pytest.approx(CAPACITIES_MBPS[link] * 1e6, rel=0.2)
 
-    eventually(lambda: metric("router_rounds_total") > 12)
+    with lab.call("a", "b") as call, lab.bulk("a", "b", connections=8):
+        eventually(lambda: all(map(knows, CAPACITIES_MBPS)) and client.route("a-b")["spread"], 60)
+        eventually(lambda: call_ms(call) < 100, 60)
+    eventually(lambda: not client.route("a-b")["spread"], 60)
 
-    ends = lab.sites["a"], lab.sites["b"], lab.address("b")
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
-        transfers = [pool.submit(transfer, *ends, PAYLOAD) for _ in range(CONNECTIONS)]
-        eventually(lambda: metric("router_links_full") and client.route("a-b")["spread"])
-        assert all(each.result() == PAYLOAD for each in transfers)
 
-    eventually(lambda: not client.route("a-b")["spread"] and lab.path("a-b") == "a fibre:b", 30)
-    assert len(list(groupby(route["links"] for route in client.history("a-b")))) <= 12
-    for link, mbps in CAPACITIES_MBPS.items():
-        learned = metric("router_link_capacity_bits_per_second", src="a", link=link)
-        assert learned == pytest.approx(mbps * 1e6, rel=0.35)
+def test_a_shaper_is_put_back_and_holds_nothing_once_its_agent_is_frozen(lay):
+    lab = with_modems(lay, {"dsl": 3})
+    with lab.call("a", "b") as call, lab.bulk("a", "b", connections=4) as bulk:
+        lab.sites["a"].run(f"tc qdisc delete dev {shaper_of(lab)} root")
+        shaper_of(lab)
+        eventually(lambda: call_ms(call) < 100, 60)
+        lab.agents["a"].process.send_signal(signal.SIGSTOP)
+        try:
+            lab.wires["a-b:dsl"].set(rate_mbps=(12, None))
+            eventually(lambda: bulk.mbps(monotonic() - 1) > 6, 60)
+        finally:
+            lab.agents["a"].process.send_signal(signal.SIGCONT)
+
+
+def test_a_rate_in_the_file_is_kept_to_and_a_flood_of_voice_leaves_room(lay):
+    lab = with_modems(lay, {"dsl": 50}, uplinks={"dsl": {"up_mbps": 2}})
+    flood = {"period_seconds": 0.003, "size_bytes": 1200, "dscp": 46}
+    with lab.stream("a", "b", **flood) as stream, lab.bulk("a", "b", connections=2) as bulk:
+        shaper_of(lab)
+        sleep(1)
+        since, before = monotonic(), lab.wires["a-b:dsl"].counts()["bytes"][0]
+        sleep(3)
+        sent_bytes = lab.wires["a-b:dsl"].counts()["bytes"][0] - before
+        assert sent_bytes * 8 / 1e6 < 2.2 * (monotonic() - since)
+        eventually(lambda: bulk.mbps(monotonic() - 2) > 0.4)
+        assert stream.flows()

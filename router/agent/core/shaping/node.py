@@ -10,6 +10,7 @@ from router.agent.core.neighbours import Frame, Neighbour, Neighbours
 from router.agent.core.shaping.pacer import Shape
 from router.agent.core.site import Site
 from router.protocol.frames import PROBE_TYPE
+from router.protocol.names import LinkKey
 
 IDLE_LINKS_IN_A_TICK, LINKS_IN_A_TICK, MOST_TICKS_BETWEEN_READINGS = 32, 128, 40
 """The counters come all together, so a hub reads them less often, most of all when idle."""
@@ -66,6 +67,11 @@ class Shaping:
             if shape := pacer.shape:
                 self.shapes[name] = shape
         return True
+
+    def capacities_mbps(self) -> dict[LinkKey, float]:
+        neighbours = self._neighbours.by_device.values()
+        found = ((each.device.tunnel.key, each.pacer.capacity_mbps) for each in neighbours)
+        return {key: mbps for key, mbps in found if mbps}
 
     def _allowances(self) -> dict[str, float]:
         """Of an uplink's given rate, each tunnel may have an equal part, or what the rest leave."""
