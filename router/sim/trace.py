@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from router.errors import InputError
 from router.network.files import CutShortError, read_lines
 from router.network.table import LINK_COLUMNS, TIME_HEADINGS, Table
-from router.protocol.measurements import Measurement, check_capacity, check_rate
+from router.protocol.measurements import Measurement, check_shaped, check_rate
 from router.protocol.names import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.sim.cells import Cells
 from router.sim.rows import ReceivedMeasurement, Row, TimedTraffic
@@ -80,7 +80,7 @@ def read_trace(path: Path) -> Iterator[Row]:
             column = "rate_mbps"
             rate_mbps = _mbps(row.get(column, ""), cells, line, check_rate)
             column = "shaped_mbps"
-            shaped_mbps = _mbps(row.get(column, ""), cells, line, check_capacity)
+            shaped_mbps = _mbps(row.get(column, ""), cells, line, check_shaped)
             column, received = "heard_at", None
             if column in row:
                 received = time if row[column] == stamp else cells.time(row[column], line)

@@ -109,7 +109,8 @@ def test_idle_flows_fall_silent_until_a_daemon_appears_and_nothing_is_retained(l
     lab.daemon.stop()
     lab.start_daemon()
     assert set(eventually(lambda: reports.of("a-b")[heard:])) == {0}
-    assert set(reports.of("a>b")) == {0}
+    # The first reports may hold the few frames that IPv6 sends on any new device.
+    assert set(late.of("a>b")) == {0}
 
 
 def test_small_packets_are_counted_as_ip_packets_over_ipv6_too(lay):
