@@ -33,6 +33,8 @@ class Curve(Columns):
     limit_mbps = np.inf
     proven_mbps = np.inf
     """While it has no limit, the most that it has been seen to carry."""
+    is_shaped_and_full = False
+    """TCP fills it whatever its weight, and nothing but that TCP waits."""
 
 
 class Congestion(NamedTuple):
@@ -219,6 +221,16 @@ def proven_room_mbps(model: Congestion, detour: Detour, growth: float) -> float:
         if detour.signs[at] > 0:
             room = min(room, growth * model.curves[queue]["proven_mbps"] - model.loads_mbps[queue])
     return room
+
+
+@lean_kernel
+def joins_full_shaper(model: Congestion, detour: Detour) -> bool:
+    for at in range(len(detour.queues)):
+        if detour.queues[at] == END:
+            break
+        if detour.signs[at] > 0 and model.curves[detour.queues[at]]["is_shaped_and_full"]:
+            return True
+    return False
 
 
 @lean_kernel

@@ -57,7 +57,6 @@ class Neighbour:
     announced: _Announced | None = None
     announced_at: float = -inf
     corrected_at: float = -inf
-    receipt_sent_at: float = -inf
     counters: DeviceCounters | None = None
     notice_bytes: int = 0
     earlier_notice_bytes: int = 0
@@ -130,10 +129,10 @@ class Neighbours:
             neighbour.meter.read(after, now)
             neighbour.earlier_notice_bytes, neighbour.notice_bytes = neighbour.notice_bytes, 0
         everyone = self.by_device.values()
-        loaded_period = _busy_period(sum(each.pacer.is_loaded for each in everyone))
-        busy_period = _busy_period(sum(each.monitor.is_busy(now) for each in everyone))
+        loaded_period = busy_period(sum(each.pacer.is_loaded for each in everyone))
+        other_period = busy_period(sum(each.monitor.is_busy(now) for each in everyone))
         for each in everyone:
-            each.monitor.busy_period = loaded_period if each.pacer.is_loaded else busy_period
+            each.monitor.busy_period = loaded_period if each.pacer.is_loaded else other_period
 
     def _is_outdated(self, neighbour: Neighbour, now: float, gap_seconds: float) -> bool:
         """Whether the last word on the link has been wrong for long enough to correct it."""
@@ -159,7 +158,7 @@ class Neighbours:
             other.monitor.hurry()
 
 
-def _busy_period(links: int) -> float:
+def busy_period(links: int) -> float:
     ticks = ceil(links / BUSY_PROBES_IN_A_TICK)
     return BUSY_PERIOD * min(max(ticks, 1), MOST_TICKS_BETWEEN_BUSY_PROBES)
 

@@ -371,7 +371,7 @@ def fill_curves(
         if limit < np.inf:
             headroom = HEADROOM + HEADROOM_IN_ERRORS * errors_mbps[queue] / limit
             if states[queue]["is_shaped"]:  # TCP sends only what fits, and may want far more.
-                headroom = MOST_HEADROOM
+                headroom, curve["is_shaped_and_full"] = MOST_HEADROOM, states[queue]["is_full"]
             curve["knee_mbps"] = (1 - min(headroom, MOST_HEADROOM)) * limit
             curve["limit_mbps"] = limit
             curve["depth_ms"] = max(states[queue]["depth_ms"], LEAST_DEPTH_MS)

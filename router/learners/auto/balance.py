@@ -17,6 +17,7 @@ from router.learners.congestion import (
     added_cost,
     arc_marginal_ms,
     best_move_mbps,
+    joins_full_shaper,
     new_detour,
     plan_detour,
     proven_room_mbps,
@@ -30,6 +31,8 @@ SETTLED_BELOW = 0.003
 """The rest is left for the next round once a sweep takes less than this share off the total."""
 LEAST_SHIFT = 1 / 256
 """Of a flow's weight. An agent cannot divide more finely."""
+LEAST_SHIFT_IF_FULL = 0.06
+"""Onto a full shaper, where weights decide only how many connections share it."""
 MOST_PATHS = 8
 LEAST_GAIN = 0.02
 """Weight stays where it is until another path is cheaper by this share, plus the next."""
@@ -140,9 +143,10 @@ def _shift(
         most = min(most, max(proven_room_mbps(model, detour, GROWTH) + FIRST_SHARE * rate_mbps, 0))
     moved = best_move_mbps(model, detour, saving, most)
     share, gain = moved / rate_mbps, saving * moved - added_cost(model, detour, moved)
+    least_shift = LEAST_SHIFT_IF_FULL if joins_full_shaper(model, detour) else LEAST_SHIFT
     if held - share < LEAST_SHIFT:
         share = held
-    elif share < LEAST_SHIFT or gain < WORTHWHILE * least_gain * rate_mbps:
+    elif share < least_shift or gain < WORTHWHILE * least_gain * rate_mbps:
         return 0.0
     take_detour(model, detour, share * rate_mbps)
     points.parts[old, WEIGHT] = held - share

@@ -6,7 +6,7 @@ from math import ceil, inf
 
 from router.agent.core.link_rates import DeviceCounters
 from router.agent.core.monitor import BUSY_PERIOD
-from router.agent.core.neighbours import Frame, Neighbour, Neighbours
+from router.agent.core.neighbours import Frame, Neighbour, Neighbours, busy_period
 from router.agent.core.shaping.pacer import Shape
 from router.agent.core.site import Site
 from router.protocol.frames import PROBE_TYPE
@@ -35,6 +35,7 @@ class Shaping:
         links = len(self._neighbours.by_device)
         ticks = ceil(links / (LINKS_IN_A_TICK if self._loaded else IDLE_LINKS_IN_A_TICK))
         period = BUSY_PERIOD * min(ticks, MOST_TICKS_BETWEEN_READINGS)
+        period = max(period, busy_period(len(self._loaded)))
         return links > 0 and now - self._read_at >= period - BUSY_PERIOD / 2
 
     def on_counters(self, counters: Mapping[str, DeviceCounters], now: float) -> list[Frame]:
@@ -48,10 +49,8 @@ class Shaping:
                 continue
             self._loaded.append(neighbour)
             neighbour.monitor.note_traffic(now)
-            if now - neighbour.receipt_sent_at >= neighbour.monitor.busy_period - BUSY_PERIOD / 2:
-                neighbour.receipt_sent_at = now
-                neighbour.meter.note_probe()
-                receipts.append(Frame(name, PROBE_TYPE, neighbour.pacer.receipt()))
+            neighbour.meter.note_probe()
+            receipts.append(Frame(name, PROBE_TYPE, neighbour.pacer.receipt()))
         return receipts
 
     def update(self, now: float, unix_time: float) -> bool:
