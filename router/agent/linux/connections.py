@@ -59,12 +59,22 @@ def _quoted(is_error: str, protocol_at: int, destination_at: int, ports_at: int)
     )
 
 
-IDENTIFY = (
-    f"ether daddr set {_BLANK} ether saddr set {_BLANK}",
-    f"{PROTOCOL} set meta l4proto map {_AS_NUMBERS} {_PORTS} set @th,0,32",
-    "meta protocol vmap { ip : jump identify_v4, ip6 : jump identify_v6 }",
-)
+def _whole_tcp(match: str, source: str) -> str:
+    """Most packets are, so they have a rule that needs no lookup."""
+    blank = f"@ll,32,64 set {PROTOCOL_NUMBERS['tcp'] << 56:#x}"
+    return f"{match} {blank} {_PORTS} set @th,0,32 {_SOURCE} set {source} return"
+
+
 CHAINS = {
+    "identify": Chain(
+        (
+            _whole_tcp("ip protocol tcp ip frag-off & 0x3fff == 0", "@nh,96,32"),
+            _whole_tcp("ip6 nexthdr tcp", "@nh,160,32"),
+            f"ether daddr set {_BLANK} ether saddr set {_BLANK}",
+            f"{PROTOCOL} set meta l4proto map {_AS_NUMBERS} {_PORTS} set @th,0,32",
+            "meta protocol vmap { ip : goto identify_v4, ip6 : goto identify_v6 }",
+        )
+    ),
     "identify_v4": Chain(
         (
             *_fragments(4, "ip frag-off & 0x3fff == 0x2000", "ip frag-off & 0x1fff != 0", "ip id"),

@@ -114,14 +114,17 @@ def _fixed_part(setup: Setup, indexes: Indexes, broker_port: int | None) -> Want
                 bits = 8 * frames.label_bytes(device.label)
                 chains[f"label_{device.label}"] = _pass_on(device.label, index)
                 onward[bits].append(f"{device.label} : goto label_{device.label}")
-    ends = (
-        "0 : goto deliver",
-        f"{site.exit.tag} : goto deliver",
-        f"{site.exit.copy_tag} : goto first_copy",
+    tag = f"@ll,8,{8 * frames.TAG_BYTES}"
+    chains["arrived"] = Chain(
+        (
+            f"{tag} {site.exit.tag} goto deliver",
+            f"{tag} {site.exit.copy_tag} goto first_copy",
+            f"{tag} 0 goto deliver",
+        )
     )
     chains["data"] = Chain(
         (
-            f"@ll,0,{8 + 8 * frames.TAG_BYTES} vmap {one_of(ends)}",
+            "@ll,0,8 0 goto arrived",
             "jump prioritise",
             *(f"@ll,0,{bits} vmap {one_of(entries)}" for bits, entries in onward.items()),
         )
@@ -132,7 +135,7 @@ def _fixed_part(setup: Setup, indexes: Indexes, broker_port: int | None) -> Want
         chains["to_host"] = Chain((f"ether daddr set {OUTER_MAC} fwd to {index}",))
         chains["classify"] = Chain(("goto from_host",), _ingress(INNER_DEVICE, index))
     chains["from_host"] = Chain(
-        (*connections.IDENTIFY, *classes.marking(broker_port), "goto by_destination")
+        ("jump identify", *classes.marking(broker_port), "goto by_destination")
     )
     counters = frozenset(counter_of(flow.name) for flow in site.flows)
     return WantedTable(
@@ -148,7 +151,7 @@ def _arrival(device: str, index: str) -> Chain:
         " ether saddr set 00:00:00:00:00:00"
     )
     rules = (
-        "ether type { ip, ip6 } goto data",
+        *(f"meta protocol {ip} goto data" for ip in IP.values()),
         f"ether type {frames.PROBE_TYPE} @nh,0,8 {frames.PROBE} {echo} fwd to {index}",
         f"ether type {frames.PROBE_TYPE} @nh,0,8 {frames.ECHO} {classes.RENEW_LEASE}",
         f"ether type {{ {frames.PROBE_TYPE}, {frames.NOTICE_TYPE} }} accept",
