@@ -104,7 +104,8 @@ class End:
         self.deaths += monitor.is_up is False and was_up is not False
 
         def hear(when):
-            sent_at = monitor.hear(frames.Echo(number, 0), self.clock(when))
+            back_queue = pacer.back_queue(self.clock(when))
+            sent_at = monitor.hear(frames.Echo(number, 0), self.clock(when), back_queue)
             if sent_at is not None:
                 pacer.gauge.hear_echo(sent_at, self.clock(when) - sent_at)
 

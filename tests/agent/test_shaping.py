@@ -191,5 +191,5 @@ def test_receipts_are_read_across_the_wrap_and_past_one_that_is_overtaken():
     gauge, start = QueueGauge(), frames.RECEIPT_WRAP / 1e6 - 0.06
     for number in (0, 1, 2, 4, 3, 5):
         frame = frames.receipt_frame(start + number / 40, 2**32 - 5000 + 3125 * number)
-        gauge.hear_receipt(frames.parse(frame), 100 + number / 40, is_mostly_inward=False)
+        gauge.hear_receipt(frames.parse(frame), 100 + number / 40, is_rise_inward=False)
     assert gauge.delivered.rate_mbps(0.1) == pytest.approx(1.0, rel=0.001)

@@ -154,9 +154,10 @@ class AgentCore:
         if isinstance(message, Receipt):
             neighbour.pacer.hear(message, arrived_at)
         elif isinstance(message, Echo):
-            sent_at = neighbour.monitor.hear(message, arrived_at)
+            pacer = neighbour.pacer
+            sent_at = neighbour.monitor.hear(message, arrived_at, pacer.back_queue(arrived_at))
             if sent_at is not None:
-                neighbour.pacer.gauge.hear_echo(sent_at, arrived_at - sent_at)
+                pacer.gauge.hear_echo(sent_at, arrived_at - sent_at)
 
     def on_notices(self, received: Iterable[tuple[str, bytes]], now: float) -> list[Frame]:
         """Takes frames with their devices, and returns those to send."""

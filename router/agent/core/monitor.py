@@ -28,6 +28,8 @@ DEAD_BEFORE_TELLING = 0.5
 
 SHARP_IN_JITTERS, SHARP_IN_DELAYS, LEAST_SHARP = 5.0, 0.05, 0.002
 """Two round trips in a row that differ from the last report by all of these are a sharp change."""
+LEAST_SHARP_IF_LOADED = 0.02
+"""A shaper fills and drains a short queue all the time."""
 SHARP_REPORTS, SHARP_GAP = 2, 0.06
 """The daemon believes a change that two rounds show."""
 
@@ -53,13 +55,14 @@ class LinkMonitor:
         self.is_last_resort = is_last_resort
         self.busy_period = BUSY_PERIOD
         """Between probes, while the link has traffic and all is well."""
+        self.is_loaded = False
         self._number, self._sent_at = first_number, dict[int, float]()
         self._unanswered: deque[float] = deque()
         """When the probes since the last one answered were sent."""
         self._last_echo: Echo | None = None
         self._probed_at, self._busy_until, self._woken_at, self._died_at = -inf, -inf, now, now
         self._in_a_row, self._jitter, self._usual_round_trip = 0, 0.0, 0.0
-        self._has_leapt = False
+        self._has_leapt, self._last_sample, self._least_round_trip = False, 0.0, inf
         self._missed = self._tried = 0.0
         self._samples: list[float] = []
         self._samples_since = self._last_sample_at = now
@@ -99,15 +102,18 @@ class LinkMonitor:
         """When the second of the probes that are still out was sent. The first may just be lost."""
         return self._unanswered[1] if len(self._unanswered) > 1 else None
 
-    def hear(self, echo: Echo, at: float) -> float | None:
-        """Returns when its probe was sent, unless it answers none."""
+    def hear(self, echo: Echo, at: float, back_queue: float = 0.0) -> float | None:
+        """Returns when its probe was sent, unless it answers none.
+
+        A queue on the way back is left out of the delay, or traffic this way would flee from it.
+        """
         if (sent_at := self._sent_at.pop(echo.number, None)) is None or at < sent_at:
             return None
         gap = 0
         while self._unanswered and self._unanswered[0] <= sent_at:
             self._unanswered.popleft()
             gap += 1
-        self._note_round_trip(sent_at, at - sent_at)
+        self._note_round_trip(sent_at, at - sent_at, back_queue)
         if self.is_up and self._last_echo:
             self._count(gap, echo.turned, self._last_echo.turned)
         if gap:
@@ -191,10 +197,14 @@ class LinkMonitor:
         allowance = min(4 * self._jitter, LONGEST_JITTER_ALLOWANCE) + TIMEOUT_MARGIN
         return expected + allowance if expected else FIRST_TIMEOUT
 
-    def _note_round_trip(self, sent_at: float, seconds: float) -> None:
-        before, self.round_trip = self.round_trip or seconds, seconds
-        self._usual_round_trip += (seconds - self._usual_round_trip) / 8
-        sharp = max(SHARP_IN_JITTERS * self._jitter, SHARP_IN_DELAYS * self._reported, LEAST_SHARP)
+    def _note_round_trip(self, sent_at: float, whole: float, back_queue: float) -> None:
+        step, self.round_trip = abs(whole - (self.round_trip or whole)), whole
+        self._usual_round_trip += (whole - self._usual_round_trip) / 8
+        self._least_round_trip = min(self._least_round_trip, whole)
+        seconds = max(whole - back_queue, self._least_round_trip)
+        before, self._last_sample = self._last_sample or seconds, seconds
+        least = LEAST_SHARP_IF_LOADED if self.is_loaded else LEAST_SHARP
+        sharp = max(SHARP_IN_JITTERS * self._jitter, SHARP_IN_DELAYS * self._reported, least)
         changes = before - self._reported, seconds - self._reported
         self._samples.append(seconds)
         self._has_leapt = abs(seconds - before) > sharp and not self.is_last_resort
@@ -204,7 +214,7 @@ class LinkMonitor:
         self._last_sample_at = sent_at
         del self._samples[:-LOSS_MEMORY_PROBES]
         # A step is one large difference among small ones, and must not pass for jitter.
-        self._jitter += (min(abs(seconds - before), 3 * self._jitter + 0.001) - self._jitter) / 16
+        self._jitter += (min(step, 3 * self._jitter + 0.001) - self._jitter) / 16
 
     def _count(self, gap: int, turned: int, turned_before: int) -> None:
         """Of `gap` probes, the last was answered. The far kernel's count shows how many arrived."""

@@ -13,7 +13,7 @@ from router.agent.core.shaping.odometer import Odometer
 from router.protocol.frames import RECEIPT_WRAP, Receipt
 
 SAMPLES_KEPT = 4
-RECEIPTS_STALE_AFTER = 5.0
+RECEIPTS_CURRENT_FOR, RECEIPTS_STALE_AFTER, LASTING_AFTER = 0.5, 5.0, 10.0
 MOST_DRIFT, NEARLY_EMPTY = 0.001, 0.006
 """Clocks drift apart, so the floor of the way back creeps up while that has next to no queue."""
 BACK_DOUBT = 1.15
@@ -46,7 +46,7 @@ class QueueGauge:
         self._round_trips: deque[_RoundTrip] = deque(maxlen=SAMPLES_KEPT)
         self._ways_back: deque[float] = deque(maxlen=SAMPLES_KEPT)
         """Each is off by the difference between the clocks, as is their floor."""
-        self._back_floor = 0.0
+        self._back_floor = self._lasting_back = 0.0
         self._receipt: Receipt | None = None
 
     def hear_echo(self, sent_at: float, seconds: float) -> None:
@@ -58,15 +58,14 @@ class QueueGauge:
             step = 1 + NOISE_GAIN if is_above else 1 - NOISE_GAIN
             self.noise = max(self.noise * step, LEAST_NOISE)
 
-    def hear_receipt(self, receipt: Receipt, at: float, *, is_mostly_inward: bool) -> None:
-        """If the link was already slow when receipts began, the busier direction is blamed."""
+    def hear_receipt(self, receipt: Receipt, at: float, *, is_rise_inward: bool) -> None:
         last = self._receipt
         if last is None or at - self.receipt_at > RECEIPTS_STALE_AFTER:
             self.delivered = Odometer()
             self.delivered.add(0.0, 0)
             self._ways_back.clear()
             self.progress_at = at
-            self._back_floor = at - (self.rise if is_mostly_inward else 0.0)
+            self._back_floor = at
         else:
             seconds = (receipt.microseconds - last.microseconds) % RECEIPT_WRAP / 1e6
             size_bytes = (receipt.arrived_bytes - last.arrived_bytes) % RECEIPT_WRAP
@@ -82,11 +81,20 @@ class QueueGauge:
                 self.progress_at = at
         self._receipt, self.receipt_at = receipt, at
         self._ways_back.append(at - self.delivered.at)
-        self._back_floor = min(self._back_floor, self._ways_back[-1])
+        known_back = self.rise if is_rise_inward else 0.0
+        self._back_floor = min(self._back_floor, self._ways_back[-1] - known_back)
         if len(self._ways_back) == SAMPLES_KEPT and self._round_trips:
             # The queue on the way back is within the whole rise. Otherwise the first guess was wrong.
             most = max(each.seconds for each in self._round_trips) - self.floor
             self._back_floor = max(self._back_floor, min(self._ways_back) - most)
+        back, gain = self._back_queue(), self.receipt_gap / LASTING_AFTER
+        self._lasting_back = min(back, self._lasting_back + gain * (back - self._lasting_back))
+
+    def passing_back_queue(self, now: float) -> float:
+        """The part of the queue on the way back that has not lasted, and so is not a longer path."""
+        if now - self.receipt_at > max(2 * self.receipt_gap, RECEIPTS_CURRENT_FOR):
+            return 0.0
+        return BACK_DOUBT * (self._back_queue() - self._lasting_back)
 
     @property
     def rise(self) -> float:
@@ -98,12 +106,16 @@ class QueueGauge:
         if now - self.receipt_at > RECEIPTS_STALE_AFTER or not self._round_trips:
             return None
         round_trip = self._lesser_round_trip()
-        back = max(list(self._ways_back)[-2:]) - self._back_floor
+        back = self._back_queue()
         if awaited_since is not None and now - awaited_since > round_trip.seconds:
             round_trip = _RoundTrip(now - awaited_since, awaited_since)
             back += max(now - self.receipt_at - self.receipt_gap, 0.0)
         outward = round_trip.seconds - self.floor - BACK_DOUBT * back
         return Queueing(max(outward, 0.0), round_trip.sent_at)
+
+    def _back_queue(self) -> float:
+        """By the greater of the last two receipts, so that the way out is not blamed for it."""
+        return max(max(list(self._ways_back)[-2:]) - self._back_floor, 0.0)
 
     def _lesser_round_trip(self) -> _RoundTrip:
         """Of the last two, since one slow probe shows nothing."""

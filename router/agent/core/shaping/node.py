@@ -45,6 +45,7 @@ class Shaping:
         for name, neighbour in self._neighbours.by_device.items():
             if name in counters:
                 neighbour.pacer.read(counters[name], now, neighbour.monitor.busy_period)
+            neighbour.monitor.is_loaded = neighbour.pacer.is_loaded
             if not neighbour.pacer.is_loaded:
                 continue
             self._loaded.append(neighbour)

@@ -16,7 +16,7 @@ RECEIPTS_OVERDUE_IN_GAPS, LEAST_OVERDUE, LONGEST_OVERDUE = 2.5, 0.08, 1.5
 FRAMES_IN_A_PERIOD = 3
 """A probe, an echo and a receipt, which go round the shaper."""
 LEAST_QUEUE, MOST_QUEUE, LEAST_QUEUE_BYTES = 0.04, 0.2, 25_000
-MEAN_OVER = 0.5
+STARTING_FOR, MEAN_OVER = 1.0, 0.5
 """In seconds, as are the other times."""
 
 
@@ -103,8 +103,10 @@ class Pacer:
         return frames.receipt_frame(self._read_at, self._received.bytes)
 
     def hear(self, receipt: Receipt, at: float) -> None:
-        is_mostly_inward = (self._received.rate_mbps(SENDING_SPAN) or 0.0) > self.sent_mbps
-        self.gauge.hear_receipt(receipt, at, is_mostly_inward=is_mostly_inward)
+        self.gauge.hear_receipt(receipt, at, is_rise_inward=self._is_filling_inward(at))
+
+    def back_queue(self, now: float) -> float:
+        return inf if self._is_filling_inward(now) else self.gauge.passing_back_queue(now)
 
     def may_be_full(self, now: float) -> bool:
         """Whether missing echoes may be in a queue, since the link is seen to carry data."""
@@ -117,6 +119,12 @@ class Pacer:
         # Receipts have yet to begin, or are themselves behind the data that is arriving.
         is_awaited = now - max(gauge.progress_at, self._loaded_at) < LONGEST_OVERDUE
         return is_awaited and now - self._heard_at < overdue
+
+    def _is_filling_inward(self, now: float) -> bool:
+        """The first receipts are behind the burst that set them off, so they cannot yet tell."""
+        if not self.is_loaded or now - self._loaded_at > STARTING_FOR:
+            return False
+        return (self._received.rate_mbps(SENDING_SPAN) or 0.0) > 2 * self.sent_mbps
 
     def _on_the_wire(self, size_bytes: int, packets: int) -> int:
         """Nothing, if the device has been made again."""
