@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from router.errors import InputError
 from router.network.files import CutShortError, read_lines
 from router.network.table import LINK_COLUMNS, TIME_HEADINGS, Table
-from router.protocol.measurements import Measurement, check_shaped, check_rate
+from router.protocol.measurements import Measurement, check_rate, check_shaped
 from router.protocol.names import MAX_NAME_CHARACTERS, UNPRINTABLE
 from router.sim.cells import Cells
 from router.sim.rows import ReceivedMeasurement, Row, TimedTraffic

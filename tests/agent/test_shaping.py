@@ -4,8 +4,8 @@ from math import inf
 from random import Random
 
 import pytest
-from lab.simulation.modem import Modem, World, p95_ms, use
 
+from lab.simulation.modem import Modem, World, p95_ms, use
 from router.agent.core.shaping.gauge import QueueGauge
 from router.protocol import frames
 

@@ -34,9 +34,9 @@ from router.protocol.measurements import (
     Measurement,
     RejectedError,
     Rejection,
-    check_shaped,
     check_figures,
     check_rate,
+    check_shaped,
 )
 from router.ranges import TIME, Amount, AmountOrInfinite, Rate, Share, require
 

@@ -84,14 +84,14 @@ class QueueGauge:
         known_back = self.rise if is_rise_inward else 0.0
         self._back_floor = min(self._back_floor, self._ways_back[-1] - known_back)
         if len(self._ways_back) == SAMPLES_KEPT and self._round_trips:
-            # The queue on the way back is within the whole rise. Otherwise the first guess was wrong.
+            # The queue on the way back is within the whole rise, unless the floor is too low.
             most = max(each.seconds for each in self._round_trips) - self.floor
             self._back_floor = max(self._back_floor, min(self._ways_back) - most)
         back, gain = self._back_queue(), self.receipt_gap / LASTING_AFTER
         self._lasting_back = min(back, self._lasting_back + gain * (back - self._lasting_back))
 
     def passing_back_queue(self, now: float) -> float:
-        """The part of the queue on the way back that has not lasted, and so is not a longer path."""
+        """The part of the queue on the way back that has not lasted, as a longer path would."""
         if now - self.receipt_at > max(2 * self.receipt_gap, RECEIPTS_CURRENT_FOR):
             return 0.0
         return BACK_DOUBT * (self._back_queue() - self._lasting_back)
