@@ -203,3 +203,17 @@ def test_udp_follows_the_weights_by_rate_and_is_never_bonded(weights, rates, exp
     for bucket, lane in links.lanes().items():
         carried[lane] += links.wanted[bucket]
     assert carried == expected and links.moves <= len(rates)
+
+
+@pytest.mark.parametrize("first", "xy")
+@pytest.mark.parametrize(("capacities", "most_moves"), [((6, 20), 2), ((19, 20), 3)])
+def test_a_lone_connection_does_not_chase_weights_that_flee_it(first, capacities, most_moves):
+    """The paths' capacities are not known here, as when a later hop is the narrow one."""
+    links = Links(capacities)
+    links.qualities = {k: each._replace(capacity_mbps=None) for k, each in links.qualities.items()}
+    [bucket] = links.open(first)
+    for _ in range(30):
+        links.weigh((30, 70) if links.lanes()[bucket] == "x" else (70, 30))
+        links.run(3)
+    assert links.moves <= most_moves
+    assert links.rates[bucket] >= 19

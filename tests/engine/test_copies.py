@@ -301,3 +301,13 @@ def test_a_copy_shares_as_little_as_any_path_that_the_flow_may_take(seed):
         }
         found = route.copy and shares[tuple(route.copy.hops())]
         assert found == min(shares.values(), default=None)
+
+
+def test_loss_that_passes_for_a_capacity_does_not_end_the_copies():
+    driven = shop({})
+    driven.round(pings(10, sent=40, rate_mbps=0), pings(20, sent=40, rate_mbps=0), times=20)
+    for _ in range(3):
+        driven.router.observe_traffic("f", 0.5)
+        driven.round(*(pings(ms, 8, sent=40, rate_mbps=0.4) for ms in (10, 20)))
+    assert driven.link(2).capacity_mbps < 1
+    assert driven.route.copy

@@ -130,13 +130,19 @@ class FlowTable:
         return DesiredState(setup, flows, described)
 
     def _borrowed(self, flow: FlowConfig, finder: PathFinder) -> Iterator[Path]:
-        """Its siblings' paths, as far as they would do for it."""
-        own = self.states[flow.name].choice.paths
-        for sibling in self._siblings.get(flow.name, ()) if own else ():
-            for path in self.states[sibling.name].choice.paths:
-                is_live = finder.is_live(flow, path)
-                if is_live and finder.rank(flow, path) <= finder.rank(flow, own[0]):
-                    yield path
+        """A path to each exit where one of its connections may have begun, if it has a fit one."""
+        own, siblings = self.states[flow.name].choice.paths, self._siblings.get(flow.name)
+        if not (own and siblings):
+            return
+        theirs = [path for each in siblings for path in self.states[each.name].choice.paths]
+        exits = {path[-1].dst for path in theirs}
+        if any(each.split for each in siblings):  # Weight leaves an exit without paying its price.
+            exits = set(flow.exits)
+        found = (finder.best(flow, [name], only_steady=False) for name in sorted(exits))
+        for path in filter(None, [*theirs, *found]):
+            is_fit = finder.is_live(flow, path) and path[-1].dst in exits
+            if is_fit and finder.rank(flow, path) <= finder.rank(flow, own[0]):
+                yield path
 
     def _log_fallback(self, name: str, choice: Choice, now: float) -> None:
         if choice.source in ("route", "none"):
@@ -150,13 +156,21 @@ class FlowTable:
 
 
 def _siblings(flows: Iterable[FlowConfig]) -> dict[str, list[FlowConfig]]:
-    """Flows with one choice of exits, among which a connection moves if its DSCP changes."""
+    """Flows with one choice of exits, among which a connection moves if its DSCP changes.
+
+    A split flow is at least its own sibling, since its connections outlast its weights.
+    """
     by_exits = defaultdict(list)
     for flow in flows:
         if len(flow.exits) > 1:
             by_exits[frozenset(flow.exits)].append(flow)
-    groups = (group for group in by_exits.values() if any(flow.dscp for flow in group))
-    return {flow.name: group for group in groups for flow in group}
+    siblings: dict[str, list[FlowConfig]] = {}
+    for group in by_exits.values():
+        if any(flow.dscp for flow in group):
+            siblings |= {flow.name: group for flow in group}
+        else:
+            siblings |= {flow.name: [flow] for flow in group if flow.split}
+    return siblings
 
 
 def _described(state: FlowState) -> Installed:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from router.agent.core.bonding import GROWTH, BondTrial, Lane, Quality, lanes_for, widths_of
 from router.agent.core.link_rates import mbps
+from router.agent.core.lone import LoneConnection
 from router.agent.core.paths import Path
 
 LEAST_BUSY_MBPS, BUSY_SHARE = 0.05, 0.1
@@ -66,7 +67,7 @@ class Placement:
         self._loads: Mapping[Bucket, Load] = {}
         self._read_at: float | None = None
         self._delays_ms: dict[Path, deque[float]] = {}
-        self._trial = BondTrial()
+        self._trial, self._lone = BondTrial(), LoneConnection()
         self._elastic_count = self._slack_readings = 0
 
     @property
@@ -98,7 +99,12 @@ class Placement:
             ]
             tcp = [placed for bucket, placed in busy if bucket.is_tcp]
             self._place_tcp(self._elastic(tcp), self._at_rest(qualities), now)
-            self._place_lumps([placed for bucket, placed in busy if not bucket.is_tcp])
+            lumps = [placed for bucket, placed in busy if not bucket.is_tcp]
+            if len(lumps) == len(busy) == 1:  # It may be QUIC, which also takes what it is given.
+                [heaviest] = lanes_for(1, self._weights, {}, [lumps[0].lane])
+                lumps[0].lane = self._lane_alone(lumps[0], heaviest, now)
+            else:
+                self._place_lumps(lumps)
         self._loads, self._read_at = loads, now
 
     def _home(self, bucket: Bucket) -> Lane:
@@ -175,7 +181,19 @@ class Placement:
                 self._trial.note_unbonded(rate_mbps)
         if len(elastic) < len(self._weights) and self._trial.allows_bonds(now):
             lanes = lanes_for(len(elastic), self._widths, qualities, in_use)
+        are_widths_known = all(each.capacity_mbps is not None for each in qualities.values())
+        if len(elastic) == 1 and not are_widths_known:
+            lanes = [self._lane_alone(elastic[0], lanes[0], now)]
         self._apportion(elastic, lanes, now)
+
+    def _lane_alone(self, placed: _Placed, heaviest: Lane, now: float) -> Lane:
+        """Bonds have a trial of their own."""
+        if len(placed.lane) > 1 or len(heaviest) > 1:
+            return heaviest
+        if placed.busy_at != now:
+            return placed.lane
+        [path], [other] = placed.lane, heaviest
+        return frozenset([self._lone.choose(path, placed.rate_mbps, other, self._weights, now)])
 
     def _follow_widths(self, elastic: Sequence[_Placed], qualities: Mapping[Path, Quality]) -> None:
         least_mbps = {

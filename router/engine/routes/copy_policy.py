@@ -90,7 +90,9 @@ def watch_paths(
 
 def watch_rates(timers: Records, flows: Ints, copies: Ints, loads: Loads) -> None:
     """Note the flows that are too heavy for these paths."""
-    capacities = loads.queues.along(loads.reports["capacity_mbps"])
+    # A capacity that the router has inferred may be from loss alone, which is what copies are for.
+    shaped = np.where(loads.reports["is_shaped"], loads.reports["capacity_mbps"], np.inf)
+    capacities = loads.queues.along(np.fmin(shaped, loads.queues.given_mbps))
     narrowest = np.where(capacities > 0, capacities, np.inf).min(axis=1)
     room_mbps = _along(narrowest, copies, np.inf).min(axis=1)
     limits_mbps = np.clip(HEAVY_FROM_SHARE * room_mbps, LIGHT_MBPS, HEAVY_FROM_MBPS)

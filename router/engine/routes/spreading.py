@@ -12,6 +12,7 @@ import numpy as np
 from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import Columns
 from router.engine.links.prices import Prices
+from router.engine.routes.copy_policy import HEAVY_FROM_MBPS
 from router.engine.routes.finder import RouteFinder, SearchResult
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import lean_kernel
@@ -78,6 +79,9 @@ class Spreading:
         modes = np.array([flow.mode for flow in finder.arcs.network.flows], str)
         self._finder, self._spreads = finder, Spread.rows(len(modes))
         self._may_spread, self._is_split = modes == "auto", modes == "split"
+        copies = np.array([flow.copies for flow in finder.arcs.network.flows], str)
+        self._may_spread &= copies != "2"
+        self._is_copied = copies == "auto"
         self._turn = 0
         self._rows: Ints = np.full((len(modes), 1), END)
         self.tolerances_ms = np.zeros(len(modes))
@@ -114,10 +118,12 @@ class Spreading:
             rivals.costs < held.costs,
             is_usable,
         )
-        may_spread = self._may_spread & ~barred
         crosses_shaper = np.zeros(len(loads.routes.rows), np.bool_)
         crossing(loads.routes.rows, loads.reports["is_shaped"].copy(), crosses_shaper)
         is_placed = loads.routes.totals(finder.everyone, crosses_shaper) > 0
+        # Spreading ends a flow's copies, and loss alone can pass for a capacity.
+        is_light = ~is_placed & (loads.rates_mbps <= HEAVY_FROM_MBPS)
+        may_spread = self._may_spread & ~barred & ~(self._is_copied & is_light)
         rates = loads.rates_mbps, loads.moving_mbps
         flows = _Flows(*rates, finder.class_of, may_spread, self._is_split, is_placed)
         is_telling = loads.is_sampled & ~loads.is_overflowing
