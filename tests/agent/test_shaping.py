@@ -6,7 +6,9 @@ from random import Random
 import pytest
 
 from lab.simulation.modem import Modem, World, p95_ms, use
+from router.agent.core.link_rates import DeviceCounters
 from router.agent.core.shaping.gauge import QueueGauge
+from router.agent.core.shaping.pacer import Pacer
 from router.protocol import frames
 
 
@@ -92,6 +94,49 @@ def test_a_step_in_delay_costs_a_moment_and_leaves_no_queue_when_it_ends(step):
     world.run(2)
     assert use(end) > 0.95
     assert p95_ms(end.modem) < 15
+
+
+@pytest.mark.parametrize(("step", "jitter"), [(0.005, 0.001), (0.01, 0.002), (0.015, 0.002)])
+@pytest.mark.parametrize(("mbps", "demand_mbps"), [(1000, 3), (6, 100)])
+def test_a_small_step_under_jitter_does_not_pin_the_rate(mbps, demand_mbps, step, jitter):
+    world = World()
+    end = world.link(Modem(mbps))
+    end.jitter = end.far.jitter = jitter
+    world.run(3)
+    end.demand_mbps = demand_mbps
+    world.run(3)
+    end.delay += step
+    world.run(10)
+    assert end.delivered_bytes > 0.85 * min(mbps, demand_mbps) * 10 * 125_000
+
+
+def test_two_steps_in_a_row_do_not_end_the_shaping():
+    world, end = filled(4)
+    for _ in range(2):
+        end.delay += 0.03
+        world.run(2)
+    world.run(8)
+    world.run(4)
+    assert use(end) > 0.85
+    assert p95_ms(end.modem) < 15
+
+
+def test_the_rate_is_back_as_soon_as_an_outage_is_over():
+    world, end = filled(6)
+    end.is_cut = True
+    world.run(0.5)
+    end.is_cut = False
+    world.run(0.2)
+    world.run(1)
+    assert use(end) > 0.9
+
+
+def test_counters_that_start_again_are_no_traffic():
+    pacer = Pacer(50)
+    readings = DeviceCounters(0, 0, 3600, 300), DeviceCounters(0, 0, 11_600, 8), None
+    for now, counters in enumerate(readings):
+        pacer.read(counters, now / 40, 0.025)
+        assert not pacer.is_loaded
 
 
 def test_the_rate_follows_a_capacity_that_changes_every_second():

@@ -25,7 +25,7 @@ def full_seconds(router):
 
 def test_the_marginal_delay_is_the_derivative_of_a_convex_total():
     [curve] = curves = congestion.Curve.rows(1)
-    curves[0] = 2.0, 110.0, 80.0, 90.0, 100.0, np.inf
+    curves[0] = 2.0, 110.0, 80.0, 90.0, 100.0, np.inf, False
     loads = np.linspace(0, 150, 30_001)
     totals = np.array([load * congestion.queue_ms(curve, load) for load in loads])
     marginals = [congestion.marginal_ms(curve, load) for load in (loads[1:] + loads[:-1]) / 2]

@@ -56,7 +56,7 @@ class LinkMeter:
         """None if the device is not there."""
         before, self._counters = self._counters, counters
         totals = self._recent[-1] if self._recent else _Totals(now, 0.0, 0, 0, 0)
-        if before and counters and _has_only_risen(before, counters):
+        if before and counters and has_only_risen(before, counters):
             packets = counters.packets_out - before.packets_out
             totals = _Totals(
                 now,
@@ -109,6 +109,6 @@ def mbps(size_bytes: int, seconds: float) -> float:
     return round(8 * size_bytes / seconds / 1e6, DIGITS)
 
 
-def _has_only_risen(before: DeviceCounters, after: DeviceCounters) -> bool:
+def has_only_risen(before: DeviceCounters, after: DeviceCounters) -> bool:
     """If not, the device has been made again."""
     return all(old <= new for old, new in zip(before, after, strict=True))

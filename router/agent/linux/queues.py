@@ -9,6 +9,8 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from math import inf
+from time import monotonic
 from typing import NamedTuple
 
 from router.agent.core.link_rates import ETHERNET_BYTES
@@ -49,10 +51,15 @@ class Queues:
     """Rates change many times a second, so they go down a pipe to one `tc` that stays running."""
 
     def __init__(self, programs: Programs) -> None:
-        self.problem = ""
+        self._failure, self._failed_at, self._retry_at = "", -inf, dict[str, float]()
         self._programs, self._has_news = programs, asyncio.Event()
         self._wanted: Mapping[str, Shape] = {}
         self._shaped: dict[str, _Shaped] = {}
+
+    @property
+    def problem(self) -> str:
+        """For as long as it keeps happening."""
+        return self._failure if monotonic() < self._failed_at + 2 * RETRY_SECONDS else ""
 
     def want(self, shapes: Mapping[str, Shape]) -> None:
         self._wanted = shapes
@@ -63,12 +70,11 @@ class Queues:
         while True:
             try:
                 await asyncio.to_thread(self._open_all)
-                self.problem = ""
                 await self._has_news.wait()
                 await self._follow()
                 await asyncio.sleep(RESTART_SECONDS)
-            except KernelError as error:
-                self.problem = f"cannot shape traffic, so calls may wait in full queues: {error}"
+            except (KernelError, OSError) as error:
+                self._note_failure(error)
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _follow(self) -> None:
@@ -91,7 +97,8 @@ class Queues:
         while True:
             self._has_news.clear()
             for device in self._wanted.keys() - self._shaped.keys():
-                await asyncio.to_thread(self._install, device, self._wanted.get(device, OPEN))
+                if monotonic() >= self._retry_at.get(device, 0.0):
+                    await asyncio.to_thread(self._try_to_install, device)
             commands = [line for device in list(self._shaped) for line in self._changes(device)]
             tc.write("".join(f"{line}\n" for line in commands).encode())
             await tc.drain()
@@ -108,6 +115,20 @@ class Queues:
             yield from _classes(device, shape)
             if shaped.has_fq_codel:
                 yield from _fair_queues(device, shape)
+
+    def _try_to_install(self, device: str) -> None:
+        """A tunnel that has gone must not hold up the others."""
+        try:
+            self._install(device, self._wanted.get(device, OPEN))
+        except KernelError as error:
+            self._retry_at[device] = monotonic() + RETRY_SECONDS
+            self._note_failure(error)
+        else:
+            self._retry_at.pop(device, None)
+
+    def _note_failure(self, error: Exception) -> None:
+        self._failure = f"cannot shape traffic, so calls may wait in full queues: {error}"
+        self._failed_at = monotonic()
 
     def _install(self, device: str, shape: Shape) -> None:
         root = f"qdisc replace dev {device} root handle {QDISC:x}: htb"
@@ -128,7 +149,7 @@ class Queues:
         self._shaped = {}
         listed = self._programs.read("tc", "qdisc", "show")
         for device in re.findall(rf"^qdisc htb {QDISC:x}: dev (\S+)", listed, re.MULTILINE):
-            self._install(device, self._wanted.get(device, OPEN))
+            self._try_to_install(device)
 
 
 def _whole_rate(device: str, shape: Shape) -> str:

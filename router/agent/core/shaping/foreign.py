@@ -10,7 +10,8 @@ time. So tunnels that share a line all test it together, and do not take each ot
 from math import inf
 
 REPEAT_WITHIN, CONTENDED_FROM = 5.0, 0.02
-"""A second delay so soon, and of this much in all, is other traffic."""
+"""So much more delay, so soon after the last, is other traffic."""
+LEVEL_GAIN = 0.2
 OVERFLOWING_BELOW, SETTLED_AFTER = 0.85, 2.0
 """The share of what is sent that arrives, once the test is that long past."""
 LEFT_FROM = 1.15
@@ -22,11 +23,13 @@ FIRST_EXCUSE, LONGEST_EXCUSE = 16.0, 4096.0
 
 class ForeignDelay:
     def __init__(self) -> None:
-        self._excused = self._pause = 0.0
+        self._level = self._last_level = 0.0
+        """The measured queue, smoothed: now, and when it was last excused."""
+        self._excused = self._first_excused = self._pause = 0.0
         self._period, self._is_presumed = FIRST_EXCUSE, False
         self._share_mbps = self._last_share_mbps = 0.0
         """The most that we got in this pause, and in those before."""
-        self._excused_at = self._last_excused_at = -inf
+        self._excused_at = self._paused_until = -inf
 
     @property
     def is_excusing(self) -> bool:
@@ -36,18 +39,25 @@ class ForeignDelay:
     def is_contended(self) -> bool:
         return self._excused == inf
 
+    @property
+    def own_level(self) -> float:
+        return self._level - self._excused
+
     def presume(self, rise: float) -> None:
         """On a link with no load. How much of its round trip's rise is outward is not yet known."""
         self._excused, self._is_presumed = rise, True
 
-    def excuse(self, seconds: float, tested_for: float, unix_time: float) -> None:
-        is_repeat = unix_time - tested_for - self._last_excused_at < REPEAT_WITHIN
-        self._excused_at = self._last_excused_at = unix_time
-        if is_repeat and seconds >= CONTENDED_FROM:
-            self._pause_longer()
-        else:
-            self._excused = seconds
-            self._pause = self._share_mbps = self._last_share_mbps = 0.0
+    def excuse(self, target: float, tested_for: float, unix_time: float) -> None:
+        """The delay as it is now. A longer path is the same at each test, and strangers are not."""
+        began_at, level = unix_time - tested_for, self._level
+        if not self._excused or began_at - self._excused_at > REPEAT_WITHIN:
+            self._first_excused = level
+        has_grown = level - self._first_excused >= CONTENDED_FROM + 2 * target
+        is_retest = began_at - self._paused_until < REPEAT_WITHIN and level >= CONTENDED_FROM
+        has_changed = is_retest and abs(level - self._last_level) > target
+        self._excused, self._excused_at, self._last_level = level, unix_time, level
+        if has_grown or has_changed:
+            self._pause_longer(unix_time)
 
     def note_delivery(self, sent_mbps: float, delivered_mbps: float, unix_time: float) -> None:
         """A longer path loses nothing. A buffer that others keep full does, and looks as flat."""
@@ -58,26 +68,29 @@ class ForeignDelay:
             and delivered_mbps < OVERFLOWING_BELOW * sent_mbps
             and unix_time - self._excused_at > SETTLED_AFTER
         ):
-            self._excused_at = unix_time
-            self._pause_longer()
+            self._pause_longer(unix_time)
 
     def own_part(self, queue: float, target: float, unix_time: float) -> float:
+        self._level += LEVEL_GAIN * (queue - self._level)
         if self._is_presumed:
+            self._level, self._is_presumed = queue, False
             self._excused, self._excused_at = min(self._excused, queue), unix_time
-            self._is_presumed = False
+            self._first_excused = self._excused
         elif self.is_contended:
             have_left = self._share_mbps > LEFT_FROM * self._last_share_mbps > 0
             if self._has_run_out(FIRST_PAUSE if have_left else self._pause, unix_time):
-                self._excused, self._last_excused_at = 0.0, unix_time
-        elif queue < self._excused - target:  # What is left of it may be our own.
+                self._excused, self._paused_until = 0.0, unix_time
+        elif self.own_level < -target:  # What is left of it may be our own.
             self._excused, self._period = 0.0, FIRST_EXCUSE
         elif self._excused and self._has_run_out(self._period, unix_time):
             self._excused, self._period = 0.0, min(4 * self._period, LONGEST_EXCUSE)
-            self._last_excused_at = -inf
         return max(queue - self._excused, 0.0)
 
-    def _pause_longer(self) -> None:
-        self._excused, self._pause = inf, min(max(2 * self._pause, FIRST_PAUSE), LONGEST_PAUSE)
+    def _pause_longer(self, unix_time: float) -> None:
+        if unix_time - self._paused_until > LONGEST_PAUSE:  # These are other strangers.
+            self._pause = self._share_mbps = self._last_share_mbps = 0.0
+        self._excused, self._excused_at = inf, unix_time
+        self._pause = min(max(2 * self._pause, FIRST_PAUSE), LONGEST_PAUSE)
         self._share_mbps, self._last_share_mbps = 0.0, max(self._share_mbps, self._last_share_mbps)
 
     def _has_run_out(self, period: float, unix_time: float) -> bool:

@@ -16,7 +16,7 @@ SAMPLES_KEPT = 4
 RECEIPTS_CURRENT_FOR, RECEIPTS_STALE_AFTER, LASTING_AFTER = 0.5, 5.0, 10.0
 MOST_DRIFT, NEARLY_EMPTY = 0.001, 0.006
 """Clocks drift apart, so the floor of the way back creeps up while that has next to no queue."""
-BACK_DOUBT = 1.15
+BACK_DOUBT = 0.15
 """Receipts and echoes pass at different moments, so a long queue back is known only roughly."""
 NOISE_GAIN, FIRST_NOISE, LEAST_NOISE = 0.03, 0.0003, 0.0001
 
@@ -94,7 +94,7 @@ class QueueGauge:
         """The part of the queue on the way back that has not lasted, as a longer path would."""
         if now - self.receipt_at > max(2 * self.receipt_gap, RECEIPTS_CURRENT_FOR):
             return 0.0
-        return BACK_DOUBT * (self._back_queue() - self._lasting_back)
+        return (1 + BACK_DOUBT) * (self._back_queue() - self._lasting_back)
 
     @property
     def rise(self) -> float:
@@ -110,7 +110,7 @@ class QueueGauge:
         if awaited_since is not None and now - awaited_since > round_trip.seconds:
             round_trip = _RoundTrip(now - awaited_since, awaited_since)
             back += max(now - self.receipt_at - self.receipt_gap, 0.0)
-        outward = round_trip.seconds - self.floor - BACK_DOUBT * back
+        outward = round_trip.seconds - self.floor - back - BACK_DOUBT * (back - self._lasting_back)
         return Queueing(max(outward, 0.0), round_trip.sent_at)
 
     def _back_queue(self) -> float:

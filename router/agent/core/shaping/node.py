@@ -43,8 +43,7 @@ class Shaping:
         self._read_at, self._has_news, self._loaded = now, True, []
         receipts = []
         for name, neighbour in self._neighbours.by_device.items():
-            if name in counters:
-                neighbour.pacer.read(counters[name], now, neighbour.monitor.busy_period)
+            neighbour.pacer.read(counters.get(name), now, neighbour.monitor.busy_period)
             neighbour.monitor.is_loaded = neighbour.pacer.is_loaded
             if not neighbour.pacer.is_loaded:
                 continue

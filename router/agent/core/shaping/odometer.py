@@ -16,6 +16,11 @@ class Odometer:
         self.at, self.bytes = at, total_bytes
         self._readings.append((at, total_bytes))
 
+    def forget(self, seconds: float) -> None:
+        """All that a rate over this span does not need."""
+        while len(self._readings) > 1 and self.at - self._readings[1][0] >= seconds:
+            self._readings.popleft()
+
     def rate_mbps(self, seconds: float, until: float = inf) -> float | None:
         """Over the shortest span that is at least this long. None if there is none."""
         readings = reversed(self._readings)

@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from router.agent.core.link_rates import DeviceCounters
+from router.agent.core.link_rates import DeviceCounters, has_only_risen
 from router.agent.core.shaping.gauge import QueueGauge
 from router.agent.core.shaping.odometer import BYTES_PER_MEGABIT, Odometer
 from router.agent.core.shaping.shaper import SENDING_SPAN, Shaper
@@ -62,14 +62,18 @@ class Pacer:
             return None
         return round(self._mean_rate_mbps * self._ip_share, 3)
 
-    def read(self, counters: DeviceCounters, now: float, probe_period: float) -> None:
+    def read(self, counters: DeviceCounters | None, now: float, probe_period: float) -> None:
+        """None if the device is not there."""
+        counters = counters or DeviceCounters(0, 0, 0, 0)
         before, self._span = self._counters or counters, now - self._read_at
         self._counters, self._read_at = counters, now
+        if not has_only_risen(before, counters):
+            before = counters
         own_bytes = FRAMES_IN_A_PERIOD * (frames.PROBE_BYTES + self._overhead_bytes)
         self._own_mbps = own_bytes / probe_period / BYTES_PER_MEGABIT
         ip_out, ip_in = counters.bytes_out - before.bytes_out, counters.bytes_in - before.bytes_in
-        wire_out = self._on_the_wire(ip_out, counters.packets_out - before.packets_out)
-        wire_in = self._on_the_wire(ip_in, counters.packets_in - before.packets_in)
+        wire_out = ip_out + self._overhead_bytes * (counters.packets_out - before.packets_out)
+        wire_in = ip_in + self._overhead_bytes * (counters.packets_in - before.packets_in)
         self._sent.add(now, self._sent.bytes + wire_out)
         self._received.add(now, self._received.bytes + wire_in)
         if wire_in:
@@ -78,10 +82,12 @@ class Pacer:
             self._ip_share += (ip_out / wire_out - self._ip_share) / 16
 
         leak = LOADED_FROM_MBPS * BYTES_PER_MEGABIT
-        burst_bytes = max(self._burst_bytes - leak * self._span, 0.0) + max(ip_out, ip_in, 0)
+        burst_bytes = max(self._burst_bytes - leak * self._span, 0.0) + max(ip_out, ip_in)
         self._burst_bytes = min(burst_bytes, BURST_BYTES + leak * LOADED_FOR)
         if not self.is_loaded:
             self._loaded_at = now
+            self._sent.forget(SENDING_SPAN)
+            self._received.forget(SENDING_SPAN)
         self.is_loaded = self._burst_bytes > BURST_BYTES
 
     def update(
@@ -125,7 +131,3 @@ class Pacer:
         if not self.is_loaded or now - self._loaded_at > STARTING_FOR:
             return False
         return (self._received.rate_mbps(SENDING_SPAN) or 0.0) > 2 * self.sent_mbps
-
-    def _on_the_wire(self, size_bytes: int, packets: int) -> int:
-        """Nothing, if the device has been made again."""
-        return max(size_bytes + self._overhead_bytes * packets, 0)

@@ -28,7 +28,7 @@ MARGIN = 0.015
 """How far under the capacity the rate starts after a drain."""
 SURE_EXCESS, LEAST_GAIN = 0.02, 0.4
 """From this excess the latest delivery is taken as the capacity. Below, it is averaged in."""
-LATEST_SPAN, DELIVERY_SPAN, SENDING_SPAN, SHARE_SPAN = 0.02, 0.07, 0.14, 1.0
+LATEST_SPAN, DELIVERY_SPAN, SENDING_SPAN, BEST_SPAN, SHARE_SPAN = 0.02, 0.07, 0.14, 0.3, 1.0
 """Over which rates are read. Each may be off by a packet."""
 PACKET_MEGABITS = 0.012
 CREEP, CREEP_IN_CHANGES, RACE, MOST_GROWTH = 0.08, 2.0, 10.0, 3.0
@@ -43,6 +43,8 @@ DEEP_QUEUE, FLUSHED_AFTER, SLACK_AFTER = 0.04, 0.1, 1.0
 USUAL_OVER = 4.0
 MOSTLY_GONE = 0.25
 """A drain that leaves more than this share of the queue has failed."""
+CHANCE_IN_TARGETS, EMPTY_IN_TARGETS, VAIN_DRAINS, VAIN_CUT = 3.5, 0.6, 3, 0.8
+"""Jitter can end a shallow drain by chance. So many that cut so far, and empty nothing, fail."""
 OUTGROWN, OUTGROWN_FOR, FORGOTTEN_AFTER = 2.0, 10.0, 600.0
 """Shaping ends if no queue is seen for long, or for a while at twice the capacity."""
 
@@ -58,6 +60,8 @@ class Shaper:
         self._usual_mbps = inf
         """What the capacity has been while the link stayed full."""
         self._drain: Drain | None = None
+        self._best_mbps, self._vain_drains = 0.0, 0
+        """The most delivered since the queue was last plainly empty, and the drains since."""
         self._drains = 0
         """Since the link was last slack."""
 
@@ -90,16 +94,13 @@ class Shaper:
         if delivered_mbps and latest_mbps is not None:  # A collapse must not wait for the mean.
             delivered_mbps = min(delivered_mbps, latest_mbps + PACKET_MEGABITS / LATEST_SPAN)
         use = (self._sent.rate_mbps(SENDING_SPAN) or 0.0) / self.rate_mbps
-        target, queue, share = self._target(), 0.0, 1.0
+        queue, share = 0.0, 1.0
         if queueing:
             queue = self._own_queue(queueing, unix_time)
-        is_suspect = use >= FULL_FROM or (self._drain and self.is_shaping)
-        if not is_suspect:
-            target += CLEAR_EXCESS
-        if queueing and delivered_mbps is not None and queue > target:
+        if queueing and delivered_mbps is not None and queue > self._tolerance(use):
             share = self._press(queue, queueing, delivered_mbps, now, unix_time)
         else:
-            self._end_drain()
+            self._end_drain(now, unix_time)
             if use >= HELD_BACK_FROM:
                 self.capacity_mbps *= 1 + self._growth(delivered_mbps) * seconds
             # After a stall, what had piled up arrives at the link's true speed.
@@ -113,12 +114,21 @@ class Shaper:
             self.capacity_mbps = self.rate_mbps = inf
 
     def _target(self) -> float:
-        """A narrow tunnel lets more be. So it wins from a wide one that shares its line."""
+        return TARGET + TARGET_IN_NOISES * self._gauge.noise
+
+    def _tolerance(self, use: float) -> float:
+        """A narrow tunnel starts to drain later, and so wins from a wide one on its line."""
+        if self._drain and self.is_shaping:
+            return self._target()
         packets = min(TARGET_IN_PACKETS * PACKET_MEGABITS / self.capacity_mbps, MOST_FOR_PACKETS)
-        return TARGET + TARGET_IN_NOISES * self._gauge.noise + packets
+        return self._target() + packets + (CLEAR_EXCESS if use < FULL_FROM else 0.0)
 
     def _own_queue(self, queueing: Queueing, unix_time: float) -> float:
         queue = self._foreign.own_part(queueing.seconds, self._target(), unix_time)
+        if self._foreign.own_level < EMPTY_IN_TARGETS * self._target():
+            self._best_mbps, self._vain_drains = 0.0, 0
+        elif self._drain:
+            self._best_mbps = max(self._best_mbps, self._gauge.delivered.rate_mbps(BEST_SPAN) or 0)
         if self._foreign.is_excusing:
             sent_mbps = self._sent.rate_mbps(SHARE_SPAN, until=queueing.probe_sent_at)
             delivered_mbps = self._gauge.delivered.rate_mbps(SHARE_SPAN)
@@ -138,9 +148,7 @@ class Shaper:
             self.capacity_mbps = max(delivered_mbps, LEAST_MBPS)
         if drain.is_over(round_trip, now):
             if queue > MOSTLY_GONE * drain.peak:
-                excused = queueing.seconds - self._gauge.noise
-                self._foreign.excuse(excused, now - drain.began_at, unix_time)
-                self.capacity_mbps = drain.capacity_before_mbps
+                self._give_up(drain, now, unix_time)
             self._drain = None
             return 1.0
 
@@ -149,21 +157,36 @@ class Shaper:
         capacity_mbps = self.capacity_mbps + gain * (delivered_mbps - self.capacity_mbps)
         self.capacity_mbps = max(drain.bound(capacity_mbps, queue, now), LEAST_MBPS)
         self._queued_at = now
+        drain.has_stalled |= delivered_mbps == 0
         # What was sent since the probe left has already made the queue longer or shorter.
         age, expected = now - queueing.probe_sent_at, queue
         if (sent_mbps := self._sent.rate_mbps(age)) is not None:
             expected = max(queue + age * (sent_mbps / self.capacity_mbps - 1), 0.0)
         return drain.share(queue, expected, round_trip, now)
 
-    def _end_drain(self) -> None:
-        if self._drain and self.capacity_mbps < inf:
+    def _give_up(self, drain: Drain, now: float, unix_time: float) -> None:
+        self._foreign.excuse(self._target(), now - drain.began_at, unix_time)
+        self.capacity_mbps = max(drain.capacity_before_mbps, self._best_mbps)
+        self._best_mbps, self._vain_drains, self._drains = 0.0, 0, 0
+
+    def _end_drain(self, now: float, unix_time: float) -> None:
+        drain, self._drain = self._drain, None
+        if drain is None or self.capacity_mbps == inf:
+            return
+        self._vain_drains += 1
+        if drain.peak > CHANCE_IN_TARGETS * self._target():
+            self._best_mbps, self._vain_drains = 0.0, 0
+        if drain.has_stalled:  # An outage says nothing of the capacity after it.
+            self.capacity_mbps = max(self.capacity_mbps, drain.capacity_before_mbps)
+        elif self._vain_drains >= VAIN_DRAINS and self.capacity_mbps < VAIN_CUT * self._best_mbps:
+            self._give_up(drain, now, unix_time)
+        else:
             less, more = sorted([self.capacity_mbps, self._found_mbps])
             change = 1 - less / more if more < inf else 0.0
             self._usual_change += CHANGE_GAIN * (change - self._usual_change)
-            self._drains += 2 if self._drain.peak >= DEEP_QUEUE else 1
+            self._drains += 2 if drain.peak >= DEEP_QUEUE else 1
             self._found_mbps = self.capacity_mbps
             self.capacity_mbps *= 1 - MARGIN
-        self._drain = None
 
     def _relax(self, now: float, seconds: float, *, is_full: bool) -> None:
         """An estimate that traffic does not bear out may be from a spike, or a dip that is over."""
