@@ -1,10 +1,12 @@
 """Which flow takes a packet, and what room its header has."""
 
-from ipaddress import ip_network
+from ipaddress import IPv4Address, IPv6Address, ip_network
+from random import Random
 
 import pytest
 
 from lab.overlay import describe
+from router.agent.core.prefixes import PrefixSet
 from router.agent.core.site import Site
 from router.errors import InputError
 from router.network.compile import compile_node
@@ -78,3 +80,15 @@ def test_a_marker_has_room_only_after_the_tag(labels, used):
 
 def test_no_path_ends_with_a_label_that_looks_like_a_marker():
     assert frames.path_bytes([1] * 10 + [0xF0FF]) is None
+
+
+def test_a_prefix_set_finds_what_the_standard_library_does():
+    rng = Random(0)
+    prefixes = {
+        ip_network((kind(rng.getrandbits(6) << bits - 6), rng.randrange(8)), strict=False)
+        for kind, bits in [(IPv4Address, 32), (IPv6Address, 128)] * 40
+    }
+    some = rng.sample(sorted(prefixes, key=str), 20)
+    for prefix in prefixes:
+        expected = {it for it in some if it.version == prefix.version and prefix.subnet_of(it)}
+        assert set(PrefixSet(some).around(prefix)) == expected

@@ -1,7 +1,7 @@
 """Who owns each prefix, and which of a node's flows takes a packet that is sent to it."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from ipaddress import ip_network
 from typing import NamedTuple
 
@@ -9,12 +9,34 @@ from router.errors import InputError
 from router.network.model import Address, Prefix
 from router.protocol.config import Compiled, FlowConfig
 
+EVERYWHERE = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
+
 
 class Selector(NamedTuple):
     """A flow, for those of its sources that have one length and IP version."""
 
     flow: FlowConfig
     sources: tuple[Prefix, ...]
+
+
+class PrefixSet:
+    """It masks numbers, and only to the lengths that it has, since making a prefix is slow."""
+
+    def __init__(self, prefixes: Iterable[Prefix]) -> None:
+        self._by_mask: dict[tuple[int, int], dict[int, Prefix]] = defaultdict(dict)
+        for each in prefixes:
+            self._by_mask[each.version, int(each.netmask)][int(each.network_address)] = each
+
+    def around(self, prefix: Prefix) -> Iterator[Prefix]:
+        """Those that hold it, or equal it."""
+        first, own_mask = int(prefix.network_address), int(prefix.netmask)
+        own_version = prefix.version
+        for (version, mask), alike in self._by_mask.items():
+            if version == own_version and mask <= own_mask and (found := alike.get(first & mask)):
+                yield found
+
+    def covers(self, prefix: Prefix) -> bool:
+        return any(self.around(prefix))
 
 
 class PrefixTable:
@@ -35,8 +57,8 @@ class PrefixTable:
             for prefix in self.lists[flow.prefixes]:
                 if prefix.version in versions:
                     self.carried[prefix] = (*self.carried.get(prefix, ()), flow)
-        for prefix in self.carried:
-            if prefix.prefixlen == 0 and (lone := self._lone_picker(prefix)):
+        for prefix, takers in self.carried.items():
+            if prefix.prefixlen == 0 and (lone := self._lone_picker(takers, prefix.version)):
                 some = "marked packets" if lone.dscp else "some ports"
                 raise InputError(
                     f"the flow {lone.name!r} takes {prefix} for {some} only, which"
@@ -64,30 +86,39 @@ class PrefixTable:
 
     def cautions(self) -> Iterator[str]:
         """A route cannot take only some ports, so the rest lose the way that they had before."""
-        owned = {each for prefixes in self.owned.values() for each in prefixes if each.prefixlen}
-        named = set()
+        if not any(flow.ports for flows in self.carried.values() for flow in flows):
+            return
+        owned = PrefixSet(each for own in self.owned.values() for each in own if each.prefixlen)
+        carried, named, judged = PrefixSet(self.carried), set(), set()
         for prefix, flows in self.carried.items():
-            if any(flow.ports for flow in flows) and not _is_within(prefix, owned):
-                flow = self._lone_picker(prefix)
-                if flow and flow.ports and flow.name not in named:
-                    named.add(flow.name)
-                    yield (
-                        f"the flow {flow.name!r} takes {prefix} for some ports only, and other"
-                        " packets to it are dropped; add a flow for them"
-                    )
+            if not any(flow.ports for flow in flows) or owned.covers(prefix):
+                continue
+            wider = tuple(flow for each in carried.around(prefix) for flow in self.carried[each])
+            if (case := (flows, wider, prefix.version)) in judged:
+                continue
+            judged.add(case)
+            flow = self._lone_picker(flows, prefix.version, wider)
+            if flow and flow.ports and flow.name not in named:
+                named.add(flow.name)
+                yield (
+                    f"the flow {flow.name!r} takes {prefix} for some ports only, and other"
+                    " packets to it are dropped; add a flow for them"
+                )
 
-    def _lone_picker(self, prefix: Prefix) -> FlowConfig | None:
-        """A flow that draws in packets for this prefix which no flow then takes."""
-        around = (self.carried.get(each, ()) for each in _supernets(prefix))
-        plain = [flow for flows in around for flow in flows if not (flow.dscp or flow.ports)]
+    def _lone_picker(
+        self, flows: Sequence[FlowConfig], version: int, wider: Sequence[FlowConfig] = ()
+    ) -> FlowConfig | None:
+        """One of a prefix's flows that draws in packets which no flow then takes.
+
+        `wider` has the flows of the prefixes around it.
+        """
+        plain = [flow for flow in (*flows, *wider) if not (flow.dscp or flow.ports)]
         if any(not flow.sources for flow in plain):
             return None
-        served = {source for flow in plain for source in self.sources_of(flow)}
-        for flow in self.carried[prefix]:
-            sources = [each for each in self.sources_of(flow) if each.version == prefix.version]
-            if not all(
-                _is_within(each, served) for each in sources or [prefix.supernet(prefix.prefixlen)]
-            ):
+        served = PrefixSet(source for flow in plain for source in self.sources_of(flow))
+        for flow in flows:
+            sources = [each for each in self.sources_of(flow) if each.version == version]
+            if not all(map(served.covers, sources or [EVERYWHERE[version]])):
                 return flow
         return None
 
@@ -105,12 +136,3 @@ def _specificity(selector: Selector) -> tuple[int, ...]:
     flow, sources = selector
     kinds = bool(sources), bool(flow.ports), bool(flow.dscp)
     return sum(kinds), *kinds, sources[0].prefixlen if sources else 0
-
-
-def _supernets(prefix: Prefix) -> Iterator[Prefix]:
-    """With itself."""
-    return (prefix.supernet(bits) for bits in range(prefix.prefixlen + 1))
-
-
-def _is_within(prefix: Prefix, others: Container[Prefix]) -> bool:
-    return any(each in others for each in _supernets(prefix))
