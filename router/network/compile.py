@@ -134,7 +134,8 @@ def _link_groups(network: Network, nodes: list[NodeEntry]) -> list[LinkGroup]:
     groups: dict[tuple[str | None, LinkSettings], dict[int, list[int]]] = defaultdict(dict)
     for link in network.marked_links:
         if ends := network.ends_of(link):
-            settings = LinkSettings(link.extra_ms, link.last_resort, ends[0].version == 6)
+            over_ipv6 = ends[0].version == 6
+            settings = LinkSettings(link.extra_ms, link.last_resort, over_ipv6, link.is_metered)
             group = groups[link.id, settings]
             group.setdefault(places[link.src], []).append(places[link.dst])
     return [LinkGroup(ends, link_id, settings) for (link_id, settings), ends in groups.items()]

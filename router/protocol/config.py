@@ -28,6 +28,7 @@ class LinkSettings(Struct, frozen=True, omit_defaults=True):
     extra_ms: float = 0.0
     last_resort: bool = False
     over_ipv6: bool = False
+    is_metered: bool = False
 
 
 class LinkGroup(Struct, frozen=True, omit_defaults=True):

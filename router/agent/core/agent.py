@@ -24,6 +24,7 @@ from router.agent.core.site import Site, Tunnel
 from router.agent.core.tunnels import TunnelPlan, TunnelPlanner
 from router.protocol import frames
 from router.protocol.agents import AgentReport, Constraint, Installed
+from router.protocol.calls import LOSING_FROM
 from router.protocol.config import NodeConfig, Topology
 from router.protocol.features import FEATURE_NAMES
 from router.protocol.frames import Echo, Notice, Receipt, Summary
@@ -239,7 +240,12 @@ class AgentCore:
             setup = self._setup = Setup(*parts)
         contact = Contact(self._has_daemon, self._configurator.is_current)
         constraints = self._constraints.in_force(now)
-        return self._flows.plan(setup, self._database, constraints, contact, now)
+        losing = {
+            each.device.tunnel.key
+            for each in self._neighbours.by_device.values()
+            if each.monitor.lasting_loss >= LOSING_FROM
+        }
+        return self._flows.plan(setup, self._database, constraints, contact, losing, now)
 
     def links(self) -> dict[LinkKey, bool]:
         """Whether each of the node's own answers its probes."""

@@ -1,7 +1,7 @@
 """Which paths a flow's packets take: the published ones, unless the agent knows better."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from router.agent.core.desired import BUCKETS
 from router.agent.core.paths import BEST_RANK, Path, PathFinder
 from router.protocol.agents import Source
+from router.protocol.calls import FIRST_HOLD_SECONDS, LATE_FROM_MS, LEAST_LEAD_MS
 from router.protocol.config import FlowConfig
-from router.protocol.names import NamedPath
+from router.protocol.names import LinkKey, NamedPath
 from router.protocol.routes import Route
 
 SLOW_RATIO, SLOW_MARGIN_MS = 2.0, 20.0
@@ -51,6 +52,8 @@ class FlowState:
     """When it last left a path that still worked, with no daemon to say so."""
     spread_costs_ms: dict[Path, float] = field(default_factory=dict)
     """What each part of a spread route cost when it came. The daemon may have wanted a slow one."""
+    copy_needed_at: float = -inf
+    """When a costly copy last had a reason: a daemon that stood by it, or a path in trouble."""
 
 
 class Chooser:
@@ -63,15 +66,35 @@ class Chooser:
         self._finder, self._flow, self._state, self._is_alone = finder, flow, state, is_alone
         self._current = [path for path in state.choice.paths if finder.is_live(flow, path)]
 
-    def choose(self, now: float, *, is_pinned: bool) -> Choice | None:
-        """None if no path is live. A move that it need not have made is noted in the state."""
+    def choose(
+        self, now: float, *, is_pinned: bool, losing: Container[LinkKey] = ()
+    ) -> Choice | None:
+        """None if no path is live. A move that it need not have made is noted in the state.
+
+        `losing` has those of the node's own links that lose too much for a call.
+        """
         choice, last = self._published(is_pinned=is_pinned) or self.fallback(), self._state.choice
         if choice and self._is_alone and self._is_optional(choice):
             if now < self._state.moved_at + DWELL_SECONDS:
                 choice = last
             else:
                 self._state.moved_at = now
-        return replace(choice, copy=self._copy(choice)) if choice else None
+        if choice is None:
+            return None
+        copy = self._copy(choice)
+        if copy and self._finder.is_costly(copy) and not self._flow.is_always_copied:
+            if not self._is_alone or self._is_in_trouble(choice.paths[0], copy, losing):
+                self._state.copy_needed_at = now
+            if now >= self._state.copy_needed_at + FIRST_HOLD_SECONDS:
+                copy = ()
+        return replace(choice, copy=copy)
+
+    def _is_in_trouble(self, path: Path, copy: Path, losing: Container[LinkKey]) -> bool:
+        """As far as the agent can see. Notices say nothing of loss further on."""
+        if path[0] in losing or not all(map(self._finder.is_steady, path)):
+            return True
+        delay_ms = self._finder.delay_ms(path)
+        return delay_ms >= max(LATE_FROM_MS, self._finder.delay_ms(copy) + LEAST_LEAD_MS)
 
     def _copy(self, choice: Choice) -> Path:
         """The published copy or, while that stands in for it, the published path."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -90,6 +90,7 @@ class FlowTable:
         database: LinkStateDatabase,
         constraints: list[Constraint],
         contact: Contact,
+        losing: Container[LinkKey],
         now: float,
     ) -> DesiredState:
         def finder_on(graph: Graph) -> PathFinder:
@@ -109,7 +110,7 @@ class FlowTable:
             state = self.states[flow.name]
             last = state.choice
             chooser = Chooser(finder, flow, state, is_alone=not contact.has_daemon)
-            choice = chooser.choose(now, is_pinned=flow.name in pinned)
+            choice = chooser.choose(now, is_pinned=flow.name in pinned, losing=losing)
             if choice is None:
                 # One end may have missed a change of the network, and the news of that may have to
                 # come over the very links that the other end does not know.

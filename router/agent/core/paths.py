@@ -84,6 +84,13 @@ class PathFinder:
     def cost_ms(self, live_path: Path) -> float:
         return sum(map(self._cost_ms, live_path))
 
+    def delay_ms(self, live_path: Path) -> float:
+        return sum(map(self._delay_ms, live_path))
+
+    def is_costly(self, path: Path) -> bool:
+        links = (self._graph.links[hop] for hop in path)
+        return any(link.last_resort or link.is_metered for link in links)
+
     def header(self, path: Path) -> bytes | None:
         """What the packet carries. None if a label is not known, or they do not fit."""
         labels = self._labels(path)
@@ -166,9 +173,11 @@ class PathFinder:
 
     def _cost_ms(self, hop: LinkKey) -> float:
         """A millisecond is added, so that of two paths with no delay the shorter wins."""
+        return 1 + self._delay_ms(hop) + self._graph.links[hop].extra_ms
+
+    def _delay_ms(self, hop: LinkKey) -> float:
         last_word = self.state(hop).last_word
-        delay_ms = last_word.delay_ms if last_word.is_up else 0
-        return 1 + delay_ms + self._graph.links[hop].extra_ms
+        return last_word.delay_ms if last_word.is_up else 0
 
 
 def named(path: Path) -> NamedPath:

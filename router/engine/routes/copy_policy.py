@@ -13,14 +13,9 @@ from router.engine.links.prices import Access, Prices
 from router.engine.links.states import ArcState
 from router.engine.load.loads import Loads
 from router.engine.routes.finder import RouteFinder
+from router.protocol.calls import FIRST_HOLD_SECONDS, LATE_FROM_MS, LEAST_LEAD_MS, LOSING_FROM
 from router.ranges import Amount, AmountOrInfinite
 
-LOSING_FROM = 0.01
-"""The usual limit for a call's loss."""
-LATE_FROM_MS = 100.0
-"""Talkers notice 150 ms from mouth to ear, of which the phones take about 50."""
-LEAST_LEAD_MS = 20.0
-"""A long path is late only if another would bring a packet this much sooner."""
 HEAVY_FROM_MBPS, HEAVY_FROM_SHARE = 4.0, 0.25
 """About 45 calls in G.711; and a share of the capacity of the copy's narrowest link."""
 LIGHT_MBPS = 0.2
@@ -28,7 +23,7 @@ LIGHT_MBPS = 0.2
 RELIEF = 0.7
 """A flow that has passed one of those limits must come back to this share of it."""
 LIGHT_SECONDS = 10.0
-FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS, RELAPSE_SECONDS = 30.0, 240.0, 120.0
+LONGEST_HOLD_SECONDS, RELAPSE_SECONDS = 240.0, 120.0
 """A path must be well for its hold, which doubles if trouble returns soon after the last."""
 
 
