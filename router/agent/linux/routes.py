@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from ipaddress import ip_network
+from math import inf
 from typing import Any, NamedTuple
 
 from router.agent.core.desired import LEAST_MTU
 from router.agent.core.numbers import number_of
+from router.agent.core.prefixes import EVERYWHERE
 from router.agent.core.site import Site
 from router.agent.linux.host import Surroundings
 from router.agent.linux.names import METRIC, OUTER_DEVICE, PROTOCOL
@@ -17,7 +19,8 @@ MAIN_TABLE, DEFAULTS_TABLE = 254, 9478
 SOURCE_TABLES = range(947_000_000, 948_000_000)
 """Each list of sources has one, by its hash."""
 FIRST_PRIORITY, LAST_PRIORITY = 32700, 32706
-EVERYWHERE = {4: "0.0.0.0/0", 6: "::/0"}
+UNBOUND = {4: "from 0.0.0.0/32 iif lo", 6: "iif lo"}
+"""The node's own sockets that have no address yet. Replies from its others are left alone."""
 
 
 class RouteSettings(NamedTuple):
@@ -30,6 +33,15 @@ class Routing(NamedTuple):
 
     routes: Mapping[str, RouteSettings]
     rules: list[str]
+    """Those of one priority are tried in this order."""
+
+
+class Lookup(NamedTuple):
+    """Which packets try one of the agent's tables, and the lengths of the prefixes there."""
+
+    selector: str
+    table: int
+    lengths: Collection[int]
 
 
 NO_ROUTING = Routing({}, [])
@@ -39,7 +51,7 @@ def observe(programs: Programs, version: int) -> Routing:
     """Only what is the agent's own."""
     family, routes = f"-{version}", {}
     for each in programs.listing(family, "route", "show", "table", "all", "proto", str(PROTOCOL)):
-        prefix = EVERYWHERE[version] if each["dst"] == "default" else str(ip_network(each["dst"]))
+        prefix = EVERYWHERE[version] if each["dst"] == "default" else ip_network(each["dst"])
         mtu = each.get("metrics", [{}])[0].get("mtu")
         routes[_route(prefix, each.get("table", MAIN_TABLE))] = RouteSettings(
             each.get("prefsrc"), mtu
@@ -55,7 +67,7 @@ def wanted(
     settings = RouteSettings(
         str(own_address) if own_address else None, max(mtu, LEAST_MTU[version]) if mtu else None
     )
-    routes, rules = {}, []
+    routes, rules, bound, unbound = {}, [], [], []
     for sources, prefixes in _by_sources(site, version).items():
         # `wg-quick` routes each of a peer's AllowedIPs. Two halves win, and leave its route alone.
         bypassed = around.bypasses.intersection(prefixes)
@@ -63,19 +75,27 @@ def wanted(
         table = SOURCE_TABLES[number_of(sources) % len(SOURCE_TABLES)] if sources else MAIN_TABLE
         for prefix in prefixes + halves:
             if prefix.prefixlen == 0:
-                routes[_route(str(prefix), table if sources else DEFAULTS_TABLE)] = settings
+                routes[_route(prefix, table if sources else DEFAULTS_TABLE)] = settings
             else:
                 for part in _without(prefix, around.wireguard_endpoints):
-                    routes[_route(str(part), table)] = settings
-        shortest = min(prefix.prefixlen for prefix in prefixes)
+                    routes[_route(part, table)] = settings
+        lengths = {prefix.prefixlen for prefix in prefixes}
         if sources:
             taken = [each for each in site.prefixes.lists[sources] if each.version == version]
-            rules += _take(taken, table, shortest) + _spare_tunnels(site, taken)
+            bound += [Lookup(selector, table, lengths) for selector in _from(taken)]
+            rules += _spare_tunnels(site, taken)
             if own_address and any(own_address in each for each in taken):
-                rules += _take_unbound(version, table, shortest)
-        elif shortest == 0:
+                unbound.append(Lookup(UNBOUND[version], table, lengths))
+        elif 0 in lengths:
             own = [each for each in site.prefixes.own if each.version == version and each.prefixlen]
-            rules += _take(own, DEFAULTS_TABLE, 0) + _take_unbound(version, DEFAULTS_TABLE, 0)
+            bound += [Lookup(selector, DEFAULTS_TABLE, [0]) for selector in _from(own)]
+            unbound.append(Lookup(UNBOUND[version], DEFAULTS_TABLE, [0]))
+    rules += _longest_first(bound, FIRST_PRIORITY + 1)
+    if unbound and version == 6:
+        # No IPv6 rule matches a missing source, so every other source is sent past.
+        past = f"goto {LAST_PRIORITY}"
+        rules += [f"priority {FIRST_PRIORITY + 3} {it} {past}" for it in _from([EVERYWHERE[6]])]
+    rules += _longest_first(unbound, FIRST_PRIORITY + 4)
     if rules:
         rules = _exemptions(site, around, brokers, version) + rules
     return Routing(routes, list(dict.fromkeys(rules)))
@@ -90,7 +110,10 @@ def commands(has: Routing, wants: Routing) -> list[str]:
             mtu = f" mtu lock {settings.mtu}" if settings.mtu else ""
             lines.append(f"route replace {route}{source}{mtu}")
     mark = f"protocol {PROTOCOL}"
-    lines += [f"rule add {rule} {mark}" for rule in wants.rules if rule not in has.rules]
+    for rule in _to_append(has.rules, wants.rules):
+        if rule in has.rules:
+            lines.append(f"rule delete {rule} {mark}")
+        lines.append(f"rule add {rule} {mark}")
     lines += [f"rule delete {rule} {mark}" for rule in has.rules if rule not in wants.rules]
     return lines + [f"route delete {route}" for route in has.routes if route not in wants.routes]
 
@@ -104,7 +127,7 @@ def cautions(site: Site, around: Surroundings) -> Iterator[str]:
         yield "IPv6 is not carried; set net.ipv6.conf.all.disable_ipv6=0"
 
 
-def _route(prefix: str, table: int | str) -> str:
+def _route(prefix: Prefix, table: int | str) -> str:
     return f"{prefix} dev {OUTER_DEVICE} table {table} protocol {PROTOCOL} metric {METRIC}"
 
 
@@ -142,31 +165,44 @@ def _by_sources(site: Site, version: int) -> dict[str | None, list[Prefix]]:
     return by_sources
 
 
-def _take(sources: Iterable[Prefix], table: int, length: int) -> list[str]:
-    selectors = (f"from {each} " if each.prefixlen else "" for each in sources)
-    return [
-        rule for each in selectors for rule in _lookups(each, FIRST_PRIORITY + 1, table, length)
-    ]
+def _from(sources: Iterable[Prefix]) -> Iterator[str]:
+    """A rule with no source would stand for any other when it is added or deleted."""
+    for source in sources:
+        for part in [source] if source.prefixlen else source.subnets():
+            yield f"from {part}"
 
 
-def _take_unbound(version: int, table: int, length: int) -> list[str]:
-    """The node's own sockets that have no address yet. Replies from its others are left alone."""
-    if version == 4:
-        return _lookups("from 0.0.0.0/32 iif lo ", FIRST_PRIORITY + 4, table, length)
-    # No IPv6 rule matches a missing source, so every other source is sent past.
-    rules = [
-        f"priority {FIRST_PRIORITY + 3} from {half} goto {LAST_PRIORITY}"
-        for half in ("::/1", "8000::/1")
-    ]
-    return rules + _lookups("iif lo ", FIRST_PRIORITY + 4, table, length)
+def _longest_first(lookups: Collection[Lookup], priority: int) -> list[str]:
+    """The longest prefix wins, in the main table or in the agent's. A tie goes to the agent.
+
+    A rule can only pass over routes up to some length, so the tables take turns at each length.
+    """
+    rules = []
+    lengths = sorted({length for each in lookups for length in each.lengths}, reverse=True)
+    for length in lengths:
+        having = [each for each in lookups if length in each.lengths]
+        turns = [(each.selector, MAIN_TABLE, length) for each in having]
+        if length != lengths[-1]:
+            turns += [(each.selector, each.table, length - 1) for each in having]
+        rules += [
+            f"priority {priority} {selector} table {table} suppress_prefixlength {too_short}"
+            for selector, table, too_short in turns
+        ]
+    return rules + [f"priority {priority + 1} {it.selector} table {it.table}" for it in lookups]
 
 
-def _lookups(selector: str, priority: int, table: int, length: int) -> list[str]:
-    """A route in the main table that is longer than `length` comes first."""
-    return [
-        f"priority {priority} {selector}table {MAIN_TABLE} suppress_prefixlength {length}",
-        f"priority {priority + 1} {selector}table {table}",
-    ]
+def _to_append(has: list[str], wants: list[str]) -> Iterator[str]:
+    """The rules that are missing or out of turn. The kernel puts each last in its priority."""
+    places = {rule: place for place, rule in enumerate(has)}
+    reached: dict[str, float] = {}
+    for rule in wants:
+        priority, place = rule.split()[1], places.get(rule, inf)
+        if "suppress_prefixlength" in rule:  # The order of the others makes no difference.
+            if place < reached.get(priority, 0):
+                place = inf
+            reached[priority] = place
+        if place == inf:
+            yield rule
 
 
 def _spare_tunnels(site: Site, sources: Collection[Prefix]) -> list[str]:
