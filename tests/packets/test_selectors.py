@@ -1,13 +1,24 @@
 """Every packet of a connection finds the same flow, and the same exit."""
 
+import json
 import select
 import socket
 from collections import Counter
 from contextlib import suppress
+from ipaddress import ip_address
+from types import SimpleNamespace
+from uuid import uuid4
+
+import pytest
 
 from lab.overlay import describe
 from lab.processes import eventually
 from lab.traffic import open_socket, reaches
+from router.agent.core.site import Site
+from router.agent.linux import routes
+from router.agent.linux.host import Surroundings
+from router.network.compile import compile_node
+from router.network.loader import build_network
 
 SERVERS = "203.0.113.9", "2001:db8::9"
 OUTSIDE = ["203.0.113.0/24", "2001:db8::/32"]
@@ -52,6 +63,47 @@ def test_a_flow_for_some_sources_leaves_the_others_their_old_way_out(lay):
         assert reaches(host, lab.sites["b"], server)
         assert "wire0" in shop.run(f"ip route get {server}")
         assert "wire0" in shop.run(f"ip route get {server} from {lab.address('a', version)}")
+
+
+@pytest.mark.parametrize(
+    ("version", "net"), [(4, "203.0.{}.0/{}".format), (6, "2001:0:{:x}00::/{}".format)]
+)
+def test_the_longest_prefix_wins_between_the_main_table_and_flows_with_sources(lay, version, net):
+    def prefix(number, bits):
+        return net(number, bits + (16 if version == 4 else 32))
+
+    def flows(*prefixes):
+        guests = {"name": "guests", "src": "a", "dst": "b", "prefixes": list(prefixes)}
+        rest = {"name": "rest", "src": "a", "dst": "b", "prefixes": ["0.0.0.0/0", "::/0"]}
+        return describe("a-b", flows=[rest, guests | {"sources": ["10.1.0.0/24", "fd10:1::/64"]}])
+
+    def devices(description):
+        site = Site(compile_node(build_network(description), "a"))
+        around = Surroundings((ip_address(own),), True, frozenset(), frozenset(), frozenset())
+        wants = routes.wanted(site, around, [], None, version)
+        shop.run(f"ip -{version} -batch -", "\n".join(routes.commands(observe(), wants)))
+        assert routes.commands(observe(), wants) == []
+        targets = [prefix(number, 8).split("/")[0] for number in (1, 64, 96, 112, 113)]
+        bound, unbound = (
+            [shop.run(f"ip route get {each} {source}").split("dev ")[1][0] for each in targets]
+            for source in (f"from {own}", "")
+        )
+        assert bound == unbound
+        return "".join(bound)
+
+    def observe():
+        def listing(*words):
+            return json.loads(shop.run(f"ip -json -Numeric {' '.join(words)}") or "[]")
+
+        return routes.observe(SimpleNamespace(listing=listing), version)
+
+    lab = lay(flows(prefix(112, 8)))
+    shop, own = lab.sites["a"], lab.address("a", version)
+    shop.ip("link add hindsight0 up type veth peer name hindsight1", "link set hindsight1 up")
+    shop.ip(*(f"route add {each} dev wire0" for each in (prefix(0, 0), prefix(96, 3))))
+    assert devices(flows(prefix(64, 2))) == "whwww"
+    assert devices(flows(prefix(64, 2), prefix(112, 8))) == "whwhw"
+    assert devices(flows(prefix(96, 3), "0.0.0.0/0", "::/0")) == "wwhhh"
 
 
 def test_a_connection_keeps_its_exit_whatever_it_sends_and_however_weights_move(lay):
@@ -114,3 +166,42 @@ def test_a_connection_keeps_its_exit_whatever_it_sends_and_however_weights_move(
         connection.close()
         by_exit[name, connection.family].sendto(b"late", near)
         assert eventually(lambda before=before: errors() - before) == {name: 1}
+
+
+def test_a_connection_that_has_failed_over_stays_when_its_first_exit_returns(lay):
+    out = {"src": "a", "dst": ["b", "c"], "prefixes": OUTSIDE, "mode": "split"}
+    marked = out | {"name": "ef", "dscp": ["ef"], "avoid_links": ["lte"]}
+    lab = lay(
+        describe("a-b:dsl a-b:lte a-c", flows=["all", out | {"name": "out"}, marked]), 1, 2, 20
+    )
+    listeners = {}
+    for name in "bc":
+        lab.sites[name].ip(f"address add {SERVERS[0]} dev lo")
+        listener = lab.keep(open_socket(lab.sites[name], SERVERS[0]))
+        listener.bind((SERVERS[0], 9))
+        listeners[listener] = name
+    lab.start().take_over()
+
+    def connect():
+        connection = lab.keep(open_socket(lab.sites["a"], SERVERS[0]))
+        connection.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, 46 << 2)
+        connection.connect((SERVERS[0], 9))
+        return connection
+
+    def exit_of(connection):
+        connection.send(token := uuid4().bytes)
+        while ready := select.select(listeners, [], [], 1)[0]:
+            if ready[0].recv(100) == token:
+                return listeners[ready[0]]
+        return None
+
+    def connect_by_b():
+        connection = connect()
+        return connection if exit_of(connection) == "b" else None
+
+    call = eventually(connect_by_b)
+    lab.wires["a-b:dsl"].cut()
+    eventually(lambda: exit_of(call) == "c")
+    lab.wires["a-b:dsl"].mend()
+    eventually(connect_by_b)
+    assert eventually(lambda: exit_of(call)) == "c"

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from operator import itemgetter
 
 from router.agent.core.choices import Choice
@@ -39,9 +40,12 @@ class BranchBuilder:
         for name, weights in by_exit.items():
             branch = self._branch(flow, weights, owners, choice.copy)
             if len(flow.exits) > 1:
-                members = f"exit_{number_of(group, name):x}"
+                members = _members(group, name)
+                others = tuple(_members(group, each) for each in flow.exits if each != name)
                 buckets = choice.buckets_to(name) if len(by_exit) > 1 else ()
-                branch = branch._replace(exit=name, members=members, buckets=buckets)
+                branch = branch._replace(
+                    exit=name, members=members, buckets=buckets, other_members=others
+                )
             branches.append(branch)
         return tuple(branches)
 
@@ -81,3 +85,8 @@ class BranchBuilder:
     def _copy(self, path: Path, copy: Path) -> Copy | None:
         headers = self._finder.copy_headers(path, copy) if copy else None
         return Copy(self._devices[copy[0]].name, *headers) if headers else None
+
+
+@lru_cache(maxsize=4096)
+def _members(group: str, exit_name: str) -> str:
+    return f"exit_{number_of(group, exit_name):x}"

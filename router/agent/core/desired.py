@@ -116,6 +116,8 @@ class Branch(NamedTuple):
     that took this one. They keep to it for as long as it has a branch."""
     buckets: tuple[int, ...] = ()
     """If there are several branches, the new connections that take this one."""
+    other_members: tuple[str, ...] = ()
+    """Those names for the flow's other exits, which forget a connection once it has come here."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The chains of one flow, which choose a packet's exit and its path, and send any copy."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
 
@@ -37,10 +37,11 @@ def chain_of(flow: FlowConfig) -> str:
 class FlowRules:
     """Gathers the chains and sets of a table's flows."""
 
-    def __init__(self, index_of: Mapping[str, str]) -> None:
+    def __init__(self, index_of: Mapping[str, str], members: Container[str]) -> None:
+        """`members` has the `Branch.members` of all of them."""
         self.chains: dict[str, Chain | None] = {}
         self.sets: dict[str, str] = {}
-        self._index_of = index_of
+        self._index_of, self._members = index_of, members
 
     def add(self, flow: FlowConfig, branches: Sequence[Branch] | None) -> None:
         """The counter is an object of its own, so it outlives the rules that a reroute replaces."""
@@ -69,7 +70,12 @@ class FlowRules:
         for version in IP if branch.members else ():
             members = f"{branch.members}_v{version}"
             self.sets[members] = f"type {connections.key_type(version)}; {_MEMBERS}"
-            yield f"update @{members} {{ {connections.key(version)} }}"
+            key = connections.key(version)
+            # A connection is at one exit only, or it would go back when an earlier one returns.
+            if others := [each for each in branch.other_members if each in self._members]:
+                leave = " ".join(f"delete @{each}_v{version} {{ {key} }}" for each in others)
+                yield f"{key} != @{members} {leave}"
+            yield f"update @{members} {{ {key} }}"
         if branch.loads:
             self.sets[branch.loads] = _LOADS
             yield from (f"{_HASH} set {connections.bucket(version)}" for version in IP)

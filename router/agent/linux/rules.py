@@ -32,7 +32,9 @@ def forwarding_table(
     desired: DesiredState, indexes: Indexes, broker_port: int | None = None
 ) -> WantedTable:
     """It leaves out what needs a device that is not there."""
-    fixed, flows = _fixed_part(desired.setup, indexes, broker_port), FlowRules(dict(indexes))
+    fixed = _fixed_part(desired.setup, indexes, broker_port)
+    members = {branch.members for branches in desired.flows.values() for branch in branches}
+    flows = FlowRules(dict(indexes), members)
     for flow in desired.setup.site.flows:
         flows.add(flow, desired.flows.get(flow.name))
     chains, sets = {**fixed.chains, **flows.chains}, {**fixed.sets, **flows.sets}
