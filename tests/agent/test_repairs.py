@@ -1,6 +1,5 @@
 """Each kind of damage to the kernel is mended, and nothing else is touched."""
 
-import json
 from ipaddress import ip_address
 from random import Random
 
@@ -11,7 +10,7 @@ from router.agent.core.agent import AgentCore
 from router.agent.core.desired import Branch, DesiredState, HostFacts, NextHop, Underlay
 from router.agent.core.flow_rates import counter_of
 from router.agent.core.saved import SavedState
-from router.agent.linux import nftables, routes, rules, tunnels
+from router.agent.linux import listing, nftables, routes, rules, tunnels
 from router.agent.linux.host import Surroundings
 from router.agent.linux.kernel import Ruleset
 from router.agent.linux.names import ALIAS, OUTER_MAC
@@ -111,14 +110,10 @@ class ScriptedNft:
     def __init__(self):
         self.refusals, self.scripts, self.while_listing = 0, [], lambda: None
 
-    def read(self, *words, seconds):
+    def observe(self, family):
         self.while_listing()
-        objects = [{"chain": {"name": "theirs"}}]
-        objects += [{"counter": {"name": name}} for name in [*WHOLE.counters, "stray"]]
-        for name, chain in WHOLE.chains.items():
-            objects.append({"chain": {"name": name, "policy": chain.policy}})
-            objects += [{"rule": {"chain": name, "comment": each}} for each in chain.digests]
-        return json.dumps({"nftables": objects})
+        chains = {**WHOLE.chains, "theirs": nftables.ListedChain(None, ())}
+        return WHOLE._replace(chains=chains, counters=WHOLE.counters | {"stray"})
 
     def change_nft(self, script):
         self.refusals -= 1
@@ -127,14 +122,21 @@ class ScriptedNft:
         self.scripts.append("\n".join(script))
 
 
+@pytest.fixture
+def nft(monkeypatch):
+    scripted = ScriptedNft()
+    monkeypatch.setattr(listing, "observe", scripted.observe)
+    return scripted
+
+
 def install(ruleset, device):
     ruleset.indexes, ruleset.desired = frozenset(INDEXES.items()), desired_over(device)
     assert ruleset.apply() == desired_over(device)
 
 
 @pytest.mark.parametrize("refusals", [0, 1])
-def test_the_tables_are_made_again_after_a_refusal(refusals):
-    ruleset = Ruleset(nft := ScriptedNft())
+def test_the_tables_are_made_again_after_a_refusal(nft, refusals):
+    ruleset = Ruleset(nft)
     install(ruleset, TO_B)
     nft.refusals = refusals
     install(ruleset, TO_C)
@@ -142,8 +144,8 @@ def test_the_tables_are_made_again_after_a_refusal(refusals):
     assert ("delete table" in nft.scripts[-1]) == bool(refusals)
 
 
-def test_a_failover_during_a_listing_neither_waits_for_it_nor_is_forgotten():
-    ruleset = Ruleset(nft := ScriptedNft())
+def test_a_failover_during_a_listing_neither_waits_for_it_nor_is_forgotten(nft):
+    ruleset = Ruleset(nft)
     install(ruleset, TO_B)
     nft.while_listing = lambda: install(ruleset, TO_C)
     ruleset.observe()
@@ -154,11 +156,11 @@ def test_a_failover_during_a_listing_neither_waits_for_it_nor_is_forgotten():
     assert nft.scripts[-1].count("flush chain netdev hindsight flow_") == 1
 
 
-def test_tables_that_cannot_be_listed_are_made_again():
+def test_tables_that_cannot_be_listed_are_made_again(nft):
     def time_out():
         raise KernelError("timed out")
 
-    ruleset = Ruleset(nft := ScriptedNft())
+    ruleset = Ruleset(nft)
     install(ruleset, TO_B)
     nft.while_listing = time_out
     ruleset.observe()

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from router.agent.core.desired import DesiredState, HostFacts, Setup
 from router.agent.core.site import Site, Tunnel
-from router.agent.linux import host, nftables, routes, rules, tunnels
+from router.agent.linux import host, listing, nftables, routes, rules, tunnels
 from router.agent.linux.names import OUTER_DEVICE
 from router.agent.linux.nftables import ListedTable
 from router.agent.linux.programs import KernelError, Listing, Programs
@@ -39,8 +39,8 @@ class Ruleset:
         with self._lock:
             self._rewritten = set()
         try:
-            listed = {family: nftables.observe(self._programs, family) for family in FAMILIES}
-        except KernelError as error:  # nft starts again at every commit to any table.
+            listed = {family: listing.observe(family) for family in FAMILIES}
+        except KernelError as error:
             log.warning("%s; loading the agent's tables afresh", error)
             listed = dict.fromkeys(FAMILIES)
         with self._lock:

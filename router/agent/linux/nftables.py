@@ -1,20 +1,16 @@
-"""Reading an nftables table, and the commands that change it into another.
+"""An nftables table as it is and as it should be, and the commands that lead there.
 
 nft prints a rule differently from how it was written, so each rule carries a digest of its text as
 a comment, and rules are compared by those.
 """
 
-import json
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from router.agent.core.numbers import number_of
 from router.agent.linux.names import TABLE
-from router.agent.linux.programs import Programs
-
-LISTING_SECONDS = 5
 
 
 class Hook(NamedTuple):
@@ -87,38 +83,6 @@ class Transaction(NamedTuple):
 def one_of(items: Iterable[object]) -> str:
     """A set that is written out in its rule."""
     return f"{{ {', '.join(map(str, items))} }}"
-
-
-def observe(programs: Programs, family: str) -> ListedTable | None:
-    """None if it is not there, or is in a state that only making it again will mend."""
-    output = programs.read("nft", "--json", "list", "table", family, TABLE, seconds=LISTING_SECONDS)
-    try:
-        # Old releases print their warnings first.
-        objects = json.loads(output[output.index("{") :], object_hook=_without_bulk)["nftables"]
-    except ValueError:
-        return None
-    policies: dict[str, str | None] = {}
-    digests: dict[str, list[str | None]] = {}
-    maps, counters, sets = {}, set(), set()
-    for kind, body in (pair for each in objects for pair in each.items()):
-        if kind == "table" and "flags" in body:  # It is dormant.
-            return None
-        if kind in ("chain", "map", "counter", "set") and not body["name"].isidentifier():
-            return None
-        if kind == "chain":
-            policies[body["name"]] = body.get("policy")
-        elif kind == "rule":
-            digests.setdefault(body["chain"], []).append(body.get("comment"))
-        elif kind == "set" or (kind == "map" and body.get("map", "verdict") != "verdict"):
-            sets.add(body["name"])
-        elif kind == "map":
-            maps[body["name"]] = {str(k): _verdict(each) for k, each in body.get("elem", ())}
-        elif kind == "counter":
-            counters.add(body["name"])
-    chains = {
-        name: ListedChain(policy, tuple(digests.get(name, ()))) for name, policy in policies.items()
-    }
-    return ListedTable(chains, maps, frozenset(counters), frozenset(sets))
 
 
 def removal(family: str) -> list[str]:
@@ -196,18 +160,3 @@ def _map_changes(name: str, has: Mapping[str, str] | None, wants: VerdictMap) ->
     fresh = [f"{key} : {each}" for key, each in wants.verdicts.items() if has.get(key) != each]
     if fresh:
         yield f"add element {name} {{ {', '.join(fresh)} }}"
-
-
-def _without_bulk(listed: dict[str, Any]) -> dict[str, Any] | None:
-    """Rules' expressions, and the elements that packets add, would take most of the memory."""
-    if "expires" in listed or listed.keys() == {"elem"}:
-        return None
-    listed.pop("expr", None)
-    return listed
-
-
-def _verdict(listed: Any) -> str:
-    for kind in ("jump", "goto"):
-        if isinstance(listed, dict) and kind in listed:
-            return f"{kind} {listed[kind]['target']}"
-    return ""

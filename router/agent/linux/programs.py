@@ -48,11 +48,9 @@ class Programs:
                 f"the agent needs {' and '.join(missing)}; run it as root, or by its unit"
             )
 
-    def read(
-        self, program: str, *words: str, text: str = "", seconds: float = COMMAND_SECONDS
-    ) -> str:
+    def read(self, program: str, *words: str, text: str = "") -> str:
         """What it printed, even if it failed: what is asked about may be gone or switched off."""
-        return self._run(program, words, text, seconds, may_fail=True)
+        return self._run(program, words, text, may_fail=True)
 
     def listing(self, *words: str) -> Listing:
         return list(json.loads(self.read("ip", "-json", "-Numeric", *words) or "[]"))
@@ -76,22 +74,14 @@ class Programs:
         elif commands:
             self._run("nft", ["-f", "-"], script)
 
-    def _run(
-        self,
-        program: str,
-        words: Sequence[str],
-        text: str,
-        seconds: float = COMMAND_SECONDS,
-        *,
-        may_fail: bool = False,
-    ) -> str:
+    def _run(self, program: str, words: Sequence[str], text: str, *, may_fail: bool = False) -> str:
         line, pipe = [path_of(program), *words], subprocess.PIPE
         try:
             with subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as child:
                 if program == "nft":
                     self.recent_nft_pids.append(child.pid)
                 try:
-                    output, errors = child.communicate(text, seconds)
+                    output, errors = child.communicate(text, COMMAND_SECONDS)
                 finally:
                     child.kill()
         except (OSError, subprocess.TimeoutExpired) as error:
