@@ -18,7 +18,9 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize("first", range(0, 60, 15))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (15, 30, 45))]
+)
 def test_agents_keep_their_promises(first):
     outcomes = [Trial(seed).run() for seed in range(first, first + 15)]
     assert sum(outcome.promises_checked for outcome in outcomes) > 100

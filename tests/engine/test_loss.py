@@ -36,6 +36,7 @@ def test_two_equally_lossy_links_cause_few_reroutes_in_an_hour(loss, sent, count
     assert driven.reroutes <= 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counted", [True, False])
 def test_a_fast_link_with_a_little_loss_beats_a_very_slow_one_on_one_ping_in_ten_seconds(counted):
     driven = Driven(replace(Driven().network, interval=10))

@@ -163,7 +163,8 @@ def upset(oracle, router, rng, failed_before):
 
 @pytest.mark.parametrize(
     ("learner", "mode", "seed"),
-    [("auto", "single", seed) for seed in range(30)]
+    [("auto", "single", seed) for seed in range(10)]
+    + [pytest.param("auto", "single", seed, marks=pytest.mark.slow) for seed in range(10, 30)]
     + [
         (name, mode, 30 + k) for k, name in enumerate(LEARNER_NAMES) for mode in ("single", "split")
     ],

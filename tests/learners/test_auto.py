@@ -27,7 +27,9 @@ def test_lone_spikes_cause_no_reroute(noise, uptime):
     assert (driven.reroutes, driven.via) == (0, "x")
 
 
-@pytest.mark.parametrize(("uptime", "noise"), [(100, 0), (100, 2), (43_200, 2)])
+@pytest.mark.parametrize(
+    ("uptime", "noise"), [(100, 0), (100, 2), pytest.param(43_200, 2, marks=pytest.mark.slow)]
+)
 def test_a_lasting_step_is_left_by_the_third_sample_and_for_good(uptime, noise):
     driven, rng = Driven(), np.random.default_rng(1)
     for row in rng.normal([20, 40], noise, (uptime, 2)):

@@ -141,7 +141,9 @@ def test_a_restored_router_carries_on_as_the_saved_one_does(name):
     assert second.regret == pytest.approx(first.regret, abs=0.1)
 
 
-@pytest.mark.parametrize("name", ["auto", *BOUNDED])
+@pytest.mark.parametrize(
+    "name", ["auto", *(pytest.param(each, marks=pytest.mark.slow) for each in BOUNDED)]
+)
 @pytest.mark.parametrize("mode", ["single", "split"])
 def test_regret_against_an_adversary_is_within_the_exported_bound(name, mode):
     driven, paid, totals = Driven(learner=name, mode=mode), 0.0, np.zeros(2)
