@@ -150,3 +150,12 @@ def test_a_restart_changes_no_decision(busy_rounds):
         world.play(1, is_busy), restarted.play(1, is_busy)
         for flow in "f", "calls":
             assert restarted.shares(flow) == pytest.approx(world.shares(flow))
+
+
+def test_each_of_many_short_transfers_is_spread_at_once():
+    world = Shaped(10, 20)
+    for _ in range(8):
+        world.play(1)
+        assert world.route.spread
+        world.play(3)
+        world.play(4, is_busy=False)

@@ -210,15 +210,17 @@ class AgentCore:
             reading = neighbour.monitor.report(now, self.site.interval)
             if reading and key in self.site.graph.links:
                 is_urgent |= reading.is_urgent
+                loss = reading.loss
                 rate_mbps: float | None = 0.0
-                if reading.loss is not None:
-                    rate_mbps = neighbour.meter.report(reading.since, reading.loss)
+                if loss is not None:
+                    loss = max(loss, neighbour.pacer.overflow(now))
+                    rate_mbps = neighbour.meter.report(reading.since, loss)
                 measurements.append(
                     Measurement(
                         key.src,
                         key.dst,
                         reading.delay_ms,
-                        reading.loss,
+                        loss,
                         key.id,
                         sent=reading.sent,
                         jitter_ms=reading.jitter_ms,

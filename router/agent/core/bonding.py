@@ -43,7 +43,7 @@ def widths_of(
 
     The daemon learns its weights from traffic that follows them, which a lone connection does not.
     So the node's own figures come first, where it has them. `least_mbps` is for links that
-    it has not filled.
+    it has not filled. Those are taken to be no narrower than the rest, or they never would be.
     """
     found = {}
     for path in weights:
@@ -56,7 +56,7 @@ def widths_of(
         return dict(weights)
     scale = sum(found.values()) / sum(weights[path] for path in found)
     widths = {
-        path: found.get(path) or max(scale * weight, least_mbps.get(path, 0.0))
+        path: found.get(path) or max(scale * weight, least_mbps.get(path, 0.0), *found.values())
         for path, weight in weights.items()
     }
     return {path: width / sum(widths.values()) for path, width in widths.items()}

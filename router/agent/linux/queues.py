@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import inf
 from time import monotonic
-from typing import NamedTuple
 
 from router.agent.core.link_rates import ETHERNET_BYTES
 from router.agent.core.shaping.odometer import BYTES_PER_MEGABIT
@@ -20,7 +19,7 @@ from router.agent.linux.names import BULK_CLASS, CONTROL_CLASS, QDISC, VOICE_CLA
 from router.agent.linux.programs import KernelError, Programs, path_of
 from router.runtime.tasks import together
 
-OPEN = Shape(100_000.0, 2**24, ETHERNET_BYTES)
+OPEN = Shape(100_000.0, 40_000.0, 2**24, ETHERNET_BYTES)
 PACKET_BYTES = 1600
 BURST_SECONDS = 0.001
 LEAST_CHANGE, RESIZE_BELOW, RESIZE_ABOVE = 0.005, 0.8, 1.4
@@ -30,14 +29,9 @@ RESTART_SECONDS, RETRY_SECONDS = 0.2, 5.0
 log = logging.getLogger("router.agent")
 
 
-class _Class(NamedTuple):
-    number: int
-    share: float
-    """What it is sure of. These add up to `RESIZE_BELOW`. The rest goes to the first that asks."""
-    least_mbps: float = 0.0
-
-
-CLASSES = _Class(VOICE_CLASS, 0.4, 0.25), _Class(CONTROL_CLASS, 0.05), _Class(BULK_CLASS, 0.35)
+CONTROL_SHARE, BULK_SHARE = 0.05, 0.35
+"""What each is sure of, beside calls. The rest goes to the first class that asks for it."""
+CLASSES = VOICE_CLASS, CONTROL_CLASS, BULK_CLASS
 
 
 @dataclass
@@ -161,11 +155,12 @@ def _whole_rate(device: str, shape: Shape) -> str:
 def _classes(device: str, shape: Shape) -> Iterator[str]:
     """Each holds a TBF that never waits. It is there to cut large packets into segments, each of
     which would otherwise reach the modem as one long burst."""
-    for priority, (number, share, least_mbps) in enumerate(CLASSES):
+    sure_mbps = shape.voice_mbps, CONTROL_SHARE * shape.rate_mbps, BULK_SHARE * shape.rate_mbps
+    for priority, number in enumerate(CLASSES):
         name, borrowing = f"{QDISC:x}:{number:x}", f"ceil 1tbit cburst 100mb prio {priority}"
         yield (
             f"class replace dev {device} parent {QDISC:x}:1 classid {name}"
-            f" htb {_rate(shape, max(share * shape.rate_mbps, least_mbps))} {borrowing}"
+            f" htb {_rate(shape, sure_mbps[priority])} {borrowing}"
         )
         yield (
             f"qdisc replace dev {device} parent {name} handle {number:x}:"
@@ -176,7 +171,7 @@ def _classes(device: str, shape: Shape) -> Iterator[str]:
 def _fair_queues(device: str, shape: Shape) -> Iterator[str]:
     """CoDel's target must be longer than a packet takes to send."""
     target_us = max(5000, round(1.5 * 8 * PACKET_BYTES / shape.rate_mbps))
-    for number, *_ in CLASSES:
+    for number in CLASSES:
         yield (
             f"qdisc replace dev {device} parent {number:x}:1 handle {number:x}0:"
             f" fq_codel target {target_us}us interval {95_000 + target_us}us"

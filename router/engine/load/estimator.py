@@ -24,6 +24,7 @@ from router.engine.load.traffic import BYTES_PER_MEGABIT, FlowTraffic, Meter, re
 from router.engine.load.windows import Window, close_windows, enter_round
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.mixtures import SHARE, Mixtures
+from router.flow.search import crossing
 from router.learners.congestion import Congestion, Curve, marginals_ms
 from router.network.arcs import Arcs
 from router.network.classes import VOICE_CLASS
@@ -130,7 +131,11 @@ class LoadEstimator:
     def current(self, routes: Mixtures) -> Loads:
         arcs, queues, meters = len(self._arcs), self._queues, self.traffic.meters
         states, background = self._tables[QueueState], self._backgrounds["rate_mbps"].copy()
-        routed = self._routed(routes, meters["rate_mbps"])
+        is_shaped = _crossing(routes, states["is_shaped"][:arcs], len(meters))
+        # TCP starts and stops, and its mean would hide that a transfer has filled a shaper.
+        latest = np.fmax(meters["rate_mbps"], meters["reported_mbps"])
+        rates = np.where(is_shaped, latest, meters["rate_mbps"])
+        routed = self._routed(routes, rates)
         loads = routed + queues.loaded_by_arcs(background)
         # Flows' errors are independent, so their squares add up.
         variances = queues.loaded_by_arcs((background * states["load_noise"][:arcs]) ** 2)
@@ -139,14 +144,12 @@ class LoadEstimator:
         capacity.fill_curves(curves, states, fits, queues.given_mbps, np.sqrt(variances))
         congestion = Congestion(curves, queues.of_arcs, loads)
         voice_marginals = marginals = marginals_ms(congestion)
-        moving = meters["rate_mbps"] * self._crowds(routes, marginals, loads, background)
+        moving = rates * self._crowds(routes, marginals, loads, background)
         if self._is_voice.any() and states["is_shaped"].any():
-            calls = self._routed(routes, meters["rate_mbps"] * self._is_voice)
+            calls = self._routed(routes, rates * self._is_voice)
             ahead = np.where(queues.passed_by(states["is_shaped"]), calls, loads)
             voice_marginals = marginals_ms(congestion._replace(loads_mbps=ahead))
-            waits = np.zeros(len(moving), np.bool_)
-            waits[routes.owners[np.append(voice_marginals, 0)[routes.rows].any(axis=1)]] = True
-            moving[self._is_voice > waits] = 0.0
+            moving[self._is_voice > _crossing(routes, voice_marginals > 0, len(meters))] = 0.0
         return Loads(
             queues,
             congestion,
@@ -159,7 +162,8 @@ class LoadEstimator:
             is_sampled=np.zeros(arcs, np.bool_),
             background_mbps=background,
             link_bytes=self._links["bytes"].copy(),
-            rates_mbps=meters["rate_mbps"].copy(),
+            rates_mbps=rates,
+            is_shaped=is_shaped,
             moving_mbps=moving,
             flow_bytes=meters["bytes"].copy(),
             routes=routes,
@@ -294,3 +298,12 @@ class LoadEstimator:
         reports["full_seconds"] = self._tables[Fullness]["full_seconds"]
         reports["is_shaped"] = states["is_shaped"]
         return reports
+
+
+def _crossing(routes: Mixtures, is_marked: Bools, flows: int) -> Bools:
+    """Whether any of each flow's traffic passes a marked arc."""
+    by_walk, by_flow = np.zeros(len(routes.rows), np.bool_), np.zeros(flows, np.bool_)
+    if is_marked.any():
+        crossing(routes.rows, is_marked.copy(), by_walk)
+        by_flow[routes.owners[by_walk]] = True
+    return by_flow

@@ -42,6 +42,8 @@ class Loads(NamedTuple):
     link_bytes: Floats
     rates_mbps: Floats
     """For each flow, or NaN."""
+    is_shaped: Bools
+    """Whether it passes a shaper, which shows that agents carry it."""
     moving_mbps: Floats
     """What moves when the flow does. It is more than its rate if other shards will do the same,
     and nothing for calls that pass all the queues on their way."""

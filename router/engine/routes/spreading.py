@@ -70,8 +70,8 @@ class _Flows(NamedTuple):
     kinds: Ints
     may_spread: Bools
     is_split: Bools
-    is_placed: Bools
-    """A shaper shows that agents carry it. They keep what they cannot divide on the widest path."""
+    is_shaped: Bools
+    """Agents then keep what they cannot divide on the widest path."""
 
 
 class Spreading:
@@ -118,14 +118,11 @@ class Spreading:
             rivals.costs < held.costs,
             is_usable,
         )
-        crosses_shaper = np.zeros(len(loads.routes.rows), np.bool_)
-        crossing(loads.routes.rows, loads.reports["is_shaped"].copy(), crosses_shaper)
-        is_placed = loads.routes.totals(finder.everyone, crosses_shaper) > 0
         # Spreading ends a flow's copies, and loss alone can pass for a capacity.
-        is_light = ~is_placed & (loads.rates_mbps <= HEAVY_FROM_MBPS)
+        is_light = ~loads.is_shaped & (loads.rates_mbps <= HEAVY_FROM_MBPS)
         may_spread = self._may_spread & ~barred & ~(self._is_copied & is_light)
         rates = loads.rates_mbps, loads.moving_mbps
-        flows = _Flows(*rates, finder.class_of, may_spread, self._is_split, is_placed)
+        flows = _Flows(*rates, finder.class_of, may_spread, self._is_split, loads.is_shaped)
         is_telling = loads.is_sampled & ~loads.is_overflowing
         missing = np.where(is_telling, loads.missing_mbps, np.nan)
         routes = loads.routes, *loads.routes.spans(finder.everyone)
@@ -204,7 +201,7 @@ def _review(
             is_needless = gain <= GAIN_TO_STAY * rate * cost_along(held[flow], costs)
             spread["needless_rounds"] = spread["needless_rounds"] + rounds if is_needless else 0
             spread["is_wanted"] = spread["needless_rounds"] < ROUNDS_TO_GATHER
-            if not flows.is_placed[flow]:
+            if not flows.is_shaped[flow]:
                 signs = missing_mbps, has_moved[flow], has_rates[flow]
                 _check_division(spread, routes, span, flows.rates_mbps[flow], *signs)
         elif is_usable[flow] and is_cheaper[flow] and rate > 0 and not flows.is_split[flow]:

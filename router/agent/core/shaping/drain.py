@@ -20,7 +20,7 @@ ANSWER_LAG, LONGEST_DRAIN = 0.12, 1.0
 class Drain:
     def __init__(self, capacity_mbps: float, queue: float, now: float) -> None:
         self.capacity_before_mbps, self.began_at, self.peak = capacity_mbps, now, queue
-        self.has_stalled = False
+        self.first_queue, self.has_stalled = queue, False
         self._held_back, self._done_at, self._share, self._at = 0.0, inf, 1.0, now
         self._recent, self._least_mbps = deque([(now, queue)], maxlen=3), 0.0
 

@@ -59,6 +59,9 @@ class ForeignDelay:
         if has_grown or has_changed:
             self._pause_longer(unix_time)
 
+    def doubt(self) -> None:
+        self._period = FIRST_EXCUSE
+
     def note_delivery(self, sent_mbps: float, delivered_mbps: float, unix_time: float) -> None:
         """A longer path loses nothing. A buffer that others keep full does, and looks as flat."""
         if self.is_contended:

@@ -1,6 +1,8 @@
 """A count of bytes with its recent past, from which rates are read."""
 
 from collections import deque
+from collections.abc import Iterator
+from itertools import pairwise
 from math import inf
 
 READINGS_KEPT = 100
@@ -20,6 +22,12 @@ class Odometer:
         """All that a rate over this span does not need."""
         while len(self._readings) > 1 and self.at - self._readings[1][0] >= seconds:
             self._readings.popleft()
+
+    def rates_mbps(self, seconds: float) -> Iterator[float]:
+        """Between each two readings in this span."""
+        for (start, start_bytes), (end, end_bytes) in pairwise(self._readings):
+            if start < end >= self.at - seconds:
+                yield (end_bytes - start_bytes) / (end - start) / BYTES_PER_MEGABIT
 
     def rate_mbps(self, seconds: float, until: float = inf) -> float | None:
         """Over the shortest span that is at least this long. None if there is none."""

@@ -16,6 +16,8 @@ RECEIPTS_OVERDUE_IN_GAPS, LEAST_OVERDUE, LONGEST_OVERDUE = 2.5, 0.08, 1.5
 FRAMES_IN_A_PERIOD = 3
 """A probe, an echo and a receipt, which go round the shaper."""
 LEAST_QUEUE, MOST_QUEUE, LEAST_QUEUE_BYTES = 0.04, 0.2, 25_000
+VOICE_SHARE, LEAST_VOICE_MBPS, ROOM_FOR_MORE = 0.4, 0.25, 1.25
+OVERFLOW_SPAN, OVERFLOWING_FROM, SHALLOW_BELOW = 1.0, 0.04, 0.015
 STARTING_FOR, MEAN_OVER = 1.0, 0.5
 """In seconds, as are the other times."""
 
@@ -24,6 +26,8 @@ class Shape(NamedTuple):
     """What the kernel should hold a tunnel to."""
 
     rate_mbps: float
+    voice_mbps: float
+    """What calls may send whatever the rate."""
     queue_bytes: int
     """For each class."""
     overhead_bytes: int
@@ -34,11 +38,11 @@ class Pacer:
     def __init__(self, overhead_bytes: int) -> None:
         self.gauge, self._sent, self._received = QueueGauge(), Odometer(), Odometer()
         self.shaper = Shaper(self.gauge, self._sent)
-        self.is_loaded = False
+        self.is_loaded = self._is_given = False
         self._overhead_bytes = overhead_bytes
         self._counters: DeviceCounters | None = None
         self._read_at = self._loaded_at = self._heard_at = -inf
-        self._own_mbps, self._span = 0.0, inf
+        self._own_mbps, self._unshaped_mbps, self._span = 0.0, 0.0, inf
         self._burst_bytes, self._mean_rate_mbps, self._ip_share = 0.0, inf, 1.0
 
     @property
@@ -46,10 +50,15 @@ class Pacer:
         if not self.shaper.is_shaping:
             return None
         rate_mbps = max(self.shaper.rate_mbps - self._own_mbps, self.shaper.rate_mbps / 2)
+        usual_mbps = max(self._mean_rate_mbps, rate_mbps)
+        voice_mbps = max(VOICE_SHARE * usual_mbps, LEAST_VOICE_MBPS)
         # TCP needs a round trip's worth. A brief cut of the rate should delay it, and drop nothing.
         seconds = min(max(self.gauge.floor, LEAST_QUEUE), MOST_QUEUE)
-        queue_bytes = seconds * max(self._mean_rate_mbps, rate_mbps) * BYTES_PER_MEGABIT
-        return Shape(rate_mbps, max(round(queue_bytes), LEAST_QUEUE_BYTES), self._overhead_bytes)
+        if not (self.shaper.is_sure or self._is_given):  # It may have room for all that it carried.
+            seconds, usual_mbps = MOST_QUEUE, max(usual_mbps, self._unshaped_mbps)
+            voice_mbps = max(voice_mbps, ROOM_FOR_MORE * self._unshaped_mbps)
+        queue_bytes = max(round(seconds * usual_mbps * BYTES_PER_MEGABIT), LEAST_QUEUE_BYTES)
+        return Shape(rate_mbps, voice_mbps, queue_bytes, self._overhead_bytes)
 
     @property
     def sent_mbps(self) -> float:
@@ -82,7 +91,7 @@ class Pacer:
             self._ip_share += (ip_out / wire_out - self._ip_share) / 16
 
         leak = LOADED_FROM_MBPS * BYTES_PER_MEGABIT
-        burst_bytes = max(self._burst_bytes - leak * self._span, 0.0) + max(ip_out, ip_in)
+        burst_bytes = max(self._burst_bytes + max(ip_out, ip_in) - leak * self._span, 0.0)
         self._burst_bytes = min(burst_bytes, BURST_BYTES + leak * LOADED_FOR)
         if not self.is_loaded:
             self._loaded_at = now
@@ -94,16 +103,35 @@ class Pacer:
         self, now: float, unix_time: float, awaited_since: float | None, given_mbps: float
     ) -> None:
         """Call it after `read`."""
+        self._is_given = given_mbps < inf
         if self.is_loaded:
             self.shaper.update(now, unix_time, self.gauge.outward(now, awaited_since), given_mbps)
         else:
             self.shaper.rest(now)
         rate_mbps, gain = self.shaper.rate_mbps, min(self._span / MEAN_OVER, 1.0)
+        if not self.shaper.is_shaping:
+            self._unshaped_mbps += gain / 4 * (self.sent_mbps - self._unshaped_mbps)
         if inf in (rate_mbps, self._mean_rate_mbps):
             capacity_mbps = self.shaper.capacity_mbps
             self._mean_rate_mbps = capacity_mbps if capacity_mbps < inf else rate_mbps
         else:
             self._mean_rate_mbps += gain * (rate_mbps - self._mean_rate_mbps)
+
+    def overflow(self, now: float) -> float:
+        """The share of the data that a policer or a tiny buffer drops. Those spare the probes."""
+        gauge = self.gauge
+        if self.shaper.is_shaping or now - self._loaded_at < OVERFLOW_SPAN + STARTING_FOR / 2:
+            return 0.0
+        if now - gauge.receipt_at > LEAST_OVERDUE or gauge.rise > SHALLOW_BELOW:
+            return 0.0
+        sent_mbps = self._sent.rate_mbps(OVERFLOW_SPAN, until=gauge.receipt_at - gauge.floor)
+        delivered_mbps = gauge.delivered.rate_mbps(OVERFLOW_SPAN)
+        if not (sent_mbps and delivered_mbps and sent_mbps > LOADED_FROM_MBPS):
+            return 0.0
+        # The two spans may be a tick apart, in which a burst can fall.
+        burst_mbps = max(self._sent.rates_mbps(OVERFLOW_SPAN + gauge.floor + LEAST_OVERDUE))
+        lost = 1 - (delivered_mbps + burst_mbps * self._span / OVERFLOW_SPAN) / sent_mbps
+        return lost if lost > OVERFLOWING_FROM else 0.0
 
     def receipt(self) -> bytes:
         return frames.receipt_frame(self._read_at, self._received.bytes)
@@ -116,7 +144,7 @@ class Pacer:
 
     def may_be_full(self, now: float) -> bool:
         """Whether missing echoes may be in a queue, since the link is seen to carry data."""
-        if not self.is_loaded:
+        if not self._burst_bytes:
             return False
         gauge = self.gauge
         overdue = max(RECEIPTS_OVERDUE_IN_GAPS * gauge.receipt_gap, LEAST_OVERDUE)

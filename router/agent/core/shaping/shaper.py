@@ -143,7 +143,9 @@ class Shaper:
         drain = self._drain = self._drain or Drain(self.capacity_mbps, queue, now)
         round_trip = self._gauge.floor + queueing.seconds
         if self.capacity_mbps == inf:
-            if now - drain.began_at < CLEAR_FOR:
+            # A step in delay leaves a gap in delivery, which must not pass for the capacity.
+            is_growing = queue > drain.first_queue + CLEAR_EXCESS
+            if now - drain.began_at < (CLEAR_FOR if is_growing else SENDING_SPAN):
                 return 1.0
             self.capacity_mbps = max(delivered_mbps, LEAST_MBPS)
         if drain.is_over(round_trip, now):
@@ -185,6 +187,8 @@ class Shaper:
             change = 1 - less / more if more < inf else 0.0
             self._usual_change += CHANGE_GAIN * (change - self._usual_change)
             self._drains += 2 if drain.peak >= DEEP_QUEUE else 1
+            if drain.peak >= DEEP_QUEUE:  # The link has changed, and its delay may have too.
+                self._foreign.doubt()
             self._found_mbps = self.capacity_mbps
             self.capacity_mbps *= 1 - MARGIN
 
