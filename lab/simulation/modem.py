@@ -11,7 +11,8 @@ from router.agent.core.monitor import BUSY_PERIOD, LinkMonitor
 from router.agent.core.shaping.pacer import Pacer
 from router.protocol import frames
 
-OVERHEAD, PACKET, BUFFER = 50, 1450, 400_000
+OVERHEAD, PACKET, SMALL = 50, 1450, 100
+"""In bytes. A small frame always finds room."""
 STEPS_IN_A_TICK = 5
 STEP = BUSY_PERIOD / STEPS_IN_A_TICK
 
@@ -19,12 +20,13 @@ STEP = BUSY_PERIOD / STEPS_IN_A_TICK
 class Modem:
     """`capacity_mbps` may be changed at any time."""
 
-    def __init__(self, capacity_mbps):
+    def __init__(self, capacity_mbps, buffer_bytes=400_000):
+        self.buffer_bytes = buffer_bytes
         self.capacity_mbps, self.queue, self.queued_bytes = capacity_mbps, deque(), 0
         self.done_bytes, self.waits, self.possible_megabits = 0.0, [], 0.0
 
     def put(self, at, size, deliver):
-        if self.queued_bytes + size <= BUFFER:
+        if self.queued_bytes + size <= self.buffer_bytes or size < SMALL:
             self.queue.append((at, size, deliver))
             self.queued_bytes += size
 
@@ -40,7 +42,7 @@ class Modem:
                 return
             self.queue.popleft()
             self.queued_bytes, self.done_bytes, clock = self.queued_bytes - size, 0.0, end
-            if size < 100:
+            if size < SMALL:
                 self.waits.append(end - at)
             deliver(end)
 
@@ -98,7 +100,7 @@ class End:
             monitor.note_traffic(now)
             receipt = frames.parse(pacer.receipt())
             self.send(at, 12, lambda when: self.far.pacer.hear(receipt, self.far.clock(when)))
-        pacer.update(now, at, monitor.awaited_since, self.given_mbps)
+        pacer.update(now, at, monitor, self.given_mbps)
         if not pacer.may_be_full(now):
             monitor.judge(now)
         self.deaths += monitor.is_up is False and was_up is not False

@@ -131,6 +131,18 @@ def test_the_rate_is_back_as_soon_as_an_outage_is_over():
     assert use(end) > 0.9
 
 
+def test_a_buffer_too_small_for_a_queue_is_found_by_what_it_drops():
+    world = World()
+    end = world.link(Modem(10, buffer_bytes=9000))
+    world.run(1)
+    end.demand_mbps = 100
+    world.run(5)
+    sent_bytes = end.counters[2]
+    world.run(3)
+    assert end.pacer.capacity_mbps == pytest.approx(9.7, rel=0.1)
+    assert end.counters[2] - sent_bytes < 1.03 * end.delivered_bytes
+
+
 def test_counters_that_start_again_are_no_traffic():
     pacer = Pacer(50)
     readings = DeviceCounters(0, 0, 3600, 300), DeviceCounters(0, 0, 11_600, 8), None

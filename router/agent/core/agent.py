@@ -210,17 +210,15 @@ class AgentCore:
             reading = neighbour.monitor.report(now, self.site.interval)
             if reading and key in self.site.graph.links:
                 is_urgent |= reading.is_urgent
-                loss = reading.loss
                 rate_mbps: float | None = 0.0
-                if loss is not None:
-                    loss = max(loss, neighbour.pacer.overflow(now))
-                    rate_mbps = neighbour.meter.report(reading.since, loss)
+                if reading.loss is not None:
+                    rate_mbps = neighbour.meter.report(reading.since, reading.loss)
                 measurements.append(
                     Measurement(
                         key.src,
                         key.dst,
                         reading.delay_ms,
-                        loss,
+                        reading.loss,
                         key.id,
                         sent=reading.sent,
                         jitter_ms=reading.jitter_ms,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from router.agent.core.shaping.odometer import Odometer
 from router.protocol.frames import RECEIPT_WRAP, Receipt
 
-SAMPLES_KEPT = 4
+SAMPLES_KEPT, GAP_IN_GAPS = 4, 3.5
 RECEIPTS_CURRENT_FOR, RECEIPTS_STALE_AFTER, LASTING_AFTER = 0.5, 5.0, 10.0
 MOST_DRIFT, NEARLY_EMPTY = 0.001, 0.006
 """Clocks drift apart, so the floor of the way back creeps up while that has next to no queue."""
@@ -42,7 +42,8 @@ class QueueGauge:
         """By the far end's clock and counters."""
         self.receipt_at = self.progress_at = -inf
         """When the last receipt came, and the last that showed that more had arrived."""
-        self.receipt_gap = 0.0
+        self.receipt_gap, self.stalled_at = 0.0, -inf
+        """Between the last two; and when one showed no progress, or several were missed."""
         self._round_trips: deque[_RoundTrip] = deque(maxlen=SAMPLES_KEPT)
         self._ways_back: deque[float] = deque(maxlen=SAMPLES_KEPT)
         """Each is off by the difference between the clocks, as is their floor."""
@@ -74,6 +75,8 @@ class QueueGauge:
             if size_bytes > RECEIPT_WRAP // 2:  # Its device has been made again.
                 size_bytes = 0
             self.delivered.add(self.delivered.at + seconds, self.delivered.bytes + size_bytes)
+            if not size_bytes or seconds > GAP_IN_GAPS * self.receipt_gap:
+                self.stalled_at = at
             self.receipt_gap = seconds
             if self._ways_back[-1] - self._back_floor < NEARLY_EMPTY:
                 self._back_floor += MOST_DRIFT * seconds

@@ -60,9 +60,7 @@ class Shaping:
         allowed_mbps, self.shapes, self._has_news = self._allowances(), {}, False
         for name, neighbour in self._neighbours.by_device.items():
             pacer = neighbour.pacer
-            pacer.update(
-                now, unix_time, neighbour.monitor.awaited_since, allowed_mbps.get(name, inf)
-            )
+            pacer.update(now, unix_time, neighbour.monitor, allowed_mbps.get(name, inf))
             if shape := pacer.shape:
                 self.shapes[name] = shape
         return True

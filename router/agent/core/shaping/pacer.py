@@ -4,6 +4,7 @@ from math import inf
 from typing import NamedTuple
 
 from router.agent.core.link_rates import DeviceCounters, has_only_risen
+from router.agent.core.monitor import LinkMonitor
 from router.agent.core.shaping.gauge import QueueGauge
 from router.agent.core.shaping.odometer import BYTES_PER_MEGABIT, Odometer
 from router.agent.core.shaping.shaper import SENDING_SPAN, Shaper
@@ -17,7 +18,7 @@ FRAMES_IN_A_PERIOD = 3
 """A probe, an echo and a receipt, which go round the shaper."""
 LEAST_QUEUE, MOST_QUEUE, LEAST_QUEUE_BYTES = 0.04, 0.2, 25_000
 VOICE_SHARE, LEAST_VOICE_MBPS, ROOM_FOR_MORE = 0.4, 0.25, 1.25
-OVERFLOW_SPAN, OVERFLOWING_FROM, SHALLOW_BELOW = 1.0, 0.04, 0.015
+OVERFLOW_SPAN, OVERFLOWING_FROM, SHALLOW_BELOW = 1.0, 0.02, 0.015
 STARTING_FOR, MEAN_OVER = 1.0, 0.5
 """In seconds, as are the other times."""
 
@@ -41,7 +42,7 @@ class Pacer:
         self.is_loaded = self._is_given = False
         self._overhead_bytes = overhead_bytes
         self._counters: DeviceCounters | None = None
-        self._read_at = self._loaded_at = self._heard_at = -inf
+        self._read_at = self._loaded_at = self._looked_at = self._heard_at = -inf
         self._own_mbps, self._unshaped_mbps, self._span = 0.0, 0.0, inf
         self._burst_bytes, self._mean_rate_mbps, self._ip_share = 0.0, inf, 1.0
 
@@ -99,13 +100,15 @@ class Pacer:
             self._received.forget(SENDING_SPAN)
         self.is_loaded = self._burst_bytes > BURST_BYTES
 
-    def update(
-        self, now: float, unix_time: float, awaited_since: float | None, given_mbps: float
-    ) -> None:
+    def update(self, now: float, unix_time: float, monitor: LinkMonitor, given_mbps: float) -> None:
         """Call it after `read`."""
         self._is_given = given_mbps < inf
         if self.is_loaded:
-            self.shaper.update(now, unix_time, self.gauge.outward(now, awaited_since), given_mbps)
+            self.shaper.update(
+                now, unix_time, self.gauge.outward(now, monitor.awaited_since), given_mbps
+            )
+            if now - max(self._loaded_at, self._looked_at) > OVERFLOW_SPAN + STARTING_FOR / 2:
+                self._look_for_overflow(now, monitor.lasting_loss)
         else:
             self.shaper.rest(now)
         rate_mbps, gain = self.shaper.rate_mbps, min(self._span / MEAN_OVER, 1.0)
@@ -116,22 +119,6 @@ class Pacer:
             self._mean_rate_mbps = capacity_mbps if capacity_mbps < inf else rate_mbps
         else:
             self._mean_rate_mbps += gain * (rate_mbps - self._mean_rate_mbps)
-
-    def overflow(self, now: float) -> float:
-        """The share of the data that a policer or a tiny buffer drops. Those spare the probes."""
-        gauge = self.gauge
-        if self.shaper.is_shaping or now - self._loaded_at < OVERFLOW_SPAN + STARTING_FOR / 2:
-            return 0.0
-        if now - gauge.receipt_at > LEAST_OVERDUE or gauge.rise > SHALLOW_BELOW:
-            return 0.0
-        sent_mbps = self._sent.rate_mbps(OVERFLOW_SPAN, until=gauge.receipt_at - gauge.floor)
-        delivered_mbps = gauge.delivered.rate_mbps(OVERFLOW_SPAN)
-        if not (sent_mbps and delivered_mbps and sent_mbps > LOADED_FROM_MBPS):
-            return 0.0
-        # The two spans may be a tick apart, in which a burst can fall.
-        burst_mbps = max(self._sent.rates_mbps(OVERFLOW_SPAN + gauge.floor + LEAST_OVERDUE))
-        lost = 1 - (delivered_mbps + burst_mbps * self._span / OVERFLOW_SPAN) / sent_mbps
-        return lost if lost > OVERFLOWING_FROM else 0.0
 
     def receipt(self) -> bytes:
         return frames.receipt_frame(self._read_at, self._received.bytes)
@@ -153,6 +140,23 @@ class Pacer:
         # Receipts have yet to begin, or are themselves behind the data that is arriving.
         is_awaited = now - max(gauge.progress_at, self._loaded_at) < LONGEST_OVERDUE
         return is_awaited and now - self._heard_at < overdue
+
+    def _look_for_overflow(self, now: float, probe_loss: float) -> None:
+        """A policer or a tiny buffer makes no queue to see. It drops data, and spares probes."""
+        gauge, self._looked_at = self.gauge, now
+        if now - gauge.receipt_at > LEAST_OVERDUE or gauge.rise > SHALLOW_BELOW:
+            return
+        if now - gauge.stalled_at < OVERFLOW_SPAN + LEAST_OVERDUE:  # That was an outage.
+            return
+        sent_mbps = self._sent.rate_mbps(OVERFLOW_SPAN, until=gauge.receipt_at - gauge.floor)
+        delivered_mbps = gauge.delivered.rate_mbps(OVERFLOW_SPAN)
+        if not (sent_mbps and delivered_mbps and sent_mbps > LOADED_FROM_MBPS):
+            return
+        # The two spans may be a tick apart, in which a burst can fall.
+        burst_mbps = max(self._sent.rates_mbps(OVERFLOW_SPAN + gauge.floor + LEAST_OVERDUE))
+        lost = 1 - (delivered_mbps + burst_mbps * self._span / OVERFLOW_SPAN) / sent_mbps
+        if lost > OVERFLOWING_FROM + 2 * probe_loss:
+            self.shaper.note_overflow(delivered_mbps, now)
 
     def _is_filling_inward(self, now: float) -> bool:
         """The first receipts are behind the burst that set them off, so they cannot yet tell."""

@@ -113,6 +113,11 @@ class Shaper:
         if self.rate_mbps > MOST_MBPS:
             self.capacity_mbps = self.rate_mbps = inf
 
+    def note_overflow(self, delivered_mbps: float, now: float) -> None:
+        """It counts as a drain. If the loss has another cause, the rate soon grows back."""
+        self.capacity_mbps = self._found_mbps = max(delivered_mbps, LEAST_MBPS)
+        self._queued_at, self._drains = now, self._drains + 1
+
     def _target(self) -> float:
         return TARGET + TARGET_IN_NOISES * self._gauge.noise
 
