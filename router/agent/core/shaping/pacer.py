@@ -1,4 +1,4 @@
-"""One link's shaping as a whole: its counters and receipts in, and its rate out."""
+"""One link's shaping: its counters and receipts in, and its rate out. Times are in seconds."""
 
 from math import inf
 from typing import NamedTuple
@@ -14,13 +14,15 @@ from router.protocol.frames import Receipt
 LOADED_FROM_MBPS, BURST_BYTES, LOADED_FOR = 0.25, 6000, 2.0
 """A link is loaded once it has carried the burst over that rate, either way. One call is less."""
 RECEIPTS_OVERDUE_IN_GAPS, LEAST_OVERDUE, LONGEST_OVERDUE = 2.5, 0.08, 1.5
+"""Data that arrives stands in for overdue receipts, but only for so long."""
 FRAMES_IN_A_PERIOD = 3
 """A probe, an echo and a receipt, which go round the shaper."""
 LEAST_QUEUE, MOST_QUEUE, LEAST_QUEUE_BYTES = 0.04, 0.2, 25_000
-VOICE_SHARE, LEAST_VOICE_MBPS, ROOM_FOR_MORE = 0.4, 0.25, 1.25
+VOICE_SHARE, LEAST_VOICE_MBPS, ROOM_FOR_MORE = 0.4, 0.25, 1.15
+"""The last is a factor on what the link carried before its capacity was tested."""
 OVERFLOW_SPAN, OVERFLOWING_FROM, SHALLOW_BELOW = 1.0, 0.02, 0.015
+"""Over this span, this share of the data was lost, with no more of a queue than this."""
 STARTING_FOR, MEAN_OVER = 1.0, 0.5
-"""In seconds, as are the other times."""
 
 
 class Shape(NamedTuple):
@@ -113,7 +115,8 @@ class Pacer:
             self.shaper.rest(now)
         rate_mbps, gain = self.shaper.rate_mbps, min(self._span / MEAN_OVER, 1.0)
         if not self.shaper.is_shaping:
-            self._unshaped_mbps += gain / 4 * (self.sent_mbps - self._unshaped_mbps)
+            carried_mbps = 0.0 if self.shaper.is_paused else self.sent_mbps
+            self._unshaped_mbps += gain / 4 * (carried_mbps - self._unshaped_mbps)
         if inf in (rate_mbps, self._mean_rate_mbps):
             capacity_mbps = self.shaper.capacity_mbps
             self._mean_rate_mbps = capacity_mbps if capacity_mbps < inf else rate_mbps

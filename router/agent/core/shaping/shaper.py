@@ -74,6 +74,10 @@ class Shaper:
         """Whether traffic has borne the capacity out, as it would not after a spike in delay."""
         return self.is_shaping and self._usual_mbps < inf
 
+    @property
+    def is_paused(self) -> bool:
+        return self._foreign.is_contended
+
     def rest(self, now: float) -> None:
         """The link has next to no traffic, so whatever delay it has is not of its making."""
         rise = self._gauge.rise
