@@ -20,6 +20,8 @@ GROWTH = 1.5
 """At each reading, of what a bond sends over a link that it has yet to fill."""
 INCUMBENCY = 1.25
 """A connection leaves its lane only for one that is this much heavier."""
+HOPE = 1.3
+"""Enough for a connection to try a link that has yet to be filled."""
 SETTLING_READINGS, JUDGED_READINGS, LEAST_GAIN = 1, 3, 0.85
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 5.0, 320.0
 
@@ -43,7 +45,7 @@ def widths_of(
 
     The daemon learns its weights from traffic that follows them, which a lone connection does not.
     So the node's own figures come first, where it has them. `least_mbps` is for links that
-    it has not filled. Those are taken to be no narrower than the rest, or they never would be.
+    it has not filled. Those are taken to be wider than the rest, or they never would be.
     """
     found = {}
     for path in weights:
@@ -54,9 +56,10 @@ def widths_of(
             found[path] = capacity_mbps
     if not found:
         return dict(weights)
+    hoped_mbps = HOPE * max(found.values())
     scale = sum(found.values()) / sum(weights[path] for path in found)
     widths = {
-        path: found.get(path) or max(scale * weight, least_mbps.get(path, 0.0), *found.values())
+        path: found.get(path) or max(scale * weight, least_mbps.get(path, 0.0), hoped_mbps)
         for path, weight in weights.items()
     }
     return {path: width / sum(widths.values()) for path, width in widths.items()}

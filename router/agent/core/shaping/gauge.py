@@ -16,7 +16,7 @@ SAMPLES_KEPT, GAP_IN_GAPS = 4, 3.5
 RECEIPTS_CURRENT_FOR, RECEIPTS_STALE_AFTER, LASTING_AFTER = 0.5, 5.0, 10.0
 MOST_DRIFT, NEARLY_EMPTY = 0.001, 0.006
 """Clocks drift apart, so the floor of the way back creeps up while that has next to no queue."""
-BACK_DOUBT = 0.15
+BACK_DOUBT, ALIKE_WITHIN = 0.15, 0.002
 """Receipts and echoes pass at different moments, so a long queue back is known only roughly."""
 NOISE_GAIN, FIRST_NOISE, LEAST_NOISE = 0.03, 0.0003, 0.0001
 
@@ -117,8 +117,11 @@ class QueueGauge:
         return Queueing(max(outward, 0.0), round_trip.sent_at)
 
     def _back_queue(self) -> float:
-        """By the greater of the last two receipts, so that the way out is not blamed for it."""
-        return max(max(list(self._ways_back)[-2:]) - self._back_floor, 0.0)
+        """By the last two receipts, as for the round trip. If they differ much it is moving fast,
+        and the way out must not be blamed for that."""
+        last_two = list(self._ways_back)[-2:]
+        back = max(min(last_two), max(last_two) - ALIKE_WITHIN)
+        return max(back - self._back_floor, 0.0)
 
     def _lesser_round_trip(self) -> _RoundTrip:
         """Of the last two, since one slow probe shows nothing."""
