@@ -34,7 +34,9 @@ def test_a_call_loses_nothing_in_a_cut_with_no_daemon_and_hears_nothing_twice(la
 
 
 def test_a_transit_node_gives_packets_their_classes_only_while_its_agent_runs(lay):
-    lab = lay(describe("a-b b-c c-d", flows=["all", CALLS[0] | {"dst": "d"}]), broker_at="d")
+    description = describe("a-b b-c c-d", flows=["all", CALLS[0] | {"dst": "d"}])
+    description["links"][2]["capacity_mbps"] = 100  # So that it has a shaper.
+    lab = lay(description, broker_at="d")
     classes, transit = (VOICE_CLASS, CONTROL_CLASS, BULK_CLASS), lab.start().sites["c"]
     rules = [f"udp dport {PORT} meta priority {QDISC:x}:{each:x} counter" for each in classes]
     chain = "\n".join(["type filter hook postrouting priority 0", *rules])
@@ -50,6 +52,8 @@ def test_a_transit_node_gives_packets_their_classes_only_while_its_agent_runs(la
             assert stream.flows()
         return [new - old for old, new in zip(before, counts(), strict=True)], len(stream.sent_at)
 
+    with lab.stream("a", "d"):
+        eventually(lambda: sent_while()[0][2] > 0)
     (voice, _, bulk), sent = sent_while(dscp=46)
     assert voice == bulk == sent
     (voice, _, bulk), sent = sent_while()

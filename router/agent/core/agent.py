@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from math import inf
 from random import Random
 from typing import NamedTuple
@@ -76,7 +77,7 @@ class AgentCore:
 
     @property
     def changes(self) -> int:
-        return self._changes + self._database.changes
+        return self._changes + self._database.changes + self.shaping.has_begun
 
     # From the broker
 
@@ -245,7 +246,8 @@ class AgentCore:
             for each in self._neighbours.by_device.values()
             if each.monitor.lasting_loss >= LOSING_FROM
         }
-        return self._flows.plan(setup, self._database, constraints, contact, losing, now)
+        desired = self._flows.plan(setup, self._database, constraints, contact, losing, now)
+        return replace(desired, has_shapers=self.shaping.has_begun)
 
     def links(self) -> dict[LinkKey, bool]:
         """Whether each of the node's own answers its probes."""

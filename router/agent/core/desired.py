@@ -127,3 +127,5 @@ class DesiredState:
     """With no branch a flow's packets are dropped. One that is left out stays as it is."""
     described: Mapping[str, Installed]
     """The flows as the report will give them, once the kernel has them."""
+    has_shapers: bool = False
+    """Until a link has needed one, packets are spared the work of finding their class."""

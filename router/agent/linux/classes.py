@@ -5,7 +5,6 @@ do so only while the agent holds a lease, which the echoes of its own probes ren
 go round the shapers of an agent that has died, whatever rates it left there.
 """
 
-from router.agent.linux import connections
 from router.agent.linux.names import BULK_CLASS, CONTROL_CLASS, QDISC, VOICE_CLASS
 from router.agent.linux.nftables import Chain
 from router.protocol import frames
@@ -27,11 +26,8 @@ PRIORITISE = Chain(
 
 
 def marking(broker_port: int | None) -> list[str]:
-    """For a packet from the host, once its connection is known and its marker is blank."""
+    """For a packet from the host, once its marker is blank."""
     if broker_port is None:
         return []
-    is_tcp = f"{connections.PROTOCOL} {connections.PROTOCOL_NUMBERS['tcp']}"
-    return [
-        f"{is_tcp} {end} {broker_port} {MARKER} set {frames.CONTROL_MARKER}"
-        for end in (connections.SOURCE_PORT, connections.DESTINATION_PORT)
-    ]
+    mark = f"{MARKER} set {frames.CONTROL_MARKER}"
+    return [f"tcp {end} {broker_port} {mark}" for end in ("sport", "dport")]

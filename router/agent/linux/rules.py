@@ -32,13 +32,25 @@ def forwarding_table(
     desired: DesiredState, indexes: Indexes, broker_port: int | None = None
 ) -> WantedTable:
     """It leaves out what needs a device that is not there."""
-    fixed = _fixed_part(desired.setup, indexes, broker_port)
+    fixed = _fixed_part(desired.setup, indexes)
     members = {branch.members for branches in desired.flows.values() for branch in branches}
     flows = FlowRules(dict(indexes), members)
     for flow in desired.setup.site.flows:
         flows.add(flow, desired.flows.get(flow.name))
     chains, sets = {**fixed.chains, **flows.chains}, {**fixed.sets, **flows.sets}
+    chains["prioritise"] = classes.PRIORITISE if desired.has_shapers else Chain(())
+    start = "jump identify" if _tells_connections_apart(desired) else f"{classes.MARKER} set 0"
+    chains["from_host"] = Chain((start, *classes.marking(broker_port), "goto by_destination"))
     return WantedTable(chains, fixed.maps, fixed.counters, sets)
+
+
+def _tells_connections_apart(desired: DesiredState) -> bool:
+    """Rules that are left as they are may do so too."""
+    for flow in desired.setup.site.flows:
+        branches = desired.flows.get(flow.name)
+        if flow.ports or branches is None or any(each.loads or each.members for each in branches):
+            return True
+    return False
 
 
 @lru_cache(maxsize=1)
@@ -103,11 +115,11 @@ def _pass_on(label: int, index: str) -> Chain:
 
 
 @lru_cache(maxsize=1)
-def _fixed_part(setup: Setup, indexes: Indexes, broker_port: int | None) -> WantedTable:
+def _fixed_part(setup: Setup, indexes: Indexes) -> WantedTable:
     site, index_of = setup.site, dict(indexes)
     lookups = selection.lookups(site)
     chains = {**lookups.chains, **connections.CHAINS}
-    chains |= {"prioritise": classes.PRIORITISE, "first_copy": copies.FIRST_COPY}
+    chains["first_copy"] = copies.FIRST_COPY
     onward: dict[int, list[str]] = defaultdict(list)
     for device in setup.devices.values():
         if index := index_of.get(device.name):
@@ -136,9 +148,6 @@ def _fixed_part(setup: Setup, indexes: Indexes, broker_port: int | None) -> Want
         # Through the veth, so that replies leave by the interface that requests came in on.
         chains["to_host"] = Chain((f"ether daddr set {OUTER_MAC} fwd to {index}",))
         chains["classify"] = Chain(("goto from_host",), _ingress(INNER_DEVICE, index))
-    chains["from_host"] = Chain(
-        ("jump identify", *classes.marking(broker_port), "goto by_destination")
-    )
     counters = frozenset(counter_of(flow.name) for flow in site.flows)
     return WantedTable(
         chains, lookups.maps, counters, classes.SETS | connections.SETS | copies.SETS

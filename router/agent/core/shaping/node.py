@@ -20,6 +20,7 @@ class Shaping:
     def __init__(self, neighbours: Neighbours) -> None:
         self.shapes: dict[str, Shape] = {}
         """By device, for those that are shaped."""
+        self.has_begun = False
         self._neighbours = neighbours
         self._link_mbps: dict[tuple[str, str | None], float] = {}
         self._uplink_mbps: Mapping[str, float] = {}
@@ -62,7 +63,7 @@ class Shaping:
             pacer = neighbour.pacer
             pacer.update(now, unix_time, neighbour.monitor, allowed_mbps.get(name, inf))
             if shape := pacer.shape:
-                self.shapes[name] = shape
+                self.shapes[name], self.has_begun = shape, True
         return True
 
     def capacities_mbps(self) -> dict[LinkKey, float]:
