@@ -56,7 +56,7 @@ class End:
         self.demand_mbps, self.given_mbps, self.jitter, self.drift = 0.0, inf, 0.0, 0.0
         self.counters, self.credit, self.far = [0, 0, 0, 0], 0.0, None
         self.delivered_bytes, self.deaths, self.is_cut, self.last_arrival = 0, 0, False, 0.0
-        self.is_running = True
+        self.is_running, self.loss = True, 0.0
 
     def clock(self, at):
         return at * (1 + self.drift) + self.clock_lead
@@ -75,7 +75,7 @@ class End:
         def fly(left):
             when = left + self.delay + self.world.rng.expovariate(1) * self.jitter
             self.last_arrival = max(when, self.last_arrival)
-            if not self.is_cut:
+            if not self.is_cut and not (self.loss and self.world.rng.random() < self.loss):
                 self.world.at(self.last_arrival, arrive)
 
         self.world.pending.append((at, self.modem, size + OVERHEAD, fly))

@@ -143,6 +143,16 @@ def test_a_buffer_too_small_for_a_queue_is_found_by_what_it_drops():
     assert end.counters[2] - sent_bytes < 1.03 * end.delivered_bytes
 
 
+def test_loss_that_the_probes_share_is_not_taken_for_a_full_link():
+    world = World()
+    end = world.link(Modem(1000))
+    world.run(30)
+    end.demand_mbps, end.loss, end.far.loss = 2, 0.2, 0.2
+    for _ in range(20):
+        world.run(0.5)
+        assert end.pacer.capacity_mbps is None
+
+
 def test_counters_that_start_again_are_no_traffic():
     pacer = Pacer(50)
     readings = DeviceCounters(0, 0, 3600, 300), DeviceCounters(0, 0, 11_600, 8), None

@@ -19,6 +19,8 @@ LEAST_MISSES = 5
 FALSE_DEATH_CHANCE = BUSY_PERIOD / (4 * 86_400)
 """For each probe. It makes a lossy link's false deaths rarer than one in four days."""
 LOSS_MEMORY_PROBES = 2000
+FALSE_WAIT_CHANCE, LEAST_LOSS, RECENT_GAIN = 0.0002, 0.01, 0.03
+"""The chance that a run of lost probes passes for a queue."""
 TIMEOUT_MARGIN, LONGEST_JITTER_ALLOWANCE, FIRST_TIMEOUT = 0.015, 0.1, 3.0
 PROBES_KEPT_FOR = 5.0
 ECHOES_TO_RECOVER = 3
@@ -63,7 +65,9 @@ class LinkMonitor:
         self._probed_at, self._busy_until, self._woken_at, self._died_at = -inf, -inf, now, now
         self._in_a_row, self._jitter, self._usual_round_trip = 0, 0.0, 0.0
         self._has_leapt, self._last_sample, self._least_round_trip = False, 0.0, inf
-        self._missed = self._tried = 0.0
+        self._missed = self._tried = self._recent_loss = 0.0
+        self.probes = self.misses = 0
+        """There and back, while it has been up."""
         self._samples: list[float] = []
         self._samples_since = self._last_sample_at = now
         self._sent = self._lost = self._sharp_reports_due = 0
@@ -99,8 +103,10 @@ class LinkMonitor:
 
     @property
     def awaited_since(self) -> float | None:
-        """When the second of the probes that are still out was sent. The first may just be lost."""
-        return self._unanswered[1] if len(self._unanswered) > 1 else None
+        """When a probe that is still out was sent. Those before it may just be lost."""
+        loss = min(max(self._recent_loss, self.lasting_loss, LEAST_LOSS), 0.7)
+        passed_over = ceil(log(FALSE_WAIT_CHANCE) / log(loss)) - 1
+        return self._unanswered[passed_over] if len(self._unanswered) > passed_over else None
 
     def hear(self, echo: Echo, at: float, back_queue: float = 0.0) -> float | None:
         """Returns when its probe was sent, unless it answers none.
@@ -221,6 +227,10 @@ class LinkMonitor:
         kept = 1 - min(gap / LOSS_MEMORY_PROBES, 1)
         self._missed = max(0.0, kept * self._missed + gap - 1)
         self._tried = kept * self._tried + gap
+        self.probes, self.misses = self.probes + gap, self.misses + gap - 1
+        for _ in range(min(gap - 1, LEAST_MISSES)):
+            self._recent_loss += RECENT_GAIN * (1 - self._recent_loss)
+        self._recent_loss *= 1 - RECENT_GAIN
         self._sent += gap
         # Its count starts again when its rules are loaded, and then says nothing of this gap.
         # Otherwise it goes back only if probes were reordered, and that must cancel out.

@@ -39,18 +39,19 @@ def forwarding_table(
         flows.add(flow, desired.flows.get(flow.name))
     chains, sets = {**fixed.chains, **flows.chains}, {**fixed.sets, **flows.sets}
     chains["prioritise"] = classes.PRIORITISE if desired.has_shapers else Chain(())
-    start = "jump identify" if _tells_connections_apart(desired) else f"{classes.MARKER} set 0"
-    chains["from_host"] = Chain((start, *classes.marking(broker_port), "goto by_destination"))
+    chains["prepare"] = _preparation(desired)
+    blank, marks = f"{classes.MARKER} set 0 jump prepare", classes.marking(broker_port)
+    chains["from_host"] = Chain((blank, *marks, "goto by_destination"))
     return WantedTable(chains, fixed.maps, fixed.counters, sets)
 
 
-def _tells_connections_apart(desired: DesiredState) -> bool:
-    """Rules that are left as they are may do so too."""
-    for flow in desired.setup.site.flows:
-        branches = desired.flows.get(flow.name)
-        if flow.ports or branches is None or any(each.loads or each.members for each in branches):
-            return True
-    return False
+def _preparation(desired: DesiredState) -> Chain | None:
+    """A packet's connection is found only if some rule goes by it, as one left as it is may."""
+    flows = desired.setup.site.flows
+    branches = (branch for each in desired.flows.values() for branch in each)
+    if any(flow.ports for flow in flows) or any(each.loads or each.members for each in branches):
+        return Chain(("goto identify",))
+    return Chain(()) if all(flow.name in desired.flows for flow in flows) else None
 
 
 @lru_cache(maxsize=1)

@@ -42,7 +42,7 @@ class Pacer:
         self.gauge, self._sent, self._received = QueueGauge(), Odometer(), Odometer()
         self.shaper = Shaper(self.gauge, self._sent)
         self.is_loaded = self._is_given = False
-        self._overhead_bytes = overhead_bytes
+        self._overhead_bytes, self._probes_then = overhead_bytes, (0, 0)
         self._counters: DeviceCounters | None = None
         self._read_at = self._loaded_at = self._looked_at = self._heard_at = -inf
         self._own_mbps, self._unshaped_mbps, self._span = 0.0, 0.0, inf
@@ -110,9 +110,10 @@ class Pacer:
                 now, unix_time, self.gauge.outward(now, monitor.awaited_since), given_mbps
             )
             if now - max(self._loaded_at, self._looked_at) > OVERFLOW_SPAN + STARTING_FOR / 2:
-                self._look_for_overflow(now, monitor.lasting_loss)
+                self._look_for_overflow(now, monitor)
         else:
             self.shaper.rest(now)
+            self._probes_then = monitor.probes, monitor.misses
         rate_mbps, gain = self.shaper.rate_mbps, min(self._span / MEAN_OVER, 1.0)
         if not self.shaper.is_shaping:
             carried_mbps = 0.0 if self.shaper.is_paused else self.sent_mbps
@@ -144,9 +145,11 @@ class Pacer:
         is_awaited = now - max(gauge.progress_at, self._loaded_at) < LONGEST_OVERDUE
         return is_awaited and now - self._heard_at < overdue
 
-    def _look_for_overflow(self, now: float, probe_loss: float) -> None:
+    def _look_for_overflow(self, now: float, monitor: LinkMonitor) -> None:
         """A policer or a tiny buffer makes no queue to see. It drops data, and spares probes."""
         gauge, self._looked_at = self.gauge, now
+        (probes, misses), self._probes_then = self._probes_then, (monitor.probes, monitor.misses)
+        latest_loss = (monitor.misses - misses) / max(monitor.probes - probes, 1)
         if now - gauge.receipt_at > LEAST_OVERDUE or gauge.rise > SHALLOW_BELOW:
             return
         if now - gauge.stalled_at < OVERFLOW_SPAN + LEAST_OVERDUE:  # That was an outage.
@@ -158,7 +161,7 @@ class Pacer:
         # The two spans may be a tick apart, in which a burst can fall.
         burst_mbps = max(self._sent.rates_mbps(OVERFLOW_SPAN + gauge.floor + LEAST_OVERDUE))
         lost = 1 - (delivered_mbps + burst_mbps * self._span / OVERFLOW_SPAN) / sent_mbps
-        if lost > OVERFLOWING_FROM + 2 * probe_loss:
+        if lost > OVERFLOWING_FROM + 2 * max(latest_loss, monitor.lasting_loss):
             self.shaper.note_overflow(delivered_mbps, now)
 
     def _is_filling_inward(self, now: float) -> bool:
