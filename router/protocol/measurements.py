@@ -10,6 +10,7 @@ MAX_BATCH = 50_000
 MAX_DELAY_MS = 1e12
 MAX_SENT = 10**9
 LEAST_CAPACITY_MBPS, MAX_RATE_MBPS = 0.001, 1e9
+BYTES_PER_MEGABIT = 125_000
 MAX_PROBE_CHARACTERS = 255
 LEAST_ROUND_SECONDS = 0.03
 """An urgent measurement ends a round early, but not within this."""

@@ -13,10 +13,10 @@ from math import inf
 from time import monotonic
 
 from router.agent.core.link_rates import ETHERNET_BYTES
-from router.agent.core.shaping.odometer import BYTES_PER_MEGABIT
 from router.agent.core.shaping.pacer import Shape
 from router.agent.linux.names import BULK_CLASS, CONTROL_CLASS, QDISC, VOICE_CLASS
 from router.agent.linux.programs import KernelError, Programs, path_of
+from router.protocol.measurements import BYTES_PER_MEGABIT
 from router.runtime.tasks import together
 
 OPEN = Shape(100_000.0, 40_000.0, 2**24, ETHERNET_BYTES)

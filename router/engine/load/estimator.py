@@ -20,7 +20,7 @@ from router.engine.load.loads import Loads, QueueReport
 from router.engine.load.queues import Queues, ReportedUplinks, UplinkQueue
 from router.engine.load.rises import queues_in
 from router.engine.load.samples import Sample, excuse_acks, pool_uplinks, rates_by_arc
-from router.engine.load.traffic import BYTES_PER_MEGABIT, FlowTraffic, Meter, read_meters
+from router.engine.load.traffic import FlowTraffic, Meter, read_meters
 from router.engine.load.windows import Window, close_windows, enter_round
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.mixtures import SHARE, Mixtures
@@ -28,6 +28,7 @@ from router.flow.search import crossing
 from router.learners.congestion import Congestion, Curve, marginals_ms
 from router.network.arcs import Arcs
 from router.network.classes import VOICE_CLASS
+from router.protocol.measurements import BYTES_PER_MEGABIT
 from router.protocol.names import LinkKey
 from router.ranges import Amount
 

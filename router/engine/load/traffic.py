@@ -8,10 +8,15 @@ from router.columns import GONE, Columns
 from router.engine.saved import Renumbering, SavedPart
 from router.flow.jit import lean_kernel
 from router.network.arcs import Arcs
-from router.protocol.measurements import MAX_RATE_MBPS, RejectedError, Rejection, check_rate
+from router.protocol.measurements import (
+    BYTES_PER_MEGABIT,
+    MAX_RATE_MBPS,
+    RejectedError,
+    Rejection,
+    check_rate,
+)
 from router.ranges import Amount, Range, Rate
 
-BYTES_PER_MEGABIT = 125_000
 OVERDUE_IN_GAPS = 3
 FIRST_GAP_SECONDS = 30.0
 """What is assumed of something that has been reported only once."""

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from math import inf
 
+from router.protocol.measurements import BYTES_PER_MEGABIT
+
 READINGS_KEPT = 100
-BYTES_PER_MEGABIT = 125_000
 
 
 class Odometer:

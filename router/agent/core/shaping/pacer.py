@@ -6,10 +6,11 @@ from typing import NamedTuple
 from router.agent.core.link_rates import DeviceCounters, has_only_risen
 from router.agent.core.monitor import LinkMonitor
 from router.agent.core.shaping.gauge import QueueGauge
-from router.agent.core.shaping.odometer import BYTES_PER_MEGABIT, Odometer
+from router.agent.core.shaping.odometer import Odometer
 from router.agent.core.shaping.shaper import SENDING_SPAN, Shaper
 from router.protocol import frames
 from router.protocol.frames import Receipt
+from router.protocol.measurements import BYTES_PER_MEGABIT
 
 LOADED_FROM_MBPS, BURST_BYTES, LOADED_FOR = 0.25, 6000, 2.0
 """A link is loaded once it has carried the burst over that rate, either way. One call is less."""
