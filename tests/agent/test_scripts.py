@@ -11,7 +11,7 @@ from router.agent.core.agent import AgentCore
 from router.agent.core.desired import Branch, DesiredState, HostFacts, NextHop, Underlay
 from router.agent.core.saved import SavedState
 from router.agent.core.site import Site
-from router.agent.linux import nftables, routes, rules, tunnels
+from router.agent.linux import filters, nftables, routes, rules, tunnels
 from router.agent.linux.host import Surroundings
 from router.errors import InputError
 from router.network.compile import compile_node
@@ -62,7 +62,7 @@ def all_text(site, interface="wg0"):
     around = Surroundings((ip_address("10.1.0.1"),), True, {51820}, frozenset(), frozenset())
     lines = [
         *nftables.changes("netdev", None, rules.forwarding_table(desired, indexes))[0],
-        *nftables.changes("inet", None, rules.filter_table(setup))[0],
+        *nftables.changes("inet", None, filters.filter_table(setup))[0],
         *tunnels.commands(setup.devices.values(), [], has_ipv6=True),
     ]
     for version in (4, 6):

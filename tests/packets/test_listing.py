@@ -5,7 +5,7 @@ import tracemalloc
 from lab.namespaces import Namespace
 from lab.overlay import describe
 from router.agent.core.desired import Branch, DesiredState
-from router.agent.linux import listing, nftables, rules
+from router.agent.linux import filters, listing, nftables, rules
 from tests.agent.test_repairs import setup_of
 
 
@@ -14,7 +14,7 @@ def test_a_table_is_listed_as_it_was_written_and_without_what_packets_add(keep):
     description["nodes"]["b"]["prefixes"] += [f"11.{k // 256}.{k % 256}.0/24" for k in range(2000)]
     setup, site = setup_of(description), keep(Namespace("listing"))
     desired = DesiredState(setup, {"a-b": (Branch((), members="exit_1"),), "a-c": ()}, {})
-    wanted = {"inet": rules.filter_table(setup)}
+    wanted = {"inet": filters.filter_table(setup)}
     wanted["netdev"] = rules.forwarding_table(desired, frozenset())
 
     def observe(family):

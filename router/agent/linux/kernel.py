@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from router.agent.core.desired import DesiredState, HostFacts, Setup
 from router.agent.core.site import Site, Tunnel
-from router.agent.linux import host, listing, nftables, routes, rules, tunnels
+from router.agent.linux import filters, host, listing, nftables, routes, rules, tunnels
 from router.agent.linux.names import OUTER_DEVICE
 from router.agent.linux.nftables import ListedTable
 from router.agent.linux.programs import KernelError, Listing, Programs
@@ -61,7 +61,7 @@ class Ruleset:
 
     def _commit(self, has: dict[str, ListedTable | None], desired: DesiredState) -> DesiredState:
         forwarding = rules.forwarding_table(desired, self.indexes, self._broker_port)
-        wants = rules.filter_table(desired.setup), forwarding
+        wants = filters.filter_table(desired.setup), forwarding
         script: list[str] = []
         after: dict[str, ListedTable | None] = {}
         for family, table in zip(FAMILIES, wants, strict=True):

@@ -1,10 +1,9 @@
-"""The two nftables tables: the one that forwards packets, and the one that guards the tunnels.
+"""The nftables table that forwards packets.
 
 The source writes a packet's whole path into its frame. Each node on the way reads the first label,
 shifts it out and sends the frame on, so no loop can form, and a reroute changes only the source.
 
-Only numbers, parsed addresses and names made of numbers go into these rules, and the name of a
-WireGuard interface once the core has found it plain.
+Only numbers, parsed addresses and names made of numbers go into these rules.
 """
 
 from collections import defaultdict
@@ -12,17 +11,12 @@ from functools import lru_cache
 
 from router.agent.core.desired import DesiredState, Setup
 from router.agent.core.flow_rates import counter_of
-from router.agent.core.site import Tunnel
 from router.agent.linux import classes, connections, copies, selection
 from router.agent.linux.connections import IP
 from router.agent.linux.flow_rules import FlowRules
-from router.agent.linux.names import INNER_DEVICE, OUTER_DEVICE, OUTER_MAC, PORT
+from router.agent.linux.names import INNER_DEVICE, OUTER_MAC
 from router.agent.linux.nftables import Chain, Hook, WantedTable, one_of
 from router.protocol import frames
-
-HEADER_BYTES = {4: 40, 6: 60}
-"""Of IP and TCP."""
-LEAST_MSS_BYTES = 536
 
 Indexes = frozenset[tuple[str, str]]
 """Each device that exists, and its index. A rule that named a device would fail if it went."""
@@ -52,53 +46,6 @@ def _preparation(desired: DesiredState) -> Chain | None:
     if any(flow.ports for flow in flows) or any(each.loads or each.members for each in branches):
         return Chain(("goto identify",))
     return Chain(()) if all(flow.name in desired.flows for flow in flows) else None
-
-
-@lru_cache(maxsize=1)
-def filter_table(setup: Setup) -> WantedTable:
-    """What keeps strangers out of the tunnels, and the tunnels out of the open."""
-    groups: dict[tuple[int, str | None], list[Tunnel]] = defaultdict(list)
-    for device in setup.devices.values():
-        groups[device.tunnel.far.version, device.wireguard].append(device.tunnel)
-    admit, guard = [], []
-    for (version, wireguard), tunnels in groups.items():
-        ip = IP[version]
-        ends = one_of(f"{each.far} . {each.near} . {each.vni}" for each in tunnels)
-        rule = f"{ip} saddr . {ip} daddr . @th,96,24 {ends} fib saddr . iif oif exists accept"
-        if wireguard:
-            admit.append(f'iifname "{wireguard}" {rule}')
-            far = one_of(dict.fromkeys(each.far for each in tunnels))
-            guard.append(f'{ip} daddr {far} oifname != "{wireguard}" drop')
-        else:
-            admit.append(rule)
-    outer = f'"{OUTER_DEVICE}"'
-    hooked = {
-        "input": f"udp dport {PORT} goto tunnels",
-        "output": f"udp dport {PORT} goto guard",
-        # What has come out of the overlay never goes back in, so two exits cannot make a loop.
-        "forward": f"iifname {outer} oifname {outer} drop",
-        "prerouting": f"iifname {outer} goto clamp",
-        "postrouting": f"oifname {outer} goto clamp",
-    }
-    chains = {
-        "tunnels": Chain((*admit, "drop")),
-        "guard": Chain(tuple(guard)),
-        "clamp": _clamp(setup.mtus.whole),
-    }
-    for hook, rule in hooked.items():
-        chains[hook] = Chain((rule,), Hook(f"type filter hook {hook} priority -10", "accept"))
-    return WantedTable(chains)
-
-
-def _clamp(mtu: int | None) -> Chain:
-    if mtu is None:
-        return Chain(())
-    rules = []
-    for version, header_bytes in HEADER_BYTES.items():
-        most = max(LEAST_MSS_BYTES, mtu - header_bytes)
-        syn = f"meta nfproto ipv{version} tcp flags & syn == syn"
-        rules.append(f"{syn} tcp option maxseg size > {most} tcp option maxseg size set {most}")
-    return Chain(tuple(rules))
 
 
 def _pass_on(label: int, index: str) -> Chain:
