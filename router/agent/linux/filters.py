@@ -8,11 +8,12 @@ from collections import defaultdict
 from functools import lru_cache
 
 from router.agent.core.desired import Setup
-from router.agent.core.site import Tunnel
 from router.agent.linux.connections import IP
 from router.agent.linux.names import OUTER_DEVICE, PORT
 from router.agent.linux.nftables import Chain, Hook, WantedTable, one_of
+from router.network.model import Address
 
+_SOURCE_PORT, _VNI = "@th,0,16", "@th,96,24"
 HEADER_BYTES = {4: 40, 6: 60}
 """Of IP and TCP."""
 LEAST_MSS_BYTES = 536
@@ -21,20 +22,24 @@ LEAST_MSS_BYTES = 536
 @lru_cache(maxsize=1)
 def filter_table(setup: Setup) -> WantedTable:
     """What keeps strangers out of the tunnels, and the tunnels out of the open."""
-    groups: dict[tuple[int, str | None], list[Tunnel]] = defaultdict(list)
+    chains, by_vni = {}, []
+    guarded: dict[tuple[int, str], dict[Address, None]] = defaultdict(dict)
     for device in setup.devices.values():
-        groups[device.tunnel.far.version, device.wireguard].append(device.tunnel)
-    admit, guard = [], []
-    for (version, wireguard), tunnels in groups.items():
-        ip = IP[version]
-        ends = one_of(f"{each.far} . {each.near} . {each.vni}" for each in tunnels)
-        rule = f"{ip} saddr . {ip} daddr . @th,96,24 {ends} fib saddr . iif oif exists accept"
-        if wireguard:
-            admit.append(f'iifname "{wireguard}" {rule}')
-            far = one_of(dict.fromkeys(each.far for each in tunnels))
-            guard.append(f'{ip} daddr {far} oifname != "{wireguard}" drop')
-        else:
-            admit.append(rule)
+        tunnel, name = device.tunnel, f"tunnel_{device.tunnel.vni:06x}"
+        ip = IP[tunnel.far.version]
+        admit = f"{ip} saddr {tunnel.far} {ip} daddr {tunnel.near} accept"
+        if device.wireguard:
+            admit = f'iifname "{device.wireguard}" {admit}'
+            guarded[tunnel.far.version, device.wireguard][tunnel.far] = None
+        chains[name] = Chain((admit, "drop"))
+        by_vni.append(f"{tunnel.vni} : goto {name}")
+    # A chain for each tunnel, since nftables 0.9.8 takes no raw payload in a concatenation.
+    chains["tunnels"] = Chain((f"{_VNI} vmap {one_of(by_vni)}", "drop") if by_vni else ("drop",))
+    guard = [
+        f'{IP[version]} daddr {one_of(far)} oifname != "{wireguard}" drop'
+        for (version, wireguard), far in guarded.items()
+    ]
+    chains["guard"] = Chain(tuple(guard))
     outer = f'"{OUTER_DEVICE}"'
     hooked = {
         "input": f"udp dport {PORT} goto tunnels",
@@ -44,13 +49,20 @@ def filter_table(setup: Setup) -> WantedTable:
         "prerouting": f"iifname {outer} goto clamp",
         "postrouting": f"oifname {outer} goto clamp",
     }
-    chains = {
-        "tunnels": Chain((*admit, "drop")),
-        "guard": Chain(tuple(guard)),
-        "clamp": _clamp(setup.mtus.whole),
-    }
+    chains["clamp"] = _clamp(setup.mtus.whole)
     for hook, rule in hooked.items():
         chains[hook] = Chain((rule,), Hook(f"type filter hook {hook} priority -10", "accept"))
+    # Linux 5.10 has `fib` only before routing, where packets for other hosts pass too.
+    chains["reverse_path"] = Chain(
+        (f"udp dport {PORT} fib saddr . iif oif missing fib daddr type local drop",),
+        Hook("type filter hook prerouting priority -10", "accept"),
+    )
+    # Routers choose among equal paths by port, and firewalls keep an entry for each. With one
+    # port, probes share the data's fate. A device of an earlier release picks many.
+    chains["one_port"] = Chain(
+        (f"udp dport {PORT} udp checksum 0 {_SOURCE_PORT} set {PORT}",),
+        Hook("type filter hook output priority -310", "accept"),
+    )
     return WantedTable(chains)
 
 

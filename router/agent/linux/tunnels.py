@@ -57,7 +57,8 @@ def _creation(name: str, tunnel: Tunnel) -> str:
     checksums = "noudpcsum" if tunnel.far.version == 4 else "udp6zerocsumtx udp6zerocsumrx"
     return (
         f"link add name {name} type vxlan id {tunnel.vni} local {tunnel.near}"
-        f" remote {tunnel.far} dstport {PORT} nolearning {checksums} tos inherit ttl 64"
+        f" remote {tunnel.far} dstport {PORT} srcport {PORT} {PORT + 1}"
+        f" nolearning {checksums} tos inherit ttl 64"
     )
 
 
