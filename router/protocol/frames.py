@@ -60,6 +60,10 @@ class NoticeField(IntEnum):
     """The names of this end and the far one, and the link's id, as a JSON array."""
     FEATURES = 2
     NO_TRANSIT = 3
+    LOSS = 5
+    """The percentage that the link keeps losing on the way out from this end, in one byte."""
+    FALSE_ALARM = 6
+    """The link was called down, but its probes were only late."""
 
 
 class Notice(NamedTuple):
@@ -79,6 +83,11 @@ class Notice(NamedTuple):
     @property
     def is_up(self) -> bool:
         return self.delay_ms != DOWN
+
+    @property
+    def loss(self) -> float:
+        packed = self.field(NoticeField.LOSS)
+        return min(packed[0], 99) / 100 if packed else 0.0
 
     @property
     def bare(self) -> tuple[int, ...]:

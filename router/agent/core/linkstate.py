@@ -1,6 +1,6 @@
 """The link-state database: what an agent knows of every link, from the notices of their ends."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from math import inf
 
@@ -43,15 +43,23 @@ class LinkState:
     """It is one of the node's own, and its probes count for more than any notice."""
     overruled_at: float = inf
     """When the far end began to contradict those probes."""
+    before_fall: tuple[float, float] = (-inf, 0.0)
+    """`since` and `hold_seconds` as they were, in case it was a false alarm."""
 
     @property
     def steady_at(self) -> float:
         return self.since + self.hold_seconds
 
-    def turn(self, is_up: bool, now: float) -> None:
+    def turn(self, notice: Notice, now: float) -> None:
+        is_up = notice.is_up
         if is_up == self.is_up:
             return
+        is_brief = now - self.since < FIRST_HOLD_SECONDS
+        if is_up and is_brief and notice.field(NoticeField.FALSE_ALARM) is not None:
+            self.is_up, (self.since, self.hold_seconds) = True, self.before_fall
+            return
         if not is_up:
+            self.before_fall = self.since, self.hold_seconds
             if now - self.since < FORGIVEN_AFTER_SECONDS:
                 self.hold_seconds = min(2 * self.hold_seconds, LONGEST_HOLD_SECONDS)
             else:
@@ -121,11 +129,20 @@ class LinkStateDatabase:
                 news.append(self._store(notice, now))
         return news
 
-    def announce(self, key: LinkKey, label: int, delay_ms: int, mtu: int, now: float) -> Notice:
+    def announce(
+        self,
+        key: LinkKey,
+        label: int,
+        delay_ms: int,
+        mtu: int,
+        now: float,
+        findings: Mapping[NoticeField, bytes] | None = None,
+    ) -> Notice:
         """Speak for one of the node's own links, which it has tested."""
         fields = {
             NoticeField.LINK: msgspec.json.encode(key),
             NoticeField.FEATURES: ALL_FEATURES.to_bytes(FEATURE_BYTES),
+            **(findings or {}),
         }
         if self._node in self._graph.no_transit:
             fields[NoticeField.NO_TRANSIT] = b""
@@ -135,7 +152,7 @@ class LinkStateDatabase:
         self._store(notice, now)
         link = self._links[notice.end // 2]
         link.is_tested_here, link.overruled_at = True, inf
-        link.turn(notice.is_up, now)
+        link.turn(notice, now)
         return notice
 
     def withdraw_lost(
@@ -260,7 +277,7 @@ class LinkStateDatabase:
         self.digest ^= self._digest_of(number)
         self.changes += 1
         if not link.is_tested_here:
-            link.turn(link.last_word.is_up, now)
+            link.turn(link.last_word, now)
         elif link.last_word.is_up == link.is_up:
             link.overruled_at = inf
         else:

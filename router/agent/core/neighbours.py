@@ -15,7 +15,7 @@ from router.agent.core.shaping.pacer import Pacer
 from router.agent.core.site import Site
 from router.protocol import frames
 from router.protocol.features import Feature
-from router.protocol.frames import Notice
+from router.protocol.frames import Notice, NoticeField
 
 BUSY_PROBES_IN_A_TICK, MOST_TICKS_BETWEEN_BUSY_PROBES = 8, 4
 """A hub probes its many busy links less often. The first miss brings a link back to full speed."""
@@ -44,6 +44,7 @@ class _Announced(NamedTuple):
     label: int
     mtu: int
     carries_transit: bool
+    loss_percent: int
 
 
 @dataclass(eq=False)
@@ -95,7 +96,10 @@ class Neighbours:
                 monitor.judge(now)
             if monitor.is_up is None:
                 continue
-            facts = _Announced(monitor.is_up, device.label, device.mtu, site.carries_transit)
+            loss_percent = round(100 * monitor.loss.announced) if monitor.is_up else 0
+            facts = _Announced(
+                monitor.is_up, device.label, device.mtu, site.carries_transit, loss_percent
+            )
             if facts == neighbour.announced:
                 if not self._is_outdated(neighbour, now, gap_seconds):
                     continue
@@ -106,8 +110,14 @@ class Neighbours:
             delay_ms = (
                 min(round(monitor.delay_ms), frames.DOWN - 1) if monitor.is_up else frames.DOWN
             )
-            key = device.tunnel.key
-            notices.append(self._database.announce(key, device.label, delay_ms, device.mtu, now))
+            key, findings = device.tunnel.key, {}
+            if loss_percent:
+                findings[NoticeField.LOSS] = bytes([loss_percent])
+            if monitor.was_false_alarm:
+                findings[NoticeField.FALSE_ALARM] = b""
+            notices.append(
+                self._database.announce(key, device.label, delay_ms, device.mtu, now, findings)
+            )
         return notices
 
     def has_rate_to_report(self, now: float, interval: float) -> bool:

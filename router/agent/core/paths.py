@@ -6,10 +6,12 @@ from typing import NamedTuple
 from router.agent.core.linkstate import LinkState, LinkStateDatabase
 from router.agent.core.numbers import copy_tag, exit_tag
 from router.agent.core.site import Graph
+from router.network.classes import TCP
 from router.protocol.agents import Constraint
 from router.protocol.config import FlowConfig
 from router.protocol.features import Feature
 from router.protocol.frames import NoticeField, copy_bytes, path_bytes
+from router.protocol.measurements import UNSTEADY_LOSS
 from router.protocol.names import LinkKey, NamedPath
 
 Path = tuple[LinkKey, ...]
@@ -70,7 +72,11 @@ class PathFinder:
         )
 
     def is_steady(self, hop: LinkKey) -> bool:
-        return self.state(hop).steady_at <= self._now
+        return self.state(hop).steady_at <= self._now and self.loss(hop) < UNSTEADY_LOSS
+
+    def loss(self, hop: LinkKey) -> float:
+        notice = self._database.said_by(hop)
+        return notice.loss if notice else 0.0
 
     def state(self, live_hop: LinkKey) -> LinkState:
         link = self._database.link(live_hop)
@@ -110,7 +116,7 @@ class PathFinder:
         return (first, second) if first and second else None
 
     def best(self, flow: FlowConfig, exits: Collection[str], *, only_steady: bool) -> Path | None:
-        """The best rank, then one of these exits, then the least delay."""
+        """The best rank, then one of these exits, then the least cost."""
         terms = flow.impassable, flow.avoid_links, flow.max_hops, only_steady
         if terms not in self._searches:
             self._searches[terms] = self._search(flow, only_steady)
@@ -173,7 +179,9 @@ class PathFinder:
 
     def _cost_ms(self, hop: LinkKey) -> float:
         """A millisecond is added, so that of two paths with no delay the shorter wins."""
-        return 1 + self._delay_ms(hop) + self._graph.links[hop].extra_ms
+        delay_ms, loss = self._delay_ms(hop), self.loss(hop)
+        loss_ms = 100 * loss / (1 - loss) * (TCP.loss_ms + TCP.loss_delays * delay_ms)
+        return 1 + delay_ms + loss_ms + self._graph.links[hop].extra_ms
 
     def _delay_ms(self, hop: LinkKey) -> float:
         last_word = self.state(hop).last_word

@@ -114,7 +114,7 @@ class Pacer:
                 self._look_for_overflow(now, monitor)
         else:
             self.shaper.rest(now)
-            self._probes_then = monitor.probes, monitor.misses
+            self._probes_then = monitor.loss.probes, monitor.loss.misses
         rate_mbps, gain = self.shaper.rate_mbps, min(self._span / MEAN_OVER, 1.0)
         if not self.shaper.is_shaping:
             carried_mbps = 0.0 if self.shaper.is_paused else self.sent_mbps
@@ -148,9 +148,9 @@ class Pacer:
 
     def _look_for_overflow(self, now: float, monitor: LinkMonitor) -> None:
         """A policer or a tiny buffer makes no queue to see. It drops data, and spares probes."""
-        gauge, self._looked_at = self.gauge, now
-        (probes, misses), self._probes_then = self._probes_then, (monitor.probes, monitor.misses)
-        latest_loss = (monitor.misses - misses) / max(monitor.probes - probes, 1)
+        gauge, loss, self._looked_at = self.gauge, monitor.loss, now
+        (probes, misses), self._probes_then = self._probes_then, (loss.probes, loss.misses)
+        latest_loss = (loss.misses - misses) / max(loss.probes - probes, 1)
         if now - gauge.receipt_at > LEAST_OVERDUE or gauge.rise > SHALLOW_BELOW:
             return
         if now - gauge.stalled_at < OVERFLOW_SPAN + LEAST_OVERDUE:  # That was an outage.
@@ -162,7 +162,7 @@ class Pacer:
         # The two spans may be a tick apart, in which a burst can fall.
         burst_mbps = max(self._sent.rates_mbps(OVERFLOW_SPAN + gauge.floor + LEAST_OVERDUE))
         lost = 1 - (delivered_mbps + burst_mbps * self._span / OVERFLOW_SPAN) / sent_mbps
-        if lost > OVERFLOWING_FROM + 2 * max(latest_loss, monitor.lasting_loss):
+        if lost > OVERFLOWING_FROM + 2 * max(latest_loss, loss.lasting):
             self.shaper.note_overflow(delivered_mbps, now)
 
     def _is_filling_inward(self, now: float) -> bool:

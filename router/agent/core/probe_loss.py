@@ -1,0 +1,156 @@
+"""What one link loses of its probes: for the daemon, for other agents, and for judging a silence.
+
+Times are in seconds. A *run* is the probes that were missed between two echoes.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from math import ceil, exp, inf, log, sqrt
+
+from router.agent.core.stalls import LONGEST_STALL
+
+LEAST_MISSES, MOST_LOSS = 5, 0.95
+FALSE_DEATH_CHANCE = 0.025 / (4 * 86_400)
+"""For each probe. It makes a busy, lossy link's false deaths rarer than one in four days."""
+LOSS_MEMORY_PROBES, LOSS_MEMORY_SECONDS = 2000, 5.0
+HEAVY_LOSS = 0.2
+"""There and back. So much is believed at once, and forgotten once it has been gone for a while."""
+CLEAN_AFTER = 20.0
+FALSE_WAIT_CHANCE, LEAST_LOSS, RECENT_GAIN = 0.0002, 0.01, 0.03
+"""The chance that a run of lost probes passes for a queue."""
+MOST_REORDERED = 16
+LONG_RUN, SETTLING = 3, 0.25
+"""A long run may be a stall whose probes were overtaken, so it is given time to come."""
+
+LEAST_ANNOUNCED, ANNOUNCED_RISE = 0.03, 1.5
+FIRST_HOLD, LONGEST_HOLD, FORGIVEN_AFTER = 15.0, 240.0, 300.0
+"""Loss is announced until it has been gone for a hold, which doubles if it soon comes back."""
+
+
+@dataclass
+class Run:
+    """With the echo that ended it."""
+
+    missed: int
+    lost: int
+    """On the way out. It is negative when probes that were overtaken have arrived."""
+    seconds: float
+    may_be_late: bool
+    is_load: bool
+    """A queue of the link's own traffic may have dropped them."""
+
+
+class _RecentShare:
+    def __init__(self) -> None:
+        self._lost = self._sent = 0.0
+        self._at = -inf
+
+    @property
+    def at_least(self) -> float:
+        """Less what chance may have added."""
+        lost = max(self._lost, 0.0)
+        return min(max(lost - sqrt(lost) - 2, 0.0) / max(self._sent, 1.0), 1.0)
+
+    def add(self, lost: int, sent: int, at: float) -> None:
+        kept, self._at = exp(min(self._at - at, 0.0) / LOSS_MEMORY_SECONDS), max(at, self._at)
+        self._lost, self._sent = kept * self._lost + lost, kept * self._sent + sent
+
+
+class ProbeLoss:
+    def __init__(self) -> None:
+        self.probes = self.misses = 0
+        """There and back, outages apart."""
+        self.announced = 0.0
+        """On the way out. It rises in steps, and is slow to fall, so that flows do not swing."""
+        self._missed = self._tried = self._latest = 0.0
+        self._there_and_back, self._outward = _RecentShare(), _RecentShare()
+        self._missed_at = self._confirmed_at = self._cleared_at = -inf
+        self._hold = FIRST_HOLD
+        self._unsettled: deque[tuple[float, Run]] = deque()
+        self._sent = self._lost = 0
+        """Since the last report."""
+
+    @property
+    def lasting(self) -> float:
+        """There and back, over the probes that it remembers. One miss is put down to chance."""
+        return max(self._missed - 1, 0) / max(self._tried, 1)
+
+    @property
+    def has_counts(self) -> bool:
+        return self._sent > 0
+
+    @property
+    def misses_to_die(self) -> int:
+        loss, recent = (self._missed + 1) / (self._tried + 10), self._there_and_back.at_least
+        if recent > HEAVY_LOSS:
+            loss = max(loss, sqrt(recent))  # It rests on few probes, and may still be rising.
+        return max(LEAST_MISSES, run_as_rare_as(FALSE_DEATH_CHANCE, loss))
+
+    @property
+    def misses_by_chance(self) -> int:
+        """So many in a row may just be lost, and say nothing of a queue."""
+        loss = min(max(self._latest, self.lasting, LEAST_LOSS), 0.7)
+        return run_as_rare_as(FALSE_WAIT_CHANCE, loss) - 1
+
+    def count(self, run: Run, at: float) -> None:
+        if run.missed:
+            self._missed_at = at
+        elif at - self._missed_at > CLEAN_AFTER and self.lasting > HEAVY_LOSS / 4:
+            self._missed = 0.0
+        self._remember(run.missed, run.missed + 1, at)
+        for _ in range(min(run.missed, LEAST_MISSES)):
+            self._latest += RECENT_GAIN * (1 - self._latest)
+        self._latest *= 1 - RECENT_GAIN
+        self._sent += run.missed + 1
+        if run.missed >= LONG_RUN and run.may_be_late:
+            wait = min(run.seconds, LONGEST_STALL) + SETTLING
+            self._unsettled.append((at + wait, run))
+        else:
+            self._enter(run, at)
+        while self._unsettled and self._unsettled[0][0] <= at:
+            self._enter(self._unsettled.popleft()[1], at)
+        self._announce(at)
+
+    def count_overtaken(self, at: float) -> None:
+        """A probe that was taken for missed has been answered."""
+        self._remember(-1, 0, at)
+
+    def start_again(self) -> None:
+        """What was lost before an outage is old news to the daemon."""
+        self._sent, self._lost = 1, 0
+        self._unsettled.clear()
+
+    def report(self) -> tuple[float, int]:
+        """The share that was lost on the way out, and of how many."""
+        sent = self._sent
+        lost = min(max(self._lost, 0), sent - 1)  # A reordered probe is made up for later.
+        owed = sum(run.lost for _, run in self._unsettled)
+        self._sent, self._lost = 0, max(self._lost - lost, -MOST_REORDERED - max(owed, 0))
+        return lost / sent, sent
+
+    def _remember(self, missed: int, tried: int, at: float) -> None:
+        kept = 1 - min(tried / LOSS_MEMORY_PROBES, 1)
+        self._missed = max(0.0, kept * self._missed + missed)
+        self._tried = kept * self._tried + tried
+        self._there_and_back.add(missed, tried, at)
+        self.probes, self.misses = self.probes + tried, self.misses + missed
+
+    def _enter(self, run: Run, at: float) -> None:
+        self._lost += run.lost
+        self._outward.add(0 if run.is_load else run.lost, run.missed + 1, at)
+
+    def _announce(self, at: float) -> None:
+        loss = self._outward.at_least
+        if loss >= max(LEAST_ANNOUNCED, ANNOUNCED_RISE * self.announced):
+            if not self.announced:
+                is_relapse = at - self._cleared_at < FORGIVEN_AFTER
+                self._hold = min(2 * self._hold, LONGEST_HOLD) if is_relapse else FIRST_HOLD
+            self.announced = loss
+        if loss >= self.announced / 3:
+            self._confirmed_at = at
+        elif at - self._confirmed_at > self._hold:
+            self.announced, self._cleared_at = (loss if loss >= LEAST_ANNOUNCED else 0.0), at
+
+
+def run_as_rare_as(chance: float, loss: float) -> int:
+    return ceil(log(chance) / log(min(loss, MOST_LOSS)))

@@ -1,0 +1,118 @@
+"""One link's round trips: what to expect, what to report, and when that is urgent. In seconds."""
+
+from math import inf
+from statistics import median
+
+from router.agent.core.stalls import LONGEST_STALL
+
+TIMEOUT_MARGIN, LONGEST_JITTER_ALLOWANCE, FIRST_TIMEOUT = 0.015, 0.1, 3.0
+SAMPLES_KEPT = 2000
+
+SHARP_IN_JITTERS, SHARP_IN_DELAYS, LEAST_SHARP = 5.0, 0.05, 0.002
+"""Two round trips in a row that differ from the last report by all of these are a sharp change."""
+LEAST_SHARP_IF_LOADED = 0.02
+"""A shaper fills and drains a short queue all the time."""
+SHARP_REPORTS = 2
+"""The daemon believes a change that two rounds show."""
+LEAST_QUEUE = 0.01
+
+
+class RoundTrips:
+    def __init__(self, now: float) -> None:
+        self.latest = self.jitter = self.reported = 0.0
+        self.has_leapt = False
+        self._usual, self._least, self._unloaded = 0.0, inf, inf
+        self._last_whole = self._last_sample = 0.0
+        self._samples: list[float] = []
+        self._high: list[float] = []
+        """The latest, while they are well above the last report. They may be a stall's."""
+        self._samples_since = self._high_since = self._rose_at = self._last_sent_at = now
+        self._sharp_reports_due = 0
+
+    @property
+    def expected(self) -> float:
+        """One echo that was lucky must not make the next ones look late."""
+        return max(self.latest, self._usual)
+
+    @property
+    def timeout(self) -> float:
+        allowance = min(4 * self.jitter, LONGEST_JITTER_ALLOWANCE) + TIMEOUT_MARGIN
+        return self.expected + allowance if self.expected else FIRST_TIMEOUT
+
+    @property
+    def has_queue(self) -> bool:
+        """The link is loaded, and slower than it was without the load."""
+        return self.expected > self._unloaded + LEAST_QUEUE
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._samples) or self._has_risen
+
+    @property
+    def is_sharp(self) -> bool:
+        return self._sharp_reports_due > 0 or self._has_risen
+
+    @property
+    def is_changing(self) -> bool:
+        """A sharp change has yet to be reported."""
+        return self._sharp_reports_due > 1 or self._has_risen
+
+    @property
+    def _has_risen(self) -> bool:
+        return len(self._high) > 1
+
+    def note(self, sent_at: float, at: float, back_queue: float, *, is_loaded: bool) -> None:
+        self.latest = whole = at - sent_at
+        self._usual += (whole - self._usual) / 8
+        self._least = min(self._least, whole)
+        self._unloaded = min(self._unloaded, self.expected) if is_loaded else self.expected
+        seconds = max(whole - back_queue, self._least)
+        before, spacing = self._last_sample or seconds, sent_at - self._last_sent_at
+        least = LEAST_SHARP_IF_LOADED if is_loaded else LEAST_SHARP
+        sharp = max(SHARP_IN_JITTERS * self.jitter, SHARP_IN_DELAYS * self.reported, least)
+        is_high = seconds - self.reported > sharp
+        if is_high and spacing < 0:
+            return  # A later probe has overtaken it, and shown what the delay is now.
+        self.has_leapt = abs(seconds - before) > sharp
+
+        # After a step, echoes are spaced as their probes were. After a stall they come in a bunch.
+        is_bunched = before - seconds > min(max(3 * self.jitter, spacing / 8), spacing / 2)
+        is_held = bool(self._high) and is_bunched and at - self._rose_at < LONGEST_STALL
+        if not is_held:
+            # A step is one large difference among small ones, and must not pass for jitter.
+            step = abs(whole - (self._last_whole or whole))
+            self.jitter += (min(step, 3 * self.jitter + 0.001) - self.jitter) / 16
+        if not is_high:
+            self._high = []
+            self._samples.append(seconds)
+            if max(before, seconds) < self.reported - sharp and not self._sharp_reports_due:
+                self._begin_change([before, seconds], self._last_sent_at)
+        elif self._high and not is_held:
+            self._high.append(seconds)
+        else:
+            self._rose_at = self._rose_at if is_held else at
+            self._high, self._high_since = [seconds], sent_at
+        self._last_whole, self._last_sample = whole, seconds
+        self._last_sent_at = max(sent_at, self._last_sent_at)
+        del self._samples[:-SAMPLES_KEPT], self._high[:-SAMPLES_KEPT]
+
+    def start_again(self, sent_at: float) -> None:
+        """From the latest alone, which is to be reported at once."""
+        self._sharp_reports_due = SHARP_REPORTS if self._high else max(1, self._sharp_reports_due)
+        self._samples, self._high, self._samples_since = [self.latest], [], sent_at
+
+    def report(self, now: float) -> float:
+        """Sets `reported`, and returns the start of the span that it covers."""
+        if self._has_risen:
+            if self._sharp_reports_due:
+                self._samples += self._high
+            else:
+                self._begin_change(self._high, self._high_since)
+            self._high = []
+        since, self._samples_since = self._samples_since, now
+        self.reported, self._samples = median(self._samples), []
+        self._sharp_reports_due = max(0, self._sharp_reports_due - 1)
+        return since
+
+    def _begin_change(self, samples: list[float], since: float) -> None:
+        self._samples, self._samples_since, self._sharp_reports_due = samples, since, SHARP_REPORTS
