@@ -205,7 +205,7 @@ def test_routes_are_mended_and_the_new_go_in_before_the_old_come_out():
     assert routes.commands(has, wants) == [
         f"route replace {to_b} src 10.1.0.1",
         f"route replace {to_c} src 10.1.0.1",
-        "rule delete old rule protocol 147",
+        "rule delete old rule",
         "route delete stale",
     ]
 

@@ -101,7 +101,11 @@ def test_the_longest_prefix_wins_between_the_main_table_and_flows_with_sources(l
     shop, own = lab.sites["a"], lab.address("a", version)
     shop.ip("link add hindsight0 up type veth peer name hindsight1", "link set hindsight1 up")
     shop.ip(*(f"route add {each} dev wire0" for each in (prefix(0, 0), prefix(96, 3))))
+    earlier_release = "priority 32706 nop", "priority 32705 iif lo table 9478"
+    for rule in earlier_release:
+        shop.run(f"ip -{version} rule add {rule} protocol 147")
     assert devices(flows(prefix(64, 2))) == "whwww"
+    assert "proto 147" not in shop.run(f"ip -{version} rule")
     assert devices(flows(prefix(64, 2), prefix(112, 8))) == "whwhw"
     assert devices(flows(prefix(96, 3), "0.0.0.0/0", "::/0")) == "wwhhh"
 

@@ -11,14 +11,21 @@ from router.agent.core.numbers import number_of
 from router.agent.core.prefixes import EVERYWHERE
 from router.agent.core.site import Site
 from router.agent.linux.host import Surroundings
-from router.agent.linux.names import METRIC, OUTER_DEVICE, PROTOCOL
+from router.agent.linux.names import (
+    FIRST_PRIORITY,
+    LAST_PRIORITY,
+    METRIC,
+    OUTER_DEVICE,
+    PROTOCOL,
+    RULE_PROTOCOL,
+    is_own_rule,
+)
 from router.agent.linux.programs import Programs
 from router.network.model import Address, Prefix
 
 MAIN_TABLE, DEFAULTS_TABLE = 254, 9478
 SOURCE_TABLES = range(947_000_000, 948_000_000)
 """Each list of sources has one, by its hash."""
-FIRST_PRIORITY, LAST_PRIORITY = 32700, 32706
 UNBOUND = {4: "from 0.0.0.0/32 iif lo", 6: "iif lo"}
 """The node's own sockets that have no address yet. Replies from its others are left alone."""
 
@@ -56,8 +63,8 @@ def observe(programs: Programs, version: int) -> Routing:
         routes[_route(prefix, each.get("table", MAIN_TABLE))] = RouteSettings(
             each.get("prefsrc"), mtu
         )
-    rules = programs.listing(family, "rule")
-    return Routing(routes, [_rule(each) for each in rules if each.get("protocol") == str(PROTOCOL)])
+    rules = programs.listing("-details", family, "rule")
+    return Routing(routes, [_rule(each) for each in rules if is_own_rule(each)])
 
 
 def wanted(
@@ -98,7 +105,7 @@ def wanted(
     rules += _longest_first(unbound, FIRST_PRIORITY + 4)
     if rules:
         rules = _exemptions(site, around, brokers, version) + rules
-    return Routing(routes, list(dict.fromkeys(rules)))
+    return Routing(routes, [f"{rule} protocol {RULE_PROTOCOL}" for rule in dict.fromkeys(rules)])
 
 
 def commands(has: Routing, wants: Routing) -> list[str]:
@@ -109,12 +116,11 @@ def commands(has: Routing, wants: Routing) -> list[str]:
             source = f" src {settings.source}" if settings.source else ""
             mtu = f" mtu lock {settings.mtu}" if settings.mtu else ""
             lines.append(f"route replace {route}{source}{mtu}")
-    mark = f"protocol {PROTOCOL}"
     for rule in _to_append(has.rules, wants.rules):
         if rule in has.rules:
-            lines.append(f"rule delete {rule} {mark}")
-        lines.append(f"rule add {rule} {mark}")
-    lines += [f"rule delete {rule} {mark}" for rule in has.rules if rule not in wants.rules]
+            lines.append(f"rule delete {rule}")
+        lines.append(f"rule add {rule}")
+    lines += [f"rule delete {rule}" for rule in has.rules if rule not in wants.rules]
     return lines + [f"route delete {route}" for route in has.routes if route not in wants.routes]
 
 
@@ -242,4 +248,4 @@ def _rule(listed: Mapping[str, Any]) -> str:
         words.append(f"suppress_prefixlength {listed['suppress_prefixlen']}")
     if "nop" in listed:
         words.append("nop")
-    return " ".join(words)
+    return " ".join([*words, f"protocol {listed['protocol']}"])
