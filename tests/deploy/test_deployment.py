@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -160,6 +161,30 @@ def test_the_unit_is_valid_and_hardened(tmp_path, name, exposure):
     unit.write_text(text.replace("/opt/router/bin", str(Path(sys.executable).parent)))
     assert unit.name not in run("systemd-analyze", "verify", unit).stderr
     run("systemd-analyze", "security", "--offline=true", f"--threshold={exposure}", unit)
+
+
+SETTINGS_BY_SYSTEMD_VERSION = {
+    235: """After CacheDirectory CapabilityBoundingSet Description DynamicUser Environment
+        EnvironmentFile ExecReload ExecStart InaccessiblePaths KillMode LockPersonality
+        MemoryDenyWriteExecute NoNewPrivileges PrivateDevices PrivateTmp PrivateUsers
+        ProtectControlGroups ProtectHome ProtectKernelModules ProtectKernelTunables ProtectSystem
+        Restart RestartPreventExitStatus RestartSec RestrictAddressFamilies RestrictNamespaces
+        RestrictRealtime StartLimitIntervalSec StateDirectory StateDirectoryMode
+        SystemCallArchitectures SystemCallErrorNumber SystemCallFilter UMask WantedBy Wants""",
+    242: "ProtectHostname RestrictSUIDSGID",
+    244: "ProtectKernelLogs",
+    245: "ProtectClock",
+    247: "LoadCredential ProtectProc",
+    248: "PrivateIPC",
+}
+
+
+def test_the_manual_names_the_oldest_systemd_that_knows_every_setting_of_the_units():
+    known = SETTINGS_BY_SYSTEMD_VERSION.items()
+    version_of = {name: version for version, names in known for name in names.split()}
+    units = "".join(unit.read_text() for unit in DEPLOY.glob("systemd/*.service"))
+    needed = max(version_of[name] for name in re.findall(r"^(\w+)=", units, re.MULTILINE))
+    assert f"need systemd {needed} or later" in (DEPLOY.parent / "docs/deploy.md").read_text()
 
 
 def test_the_manifests_fit_the_schema_and_give_each_shard_two_pods(tmp_path):
