@@ -213,4 +213,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Some agents report a problem.
-          action: "`router status` gives each one: a link or a network that was refused, a change that the kernel refused, or state that cannot be saved."
+          action: "`router status` gives each one, with its cure. `router doctor`, on that node, checks its host again."

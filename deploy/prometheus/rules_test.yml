@@ -347,7 +347,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Some agents report a problem.
-              action: "`router status` gives each one: a link or a network that was refused, a change that the kernel refused, or state that cannot be saved."
+              action: "`router status` gives each one, with its cure. `router doctor`, on that node, checks its host again."
 
   - name: a daemon that another covers for raises none of the active one's alerts
     interval: 1m

@@ -12,6 +12,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from router.agent.agent import Agent
+from router.agent.doctor import contact
 from router.protocol.agents import Source
 from router.runtime.http import JSON, PROMETHEUS, Reply, error, serve, verdict
 
@@ -49,6 +50,12 @@ class AgentCollector(Collector):
         )
 
 
+def _account(agent: Agent) -> contact.Account:
+    site, watch = agent.core.site, agent.installer.watch
+    others = [each for each in agent.report.problems if not watch.has_reported(each)]
+    return contact.Account(site.compiled if site else None, watch.findings, others)
+
+
 @contextmanager
 def serving(agent: Agent, host: str, port: int) -> Iterator[str]:
     registry = CollectorRegistry()
@@ -64,7 +71,9 @@ def serving(agent: Agent, host: str, port: int) -> Iterator[str]:
             )
         if path == "/api/agent":
             return HTTPStatus.OK, JSON, msgspec.json.encode(agent.report)
+        if path == contact.PATH:
+            return HTTPStatus.OK, JSON, msgspec.json.encode(_account(agent))
         return error(HTTPStatus.NOT_FOUND, "no such page")
 
-    with serve(reply, host, port) as url:
+    with serve(reply, host, port) as url, contact.advertise(url):
         yield url

@@ -7,6 +7,7 @@ from ipaddress import ip_address
 from time import monotonic
 
 from router.agent.core.agent import AgentCore
+from router.agent.doctor.watch import Watch
 from router.agent.linux.events import Doubt, KernelEvents
 from router.agent.linux.kernel import Kernel
 from router.agent.linux.programs import KernelError, Programs
@@ -33,13 +34,15 @@ class Installer:
         with suppress(ValueError):
             self._brokers = [ip_address(broker.host)]
         self.queues = Queues(programs)
+        self.watch = Watch(lambda: core.site, on_done)
         self._error: str | None = None
         self._doubt = Doubt.ALL
         self._needs_plan, self._needs_repair = asyncio.Event(), asyncio.Event()
 
     @property
     def problems(self) -> list[str]:
-        return [*self._kernel.problems, *filter(None, [self._error, self.queues.problem])]
+        errors = filter(None, [self._error, self.queues.problem])
+        return [*self._kernel.problems, *errors, *self.watch.problems]
 
     def replan(self) -> None:
         self._needs_plan.set()
@@ -78,7 +81,11 @@ class Installer:
             asyncio.get_running_loop().add_reader(each, lambda: self.doubt(events.drain()))
         self.doubt()  # Anything may have changed before there was a socket to hear of it.
         await together(
-            self._keep_flows(), self._keep_repaired(), self._follow_broker(), self.queues.run()
+            self._keep_flows(),
+            self._keep_repaired(),
+            self._follow_broker(),
+            self.queues.run(),
+            self.watch.run(),
         )
 
     async def _keep_flows(self) -> None:

@@ -50,7 +50,10 @@ class _FormatOne(Struct):
 
 
 def load(folder: Path, node: str, network_file: Path | None = None) -> AgentFile:
-    """A damaged file is no reason to leave a node dark. Raises `InputError` for a newer format."""
+    """A damaged file is no reason to leave a node dark. Raises `InputError` for a newer format.
+
+    With an empty `node`, it takes the state of any.
+    """
     try:
         content = (folder / FILE).read_bytes()
         version = msgspec.json.decode(content, type=Versioned).format
@@ -61,6 +64,7 @@ def load(folder: Path, node: str, network_file: Path | None = None) -> AgentFile
         if crc32(checked.content) != checked.checksum:
             raise msgspec.DecodeError("its checksum is wrong")
         kept = msgspec.json.decode(checked.content, type=AgentFile)
+        node = node or kept.node
         if kept.node == node or (kept.state.compiled and kept.state.compiled.config.node == node):
             return replace(kept, node=node)
         log.warning("%s is the state of %r; starting without it", folder / FILE, kept.node)

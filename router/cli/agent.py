@@ -11,6 +11,8 @@ from pathlib import Path
 from router.agent import store
 from router.agent.agent import Agent
 from router.agent.core.site import Site
+from router.agent.doctor import requirements
+from router.agent.doctor.gather import system
 from router.agent.http import serving
 from router.agent.linux.kernel import Kernel
 from router.agent.linux.programs import KernelError, Programs
@@ -42,6 +44,7 @@ def _carry_out(options: Namespace) -> None:
         kernel = Kernel(Programs(is_dry_run=options.dry_run))
         with nullcontext() if options.dry_run else claim_namespace():
             return kernel.remove()
+    _check_requirements(is_dry_run=options.dry_run)
     topics, broker = Topics(options.prefix), broker_from(options)
     identity = sha256(f"{options.node}\n{topics.prefix}".encode()).hexdigest()[:8]
     state_dir = options.state_dir or state_home() / f"agent-{identity}"
@@ -60,6 +63,15 @@ def _carry_out(options: Namespace) -> None:
     with claim_namespace(), serving(node_agent, *options.listen) as url:
         log.info("metrics on %s/metrics; state in %s", url, state_dir)
         return asyncio.run(_run(node_agent))
+
+
+def _check_requirements(*, is_dry_run: bool) -> None:
+    """Modules are left for the kernel to refuse, since their lists can be wrong."""
+    facts = system.observe()
+    privileges = () if is_dry_run else requirements.privileges(facts)
+    for finding in (*requirements.versions(facts), *privileges):
+        if finding.level == "problem":
+            raise CommandError(str(finding))
 
 
 def _take_up_file(file: Path, kept: store.AgentFile) -> bool:

@@ -74,7 +74,10 @@ def _headlines(summary: dict[str, Any]) -> Iterator[str]:
 
 def _counts(summary: dict[str, Any]) -> Iterator[str]:
     tallies = {kind: summary[kind] for kind in ("flows", "links", "rejected", "refused")}
-    tallies["agents"] = Counter(each["state"] for each in summary["agents"])
+    tallies["agents"] = Counter(
+        "with problems" if each["problems"] and each["state"] == "ok" else each["state"]
+        for each in summary["agents"]
+    )
     for kind, tally in tallies.items():
         if counts := [f"{count:,} {state}" for state, count in tally.items() if count]:
             yield f"{kind}: {', '.join(counts)}"

@@ -81,6 +81,16 @@ def build_parser() -> ArgumentParser:
     _add_listen(agent, "where to serve its metrics", AGENT_LISTEN)
     _add_broker(agent)
 
+    doctor = command("doctor", "doctor", "check this node's host, and say what to change")
+    doctor.add_argument(
+        "network", nargs="?", metavar="NETWORK", help="default: the agent's, running or saved"
+    )
+    doctor.add_argument(
+        "--node", metavar="NAME", help="default: the one with this host's addresses"
+    )
+    doctor.add_argument("--state-dir", type=Path, metavar="DIR", help="a stopped agent's")
+    doctor.add_argument("--json", action="store_true", help="print JSON")
+
     publish = command("publish", "publish", "send a trace or a probe's output to the broker")
     publish.add_argument("file", type=Path, metavar="FILE", help="- is standard input")
     publish.add_argument(

@@ -87,10 +87,6 @@ def list_links(programs: Programs) -> Listing:
     return programs.listing("-details", "address")
 
 
-def is_forwarding(version: int) -> bool:
-    return _setting(f"ipv{version}/conf/all/forwarding") not in ("0", None)
-
-
 def _ways(
     programs: Programs, questions: Iterable[str], *more_keys: str
 ) -> dict[tuple[Address, ...], dict[str, Any]]:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Collection, Sequence
 
 from router.agent.core.desired import DesiredState, HostFacts, Setup
-from router.agent.core.site import Site, Tunnel
+from router.agent.core.site import Tunnel
 from router.agent.linux import filters, host, listing, nftables, routes, rules, tunnels
 from router.agent.linux.names import OUTER_DEVICE
 from router.agent.linux.nftables import ListedTable
@@ -82,7 +82,6 @@ class Kernel:
         self._programs = programs
         self._observed: host.Observation | None = None
         self._routed_for: tuple[object, ...] = ()
-        self._mentioned: set[int] = set()
 
     def observe(self, wanted: Collection[Tunnel]) -> HostFacts:
         self._observed = host.observe(self._programs, wanted)
@@ -110,7 +109,6 @@ class Kernel:
                 wants = routes.wanted(*terms, version)
                 self._programs.change_ip(routes.commands(has, wants), version)
             self._routed_for = terms
-            self._mention_forwarding(setup.site)
 
     def remove(self) -> None:
         for version in (4, 6):
@@ -143,11 +141,3 @@ class Kernel:
         own = tunnels.own_links(links)
         self.ruleset.indexes = frozenset((name, str(link["ifindex"])) for name, link in own.items())
         return set(own)
-
-    def _mention_forwarding(self, site: Site) -> None:
-        served = {each.version for each in site.exit.prefixes if each.num_addresses > 1}
-        for version in served - self._mentioned:
-            self._mentioned.add(version)
-            if not host.is_forwarding(version):
-                setting = f"net.ipv{version}.conf.all.forwarding=1"
-                log.info("to serve hosts behind this node, set %s", setting)

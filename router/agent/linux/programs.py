@@ -41,8 +41,7 @@ class Programs:
         """By which the agent knows its own commits among the kernel's events."""
         for program in ("ip", "nft"):
             path_of(program)
-        [held] = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
-        missing = [name for name, bit in CAPABILITIES.items() if not int(held, 16) >> bit & 1]
+        missing = missing_capabilities()
         if missing and not is_dry_run:
             raise KernelError(
                 f"the agent needs {' and '.join(missing)}; run it as root, or by its unit"
@@ -91,6 +90,11 @@ class Programs:
             advice = next((f"; {cure}" for sign, cure in ADVICE.items() if sign in complaint), "")
             raise KernelError(f"{program} failed: {complaint}{advice}")
         return output
+
+
+def missing_capabilities() -> list[str]:
+    [held] = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    return [name for name, bit in CAPABILITIES.items() if not int(held, 16) >> bit & 1]
 
 
 def path_of(program: str) -> str:

@@ -165,7 +165,9 @@ def _of_load(daemon: Status) -> Iterator[Trouble]:
 def _of_upkeep(daemon: Status) -> Iterator[Trouble]:
     if ailing := [each for each in daemon.agents() if each.state != "ok" or each.problems]:
         verb = "needs" if len(ailing) == 1 else "need"
-        yield Trouble("warn", f"{counted(len(ailing), 'agent')} {verb} attention")
+        title = f"{counted(len(ailing), 'agent')} {verb} attention"
+        tone: Literal["bad", "warn"] = "bad" if any(each.problems for each in ailing) else "warn"
+        yield Trouble(tone, title, first_few([each.node for each in ailing]))
     if daemon.refused_reload:
         yield Trouble("warn", "Reload refused", f"the old network runs on: {daemon.refused_reload}")
     for problem in daemon.broker_problems:

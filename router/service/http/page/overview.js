@@ -20,8 +20,8 @@ function verdictOf({ troubles: [gravest, ...others], role, links_full }) {
   return [gravest.tone, gravest.title + rest];
 }
 
-function notice(tone, title, detail) {
-  const attributes = { class: `notice ${tone}`, "data-key": title };
+function notice(tone, title, detail, key = title) {
+  const attributes = { class: `notice ${tone}`, "data-key": key };
   return html("li", attributes, html("b", {}, title), detail && `: ${detail}`);
 }
 
@@ -35,10 +35,14 @@ function card(id, title, ...children) {
   return html("div", { class: "card", id, "data-key": id }, html("h2", {}, title), children);
 }
 
-function agentNotice({ node, state, detail, problems }) {
-  const notes = detail ? [`${state}, ${detail}`, ...problems] : problems;
+// Each problem has a line of its own, since it ends with its cure.
+function agentNotices({ node, state, detail, problems }) {
+  const title = `Agent ${node}`;
   const tone = state === "missing" ? "bad" : "warn";
-  return notes.length ? notice(tone, `Agent ${node}`, notes.join("; ")) : [];
+  return [
+    ...(detail ? [notice(tone, title, `${state}, ${detail}`)] : []),
+    ...problems.map((problem, place) => notice("bad", title, problem, `${title} ${place}`)),
+  ];
 }
 
 function linkTable({ links, total }, now) {
@@ -61,7 +65,7 @@ function troubleCard({ troubles, links_in_trouble, agents, unknown, time }) {
   if (!(troubles.length || links_in_trouble.total || strangers.length)) return null;
   const summary = troubles.map(({ tone, title, detail }) => notice(tone, title, detail));
   const details = [
-    some("agents", agents.flatMap(agentNotice)),
+    some("agents", agents.flatMap(agentNotices)),
     some("unknown", strangers.reverse()),
   ];
   const links = linkTable(links_in_trouble, time);

@@ -1,0 +1,93 @@
+"""All of the checks, in parts that can be repeated apart."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from router.agent.core.site import Site
+from router.agent.doctor import forwarding, links, precedence, requirements
+from router.agent.doctor.findings import Finding
+from router.agent.doctor.firewall import verdicts
+from router.agent.doctor.firewall.rules import Table
+from router.agent.doctor.gather import firewalls, network, rtnetlink, system
+from router.agent.linux import host as linux_host
+from router.agent.linux.programs import KernelError, Programs, missing_capabilities
+
+log = logging.getLogger("router.agent")
+
+
+class Examination:
+    """No check raises. Each part may be called from a thread of its own."""
+
+    def __init__(self) -> None:
+        self.needs: verdicts.Needs | None = None
+        """What `check_network` found that the firewall must let through."""
+        self._found: dict[str, list[Finding]] = {
+            part: [] for part in ("system", "network", "nftables", "iptables-legacy")
+        }
+        self._judged: dict[str, tuple[object, list[Finding]]] = {}
+        self._nftables = firewalls.NftablesReader()
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for found in self._found.values() for finding in found]
+
+    def check_all(self, site: Site | None) -> None:
+        self.check_system()
+        self.check_network(site)
+        self.check_nftables()
+        self.check_legacy_iptables()
+
+    def check_system(self) -> None:
+        self._check("system", lambda: requirements.judge(system.observe()))
+
+    def check_network(self, site: Site | None) -> None:
+        self._check("network", partial(self._network, site))
+
+    def check_nftables(self) -> None:
+        self._check("nftables", partial(self._firewall, "nftables", self._nftables.tables))
+
+    def check_legacy_iptables(self) -> None:
+        part = "iptables-legacy"
+        self._check(part, partial(self._firewall, part, firewalls.legacy_tables))
+
+    def _check(self, part: str, check: Callable[[], Iterable[Finding]]) -> None:
+        try:
+            self._found[part] = list(check())
+        except Exception as error:  # It reads what other programs wrote, and must stop nothing.
+            log.debug("the check of %s failed", part, exc_info=True)
+            reason = str(error) if isinstance(error, KernelError | OSError) else repr(error)
+            what = f"{part} could not be checked: {' '.join(reason.split())[:200]}"
+            topic = part if part in ("system", "network") else "firewall"
+            self._found[part] = [Finding("unchecked", topic, what)]
+
+    def _network(self, site: Site | None) -> Iterator[Finding]:
+        programs = Programs(is_dry_run=True)
+        seen = linux_host.observe(programs, list(site.tunnels.values()) if site else [])
+        host = network.observe(programs, seen)
+        yield from links.port(host)
+        yield from precedence.networkd(host)
+        if site is None:
+            return
+        answers = rtnetlink.ask(
+            [*forwarding.exit_questions(site), *forwarding.arrival_questions(site, host)]
+        )
+        served = forwarding.served_by(site, host, answers)
+        self.needs = verdicts.needs_of(site, host, served)
+        yield from forwarding.switched_off(host, served)
+        yield from forwarding.own_addresses(site, host)
+        yield from forwarding.reverse_paths(site, host, answers)
+        questions = precedence.questions(site, host, served)
+        yield from precedence.judge(site, host, questions, rtnetlink.ask(questions))
+        yield from links.judge(site, host)
+
+    def _firewall(self, part: str, read: Callable[[], Iterable[Table]]) -> list[Finding]:
+        if not (needs := self.needs):
+            return []
+        if missing_capabilities():
+            what = "this user cannot read the firewall's rules"
+            return [Finding("unchecked", "firewall", what, "run this as root")]
+        tables = list(read())
+        if part not in self._judged or self._judged[part][0] != (tables, needs):
+            self._judged[part] = (tables, needs), list(verdicts.judge(tables, needs))
+        return self._judged[part][1]

@@ -1,0 +1,111 @@
+"""Judging a firewall by the packets that the overlay needs, and saying how to let them pass."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from socket import IPPROTO_TCP, IPPROTO_UDP
+from typing import NamedTuple
+
+from router.agent.core.site import Site
+from router.agent.doctor.facts import Host
+from router.agent.doctor.findings import Finding
+from router.agent.doctor.firewall import cures
+from router.agent.doctor.firewall.rules import Drop, Packet, Span, Table, find_drop
+from router.agent.doctor.forwarding import Served
+from router.agent.doctor.samples import index_of, spread
+from router.agent.linux.names import OUTER_DEVICE, PORT
+from router.network.model import Address
+from router.protocol.wording import first_few
+
+IN, OUT = ("prerouting", "input"), ("output", "postrouting")
+THROUGH = ("prerouting", "forward", "postrouting")
+ORDINARY: Packet = {"status": "none", "pkttype": "unicast"}
+EPHEMERAL_PORTS = Span(1024, 65535)
+MOST_STEPS, MOST_REMOTES, MOST_INTERFACES = 20_000, 4, 16
+
+
+class Needs(NamedTuple):
+    """All that the verdicts depend on, besides the rules."""
+
+    tunnels: tuple[tuple[Address, Address, str], ...]
+    """The near and far address of each, and its interface."""
+    served: tuple[Served, ...]
+    remotes: tuple[tuple[int, Span], ...]
+    """Some of the addresses across the overlay, each with its IP version."""
+
+
+def needs_of(site: Site, host: Host, served: Sequence[Served]) -> Needs:
+    index = index_of(site)
+    ways = ((each, host.underlays.get(each.ends)) for each in site.tunnels.values())
+    remotes = (
+        (version, Span.of_prefix(each))
+        for version in (4, 6)
+        for prefixes in (index.remote, index.carried)
+        for each in prefixes.sample(version, MOST_REMOTES)
+    )
+    return Needs(
+        tuple((it.near, it.far, way.interface) for it, way in ways if way and way.interface),
+        tuple(served[:MOST_INTERFACES]),
+        tuple(dict.fromkeys(remotes)),
+    )
+
+
+def judge(tables: Sequence[Table], needs: Needs) -> Iterator[Finding]:
+    yield from _tunnels(tables, needs)
+    for served in needs.served:
+        remotes = [span for version, span in needs.remotes if version == served.prefix.version]
+        if remotes:
+            yield from _forwarding(tables, served, remotes)
+
+
+def _tunnels(tables: Sequence[Table], needs: Needs) -> Iterator[Finding]:
+    rules = sum(len(chain) for table in tables for chain in table.chains.values())
+    blocked: dict[tuple[str, bool], list[tuple[Drop, Address]]] = defaultdict(list)
+    for near, far, interface in spread(needs.tunnels, MOST_STEPS // (rules + 1) + 1):
+        here, there = Span.of(int(near)), Span.of(int(far))
+        # Each direction has source ports of its own, so conntrack never sees a reply.
+        packet = {**ORDINARY, "version": Span.of(far.version), "state": "new"}
+        packet |= {"protocol": Span.of(IPPROTO_UDP), "dport": Span.of(PORT)}
+        packet |= {"sport": EPHEMERAL_PORTS}
+        arriving: Packet = {"saddr": there, "daddr": here, "iif": interface, "daddr_type": "local"}
+        leaving: Packet = {"saddr": here, "daddr": there, "oif": interface, "daddr_type": "unicast"}
+        for hooks, ends in ((IN, arriving), (OUT, leaving)):
+            if drop := find_drop(tables, hooks, {**packet, **ends}):
+                blocked[cures.place(drop), hooks == IN].append((drop, far))
+    for (place, is_arriving), cases in blocked.items():
+        peers = first_few(list(dict.fromkeys(str(far) for _, far in cases)))
+        what = (
+            f"{place} drops the tunnels' UDP port {PORT} {'from' if is_arriving else 'to'} {peers}"
+        )
+        yield Finding("problem", "firewall", what, cures.for_tunnels(cases[0][0]))
+
+
+def _forwarding(tables: Sequence[Table], served: Served, remotes: list[Span]) -> Iterator[Finding]:
+    """A firewall that lets through only some ports or sites is taken to mean it."""
+    lan, local = served.interface, Span.of_prefix(served.prefix)
+
+    def drop_of(state: str, *, is_outward: bool) -> Drop | None:
+        """Outward is into the overlay."""
+        drop = None
+        for remote in remotes:
+            ends = [(lan, local), (OUTER_DEVICE, remote)]
+            (iif, saddr), (oif, daddr) = ends if is_outward else ends[::-1]
+            packet = {**ORDINARY, "version": Span.of(served.prefix.version), "state": state}
+            packet |= {"iif": iif, "oif": oif, "saddr": saddr, "daddr": daddr}
+            packet |= {"daddr_type": "unicast"}
+            for protocol in (IPPROTO_TCP, IPPROTO_UDP):
+                drop = find_drop(tables, THROUGH, {**packet, "protocol": Span.of(protocol)})
+                if drop is None:
+                    return None
+        return drop
+
+    inward = drop_of("new", is_outward=False) or drop_of("established", is_outward=True)
+    outward = drop_of("new", is_outward=True) or drop_of("established", is_outward=False)
+    kind = f"IPv{served.prefix.version}"
+    if inward and (outward or served.is_exit):
+        what = f"{cures.place(inward)} drops {kind} forwarded between {OUTER_DEVICE} and {lan}"
+        yield Finding("problem", "firewall", what, cures.for_forwarding(inward, served))
+    elif not served.is_exit and (drop := inward or outward):
+        source, target = (OUTER_DEVICE, lan) if inward else (lan, OUTER_DEVICE)
+        what = f"{cures.place(drop)} lets no {kind} connection open from {source} to {target}"
+        cure = f"unless that is meant, {cures.for_forwarding(drop, served)}"
+        yield Finding("advice", "firewall", what, cure)

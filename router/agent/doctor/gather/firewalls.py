@@ -1,0 +1,117 @@
+"""Reading other programs' firewall rules, from nftables and from both kinds of iptables."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from router.agent.doctor.firewall import iptables, nft
+from router.agent.doctor.firewall.rules import Table
+from router.agent.doctor.gather.reading import in_turns, locate, read, run
+from router.agent.doctor.gather.system import is_nftables_loaded
+from router.agent.linux.names import TABLE
+from router.agent.linux.programs import KernelError
+
+IPTABLES = {4: "iptables", 6: "ip6tables"}
+LEGACY_NAMES = {4: "/proc/self/net/ip_tables_names", 6: "/proc/self/net/ip6_tables_names"}
+MOST_SETS, MOST_SET_BYTES = 8, 2**15
+
+
+class _Listing(msgspec.Struct):
+    nftables: list[msgspec.Raw]
+    """Decoded one by one, since no other thread can run during a call to the decoder."""
+
+
+def legacy_tables() -> list[Table]:
+    """Only those that exist, since asking for another would make it. Raises `KernelError`."""
+    tables = []
+    for version, names in LEGACY_NAMES.items():
+        for name in sorted(iptables.PRIORITIES.keys() & read(names).split()):
+            tables.append(_saved("legacy", name, version))
+    return tables
+
+
+class NftablesReader:
+    def __init__(self) -> None:
+        self._huge_sets: set[tuple[str, str, str]] = set()
+
+    def tables(self) -> Iterator[Table]:
+        """Those that filter. Raises `KernelError`."""
+        if not is_nftables_loaded():
+            return
+        base_names = defaultdict(list)
+        for entry in map(msgspec.json.decode, _list("chains")):
+            chain = entry.get("chain")
+            if chain and nft.is_filtering(chain) and chain["table"] != TABLE:
+                base_names[chain["family"], chain["table"]].append(chain["name"])
+        native = defaultdict(list)
+        for (family, name), chains in base_names.items():
+            if table := _from_iptables(family, name, chains):
+                yield table
+            else:
+                native[family].append(name)
+        for family, names in native.items():
+            yield from self._native(family, names)
+
+    def _native(self, family: str, names: list[str]) -> Iterator[Table]:
+        """Asked for a single table, nft fetches the elements of its sets even with `--terse`."""
+        entries: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+        kinds, allowing = {}, dict[tuple[str, str], None]()
+        for raw in _list("ruleset", family):
+            entry = msgspec.json.decode(raw)
+            [(kind, it)] = entry.items()
+            table = it.get("table", it.get("name"))
+            if table not in entries:
+                continue
+            entries[table].append(entry)
+            if kind in ("set", "map"):
+                kinds[table, it["name"]] = kind
+            elif not re.search(rb'\{"(drop|reject)"', raw):  # Block lists are often huge.
+                used = re.findall(r'"@([^"]+)"', bytes(raw).decode())
+                allowing |= dict.fromkeys((table, each) for each in used)
+        sets: dict[str, dict[str, list[Any]]] = {name: {} for name in names}
+        for table, name in [each for each in allowing if each in kinds][:MOST_SETS]:
+            if (elements := self._elements(kinds[table, name], family, table, name)) is not None:
+                sets[table][f"@{name}"] = elements
+        for name in names:
+            yield nft.parse(in_turns(entries[name]), family, name, sets[name])
+
+    def _elements(self, kind: str, family: str, table: str, name: str) -> list[Any] | None:
+        key = family, table, name
+        if key in self._huge_sets or not all(re.fullmatch(r"\w[\w.-]*", each) for each in key):
+            return None
+        is_ok, text = run("nft", "--json", "list", kind, *key, most_bytes=MOST_SET_BYTES)
+        if not is_ok:
+            self._huge_sets.add(key)
+            return None
+        return list(msgspec.json.decode(text)["nftables"][-1][kind].get("elem", []))
+
+
+def _list(*words: str) -> Iterator[msgspec.Raw]:
+    is_ok, text = run("nft", "--json", "--terse", "list", *words)
+    if not is_ok:
+        raise KernelError(text)
+    return in_turns(msgspec.json.decode(text, type=_Listing).nftables)
+
+
+def _from_iptables(family: str, name: str, base_names: list[str]) -> Table | None:
+    """nft does not show what the matches of iptables-nft ask for."""
+    if family == "inet" or name not in iptables.PRIORITIES or not all(map(str.isupper, base_names)):
+        return None
+    try:
+        return _saved("nft", name, nft.VERSIONS[family][0])
+    except KernelError:
+        return None
+
+
+def _saved(backend: str, name: str, version: int) -> Table:
+    plain, exact = IPTABLES[version], f"{IPTABLES[version]}-{backend}"
+    is_ok, text = run(f"{exact}-save", "-t", name)
+    if not is_ok or f"*{name}\n" not in text:
+        raise KernelError(text)
+    is_default = (path := locate(plain)) and backend in path.resolve().name
+    return iptables.parse(
+        in_turns(text.splitlines()), plain if is_default else exact, name, version
+    )

@@ -1,0 +1,133 @@
+"""Reading the host's interfaces, their settings, and other programs' routes and rules."""
+
+import re
+from collections.abc import Iterator, Mapping
+from ipaddress import ip_interface, ip_network
+from pathlib import Path
+from typing import Any
+
+from router.agent.doctor.facts import Host, Interface, PolicyRule
+from router.agent.doctor.gather import rtnetlink
+from router.agent.doctor.gather.reading import in_turns, read
+from router.agent.linux import tunnels
+from router.agent.linux.host import Observation
+from router.agent.linux.names import OUTER_DEVICE, PORT, PROTOCOL
+from router.agent.linux.programs import Programs
+from router.network.model import Prefix
+
+MOST_ROUTES = 2000
+SELECTORS = (
+    "oif",
+    "ipproto",
+    "sport",
+    "sport_start",
+    "dport",
+    "dport_start",
+    "tos",
+    "dscp",
+    "l3mdev",
+)
+NETWORKD_STATE = Path("/run/systemd/netif")
+NETWORKD_FOLDERS = [
+    Path(each, "systemd") for each in ("/usr/lib", "/usr/local/lib", "/run", "/etc")
+]
+"""A file in a later one hides any of its name in an earlier one."""
+
+
+def observe(programs: Programs, seen: Observation) -> Host:
+    versions = (4, 6) if seen.surroundings.has_ipv6 else (4,)
+    own = tunnels.own_links(seen.links)
+    dumps = [rtnetlink.foreign_routes(version, MOST_ROUTES) for version in versions]
+    rules = [(it, rule) for it in versions for rule in programs.listing(f"-{it}", "rule")]
+    foreign = [(it, rule) for it, rule in rules if rule.get("protocol") != str(PROTOCOL)]
+    return Host(
+        {it["ifname"]: _interface(it, is_own=it["ifname"] in own) for it in in_turns(seen.links)},
+        _with_settings(Interface(), "default"),
+        [route for routes, _ in dumps for route in routes],
+        any(has_more for _, has_more in dumps),
+        [_rule(*each) for each in foreign if "table" in each[1] or "action" in each[1]],
+        seen.underlays,
+        seen.surroundings.wireguard_endpoints,
+        seen.surroundings.has_ipv6,
+        _is_port_bound(),
+        frozenset(networkd_removes(own.get(OUTER_DEVICE), has_rules=len(foreign) < len(rules))),
+    )
+
+
+def _interface(link: Mapping[str, Any], *, is_own: bool) -> Interface:
+    flags = set(link["flags"])
+    listed = (each for each in link["addr_info"] if "local" in each and not each.get("dadfailed"))
+    is_dummy = {"BROADCAST", "NOARP"} <= flags and "MULTICAST" not in flags
+    interface = Interface(
+        link["mtu"],
+        [ip_interface(f"{each['local']}/{each['prefixlen']}") for each in listed],
+        "UP" in flags and "NO-CARRIER" not in flags,
+        not is_dummy and "LOOPBACK" not in flags,
+        is_own,
+    )
+    has_addresses = bool(interface.addresses) or link["ifname"] == OUTER_DEVICE
+    return _with_settings(interface, link["ifname"]) if has_addresses else interface
+
+
+def _with_settings(interface: Interface, name: str) -> Interface:
+    def setting(version: int, scope: str, key: str) -> int:
+        return int(read(f"/proc/sys/net/ipv{version}/conf/{scope}/{key}") or 0)
+
+    return interface._replace(
+        forwards_ipv4=bool(setting(4, name, "forwarding")),
+        forwards_ipv6=bool(setting(6, "all", "forwarding") or setting(6, name, "force_forwarding")),
+        rp_filter=max(setting(4, scope, "rp_filter") for scope in ("all", name)),
+    )
+
+
+def _rule(version: int, listed: Mapping[str, Any]) -> PolicyRule:
+    def prefix(key: str) -> Prefix | None:
+        if listed.get(key, "all") == "all":
+            return None
+        length = f"/{listed[f'{key}len']}" if f"{key}len" in listed else ""
+        address = "0.0.0.0" if (listed[key], version) == ("0", 4) else listed[key]
+        return ip_network(address + length, strict=False)
+
+    has_mark = int(listed.get("fwmark", "0"), 0) != 0
+    return PolicyRule(
+        version,
+        listed["priority"],
+        int(listed["table"]) if "table" in listed else None,
+        prefix("src"),
+        prefix("dst"),
+        listed.get("iif"),
+        has_mark or listed.get("uid_start", 0) > 0 or any(key in listed for key in SELECTORS),
+        "not" in listed,
+        listed.get("suppress_prefixlen", -1),
+    )
+
+
+def _is_port_bound() -> bool:
+    sockets = read("/proc/self/net/udp") + read("/proc/self/net/udp6")
+    return bool(re.search(rf"^ *\d+: \w+:{PORT:04X} ", sockets, re.MULTILINE))
+
+
+def networkd_removes(device: Mapping[str, Any] | None, *, has_rules: bool) -> Iterator[str]:
+    """It removes any foreign rule, but foreign routes only from the devices that it manages."""
+    if not (device and (state := read(NETWORKD_STATE / "links" / str(device["ifindex"])))):
+        return
+    mains = [path for each in NETWORKD_FOLDERS if (path := each / "networkd.conf").exists()]
+    drop_ins = {
+        it.name: it for each in NETWORKD_FOLDERS for it in each.glob("networkd.conf.d/*.conf")
+    }
+    text = "\n".join(map(read, [*mains[-1:], *(drop_ins[name] for name in sorted(drop_ins))]))
+    settings = dict(re.findall(r"^\s*(\w+)\s*=\s*(\w+)", text, re.MULTILINE))
+    at_stake = {
+        "ManageForeignRoutingPolicyRules": has_rules,
+        "ManageForeignRoutes": "ADMIN_STATE=configur" in state,
+    }
+    for key, matters in at_stake.items():
+        if matters and settings.get(key, "yes").lower() not in (
+            "no",
+            "n",
+            "false",
+            "f",
+            "off",
+            "0",
+        ):
+            yield key

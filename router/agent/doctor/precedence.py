@@ -1,0 +1,201 @@
+"""Judging whether other programs' rules and routes take packets that the agent should carry.
+
+The kernel says which route a packet takes. If that is not the agent's, it is a finding only if it
+would win against the agent's too, so the verdict is the same before the agent has made its routes.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from ipaddress import ip_network
+from typing import NamedTuple
+
+from router.agent.core.site import Site
+from router.agent.doctor.facts import MAIN_TABLE, Answers, Host, PolicyRule, Question, Route
+from router.agent.doctor.findings import Finding
+from router.agent.doctor.forwarding import Served
+from router.agent.doctor.samples import address_in, index_of, spread
+from router.agent.linux.names import METRIC, OUTER_DEVICE
+from router.agent.linux.routes import FIRST_PRIORITY, LAST_PRIORITY
+from router.network.model import Prefix
+from router.protocol.wording import first_few
+
+MOST_SAMPLES, MOST_SUSPECTS, MOST_LANS, MOST_FINDINGS = 32, 256, 4, 5
+LONGEST_DEFAULT = {4: 1, 6: 3}
+"""VPNs take the default route with 0.0.0.0/1 and 128.0.0.0/1, or with 2000::/3."""
+PROGRAMS_BY_TABLE = {52: "Tailscale", 220: "strongSwan", 7120: "NetBird", 51820: "wg-quick"}
+PROGRAMS_BY_PROTOCOL = {9: "a router advertisement", 12: "BIRD", 16: "DHCP", 42: "Babel"}
+PROGRAMS_BY_PROTOCOL |= dict.fromkeys((11, 186, 187, 188, 189, 196), "FRR")
+PROGRAMS_BY_DEVICE = {"tailscale": "Tailscale", "zt": "ZeroTier", "nebula": "Nebula"}
+
+
+class Rival(NamedTuple):
+    """A route in the main table has no rule, and a rule that rejects has no route."""
+
+    rule: PolicyRule | None
+    route: Route | None
+
+
+def questions(site: Site, host: Host, served: Sequence[Served]) -> dict[Question, Prefix]:
+    """With the carried prefix that should take each.
+
+    A sample finds what takes many prefixes. What takes a single one is found from its own side.
+    """
+    index, holders = index_of(site), host.holders()
+    claims = [each.prefix for each in host.routes if each.kind in ("unicast", "reject")]
+    claims += [each.destination for each in host.rules if each.destination]
+    suspects = []
+    for claim in dict.fromkeys(claims):
+        around = index.carried.narrowest_around(claim)
+        if around and (around.prefixlen or claim.prefixlen <= LONGEST_DEFAULT[claim.version]):
+            suspects.append(claim)
+        if inside := index.carried.first_inside(claim):
+            suspects.append(inside)
+    asked = {}
+    for version in (4, 6) if host.has_ipv6 else (4,):
+        own = [it for it in holders if it.version == version and index.own.covers(ip_network(it))]
+        lans = [it for it in served if it.prefix.version == version and not it.is_exit]
+        senders = [(source, None) for source in (None, *own[:1])]
+        forwarded = [(address_in(it.prefix, holders), it.interface) for it in lans[:MOST_LANS]]
+        likely = spread([each for each in suspects if each.version == version], MOST_SUSPECTS)
+        for target in (*index.carried.sample(version, MOST_SAMPLES), *likely):
+            address = address_in(target)
+            prefix = index.carried.narrowest_around(ip_network(address))
+            assert prefix, "each target lies in one"
+            sources = _sources(site, prefix)
+            for source, iif in (*senders, *forwarded):
+                if sources is None or (source and any(source in each for each in sources)):
+                    asked[Question(address, source, iif)] = prefix
+    return asked
+
+
+def judge(
+    site: Site, host: Host, asked: dict[Question, Prefix], answers: Answers
+) -> Iterator[Finding]:
+    taken: dict[object, list[tuple[Rival, Question, Prefix]]] = defaultdict(list)
+    for question, prefix in asked.items():
+        rival = _rival(site, host, question, prefix, answers.get(question))
+        if rival and not (rival.route and _is_rightful(site, host, rival.route, prefix)):
+            way = rival.route and (rival.route.device, rival.route.protocol)
+            taken[rival.rule, way, prefix.version].append((rival, question, prefix))
+    for cases in list(taken.values())[:MOST_FINDINGS]:
+        yield _finding(site, cases)
+    if host.has_more_routes:
+        what = "the host has too many routes to compare them all, so a sample was checked"
+        yield Finding("unchecked", "routes", what)
+
+
+def networkd(host: Host) -> Iterator[Finding]:
+    if host.networkd_removes:
+        settings = " and ".join(f"{each}=no" for each in sorted(host.networkd_removes))
+        yield Finding(
+            "advice",
+            "networkd",
+            "systemd-networkd removes the agent's rules or routes when it restarts,"
+            " and only a running agent puts them back",
+            f"set {settings} under [Network] in /etc/systemd/networkd.conf.d/router-agent.conf",
+        )
+
+
+def _sources(site: Site, prefix: Prefix) -> list[Prefix] | None:
+    """Those that it is carried for, or None for all."""
+    lists = [site.prefixes.sources_of(flow) for flow in site.prefixes.carried[prefix]]
+    return [source for each in lists for source in each] if all(lists) else None
+
+
+def _rival(
+    site: Site, host: Host, question: Question, prefix: Prefix, answer: Route | int | None
+) -> Rival | None:
+    """What takes the packet before it would come to the agent's route for `prefix`."""
+    if isinstance(answer, Route):
+        if answer.device == OUTER_DEVICE or answer.kind != "unicast":
+            return None
+        routes = [answer]
+    else:  # The kernel does not say which route has refused a packet.
+        routes = [it for it in host.routes if it.kind == "reject"]
+        routes = [it for it in routes if question.destination in it.prefix]
+    is_in_main = prefix.prefixlen > 0 and _sources(site, prefix) is None
+    for rule in host.rules:
+        if not is_in_main and rule.priority > FIRST_PRIORITY:
+            break
+        if not _matches(rule, question):
+            continue
+        if rule.table is None and not isinstance(answer, Route):
+            return Rival(rule, None)
+        if rule.table == MAIN_TABLE and is_in_main and prefix.prefixlen > rule.suppressed_length:
+            break
+        for route in routes:
+            if route.table == rule.table and route.prefix.prefixlen > rule.suppressed_length:
+                return Rival(rule, route)
+    for route in routes:
+        is_longer = route.prefix.prefixlen > prefix.prefixlen
+        wins_tie = is_in_main and route.prefix == prefix and route.metric < METRIC
+        if route.table == MAIN_TABLE and (is_longer or wins_tie):
+            return Rival(None, route)
+    return None
+
+
+def _matches(rule: PolicyRule, question: Question) -> bool:
+    source = question.source or type(question.destination)(0)
+    is_selected = (
+        not rule.is_for_some
+        and (rule.source is None or source in rule.source)
+        and (rule.destination is None or question.destination in rule.destination)
+        and rule.iif in (None, question.iif or "lo")
+    )
+    return rule.version == source.version and is_selected != rule.is_inverted
+
+
+def _is_rightful(site: Site, host: Host, route: Route, prefix: Prefix) -> bool:
+    """Whether packets for `prefix` ought to take it."""
+    interface, length = host.interfaces.get(route.device), route.prefix.prefixlen
+    for attached in (each.network for each in interface.addresses) if interface else ():
+        if route.prefix.network_address in attached and length >= attached.prefixlen:
+            return True
+    if length and (index_of(site).own.covers(route.prefix) or route.prefix in site.exit.prefixes):
+        return True
+    if not prefix.prefixlen:
+        return length > LONGEST_DEFAULT[prefix.version]
+    if length > prefix.prefixlen:
+        ends = *(each.far for each in site.tunnels.values()), *host.wireguard_endpoints
+        return any(each in route.prefix for each in ends)
+    # The agent overrides wg-quick's route with its two halves.
+    wireguards = (each.interface for each in host.underlays.values() if each.is_wireguard)
+    return route.table == MAIN_TABLE and route.prefix == prefix and route.device in wireguards
+
+
+def _finding(site: Site, cases: Sequence[tuple[Rival, Question, Prefix]]) -> Finding:
+    (rule, route), _, prefix = cases[0]
+    prefixes = first_few(list(dict.fromkeys(str(each) for *_, each in cases)))
+    arrivals = dict.fromkeys(question.iif for _, question, _ in cases)
+    packets = "packets" if None in arrivals else f"packets from {', '.join(map(str, arrivals))}"
+    ip = "ip" if prefix.version == 4 else "ip -6"
+    culprits = [f"the rule at priority {rule.priority}"] if rule else []
+    if route:
+        table = "main" if route.table == MAIN_TABLE else route.table
+        device = f" dev {route.device}" if route.kind == "unicast" else ", which rejects them,"
+        culprits.append(f"the route {route.prefix}{device} in table {table}")
+        cure = f"have its maker leave that route out, or run {ip} route delete {route.prefix}"
+        cure += f" table {table}" + (f" metric {route.metric}" if route.metric else "")
+    else:
+        assert rule, "a rival has one or the other"
+        cure = f"run {ip} rule delete priority {rule.priority}"
+    if rule and rule.priority > 1 and prefix.prefixlen and _sources(site, prefix) is None:
+        cure += f"; or put the agent first with {ip} rule add priority {rule.priority - 1}"
+        cure += f" to {prefix} table main"
+    elif rule:
+        cure += f"; or give that rule a priority above {LAST_PRIORITY}"
+    maker = f" (from {program})" if route and (program := _program(route)) else ""
+    what = f"{packets} for {prefixes} bypass the agent, by {' and '.join(culprits)}{maker}"
+    # An exit is often given a wide prefix, of which some parts are known to lie elsewhere.
+    is_exception = all(
+        it.route and it.route.prefix.prefixlen > each.prefixlen > 0 for it, _, each in cases
+    ) and not any(index_of(site).remote.covers(each) for *_, each in cases)
+    return Finding("advice" if is_exception else "problem", "routes", what, cure)
+
+
+def _program(route: Route) -> str | None:
+    by_device = (
+        name for start, name in PROGRAMS_BY_DEVICE.items() if route.device.startswith(start)
+    )
+    known = PROGRAMS_BY_TABLE.get(route.table) or PROGRAMS_BY_PROTOCOL.get(route.protocol)
+    return known or next(by_device, None)
