@@ -75,6 +75,11 @@ def test_the_agent_imports_each_of_its_requirements_and_needs_nothing_else(small
         assert "ModuleNotFoundError" in small_python("-c", f"import {heavy}").stderr
 
 
+def test_the_doctor_is_in_the_small_install(small_python):
+    result = small_python("-c", "import router.cli.doctor")
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_agent_leaves_numpy_alone_where_it_is_installed(tmp_path):
     (tmp_path / "network.yaml").write_text(NETWORK)
     script = "import sys, router.cli.agent as a; a.load_network(sys.argv[1]); print(*sys.modules)"

@@ -17,6 +17,7 @@ from router.network.compile import compile_node
 DOCKER = "{0} -N DOCKER-USER; {0} -A FORWARD -j DOCKER-USER; {0} -P FORWARD DROP"
 FAULTS = {
     "sysctl -w net.ipv4.ip_forward=0": "IPv4 forwarding is off",
+    "iptables-nft -A INPUT -p udp --dport 9479 -j DROP": "UDP port 9479",
     DOCKER.format("iptables-nft"): "(Docker) drops IPv4",
     DOCKER.format("iptables-legacy"): "iptables-legacy table filter",
     "ip route add 10.2.0.0/16 dev wire0 table 52; ip rule add priority 5270 table 52": "5270",
@@ -100,7 +101,7 @@ def test_a_verdict_on_nftables_is_what_becomes_of_a_real_packet(lay, keep):
         with site.inside():
             examination.check_nftables()
         found = [each for each in examination.findings if each.check == "firewall"]
-        assert all(each.level == "problem" for each in found)
+        assert all(each.level != "unchecked" for each in found)
         sender.sendto(rules.encode(), ("172.16.0.1", PORT))
         receiver.settimeout(0.1 if found else 10)
         try:

@@ -19,7 +19,6 @@ from router.protocol.wording import first_few
 IN, OUT = ("prerouting", "input"), ("output", "postrouting")
 THROUGH = ("prerouting", "forward", "postrouting")
 ORDINARY: Packet = {"status": "none", "pkttype": "unicast"}
-EPHEMERAL_PORTS = Span(1024, 65535)
 MOST_STEPS, MOST_REMOTES, MOST_INTERFACES = 20_000, 4, 16
 
 
@@ -58,25 +57,34 @@ def judge(tables: Sequence[Table], needs: Needs) -> Iterator[Finding]:
 
 
 def _tunnels(tables: Sequence[Table], needs: Needs) -> Iterator[Finding]:
+    """Both ends send from one port, so what either sends lets in the other's as a reply."""
     rules = sum(len(chain) for table in tables for chain in table.chains.values())
-    blocked: dict[tuple[str, bool], list[tuple[Drop, Address]]] = defaultdict(list)
-    for near, far, interface in spread(needs.tunnels, MOST_STEPS // (rules + 1) + 1):
-        here, there = Span.of(int(near)), Span.of(int(far))
-        # Each direction has source ports of its own, so conntrack never sees a reply.
-        packet = {**ORDINARY, "version": Span.of(far.version), "state": "new"}
-        packet |= {"protocol": Span.of(IPPROTO_UDP), "dport": Span.of(PORT)}
-        packet |= {"sport": EPHEMERAL_PORTS}
-        arriving: Packet = {"saddr": there, "daddr": here, "iif": interface, "daddr_type": "local"}
-        leaving: Packet = {"saddr": here, "daddr": there, "oif": interface, "daddr_type": "unicast"}
-        for hooks, ends in ((IN, arriving), (OUT, leaving)):
-            if drop := find_drop(tables, hooks, {**packet, **ends}):
-                blocked[cures.place(drop), hooks == IN].append((drop, far))
-    for (place, is_arriving), cases in blocked.items():
-        peers = first_few(list(dict.fromkeys(str(far) for _, far in cases)))
-        what = (
-            f"{place} drops the tunnels' UDP port {PORT} {'from' if is_arriving else 'to'} {peers}"
+    blocked: dict[tuple[str, bool, bool], list[tuple[Drop, Address]]] = defaultdict(list)
+    for near, far, interface in spread(needs.tunnels, MOST_STEPS // (4 * rules + 1) + 1):
+        here, there, port = Span.of(int(near)), Span.of(int(far)), Span.of(PORT)
+        packet = {**ORDINARY, "version": Span.of(far.version), "protocol": Span.of(IPPROTO_UDP)}
+        packet |= {"sport": port, "dport": port}
+        ends: dict[Sequence[str], Packet] = {
+            IN: {"saddr": there, "daddr": here, "iif": interface, "daddr_type": "local"},
+            OUT: {"saddr": here, "daddr": there, "oif": interface, "daddr_type": "unicast"},
+        }
+        first, later = (
+            {way: find_drop(tables, way, {**packet, **ends[way], "state": state}) for way in ends}
+            for state in ("new", "established")
         )
-        yield Finding("problem", "firewall", what, cures.for_tunnels(cases[0][0]))
+        is_lost = all(first.values()) or any(later.values())
+        for way in ends:
+            if drop := later[way] or first[way]:
+                blocked[cures.place(drop), way == IN, is_lost].append((drop, far))
+    for (place, is_arriving, is_lost), cases in blocked.items():
+        peers = first_few(list(dict.fromkeys(str(far) for _, far in cases)))
+        traffic = f"the tunnels' UDP port {PORT} {'from' if is_arriving else 'to'} {peers}"
+        cure = cures.for_tunnels(cases[0][0])
+        if is_lost:
+            yield Finding("problem", "firewall", f"{place} drops {traffic}", cure)
+        else:
+            what = f"{place} passes {traffic} only as replies, which older agents do not send"
+            yield Finding("advice", "firewall", what, cure)
 
 
 def _forwarding(tables: Sequence[Table], served: Served, remotes: list[Span]) -> Iterator[Finding]:
