@@ -14,8 +14,7 @@ from router.agent.doctor.facts import MAIN_TABLE, Answers, Host, PolicyRule, Que
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.forwarding import Served
 from router.agent.doctor.samples import address_in, index_of, spread
-from router.agent.linux.names import METRIC, OUTER_DEVICE
-from router.agent.linux.routes import FIRST_PRIORITY, LAST_PRIORITY
+from router.agent.linux.names import FIRST_PRIORITY, LAST_PRIORITY, METRIC, OUTER_DEVICE
 from router.network.model import Prefix
 from router.protocol.wording import first_few
 

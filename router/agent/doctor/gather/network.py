@@ -11,7 +11,7 @@ from router.agent.doctor.gather import rtnetlink
 from router.agent.doctor.gather.reading import in_turns, read
 from router.agent.linux import tunnels
 from router.agent.linux.host import Observation
-from router.agent.linux.names import OUTER_DEVICE, PORT, PROTOCOL
+from router.agent.linux.names import OUTER_DEVICE, PORT, PROTOCOL, RULE_PROTOCOL, is_own_rule
 from router.agent.linux.programs import Programs
 from router.network.model import Prefix
 
@@ -39,7 +39,9 @@ def observe(programs: Programs, seen: Observation) -> Host:
     own = tunnels.own_links(seen.links)
     dumps = [rtnetlink.foreign_routes(version, MOST_ROUTES) for version in versions]
     rules = [(it, rule) for it in versions for rule in programs.listing(f"-{it}", "rule")]
-    foreign = [(it, rule) for it, rule in rules if rule.get("protocol") != str(PROTOCOL)]
+    unsaid = {"protocol": str(RULE_PROTOCOL)}  # Without `-details`, `ip` leaves that one out.
+    foreign = [(it, rule) for it, rule in rules if not is_own_rule(unsaid | rule)]
+    has_old_rules = any(rule.get("protocol") == str(PROTOCOL) for _, rule in rules)
     return Host(
         {it["ifname"]: _interface(it, is_own=it["ifname"] in own) for it in in_turns(seen.links)},
         _with_settings(Interface(), "default"),
@@ -50,7 +52,7 @@ def observe(programs: Programs, seen: Observation) -> Host:
         seen.surroundings.wireguard_endpoints,
         seen.surroundings.has_ipv6,
         _is_port_bound(),
-        frozenset(networkd_removes(own.get(OUTER_DEVICE), has_rules=len(foreign) < len(rules))),
+        frozenset(networkd_removes(own.get(OUTER_DEVICE), has_rules=has_old_rules)),
     )
 
 
@@ -108,7 +110,7 @@ def _is_port_bound() -> bool:
 
 
 def networkd_removes(device: Mapping[str, Any] | None, *, has_rules: bool) -> Iterator[str]:
-    """It removes any foreign rule, but foreign routes only from the devices that it manages."""
+    """It removes the rules of an earlier release, and routes from a device that it manages."""
     if not (device and (state := read(NETWORKD_STATE / "links" / str(device["ifindex"])))):
         return
     mains = [path for each in NETWORKD_FOLDERS if (path := each / "networkd.conf").exists()]
