@@ -1,12 +1,17 @@
 """A stand-in for a node's kernel. It forwards by the bytes of a header, as the real rules do."""
 
 from collections.abc import Callable, Iterator, Mapping
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, ip_address
 
 from router.agent.core.desired import Branch, DesiredState, Device, HostFacts, NextHop, Underlay
+from router.agent.core.neighbours import Frame
 from router.agent.core.site import Site, Tunnel
+from router.protocol.checks import parse_check
 from router.protocol.config import FlowConfig
 from router.protocol.frames import CONTROL_MARKER, PATH_BYTES
+
+IsCut = Callable[[int], bool]
+"""By VNI."""
 
 
 class Kernel:
@@ -41,7 +46,8 @@ class Kernel:
         return None, ()
 
     def delivers(self, header: bytes, address: IPv4Address) -> bool:
-        is_for_here = int.from_bytes(header[:3]) in (0, self.site.exit.tag, self.site.exit.copy_tag)
+        tags = self.site.exit.tags
+        is_for_here = int.from_bytes(header[:3]) in (0, tags.exit, tags.copy, tags.check)
         return is_for_here and any(address in prefix for prefix in self.site.exit.prefixes)
 
     def pass_on(self, header: bytes) -> tuple[Device | None, bytes]:
@@ -62,19 +68,40 @@ def _frames(next_hops: tuple[NextHop, ...]) -> Iterator[tuple[str, bytes]]:
             yield hop.device, hop.header
 
 
+def _carry(
+    kernels: Mapping[str, Kernel], device: Device | None, header: bytes, is_cut: IsCut
+) -> tuple[Device | None, bytes]:
+    """The device that a frame last crosses, as the far end has it, and the header that is left."""
+    while device and not is_cut(device.tunnel.vni):
+        kernel = kernels.get(device.tunnel.key.dst)
+        if kernel is None or device.tunnel.vni not in kernel.by_vni:
+            break
+        if header[0] == 0:
+            return kernel.by_vni[device.tunnel.vni], header
+        device, header = kernel.pass_on(header)
+    return None, header
+
+
 def trace(
-    kernels: Mapping[str, Kernel], src: str, address: IPv4Address, is_cut: Callable[[int], bool]
+    kernels: Mapping[str, Kernel], src: str, address: IPv4Address, is_cut: IsCut
 ) -> Iterator[tuple[FlowConfig, str | None]]:
     """For each path of the flow that takes this address, the node that delivers it, if any."""
     flow, next_hops = kernels[src].classify(address)
     for name, header in _frames(next_hops):
-        device, delivered_at = kernels[src].by_name.get(name), None
-        while device and not is_cut(device.tunnel.vni):
-            node = device.tunnel.key.dst
-            if node not in kernels or device.tunnel.vni not in kernels[node].by_vni:
-                break
-            if header[0] == 0:
-                delivered_at = node if kernels[node].delivers(header, address) else None
-                break
-            device, header = kernels[node].pass_on(header)
-        yield flow, delivered_at
+        arrival, rest = _carry(kernels, kernels[src].by_name.get(name), header, is_cut)
+        node = arrival.tunnel.key.src if arrival else None
+        yield flow, node if node and kernels[node].delivers(rest, address) else None
+
+
+def is_answered(kernels: Mapping[str, Kernel], src: str, check: Frame, is_cut: IsCut) -> bool:
+    arrival, rest = _carry(kernels, kernels[src].by_name.get(check.device), check.header, is_cut)
+    if arrival is None:
+        return False
+    kernel, tag = kernels[arrival.tunnel.key.src], int.from_bytes(rest[:3])
+    tags, is_ipv4 = kernel.site.exit.tags, check.content[0] >> 4 == 4
+    address = ip_address(check.content[16:20] if is_ipv4 else check.content[24:40])
+    if tag != tags.trace and not (tag == tags.check and kernel.delivers(rest, address)):
+        return False
+    arrival, rest = _carry(kernels, arrival, parse_check(check.content).way_back, is_cut)
+    is_home = arrival is not None and arrival.tunnel.key.src == src
+    return is_home and int.from_bytes(rest[:3]) == kernels[src].site.exit.tags.answer

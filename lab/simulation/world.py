@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from lab.simulation.editor import HOME
-from lab.simulation.kernel import trace
+from lab.simulation.kernel import Kernel, is_answered, trace
 from lab.simulation.node import Node
 from router.agent.core.neighbours import Frame
 from router.engine.router import Router
@@ -81,8 +81,7 @@ class World:
         self._publish_constraints()
 
     def delivered_at(self, src: str, address: IPv4Address) -> list[tuple[object, str | None]]:
-        kernels = {name: node.kernel for name, node in self.nodes.items()}
-        return list(trace(kernels, src, address, self.cut.__contains__))
+        return list(trace(self._kernels(), src, address, self.cut.__contains__))
 
     def reaches(self, src: str, address: IPv4Address, exits: Iterable[str]) -> bool:
         ends = {end for _, end in self.delivered_at(src, address)}
@@ -108,28 +107,42 @@ class World:
                     self._publish_constraints()
         return has_installed
 
+    def _kernels(self) -> dict[str, Kernel]:
+        return {name: node.kernel for name, node in self.nodes.items()}
+
+    def _loses(self, vni: int) -> bool:
+        return vni in self.cut or (vni in self.loss and self.rng.random() < self.loss[vni])
+
     def _run_agent(self, node: Node) -> None:
         core, local = node.core, self.now + node.clock_offset
         node.read_inbox(self.now)
         self._send(node, core.tick(local))
         self._send(node, filter(None, [core.probe(device, local) for device in core.devices()]))
+        self._send(node, core.verify(local))
         measurements = core.measure(local).measurements
         if measurements and node.is_connected and self.router:
             self.router.observe_all(measurements, self.now)
 
     def _send(self, node: Node, sent: Iterable[Frame]) -> None:
-        for name, ether_type, content in sent:
+        for frame in sent:
+            name, ether_type, content, header = frame
+            if header:
+                if is_answered(self._kernels(), node.name, frame, self._loses):
+                    node.core.on_answer(content, self.now + node.clock_offset)
+                continue
             device = node.kernel.by_name.get(name)
             if device is None:
                 continue
             vni, far = device.tunnel.vni, self.nodes[device.tunnel.key.dst]
-            is_lost = vni in self.loss and self.rng.random() < self.loss[vni]
-            if is_lost or vni in self.cut or vni not in far.kernel.by_vni:
+            if self._loses(vni) or vni not in far.kernel.by_vni:
                 continue
             if ether_type == frames.PROBE_TYPE:
                 echo = bytes([frames.ECHO]) + content[1:]
                 round_trip = (1 + vni % 40) / 1000
                 self._echoes.append((node, node.core, name, echo, self.now + round_trip))
+            elif content[0] == frames.MTU_PROBE:
+                echo = bytes([frames.MTU_ECHO]) + content[1:]
+                self._notices[self.steps + 1].append((node.name, vni, echo))
             else:
                 late_steps = int(self._lateness() / STEP_SECONDS)
                 self._notices[self.steps + 1 + late_steps].append((far.name, vni, content))

@@ -41,7 +41,14 @@ class AgentCollector(Collector):
         )
         for key, mbps in agent.core.shaping.capacities_mbps().items():
             shaped.add_metric([key.dst, key.id or ""], mbps * 1e6)
-        yield from (up, flows, shaped)
+        mtus = GaugeMetricFamily(
+            "router_agent_link_mtu_bytes",
+            "The largest packet that the link carries whole.",
+            labels=["dst", "link"],
+        )
+        for key, size_bytes in agent.core.link_mtus().items():
+            mtus.add_metric([key.dst, key.id or ""], size_bytes)
+        yield from (up, flows, shaped, mtus)
         yield GaugeMetricFamily(
             "router_agent_broker_connected", "1 while connected.", agent.client.is_connected
         )

@@ -98,7 +98,8 @@ class Installer:
             desired = self._core.plan(monotonic())
             # A repair installs plans too, so what this task last installed may be gone.
             if desired and (desired != installed or desired != ruleset.desired):
-                if ruleset.desired and desired.setup is not ruleset.desired.setup:
+                before = ruleset.desired or desired
+                if desired.setup is not before.setup or desired.route_mtus != before.route_mtus:
                     self.doubt(Doubt.HOST)
                 ruleset.desired = desired
                 try:

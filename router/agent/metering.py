@@ -29,12 +29,15 @@ async def meter_flows(core: AgentCore, on_traffic: Callable[[list[Traffic]], Non
         now, wait_seconds = monotonic(), LONGEST_WAIT_SECONDS
         if core.site:
             interval = core.site.interval
-            if meter.is_due(now, interval):
-                before, host_side = host_side, _sent_by_host()
-                if host_side == before and meter.has_every_counter():
-                    on_traffic(meter.report(meter.counters, now))
+            is_due = meter.is_due(now, interval)
+            if is_due or meter.needs_watching(now):
+                before, host_side, counters = host_side, _sent_by_host(), meter.counters
+                if host_side != before or not meter.has_every_counter():
+                    counters, now = await _read(), monotonic()
+                if is_due:
+                    on_traffic(meter.report(counters, now))
                 else:
-                    on_traffic(meter.report(await _read(), monotonic()))
+                    meter.watch(counters, now)
             wait_seconds = min(interval - monotonic() % interval, wait_seconds)
         await asyncio.sleep(max(wait_seconds, BUSY_PERIOD))
 

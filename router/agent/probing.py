@@ -7,6 +7,7 @@ from time import monotonic, time
 from router.agent.core.agent import AgentCore, Measured
 from router.agent.core.monitor import BUSY_PERIOD
 from router.agent.core.shaping.pacer import Shape
+from router.agent.linux.names import OUTER_DEVICE
 from router.agent.linux.sockets import FrameSockets, device_counters
 
 
@@ -20,7 +21,11 @@ async def talk_to_neighbours(
     sockets = FrameSockets()
 
     def hear_notices() -> None:
-        sockets.send(core.on_notices(sockets.received_notices(), monotonic()))
+        received = sockets.received_notices()
+        for device, packet in received:
+            if device == OUTER_DEVICE:
+                core.on_answer(packet, monotonic())
+        sockets.send(core.on_notices(received, monotonic()))
         on_event()
 
     asyncio.get_running_loop().add_reader(sockets.notices, hear_notices)
@@ -39,6 +44,7 @@ async def talk_to_neighbours(
         for device in core.devices():
             if probe := core.probe(device, monotonic()):
                 sockets.send([probe])
+        sockets.send(core.verify(monotonic()))
         now = monotonic()  # Taken again, since a rate is only as good as the time of its counters.
         if core.needs_counters(now):
             counters = device_counters()

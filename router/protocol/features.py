@@ -12,6 +12,8 @@ class Feature(IntFlag):
     """It tells flows apart by `ports` and `sources`."""
     COPIES = 4
     """It delivers only the first of a packet's two copies."""
+    CHECKS = 8
+    """Its kernel sends back the checks of paths, and the probes that find a link's MTU."""
 
 
 ALL_FEATURES = ~Feature(0)

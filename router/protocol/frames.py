@@ -18,11 +18,11 @@ from router.protocol.features import ALL_FEATURES, Feature
 
 PROBE_TYPE, NOTICE_TYPE = 0x88B5, 0x88B6
 """The two EtherTypes that the IEEE keeps for local use."""
-PROBE, ECHO, SUMMARY, BARE_NOTICES, NOTICES, RECEIPT = range(1, 7)
+PROBE, ECHO, SUMMARY, BARE_NOTICES, NOTICES, RECEIPT, MTU_PROBE, MTU_ECHO = range(1, 9)
 RECEIPT_WRAP = 2**32
 COUNT_OFFSET_BITS = 64
-MAX_FRAME_BYTES = 1101
-"""So that a frame fits any link, with no fragments."""
+MAX_FRAME_BYTES, SENT_FRAME_BYTES = 1101, 576
+"""Of notices. Those that are sent fit any link that is fit for IP."""
 DOWN = 0xFFFF
 LARGEST_SERIAL = 2**62
 FEATURE_BYTES = 3
@@ -48,6 +48,14 @@ class Receipt(NamedTuple):
     arrived_bytes: int
 
 
+class MtuProbe(NamedTuple):
+    size_bytes: int
+
+
+class MtuEcho(NamedTuple):
+    size_bytes: int
+
+
 class Summary(NamedTuple):
     digest: int
     features: Feature
@@ -60,6 +68,8 @@ class NoticeField(IntEnum):
     """The names of this end and the far one, and the link's id, as a JSON array."""
     FEATURES = 2
     NO_TRANSIT = 3
+    LARGEST_PACKET = 4
+    """In two bytes, if the link does not carry all of the overlay's packets even as fragments."""
     LOSS = 5
     """The percentage that the link keeps losing on the way out from this end, in one byte."""
     FALSE_ALARM = 6
@@ -116,6 +126,11 @@ def probe_frame(number: int) -> bytes:
     return _PROBE.pack(PROBE, number, 0)
 
 
+def mtu_probe_frame(size_bytes: int) -> bytes:
+    """It has the notices' type. The far kernel turns it round, and shows it to its agent."""
+    return bytes([MTU_PROBE]).ljust(size_bytes, b"\0")
+
+
 def receipt_frame(now: float, arrived_bytes: int) -> bytes:
     return _PROBE.pack(RECEIPT, int(now * 1e6) % RECEIPT_WRAP, arrived_bytes % RECEIPT_WRAP)
 
@@ -132,7 +147,7 @@ def notice_frames(notices: Iterable[Notice], *, with_fields: bool) -> Iterator[b
             packed = _NOTICE.pack(*notice.bare, len(notice.fields)) + notice.fields
         else:
             packed = _BARE_NOTICE.pack(*notice.bare)
-        if len(frame) + len(packed) > MAX_FRAME_BYTES:
+        if len(frame) + len(packed) > SENT_FRAME_BYTES:
             yield frame
             frame = kind
         frame += packed
@@ -140,11 +155,15 @@ def notice_frames(notices: Iterable[Notice], *, with_fields: bool) -> Iterator[b
         yield frame
 
 
-def parse(frame: bytes) -> Echo | Receipt | Summary | list[Notice] | None:
+def parse(frame: bytes) -> Echo | Receipt | MtuProbe | MtuEcho | Summary | list[Notice] | None:
     """None for a kind that is not known, and for anything that no agent would have sent."""
-    if not 0 < len(frame) <= MAX_FRAME_BYTES:
+    kind = frame[0] if frame else None
+    if kind == MTU_PROBE:
+        return MtuProbe(len(frame))
+    if kind == MTU_ECHO:
+        return MtuEcho(len(frame))
+    if len(frame) > MAX_FRAME_BYTES:
         return None
-    kind = frame[0]
     if kind == ECHO and len(frame) >= _PROBE.size:
         return Echo(*_PROBE.unpack_from(frame)[1:])
     if kind == RECEIPT and len(frame) >= _PROBE.size:
@@ -185,6 +204,7 @@ def _if_sound(notices: list[Notice]) -> list[Notice] | None:
 # If there is still room, the last byte is a marker of the packet's class, and stays in place as
 # the rest is shifted. A node that shifts it too only loses the class, since it follows the tag.
 # A packet that is sent twice has another tag of that node, and then an id that both copies share.
+# The checks of paths have tags of their own too.
 PATH_BYTES, TAG_BYTES, ID_BYTES = 12, 2, 4
 CONTROL_MARKER, VOICE_MARKER = 0xFE, 0xFF
 """Any other byte there means bulk."""
@@ -219,6 +239,14 @@ def copy_bytes(labels: Sequence[int], tag: int) -> bytes | None:
     if header is None or used_bytes(header) + ID_BYTES >= PATH_BYTES:
         return None
     return header[: used_bytes(header)]
+
+
+def check_bytes(labels: Sequence[int], tag: int) -> bytes | None:
+    """None if the tag would not fit. A check goes ahead of bulk, so a full shaper spares it."""
+    header = path_bytes(labels, tag)
+    if header is None or sum(map(label_bytes, labels)) + 1 + TAG_BYTES > PATH_BYTES:
+        return None
+    return header if used_bytes(header) == PATH_BYTES else header[:-1] + bytes([CONTROL_MARKER])
 
 
 def used_bytes(header: bytes) -> int:

@@ -37,7 +37,7 @@ def database_at(site, saved=()):
 
 
 def say(database, key, is_up, now):
-    return database.announce(key, 1, 10 if is_up else DOWN, 1450, now)
+    return database.announce(key, 1, 10 if is_up else DOWN, Mtus(1450), now)
 
 
 class Flood:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from router.agent.core.choices import DWELL_SECONDS, Choice, Chooser, FlowState
 from router.agent.core.desired import BUCKETS
 from router.agent.core.linkstate import LinkStateDatabase
-from router.agent.core.numbers import copy_tag, end_number, exit_tag
+from router.agent.core.numbers import end_number, tags_of
 from router.agent.core.paths import PathFinder, named
 from router.agent.core.site import Site
 from router.errors import InputError
@@ -62,7 +62,8 @@ class World:
             Constraint(node=each) if isinstance(each, str) else Constraint(link=NamedLink(*each))
             for each in self.drained
         ]
-        return PathFinder("a", self.site.graph, self.database, self.site.tunnels, drains, self.now)
+        site = self.site
+        return PathFinder(site, site.graph, self.database, site.tunnels, drains, {}, self.now)
 
     def choose(self, route=None, last=None, *, is_alone=True, heard_at=None):
         state = FlowState(route, self.now if heard_at is None else heard_at, last or Choice())
@@ -219,7 +220,7 @@ def test_a_last_path_that_the_file_now_forbids_is_not_kept():
 
 
 def test_it_never_chooses_a_path_that_a_frame_cannot_hold():
-    world, tag = world_of("ab bc cd de ef fg gh hz"), exit_tag("z").to_bytes(2)
+    world, tag = world_of("ab bc cd de ef fg gh hz"), tags_of("z").exit.to_bytes(2)
     assert world.finder().header(world.choose().paths[0]) == bytes([1] * 7 + [0]) + tag + bytes(2)
     world.kill(label=LONG_LABELS[0])
     assert world.choose() == Choice()
@@ -313,7 +314,7 @@ def test_the_copy_stands_in_for_a_dead_path_and_no_other_is_made_up():
     with_features(world)
     both = world.choose(route)
     assert both == Choice("route", (first,), copy=second)
-    tag = copy_tag("z").to_bytes(2)
+    tag = tags_of("z").copy.to_bytes(2)
     assert world.finder().copy_headers(first, second) == (b"\0" + tag, b"\1\0" + tag)
     world.kill(*first)
     with_features(world)

@@ -198,7 +198,7 @@ def test_a_device_is_mended(name, damage, expected):
 
 def test_routes_are_mended_and_the_new_go_in_before_the_old_come_out():
     around = Surroundings((ip_address("10.1.0.1"),), True, frozenset(), frozenset(), frozenset())
-    wants = routes.wanted(SETUP.site, around, [], None, 4)
+    wants = routes.wanted(SETUP.site, around, [], {}, 4)
     assert routes.commands(wants, wants) == []
     (to_b, settings), (to_c, _) = wants.routes.items()
     has = routes.Routing({"stale": settings, to_c: settings._replace(source=None)}, ["old rule"])

@@ -66,7 +66,7 @@ def all_text(site, interface="wg0"):
         *tunnels.commands(setup.devices.values(), [], has_ipv6=True),
     ]
     for version in (4, 6):
-        wanted = routes.wanted(site, around, [ip_address("192.168.0.9")], None, version)
+        wanted = routes.wanted(site, around, [ip_address("192.168.0.9")], {}, version)
         lines += routes.commands(routes.NO_ROUTING, wanted)
     return "\n".join(lines)
 

@@ -42,7 +42,7 @@ def no_withdrawals(monkeypatch):
 
 
 def no_exit_tags(monkeypatch):
-    monkeypatch.setattr(paths, "exit_tag", lambda _: 0)
+    monkeypatch.setattr(paths, "tags_of", lambda node: tags_of(node)._replace(exit=0))
 
 
 def no_stray_links(monkeypatch):

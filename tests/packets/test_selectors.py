@@ -80,7 +80,7 @@ def test_the_longest_prefix_wins_between_the_main_table_and_flows_with_sources(l
     def devices(description):
         site = Site(compile_node(build_network(description), "a"))
         around = Surroundings((ip_address(own),), True, frozenset(), frozenset(), frozenset())
-        wants = routes.wanted(site, around, [], None, version)
+        wants = routes.wanted(site, around, [], {}, version)
         shop.run(f"ip -{version} -batch -", "\n".join(routes.commands(observe(), wants)))
         assert routes.commands(observe(), wants) == []
         targets = [prefix(number, 8).split("/")[0] for number in (1, 64, 96, 112, 113)]

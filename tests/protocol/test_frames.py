@@ -131,7 +131,7 @@ def test_mangled_notices_leave_a_database_that_can_still_be_sent(seed):
         news = database.hear(message, now) if isinstance(message, list) else []
         key, delay_ms = rng.choice(list(SITE.tunnels)), rng.choice([5, DOWN])
         if rng.random() < 0.1:
-            news.append(database.announce(key, 1, delay_ms, 1450, now))
+            news.append(database.announce(key, 1, delay_ms, Mtus(1450), now))
             assert database.is_up(key) == (delay_ms != DOWN)
         assert [each for sent in frames_of(news) for each in frames.parse(sent)] == news
     copy = new_database()

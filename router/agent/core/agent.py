@@ -9,6 +9,7 @@ from random import Random
 from typing import NamedTuple
 
 from router.agent.core.bonding import MOST_LOSS, Quality
+from router.agent.core.checker import PathChecker
 from router.agent.core.configuration import Configurator
 from router.agent.core.constraints import Constraints
 from router.agent.core.desired import DesiredState, HostFacts, Setup
@@ -28,7 +29,7 @@ from router.protocol.agents import AgentReport, Constraint, Installed
 from router.protocol.calls import LOSING_FROM
 from router.protocol.config import NodeConfig, Topology
 from router.protocol.features import FEATURE_NAMES
-from router.protocol.frames import Echo, Notice, Receipt, Summary
+from router.protocol.frames import Echo, MtuEcho, MtuProbe, Notice, Receipt, Summary
 from router.protocol.measurements import Measurement
 from router.protocol.names import LinkKey, NamedLink
 from router.protocol.routes import Route
@@ -61,7 +62,8 @@ class AgentCore:
         self.shaping = Shaping(self._neighbours)
         self._flooder = Flooder(self._database, self._neighbours)
         self._tunnels = TunnelPlanner(saved.labels, saved.wireguards)
-        self._flows = FlowTable(saved.routes, saved.choices, now)
+        self._checker = PathChecker(random)
+        self._flows = FlowTable(saved.routes, saved.choices, self._checker, now)
         self._constraints = Constraints()
         self._constraints.replace_all(saved.constraints, now)
         self._configurator = Configurator()
@@ -77,7 +79,8 @@ class AgentCore:
 
     @property
     def changes(self) -> int:
-        return self._changes + self._database.changes + self.shaping.has_begun
+        others = self._database.changes + self._checker.changes
+        return self._changes + others + self.shaping.has_begun
 
     # From the broker
 
@@ -160,6 +163,11 @@ class AgentCore:
             sent_at = neighbour.monitor.hear(message, arrived_at, pacer.back_queue(arrived_at))
             if sent_at is not None:
                 pacer.gauge.hear_echo(sent_at, arrived_at - sent_at)
+                neighbour.heard_up_to = max(neighbour.heard_up_to, sent_at)
+
+    def on_answer(self, packet: bytes, now: float) -> None:
+        """A check that has come back."""
+        self._checker.hear(packet, now)
 
     def on_notices(self, received: Iterable[tuple[str, bytes]], now: float) -> list[Frame]:
         """Takes frames with their devices, and returns those to send."""
@@ -171,7 +179,11 @@ class AgentCore:
             if neighbour is None:
                 continue
             neighbour.notice_bytes += max(len(frame) - frames.PROBE_BYTES, 0)
-            if isinstance(message, Summary):
+            if isinstance(message, MtuProbe):
+                neighbour.meter.note_notices(message.size_bytes)  # The kernel has sent it back.
+            elif isinstance(message, MtuEcho):
+                neighbour.mtu.hear(message.size_bytes)
+            elif isinstance(message, Summary):
                 self._flooder.compare(self.site, neighbour, message, now)
             elif isinstance(message, list):
                 news += self._database.hear(message, now)
@@ -201,6 +213,13 @@ class AgentCore:
             return None
         neighbour.meter.note_probe()
         return Frame(device, frames.PROBE_TYPE, frames.probe_frame(number))
+
+    def verify(self, now: float) -> list[Frame]:
+        """Checks of paths and of MTUs. Send them after the probes, which they would delay."""
+        checks = self._checker.tick(
+            now, lambda flow: self.flow_meter.is_busy(flow, now), self._heard_up_to
+        )
+        return checks + self._neighbours.mtu_probes(now)
 
     def measure(self, now: float) -> Measured:
         measurements, is_urgent = [], False
@@ -235,9 +254,9 @@ class AgentCore:
         if self.site is None or self._host is None:
             return None
         self._retire_tunnels(self.site, now)
-        parts = self.site, self._tunnel_plan.devices, self._database.mtus()
+        parts = self.site, self._tunnel_plan.devices
         setup = self._setup
-        if setup is None or (setup.site, setup.devices, setup.mtus) != parts:
+        if setup is None or (setup.site, setup.devices) != parts:
             setup = self._setup = Setup(*parts)
         contact = Contact(self._has_daemon, self._configurator.is_current)
         constraints = self._constraints.in_force(now)
@@ -254,6 +273,11 @@ class AgentCore:
         neighbours = self._neighbours.by_device.values()
         return {each.device.tunnel.key: bool(each.monitor.is_up) for each in neighbours}
 
+    def link_mtus(self) -> dict[LinkKey, int]:
+        """The largest packet that each carries whole."""
+        neighbours = self._neighbours.by_device.values()
+        return {each.device.tunnel.key: each.mtu.mtus.whole for each in neighbours}
+
     def refusals(self) -> list[str]:
         return list(self._tunnel_plan.refused.values())
 
@@ -263,6 +287,8 @@ class AgentCore:
             *(self.site.problems if self.site else ()),
             *self.refusals(),
             *self._tunnel_plan.cautions,
+            *(self._neighbours.narrow_links(self.site) if self.site else ()),
+            *self._checker.problems(),
             *host_problems,
         ]
         uplinks = defaultdict(list)
@@ -290,6 +316,10 @@ class AgentCore:
             self._tunnels.labels.by_vni(),
             self._tunnels.wireguards.copy(),
         )
+
+    def _heard_up_to(self, hop: LinkKey) -> float:
+        device = self._tunnel_plan.devices.get(hop)
+        return self._neighbours.by_device[device.name].heard_up_to if device else -inf
 
     def _quality_of(self, hop: LinkKey) -> Quality:
         """Notices say nothing of loss, and their delays are older than the node's own probes."""

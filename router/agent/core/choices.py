@@ -1,14 +1,14 @@
 """Which paths a flow's packets take: the published ones, unless the agent knows better."""
 
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from math import inf
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from router.agent.core.desired import BUCKETS
+from router.agent.core.desired import BUCKETS, MTU
 from router.agent.core.paths import BEST_RANK, Path, PathFinder
 from router.protocol.agents import Source
 from router.protocol.calls import FIRST_HOLD_SECONDS, LATE_FROM_MS, LEAST_LEAD_MS
@@ -54,6 +54,12 @@ class FlowState:
     """What each part of a spread route cost when it came. The daemon may have wanted a slow one."""
     copy_needed_at: float = -inf
     """When a costly copy last had a reason: a daemon that stood by it, or a path in trouble."""
+    awaited: tuple[Path, ...] = ()
+    """The paths that it will move to, once they have been tried."""
+    revision: int = 0
+    """Of the newest route that it has acted on."""
+    route_mtu: int = MTU
+    route_mtu_needed_at: float = -inf
 
 
 class Chooser:
@@ -67,20 +73,27 @@ class Chooser:
         self._current = [path for path in state.choice.paths if finder.is_live(flow, path)]
 
     def choose(
-        self, now: float, *, is_pinned: bool, losing: Container[LinkKey] = ()
+        self,
+        now: float,
+        *,
+        is_pinned: bool,
+        losing: Container[LinkKey] = (),
+        is_tried: Callable[[Path], bool] = lambda _: True,
     ) -> Choice | None:
         """None if no path is live. A move that it need not have made is noted in the state.
 
         `losing` has those of the node's own links that lose too much for a call.
         """
         choice, last = self._published(is_pinned=is_pinned) or self.fallback(), self._state.choice
-        if choice and self._is_alone and self._is_optional(choice):
-            if now < self._state.moved_at + DWELL_SECONDS:
-                choice = last
-            else:
-                self._state.moved_at = now
         if choice is None:
             return None
+        is_optional = self._is_alone and self._is_optional(choice)
+        if is_optional and now < self._state.moved_at + DWELL_SECONDS:
+            choice = last
+        elif self._must_await(choice, is_tried):
+            choice, self._state.awaited = last, self._new_paths(choice)
+        elif is_optional:
+            self._state.moved_at = now
         copy = self._copy(choice)
         if copy and self._finder.is_costly(copy) and not self._flow.is_always_copied:
             if not self._is_alone or self._is_in_trouble(choice.paths[0], copy, losing):
@@ -88,6 +101,19 @@ class Chooser:
             if now >= self._state.copy_needed_at + FIRST_HOLD_SECONDS:
                 copy = ()
         return replace(choice, copy=copy)
+
+    def is_working(self) -> bool:
+        """Whether all of the paths that the flow is on carry its packets, drained or not."""
+        paths = self._state.choice.paths
+        return bool(paths) and all(self._finder.is_working(self._flow, path) for path in paths)
+
+    def _new_paths(self, choice: Choice) -> tuple[Path, ...]:
+        new = (path for path in choice.paths if path not in self._state.choice.paths)
+        return tuple(path for path in new if self._finder.can_check(self._flow, path))
+
+    def _must_await(self, choice: Choice, is_tried: Callable[[Path], bool]) -> bool:
+        """A failover never waits."""
+        return not all(map(is_tried, self._new_paths(choice))) and self.is_working()
 
     def _is_in_trouble(self, path: Path, copy: Path, losing: Container[LinkKey]) -> bool:
         """As far as the agent can see. Notices say nothing of loss further on."""
@@ -130,6 +156,10 @@ class Chooser:
                 path: weight
                 for path, weight in ready.items()
                 if not self._is_bettered(path, max(route.delay_ms or 0.0, costs_ms.get(path, 0.0)))
+            }
+        elif not is_pinned:  # The daemon does not know which links are too narrow.
+            ready = {
+                path: weight for path, weight in ready.items() if not self._is_too_narrow(path)
             }
         if ready:
             source: Source = "route" if len(ready) == len(weights) else "backup"
@@ -187,6 +217,9 @@ class Chooser:
             self._finder.is_steady(hop) or self._finder.state(hop).since < self._state.heard_at
             for hop in path
         )
+
+    def _is_too_narrow(self, path: Path) -> bool:
+        return self._finder.rank(self._flow, path).narrow_links > 0 and self._is_bettered(path)
 
     def _is_bettered(self, path: Path, accepted_ms: float = 0.0) -> bool:
         """By a path of a better rank or, with no daemon, by a much faster one.

@@ -59,17 +59,22 @@ class Device:
         """What each IP packet gains before it reaches the uplink."""
         return TUNNEL_BYTES[self.tunnel.far.version] + (WIREGUARD_BYTES if self.wireguard else 0)
 
+    @property
+    def mtus(self) -> "Mtus":
+        """The kernel fragments a tunnel's packets over IPv4, but never over IPv6."""
+        return Mtus(self.mtu, MTU if self.tunnel.far.version == 4 else self.mtu)
+
     @cached_property
     def name(self) -> str:
         return f"hr{self.label:x}-{self.tunnel.vni:06x}"
 
 
 class Mtus(NamedTuple):
-    """The largest packets that every link carries."""
+    """The largest packets that a link carries, or that all of some links do."""
 
-    whole: int | None = None
-    at_all: int | None = None
-    """The kernel fragments a tunnel's packets over IPv4, but never over IPv6."""
+    whole: int = MTU
+    at_all: int = MTU
+    """If need be, in fragments of the tunnel's packets."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +83,6 @@ class Setup:
 
     site: Site
     devices: Mapping[LinkKey, Device]
-    mtus: Mtus
 
 
 class Copy(NamedTuple):
@@ -127,5 +131,9 @@ class DesiredState:
     """With no branch a flow's packets are dropped. One that is left out stays as it is."""
     described: Mapping[str, Installed]
     """The flows as the report will give them, once the kernel has them."""
+    tcp_mtus: Mapping[str, int] = field(default_factory=dict)
+    """What each flow's TCP is clamped to fit."""
+    route_mtus: Mapping[str, int] = field(default_factory=dict)
+    """Of the flows that cannot carry `MTU`. Senders learn it from the node's routes."""
     has_shapers: bool = False
     """Until a link has needed one, packets are spared the work of finding their class."""

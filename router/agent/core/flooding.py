@@ -52,9 +52,7 @@ class _Packed:
             contents = self.whole
         else:
             contents = self.bare
-        size_bytes = sum(map(len, contents))
-        neighbour.notice_bytes += size_bytes
-        neighbour.meter.note_notices(size_bytes)
+        neighbour.note_sent(sum(map(len, contents)))
         return [Frame(neighbour.device.name, frames.NOTICE_TYPE, each) for each in contents]
 
 

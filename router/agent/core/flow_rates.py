@@ -10,6 +10,8 @@ from router.protocol.measurements import Traffic
 
 IDLE_REPORTS = 3
 """The daemon keeps a 0 until it hears more, so these are only in case some are lost."""
+WATCH_SECONDS, BUSY_SECONDS = 1.0, 5.0
+"""However long the interval, a flow is known to have traffic this soon, and for this long."""
 
 
 class FlowCounters(NamedTuple):
@@ -28,9 +30,10 @@ def counter_of(flow: str) -> str:
 
 class FlowMeter:
     def __init__(self) -> None:
-        self.counters = NO_COUNTERS
+        self.counters = self._reported = NO_COUNTERS
         """As they were last read."""
-        self._read_at = -inf
+        self._read_at = self._watched_at = -inf
+        self._busy_until: dict[str, float] = {}
         self._counter_names: dict[str, str] = {}
         self._zeros_owed: dict[str, int] = {}
 
@@ -38,8 +41,9 @@ class FlowMeter:
         self._counter_names = {flow: counter_of(flow) for flow in flows}
         names = set(self._counter_names.values())
         # A flow that is removed and later comes back has a new counter under its old name.
-        kept = {name: count for name, count in self.counters.sent_bytes.items() if name in names}
-        self.counters = FlowCounters(self.counters.table, kept)
+        kept = {name: count for name, count in self._reported.sent_bytes.items() if name in names}
+        self.counters = self._reported = FlowCounters(self._reported.table, kept)
+        self._busy_until = {k: v for k, v in self._busy_until.items() if k in self._counter_names}
         self.repeat_idle()
 
     def repeat_idle(self) -> None:
@@ -55,10 +59,24 @@ class FlowMeter:
     def has_every_counter(self) -> bool:
         return all(name in self.counters.sent_bytes for name in self._counter_names.values())
 
+    def is_busy(self, flow: str, now: float) -> bool:
+        return now < self._busy_until.get(flow, -inf)
+
+    def needs_watching(self, now: float) -> bool:
+        return now >= self._watched_at + WATCH_SECONDS * 0.9
+
+    def watch(self, counters: FlowCounters, now: float) -> None:
+        """For a reading between two reports."""
+        before, self.counters, self._watched_at = self.counters, counters, now
+        for flow, name in self._counter_names.items() if counters is not before else ():
+            if counters.sent_bytes.get(name, 0) > before.sent_bytes.get(name, inf):
+                self._busy_until[flow] = now + BUSY_SECONDS
+
     def report(self, counters: FlowCounters, now: float) -> list[Traffic]:
         """A flow whose counter is new, gone or reset is left out, since its rate is not known."""
-        before, seconds = self.counters, now - self._read_at
-        self.counters, self._read_at = counters, now
+        self.watch(counters, now)
+        before, seconds = self._reported, now - self._read_at
+        self._reported, self._read_at = counters, now
         if counters.table != before.table:
             return []
         traffic = []

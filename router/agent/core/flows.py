@@ -3,15 +3,16 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from router.agent.core.bonding import Quality
 from router.agent.core.branches import BranchBuilder
+from router.agent.core.checker import PathChecker, Role
 from router.agent.core.choices import Choice, Chooser, FlowState
-from router.agent.core.desired import DesiredState, Setup
+from router.agent.core.desired import MTU, DesiredState, Setup
 from router.agent.core.linkstate import LinkStateDatabase
-from router.agent.core.paths import Path, PathFinder, named
+from router.agent.core.paths import Avoided, Path, PathFinder, named
 from router.agent.core.placement import Bucket, Load, Placement
 from router.agent.core.site import Graph
 from router.protocol.agents import Constraint, Installed
@@ -21,7 +22,7 @@ from router.protocol.routes import Route
 
 STARTING_SECONDS = 10.0
 """For so long, what an earlier agent installed is better than a flow with no path."""
-LOG_GAP_SECONDS = 10.0
+LOG_GAP_SECONDS, MTU_HOLD_SECONDS = 10.0, 30.0
 
 log = logging.getLogger("router.agent")
 
@@ -32,7 +33,14 @@ class Contact(NamedTuple):
 
 
 class FlowTable:
-    def __init__(self, routes: Iterable[Route], choices: Mapping[str, Choice], now: float) -> None:
+    def __init__(
+        self,
+        routes: Iterable[Route],
+        choices: Mapping[str, Choice],
+        checker: PathChecker,
+        now: float,
+    ) -> None:
+        self.checker = checker
         self.states = {name: FlowState(choice=choice) for name, choice in choices.items()}
         for route in routes:
             self.states.setdefault(route.flow, FlowState()).route = route
@@ -93,42 +101,68 @@ class FlowTable:
         losing: Container[LinkKey],
         now: float,
     ) -> DesiredState:
-        def finder_on(graph: Graph) -> PathFinder:
-            return PathFinder(setup.site.node, graph, database, setup.devices, constraints, now)
+        site, avoided = setup.site, self.checker.avoided(setup.site)
 
-        finder = finder_on(setup.site.graph)
+        def finder_on(graph: Graph, avoided: Mapping[str, Avoided]) -> PathFinder:
+            return PathFinder(site, graph, database, setup.devices, constraints, avoided, now)
+
+        finder, unchecked = finder_on(site.graph, avoided), finder_on(site.graph, {})
         may_be_outdated = not (contact.has_daemon and contact.has_current_site)
 
         @cache
         def advertised() -> PathFinder:
             graph = database.advertised_graph(may_be_outdated=may_be_outdated)
-            return finder if graph == setup.site.graph else finder_on(graph)
+            return finder if graph == site.graph else finder_on(graph, avoided)
 
-        pinned = {each.flow for each in constraints}
+        pinned, is_alone = {each.flow for each in constraints}, not contact.has_daemon
         settled, described = [], {}
         for flow in self._flows:
-            state = self.states[flow.name]
-            last = state.choice
-            chooser = Chooser(finder, flow, state, is_alone=not contact.has_daemon)
-            choice = chooser.choose(now, is_pinned=flow.name in pinned, losing=losing)
+            state, is_pinned = self.states[flow.name], flow.name in pinned
+            last, state.awaited = state.choice, ()
+            chooser = Chooser(finder, flow, state, is_alone=is_alone)
+            is_tried = partial(self.checker.is_tried, flow, now=now)
+            choice = chooser.choose(now, is_pinned=is_pinned, losing=losing, is_tried=is_tried)
             if choice is None:
                 # One end may have missed a change of the network, and the news of that may have to
                 # come over the very links that the other end does not know.
                 choice = Chooser(advertised(), flow, state, is_alone=False).fallback()
+            if choice is None and flow.name in avoided and not chooser.is_working():
+                # Some packets may pass where checks do not, and none would on a dead link.
+                hopeful = Chooser(unchecked, flow, state, is_alone=is_alone)
+                choice = hopeful.choose(now, is_pinned=is_pinned, losing=losing)
             state.choice = choice or chooser.kept()
+            if state.route and not state.awaited:
+                state.revision = state.route.revision
             has_moved = state.choice.paths != last.paths
             if last.paths and (has_moved or (state.route and state.choice.source != last.source)):
                 self._log_fallback(flow.name, state.choice, now)
             if state.choice.paths or last.paths or now >= self._started_at + STARTING_SECONDS:
                 settled.append(flow)
             described[flow.name] = _described(state)
+        roles = {flow.name: _roles(flow, self.states[flow.name], finder) for flow in self._flows}
+        self.checker.follow(setup, finder, roles)
         builder, flows = BranchBuilder(setup, finder, self.placements), {}
         for flow in settled:
             group = self._siblings.get(flow.name, [flow])[0].name
             borrowed = () if flow.name in pinned else self._borrowed(flow, finder)
             flows[flow.name] = builder.build(flow, self.states[flow.name].choice, group, borrowed)
         self.placements = builder.placements
-        return DesiredState(setup, flows, described)
+        return DesiredState(setup, flows, described, *self._mtus(roles, finder, now))
+
+    def _mtus(
+        self, paths: Mapping[str, Iterable[Path]], finder: PathFinder, now: float
+    ) -> tuple[dict[str, int], dict[str, int]]:
+        """For TCP, and for the routes. A route's rises late, so that moves seldom change it."""
+        tcp_mtus, route_mtus = {}, {}
+        for name, state in self.states.items():
+            whole, at_all = finder.mtus(paths[name])
+            if paths[name]:
+                tcp_mtus[name] = whole
+            if at_all <= state.route_mtu or now >= state.route_mtu_needed_at + MTU_HOLD_SECONDS:
+                state.route_mtu, state.route_mtu_needed_at = at_all, now
+            if state.route_mtu < MTU:
+                route_mtus[name] = state.route_mtu
+        return tcp_mtus, route_mtus
 
     def _borrowed(self, flow: FlowConfig, finder: PathFinder) -> Iterator[Path]:
         """A path to each exit where one of its connections may have begun, if it has a fit one."""
@@ -174,11 +208,21 @@ def _siblings(flows: Iterable[FlowConfig]) -> dict[str, list[FlowConfig]]:
     return siblings
 
 
+def _roles(flow: FlowConfig, state: FlowState, finder: PathFinder) -> dict[Path, Role]:
+    """The paths that a flow is on, or may be on at any moment."""
+    roles = dict.fromkeys(state.awaited, Role.AWAITED)
+    if state.route and state.route.backup:
+        backup = tuple(state.route.backup.hops())
+        if finder.is_connected(flow, backup):
+            roles.setdefault(backup, Role.BACKUP)
+    return roles | dict.fromkeys(filter(None, [*state.choice.paths, state.choice.copy]), Role.USED)
+
+
 def _described(state: FlowState) -> Installed:
     ways = ((named(path), weight) for path, weight in state.choice.weights.items())
     paths = [WeightedPath(way.path, way.links, weight) for way, weight in ways]
     copy = named(state.choice.copy) if state.choice.copy else None
-    return Installed(state.choice.source, state.route.revision if state.route else 0, paths, copy)
+    return Installed(state.choice.source, state.revision, paths, copy)
 
 
 def _traffic_of(flow: FlowConfig) -> object:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from router.protocol.frames import PROBE_BYTES
 
 ETHERNET_BYTES = 14
+STRAY_BYTES = 64
+"""Between two readings, so much is no traffic. It is two checks passing, and less than a ping."""
 LEAST_SPAN_SECONDS = 0.1
 """Over less, a burst would pass for a rate."""
 REFUSED_BY_A_FULL_QUEUE = 0.01
@@ -98,7 +100,7 @@ class LinkMeter:
         if self._least_mean_bytes == PROBE_BYTES + ETHERNET_BYTES:
             size_bytes -= ETHERNET_BYTES * packets
         is_unsure = self._least_mean_bytes > PROBE_BYTES + ETHERNET_BYTES
-        quiet_bytes = (PROBE_BYTES + ETHERNET_BYTES * is_unsure) * packets
+        quiet_bytes = (PROBE_BYTES + ETHERNET_BYTES * is_unsure) * packets + STRAY_BYTES
         # A notice may leave just after the reading that it was noted before.
         if size_bytes <= quiet_bytes + self._notice_bytes + self._earlier_notice_bytes:
             return 0

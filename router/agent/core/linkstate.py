@@ -1,12 +1,12 @@
 """The link-state database: what an agent knows of every link, from the notices of their ends."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 
 import msgspec
 
-from router.agent.core.desired import Mtus
+from router.agent.core.desired import MTU, Mtus
 from router.agent.core.numbers import end_number, number_of
 from router.agent.core.site import Graph, Site
 from router.protocol.config import LinkSettings
@@ -25,8 +25,6 @@ from router.protocol.names import LinkKey
 
 FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS, FORGIVEN_AFTER_SECONDS = 2.0, 60.0, 300.0
 """A link that has come back is steady after a hold, which doubles if it goes again."""
-SURE_OVER_IPV6_BYTES = 1210
-"""What fits in a tunnel over any IPv6 path, however narrow a hop in its middle is."""
 MOST_STRAY_LINKS = 10_000
 
 
@@ -45,6 +43,8 @@ class LinkState:
     """When the far end began to contradict those probes."""
     before_fall: tuple[float, float] = (-inf, 0.0)
     """`since` and `hold_seconds` as they were, in case it was a false alarm."""
+    mtus: Mtus = field(default_factory=Mtus)
+    """The least that either end has found."""
 
     @property
     def steady_at(self) -> float:
@@ -93,12 +93,11 @@ class LinkStateDatabase:
         self._keys: dict[int, LinkKey] = {}
         self._strays: dict[int, None] = {}
         """By the link's number, oldest first."""
-        self._mtus: Mtus | None = None
         for notice in notices:
             self._store(notice, now)
 
     def follow(self, site: Site) -> None:
-        self._node, self._graph, self._mtus = site.node, site.graph, None
+        self._node, self._graph = site.node, site.graph
         keys = {*site.graph.links, *site.tunnels}
         self._ends = {key: end_number(key) for key in keys | {key.reversed() for key in keys}}
         self._keys = {end: key for key, end in self._ends.items()}
@@ -134,7 +133,7 @@ class LinkStateDatabase:
         key: LinkKey,
         label: int,
         delay_ms: int,
-        mtu: int,
+        mtus: Mtus,
         now: float,
         findings: Mapping[NoticeField, bytes] | None = None,
     ) -> Notice:
@@ -146,9 +145,11 @@ class LinkStateDatabase:
         }
         if self._node in self._graph.no_transit:
             fields[NoticeField.NO_TRANSIT] = b""
+        if 0 < mtus.at_all < MTU:
+            fields[NoticeField.LARGEST_PACKET] = mtus.at_all.to_bytes(2)
         link = self.link(key)
         serial = min(link.last_word.serial + 1, LARGEST_SERIAL) if link else 1
-        notice = Notice(self._end(key), serial, label, delay_ms, mtu, pack_fields(fields))
+        notice = Notice(self._end(key), serial, label, delay_ms, mtus.whole, pack_fields(fields))
         self._store(notice, now)
         link = self._links[notice.end // 2]
         link.is_tested_here, link.overruled_at = True, inf
@@ -175,7 +176,7 @@ class LinkStateDatabase:
             if (link := self.link(key)) and link.last_word.is_up:
                 said = self.said_by(key)
                 label = said.label if said else SHORT_LABELS[0]
-                withdrawals.append(self.announce(key, label, DOWN, 0, now))
+                withdrawals.append(self.announce(key, label, DOWN, Mtus(0), now))
         return withdrawals
 
     def link(self, key: LinkKey) -> LinkState | None:
@@ -221,23 +222,6 @@ class LinkStateDatabase:
             no_transit -= {key.src for key in heard if self.has_feature(key, Feature.NOTICE_FIELDS)}
         return Graph(links, no_transit)
 
-    def mtus(self) -> Mtus:
-        if self._mtus is None:
-            self._mtus = self._least_mtus()
-        return self._mtus
-
-    def _least_mtus(self) -> Mtus:
-        whole, over_ipv6 = [], []
-        for key, settings in self._graph.links.items():
-            if settings.over_ipv6:
-                whole.append(SURE_OVER_IPV6_BYTES)
-            for notice in (self.said_by(key), self.said_by(key.reversed())):
-                if notice and notice.mtu:
-                    whole.append(notice.mtu)
-                    if settings.over_ipv6:
-                        over_ipv6.append(notice.mtu)
-        return Mtus(min(whole, default=None), min(over_ipv6, default=None))
-
     def _end(self, key: LinkKey) -> int:
         return self._ends.get(key) or end_number(key)
 
@@ -268,12 +252,11 @@ class LinkStateDatabase:
                 self.bare_digest ^= number_of(*known.bare)
         else:
             self._strays[number] = None
-        if known is None or known.mtu != notice.mtu:
-            self._mtus = None
         self._notices[notice.end] = notice
         link = self._links.setdefault(number, LinkState(None, notice, notice.is_up))
         link.key = link.key or self._keys.get(notice.end) or _named_in(notice)
         link.last_word = max(self._both(number), key=lambda each: (each.serial, each.delay_ms))
+        link.mtus = least_mtus(map(mtus_in, self._both(number)))
         self.digest ^= self._digest_of(number)
         self.changes += 1
         if not link.is_tested_here:
@@ -292,6 +275,17 @@ class LinkStateDatabase:
         if link is None or not link.last_word.is_up:
             return 0
         return number_of(*map(tuple, self._both(number)))
+
+
+def mtus_in(notice: Notice) -> Mtus:
+    """A 0 there means that the end does not know."""
+    at_all = int.from_bytes(notice.field(NoticeField.LARGEST_PACKET) or b"")
+    return Mtus(min(notice.mtu or MTU, MTU), min(at_all or MTU, MTU))
+
+
+def least_mtus(several: Iterable[Mtus]) -> Mtus:
+    whole, at_all = zip(Mtus(), *several, strict=True)
+    return Mtus(min(whole), min(at_all))
 
 
 def _named_in(notice: Notice) -> LinkKey | None:

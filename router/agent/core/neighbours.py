@@ -1,16 +1,17 @@
 """Probing the node's own links, and announcing what the probes find."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import ceil, inf
 from random import Random
 from typing import NamedTuple
 
-from router.agent.core.desired import Device
-from router.agent.core.link_rates import ETHERNET_BYTES, DeviceCounters, LinkMeter
-from router.agent.core.linkstate import LinkStateDatabase
+from router.agent.core.desired import LEAST_MTU, MTU, TUNNEL_BYTES, Device, Mtus
+from router.agent.core.link_rates import ETHERNET_BYTES, STRAY_BYTES, DeviceCounters, LinkMeter
+from router.agent.core.linkstate import LinkStateDatabase, mtus_in
 from router.agent.core.monitor import BUSY_PERIOD, LinkMonitor
+from router.agent.core.mtu import MtuMonitor
 from router.agent.core.shaping.pacer import Pacer
 from router.agent.core.site import Site
 from router.protocol import frames
@@ -35,6 +36,8 @@ class Frame(NamedTuple):
     device: str
     ether_type: int
     content: bytes
+    header: bytes = b""
+    """The rest of its path, if it goes beyond the neighbour as data does."""
 
 
 class _Announced(NamedTuple):
@@ -42,7 +45,7 @@ class _Announced(NamedTuple):
 
     is_up: bool
     label: int
-    mtu: int
+    mtus: Mtus
     carries_transit: bool
     loss_percent: int
 
@@ -52,16 +55,24 @@ class Neighbour:
     device: Device
     monitor: LinkMonitor
     pacer: Pacer
+    mtu: MtuMonitor
     meter: LinkMeter = field(default_factory=LinkMeter)
     features: Feature | None = None
     """None until it has sent a summary."""
     announced: _Announced | None = None
     announced_at: float = -inf
     corrected_at: float = -inf
+    heard_up_to: float = -inf
+    """When the newest probe that it has answered was sent."""
     counters: DeviceCounters | None = None
     notice_bytes: int = 0
     earlier_notice_bytes: int = 0
     """Sent and received since the counters were read, and in the span before that."""
+
+    def note_sent(self, size_bytes: int) -> None:
+        """Of frames that have the notices' type."""
+        self.notice_bytes += size_bytes
+        self.meter.note_notices(size_bytes)
 
 
 class Neighbours:
@@ -76,7 +87,10 @@ class Neighbours:
             neighbour = before.get(device.name)
             if neighbour is None or neighbour.device.tunnel.ends != device.tunnel.ends:
                 monitor = LinkMonitor(now, self._random.getrandbits(32), is_last_resort=False)
-                neighbour = Neighbour(device, monitor, Pacer(device.overhead_bytes))
+                pacer = Pacer(device.overhead_bytes)
+                neighbour = Neighbour(device, monitor, pacer, self._mtu_monitor(device))
+            if device.mtus != neighbour.mtu.local or device.uplink != neighbour.device.uplink:
+                neighbour.mtu = self._mtu_monitor(device)
             if device.uplink != neighbour.device.uplink:
                 neighbour.pacer = Pacer(device.overhead_bytes)
                 neighbour.monitor.hurry()
@@ -97,8 +111,9 @@ class Neighbours:
             if monitor.is_up is None:
                 continue
             loss_percent = round(100 * monitor.loss.announced) if monitor.is_up else 0
+            mtus = neighbour.mtu.mtus
             facts = _Announced(
-                monitor.is_up, device.label, device.mtu, site.carries_transit, loss_percent
+                monitor.is_up, device.label, mtus, site.carries_transit, loss_percent
             )
             if facts == neighbour.announced:
                 if not self._is_outdated(neighbour, now, gap_seconds):
@@ -106,6 +121,8 @@ class Neighbours:
                 neighbour.corrected_at = now
             elif not neighbour.announced or neighbour.announced.is_up != monitor.is_up:
                 self._note_turn(neighbour)
+            elif neighbour.announced.mtus != mtus:
+                log.warning("%s carries packets of up to %d bytes", device.tunnel.key, mtus.at_all)
             neighbour.announced, neighbour.announced_at = facts, now
             delay_ms = (
                 min(round(monitor.delay_ms), frames.DOWN - 1) if monitor.is_up else frames.DOWN
@@ -116,9 +133,36 @@ class Neighbours:
             if monitor.was_false_alarm:
                 findings[NoticeField.FALSE_ALARM] = b""
             notices.append(
-                self._database.announce(key, device.label, delay_ms, device.mtu, now, findings)
+                self._database.announce(key, device.label, delay_ms, mtus, now, findings)
             )
         return notices
+
+    def mtu_probes(self, now: float) -> list[Frame]:
+        sent: list[Frame] = []
+        for name, neighbour in self.by_device.items():
+            monitor = neighbour.monitor
+            if not monitor.is_up:
+                neighbour.mtu.abandon()
+                continue
+            if not neighbour.mtu.is_due(now, monitor):
+                continue
+            if self._database.has_feature(neighbour.device.tunnel.key.reversed(), Feature.CHECKS):
+                sizes = neighbour.mtu.probes(now, monitor.round_trip)
+                neighbour.note_sent(sum(sizes))
+                sent += (Frame(name, frames.NOTICE_TYPE, frames.mtu_probe_frame(k)) for k in sizes)
+        return sent
+
+    def narrow_links(self, site: Site) -> Iterator[str]:
+        """Those that drop packets which no sender can be told to make smaller."""
+        version = 6 if site.ipv6_lists else 4
+        for neighbour in self.by_device.values():
+            tunnel, mtu = neighbour.device.tunnel, neighbour.mtu.mtus.at_all
+            if 0 < mtu < LEAST_MTU[version]:
+                yield (
+                    f"{tunnel.key} drops IPv{version} packets over {mtu} bytes, so flows avoid it"
+                    f" where they can; have it carry {LEAST_MTU[version]} bytes and the tunnel's"
+                    f" {TUNNEL_BYTES[tunnel.far.version]}, whole or as IPv4 fragments"
+                )
 
     def has_rate_to_report(self, now: float, interval: float) -> bool:
         """Of a link that has traffic, or whose delay shows that it may have just got some."""
@@ -143,6 +187,11 @@ class Neighbours:
         other_period = busy_period(sum(each.monitor.is_busy(now) for each in everyone))
         for each in everyone:
             each.monitor.busy_period = loaded_period if each.pacer.is_loaded else other_period
+
+    def _mtu_monitor(self, device: Device) -> MtuMonitor:
+        """It starts from what the node last said, so a restart does not reopen a black hole."""
+        said = self._database.said_by(device.tunnel.key)
+        return MtuMonitor(device.mtus, mtus_in(said).at_all if said else MTU)
 
     def _is_outdated(self, neighbour: Neighbour, now: float, gap_seconds: float) -> bool:
         """Whether the last word on the link has been wrong for long enough to correct it."""
@@ -175,7 +224,7 @@ def busy_period(links: int) -> float:
 
 def _shows_data(neighbour: Neighbour, before: DeviceCounters, after: DeviceCounters) -> bool:
     """Probes and summaries are all of one size, so bytes that notices cannot explain are data."""
-    allowance = neighbour.notice_bytes + neighbour.earlier_notice_bytes
+    allowance = neighbour.notice_bytes + neighbour.earlier_notice_bytes + STRAY_BYTES
     rises = (
         (after.bytes_in - before.bytes_in, after.packets_in - before.packets_in),
         (after.bytes_out - before.bytes_out, after.packets_out - before.packets_out),

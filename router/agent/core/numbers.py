@@ -5,6 +5,7 @@ Only these reach the kernel and the frames' fixed parts, so no name needs escapi
 
 from functools import lru_cache
 from hashlib import blake2b
+from typing import NamedTuple
 
 from router.protocol.names import LinkKey
 
@@ -28,12 +29,21 @@ def vni_of(key: LinkKey) -> int:
     return link_number(key) % 0xFFFFFF + 1
 
 
+class Tags(NamedTuple):
+    """Each says what the node where a path ends is to do. A path with no tag has 0."""
+
+    exit: int
+    copy: int
+    """For a packet that is sent twice."""
+    check: int
+    """For a check that comes back if the node would deliver it."""
+    trace: int
+    """For a check that comes back if it gets there."""
+    answer: int
+    """For a check that has come back."""
+
+
 @lru_cache(maxsize=4096)
-def exit_tag(node: str) -> int:
-    """Never 0, which is a path with no tag."""
-    return number_of(node) % 0xFFFF + 1
-
-
-def copy_tag(node: str) -> int:
-    """For a packet that is sent twice. It is neither 0 nor the node's other tag."""
-    return exit_tag(node) % 0xFFFF + 1
+def tags_of(node: str) -> Tags:
+    first = number_of(node)
+    return Tags(*((first + k) % 0xFFFF + 1 for k in range(len(Tags._fields))))

@@ -1,16 +1,17 @@
 """Which paths are live, and the best of them, by the link-state database at one moment."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from router.agent.core.linkstate import LinkState, LinkStateDatabase
-from router.agent.core.numbers import copy_tag, exit_tag
-from router.agent.core.site import Graph
+from router.agent.core.desired import LEAST_MTU, Mtus
+from router.agent.core.linkstate import LinkState, LinkStateDatabase, least_mtus
+from router.agent.core.numbers import tags_of
+from router.agent.core.site import Graph, Site
 from router.network.classes import TCP
 from router.protocol.agents import Constraint
 from router.protocol.config import FlowConfig
 from router.protocol.features import Feature
-from router.protocol.frames import NoticeField, copy_bytes, path_bytes
+from router.protocol.frames import NoticeField, check_bytes, copy_bytes, path_bytes
 from router.protocol.measurements import UNSTEADY_LOSS
 from router.protocol.names import LinkKey, NamedPath
 
@@ -22,13 +23,26 @@ class PathRank(NamedTuple):
 
     ends_at_drained_exit: bool
     last_resorts: int
+    narrow_links: int
+    """Those that lose packets which the flow's senders cannot be told to make smaller."""
 
 
-BEST_RANK = PathRank(False, 0)
+BEST_RANK = PathRank(False, 0, 0)
+
+
+class Avoided(NamedTuple):
+    """What a flow's checks have failed at."""
+
+    hops: frozenset[LinkKey] = frozenset()
+    exits: frozenset[str] = frozenset()
+
+
+NOTHING = Avoided()
 
 
 class _Reached(NamedTuple):
     last_resorts: int
+    narrow_links: int
     cost_ms: float
     path: Path
 
@@ -38,15 +52,16 @@ class PathFinder:
 
     def __init__(
         self,
-        node: str,
+        site: Site,
         graph: Graph,
         database: LinkStateDatabase,
         devices: Collection[LinkKey],
         constraints: Iterable[Constraint],
+        avoided: Mapping[str, Avoided],
         now: float,
     ) -> None:
-        self._node, self._graph, self._database = node, graph, database
-        self._devices, self._now = devices, now
+        self._site, self._node, self._graph, self._database = site, site.node, graph, database
+        self._devices, self._avoided, self._now = devices, avoided, now
         self._drained_nodes = {each.node for each in constraints if each.node}
         self._drained_links = {each.link.key for each in constraints if each.link}
         self._searches: dict[object, dict[str, _Reached]] = {}
@@ -64,12 +79,24 @@ class PathFinder:
             and all(self._may_pass(name, flow.impassable) for name in passed)
         )
 
-    def is_live(self, flow: FlowConfig, path: Path) -> bool:
+    def is_connected(self, flow: FlowConfig, path: Path) -> bool:
+        """By the notices alone."""
         return (
             self.is_allowed(flow, path)
-            and all(map(self._is_open, path))
+            and all(map(self._is_up, path))
             and self.header(path) is not None
         )
+
+    def is_working(self, flow: FlowConfig, path: Path) -> bool:
+        """By its checks too."""
+        avoided = self._avoided.get(flow.name, NOTHING)
+        if not self.is_connected(flow, path):
+            return False
+        return avoided.hops.isdisjoint(path) and path[-1].dst not in avoided.exits
+
+    def is_live(self, flow: FlowConfig, path: Path) -> bool:
+        """It works, and is not drained."""
+        return self.is_working(flow, path) and not any(map(self._is_drained, path))
 
     def is_steady(self, hop: LinkKey) -> bool:
         return self.state(hop).steady_at <= self._now and self.loss(hop) < UNSTEADY_LOSS
@@ -85,7 +112,13 @@ class PathFinder:
 
     def rank(self, flow: FlowConfig, path: Path) -> PathRank:
         is_drained_exit = len(flow.exits) > 1 and path[-1].dst in self._drained_nodes
-        return PathRank(is_drained_exit, sum(self._graph.links[hop].last_resort for hop in path))
+        last_resorts = sum(self._graph.links[hop].last_resort for hop in path)
+        least_mtu = self._least_mtu(flow)
+        narrow_links = sum(self._mtus(hop).at_all < least_mtu for hop in path)
+        return PathRank(is_drained_exit, last_resorts, narrow_links)
+
+    def mtus(self, paths: Iterable[Path]) -> Mtus:
+        return least_mtus(self._mtus(hop) for path in paths for hop in path)
 
     def cost_ms(self, live_path: Path) -> float:
         return sum(map(self._cost_ms, live_path))
@@ -100,7 +133,7 @@ class PathFinder:
     def header(self, path: Path) -> bytes | None:
         """What the packet carries. None if a label is not known, or they do not fit."""
         labels = self._labels(path)
-        return None if labels is None else path_bytes(labels, exit_tag(path[-1].dst))
+        return None if labels is None else path_bytes(labels, tags_of(path[-1].dst).exit)
 
     def copy_headers(self, path: Path, copy: Path) -> tuple[bytes, bytes] | None:
         """For a packet that takes both. None unless they end at one node that can tell copies."""
@@ -110,21 +143,46 @@ class PathFinder:
         if not self._database.has_feature(copy[-1].reversed(), Feature.COPIES):
             return None
         first, second = (
-            None if labels is None else copy_bytes(labels, copy_tag(end))
+            None if labels is None else copy_bytes(labels, tags_of(end).copy)
             for labels in (self._labels(path), self._labels(copy))
         )
         return (first, second) if first and second else None
 
+    def answering(self, path: Path) -> list[int]:
+        """How many hops it is to each node that can send a check back."""
+        hops = enumerate(path, 1)
+        return [k for k, hop in hops if self._database.has_feature(hop.reversed(), Feature.CHECKS)]
+
+    def can_check(self, flow: FlowConfig, path: Path) -> bool:
+        return (
+            self.is_connected(flow, path)
+            and bool(self._site.prefixes.lists[flow.prefixes])
+            and self._database.has_feature(path[-1].reversed(), Feature.CHECKS)
+            and self.check_headers(path, must_deliver=True) is not None
+        )
+
+    def check_headers(self, path: Path, *, must_deliver: bool) -> tuple[bytes, bytes] | None:
+        """For the way there, and for the same way back."""
+        tags = tags_of(path[-1].dst)
+        labels = self._labels(path)
+        labels_back = self._labels(tuple(hop.reversed() for hop in reversed(path)))
+        if labels is None or labels_back is None:
+            return None
+        there = check_bytes(labels, tags.check if must_deliver else tags.trace)
+        back = check_bytes(labels_back, tags_of(self._node).answer)
+        return (there, back) if there and back else None
+
     def best(self, flow: FlowConfig, exits: Collection[str], *, only_steady: bool) -> Path | None:
         """The best rank, then one of these exits, then the least cost."""
-        terms = flow.impassable, flow.avoid_links, flow.max_hops, only_steady
+        avoided, least_mtu = self._avoided.get(flow.name, NOTHING), self._least_mtu(flow)
+        terms = flow.impassable, flow.avoid_links, flow.max_hops, only_steady, avoided, least_mtu
         if terms not in self._searches:
             self._searches[terms] = self._search(flow, only_steady)
         reached = self._searches[terms]
         candidates = [
             reached[name].path
             for name in flow.exits
-            if name in reached and reached[name].path and self.header(reached[name].path)
+            if name in reached and self.is_working(flow, reached[name].path)
         ]
         return min(
             candidates,
@@ -143,7 +201,8 @@ class PathFinder:
 
     def _search(self, flow: FlowConfig, only_steady: bool) -> dict[str, _Reached]:
         """Bellman-Ford, which keeps to the limit on hops."""
-        best = {self._node: _Reached(0, 0.0, ())}
+        best = {self._node: _Reached(0, 0, 0.0, ())}
+        failed, least_mtu = self._avoided.get(flow.name, NOTHING).hops, self._least_mtu(flow)
         improved = best.copy()
         for _ in range(flow.max_hops):
             frontier, improved = improved, {}
@@ -151,14 +210,15 @@ class PathFinder:
                 if name != self._node and not self._may_pass(name, flow.impassable):
                     continue
                 for hop in self._graph.leaving[name]:
-                    if hop.id in flow.avoid_links or not self._is_open(hop):
+                    if hop.id in flow.avoid_links or hop in failed or not self._is_up(hop):
                         continue
-                    if only_steady and not self.is_steady(hop):
+                    if self._is_drained(hop) or (only_steady and not self.is_steady(hop)):
                         continue
                     last_resorts = so_far.last_resorts + self._graph.links[hop].last_resort
-                    cost_ms = so_far.cost_ms + self._cost_ms(hop)
-                    if hop.dst not in best or (last_resorts, cost_ms) < best[hop.dst][:2]:
-                        reached = _Reached(last_resorts, cost_ms, (*so_far.path, hop))
+                    narrow_links = so_far.narrow_links + (self._mtus(hop).at_all < least_mtu)
+                    worth = last_resorts, narrow_links, so_far.cost_ms + self._cost_ms(hop)
+                    if hop.dst not in best or worth < best[hop.dst][:3]:
+                        reached = _Reached(*worth, (*so_far.path, hop))
                         best[hop.dst] = improved[hop.dst] = reached
             if not improved:
                 break
@@ -167,15 +227,29 @@ class PathFinder:
     def _may_pass(self, name: str, impassable: Collection[str]) -> bool:
         return name not in impassable and name not in self._graph.no_transit
 
-    def _is_open(self, hop: LinkKey) -> bool:
-        if not self._database.is_up(hop) or hop in self._drained_links:
+    def _is_up(self, hop: LinkKey) -> bool:
+        if not self._database.is_up(hop):
             return False
         if hop.src == self._node:
             return hop in self._devices
         notice = self._database.said_by(hop)
-        if notice is None or notice.field(NoticeField.NO_TRANSIT) is not None:
-            return False
-        return hop.src not in self._drained_nodes
+        return notice is not None and notice.field(NoticeField.NO_TRANSIT) is None
+
+    def _is_drained(self, hop: LinkKey) -> bool:
+        is_drained_relay = hop.src != self._node and hop.src in self._drained_nodes
+        return is_drained_relay or hop in self._drained_links
+
+    def _least_mtu(self, flow: FlowConfig) -> int:
+        return LEAST_MTU[6 if flow.prefixes in self._site.ipv6_lists else 4]
+
+    def _mtus(self, hop: LinkKey) -> Mtus:
+        link = self._database.link(hop)
+        if link is None:
+            return Mtus()
+        settings = self._graph.links.get(hop)
+        if settings and settings.over_ipv6 and link.mtus.whole < link.mtus.at_all:
+            return Mtus(link.mtus.whole, link.mtus.whole)  # An earlier release gives only that.
+        return link.mtus
 
     def _cost_ms(self, hop: LinkKey) -> float:
         """A millisecond is added, so that of two paths with no delay the shorter wins."""

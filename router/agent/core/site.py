@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from router.agent.core.numbers import copy_tag, exit_tag, vni_of
+from router.agent.core.numbers import Tags, tags_of, vni_of
 from router.agent.core.prefixes import PrefixTable, read_prefix
 from router.errors import InputError
 from router.network.model import Address, Prefix
@@ -55,8 +55,7 @@ class Exit:
 
     prefixes: frozenset[Prefix]
     """Packets for any other address are dropped."""
-    tag: int
-    copy_tag: int
+    tags: Tags
 
 
 class Site:
@@ -87,7 +86,7 @@ class Site:
             self.prefixes = PrefixTable(compiled, self.flows)
             brought = (self.prefixes.lists[digest] for digest in config.exit_for)
             delivered = frozenset(self.prefixes.own).union(*brought)
-            self.exit = Exit(delivered, exit_tag(self.node), copy_tag(self.node))
+            self.exit = Exit(delivered, tags_of(self.node))
             self.problems += self.prefixes.cautions()
         except LookupError as error:
             raise InputError(
@@ -97,6 +96,12 @@ class Site:
     @property
     def carries_transit(self) -> bool:
         return self.node not in self.graph.no_transit
+
+    @cached_property
+    def ipv6_lists(self) -> frozenset[str]:
+        """The keys of the network's prefix lists that have any."""
+        lists = self.prefixes.lists.items()
+        return frozenset(key for key, each in lists if any(it.version == 6 for it in each))
 
 
 def _graph(topology: Topology) -> Graph:

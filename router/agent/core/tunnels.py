@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
-from router.agent.core.desired import LEAST_MTU, MTU, TUNNEL_BYTES, Device, HostFacts, Underlay
+from router.agent.core.desired import MTU, TUNNEL_BYTES, Device, HostFacts, Underlay
 from router.agent.core.labels import Labels
 from router.agent.core.site import Site, Tunnel
 from router.protocol.frames import MOST_LINKS_AT_A_NODE
@@ -98,11 +98,6 @@ def _objection(tunnel: Tunnel, wireguard: str | None) -> str | None:
 
 def _cautions(device: Device, underlay: Underlay) -> Iterator[str]:
     key = device.tunnel.key
-    if device.tunnel.far.version == 6 and 0 < device.mtu < LEAST_MTU[6]:
-        yield (
-            f"{key} drops IPv6 packets over {device.mtu} bytes, unless they are TCP;"
-            f" give it an MTU of {LEAST_MTU[6] + TUNNEL_BYTES[6]}, or IPv4 addresses"
-        )
     if device.wireguard and underlay.interface != device.wireguard:
         yield (
             f"{key} waits for {device.wireguard}; if it has left WireGuard on purpose,"

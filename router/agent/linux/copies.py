@@ -19,7 +19,7 @@ FIRST_COPY = Chain(
         f"@ll,0,{_ID_BITS} set @ll,{8 + 8 * TAG_BYTES},{_ID_BITS} @ll,{_ID_BITS},16 set @nh,32,16",
         # One atomic step, as the copies may be on two cores. With the set full, both are delivered.
         "add @seen { ether daddr limit rate over 1/hour burst 1 packets } drop",
-        "goto deliver",
+        f"@ll,0,{_ID_BITS} set 0 goto deliver",  # Or the id could pass for a check's tag.
     )
 )
 

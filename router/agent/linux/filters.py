@@ -14,9 +14,6 @@ from router.agent.linux.nftables import Chain, Hook, WantedTable, one_of
 from router.network.model import Address
 
 _SOURCE_PORT, _VNI = "@th,0,16", "@th,96,24"
-HEADER_BYTES = {4: 40, 6: 60}
-"""Of IP and TCP."""
-LEAST_MSS_BYTES = 536
 
 
 @lru_cache(maxsize=1)
@@ -46,10 +43,7 @@ def filter_table(setup: Setup) -> WantedTable:
         "output": f"udp dport {PORT} goto guard",
         # What has come out of the overlay never goes back in, so two exits cannot make a loop.
         "forward": f"iifname {outer} oifname {outer} drop",
-        "prerouting": f"iifname {outer} goto clamp",
-        "postrouting": f"oifname {outer} goto clamp",
     }
-    chains["clamp"] = _clamp(setup.mtus.whole)
     for hook, rule in hooked.items():
         chains[hook] = Chain((rule,), Hook(f"type filter hook {hook} priority -10", "accept"))
     # Linux 5.10 has `fib` only before routing, where packets for other hosts pass too.
@@ -64,14 +58,3 @@ def filter_table(setup: Setup) -> WantedTable:
         Hook("type filter hook output priority -310", "accept"),
     )
     return WantedTable(chains)
-
-
-def _clamp(mtu: int | None) -> Chain:
-    if mtu is None:
-        return Chain(())
-    rules = []
-    for version, header_bytes in HEADER_BYTES.items():
-        most = max(LEAST_MSS_BYTES, mtu - header_bytes)
-        syn = f"meta nfproto ipv{version} tcp flags & syn == syn"
-        rules.append(f"{syn} tcp option maxseg size > {most} tcp option maxseg size set {most}")
-    return Chain(tuple(rules))

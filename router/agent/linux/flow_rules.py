@@ -13,6 +13,9 @@ from router.agent.linux.nftables import Chain, one_of
 from router.protocol import frames
 from router.protocol.config import FlowConfig
 
+LEAST_MSS_BYTES = 88
+"""Linux goes no lower."""
+_IP_AND_TCP_BYTES = {4: 40, 6: 60}
 TURNS = 128
 """A bonded connection's packets are dealt out in rounds of this many."""
 # In a branch that is divided, `ether saddr` becomes three zeros, the bucket, the protocol and the
@@ -43,13 +46,13 @@ class FlowRules:
         self.sets: dict[str, str] = {}
         self._index_of, self._members = index_of, members
 
-    def add(self, flow: FlowConfig, branches: Sequence[Branch] | None) -> None:
+    def add(self, flow: FlowConfig, branches: Sequence[Branch] | None, tcp_mtu: int | None) -> None:
         """The counter is an object of its own, so it outlives the rules that a reroute replaces."""
         name, counter = _names(flow.name, flow.exits)
         if branches is None:
             self.chains[name] = None
             return
-        rules = [f'counter name "{counter}"']
+        rules = [f'counter name "{counter}"', *(clamp(tcp_mtu) if tcp_mtu else ())]
         if len(branches) == 1:
             rules += self._branch(flow, branches[0])
         elif branches:
@@ -89,6 +92,16 @@ class FlowRules:
                     twice = copies.send(flow, hop.copy, index, copy_index)
                     yield f"{_match(hop)}{twice}"
                 yield f"{_match(hop)}{_write(hop.header)} fwd to {index}"
+
+
+@lru_cache(maxsize=64)
+def clamp(mtu: int) -> tuple[str, ...]:
+    rules = []
+    for version, header_bytes in _IP_AND_TCP_BYTES.items():
+        most = max(LEAST_MSS_BYTES, mtu - header_bytes)
+        syn = f"meta protocol {IP[version]} tcp flags & syn == syn"
+        rules.append(f"{syn} tcp option maxseg size > {most} tcp option maxseg size set {most}")
+    return tuple(rules)
 
 
 def _match(hop: NextHop) -> str:

@@ -95,13 +95,13 @@ class Kernel:
         """
         assert self._observed, "the setup was planned from it"
         around = self._observed.surroundings
-        self.ruleset.apply()
+        mtus = self.ruleset.apply().route_mtus
         self.problems = list(routes.cautions(setup.site, around))
         devices = setup.devices.values()
         if commands := tunnels.commands(devices, self._observed.links, has_ipv6=around.has_ipv6):
             self._change_devices(setup, commands)
             self.ruleset.apply()
-        terms = setup.site, around, tuple(brokers), setup.mtus.at_all
+        terms = setup.site, around, tuple(brokers), mtus
         if doubt_routes or commands or terms != self._routed_for:
             self._routed_for = ()
             for version in (4, 6) if around.has_ipv6 else (4,):

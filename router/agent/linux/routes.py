@@ -6,7 +6,6 @@ from ipaddress import ip_network
 from math import inf
 from typing import Any, NamedTuple
 
-from router.agent.core.desired import LEAST_MTU
 from router.agent.core.numbers import number_of
 from router.agent.core.prefixes import EVERYWHERE
 from router.agent.core.site import Site
@@ -22,10 +21,12 @@ from router.agent.linux.names import (
 )
 from router.agent.linux.programs import Programs
 from router.network.model import Address, Prefix
+from router.protocol.config import FlowConfig
 
 MAIN_TABLE, DEFAULTS_TABLE = 254, 9478
 SOURCE_TABLES = range(947_000_000, 948_000_000)
 """Each list of sources has one, by its hash."""
+LEAST_ROUTE_MTU = {4: 68, 6: 1280}
 UNBOUND = {4: "from 0.0.0.0/32 iif lo", 6: "iif lo"}
 """The node's own sockets that have no address yet. Replies from its others are left alone."""
 
@@ -68,19 +69,24 @@ def observe(programs: Programs, version: int) -> Routing:
 
 
 def wanted(
-    site: Site, around: Surroundings, brokers: Iterable[Address], mtu: int | None, version: int
+    site: Site,
+    around: Surroundings,
+    brokers: Iterable[Address],
+    mtus: Mapping[str, int],
+    version: int,
 ) -> Routing:
+    """`mtus` are by flow, for those that have one."""
     own_address = _own_address(site, around, version)
-    settings = RouteSettings(
-        str(own_address) if own_address else None, max(mtu, LEAST_MTU[version]) if mtu else None
-    )
+    source = str(own_address) if own_address else None
     routes, rules, bound, unbound = {}, [], [], []
     for sources, prefixes in _by_sources(site, version).items():
         # `wg-quick` routes each of a peer's AllowedIPs. Two halves win, and leave its route alone.
         bypassed = around.bypasses.intersection(prefixes)
-        halves = [half for prefix in bypassed for half in prefix.subnets()]
+        halves = {half: prefix for prefix in bypassed for half in prefix.subnets()}
         table = SOURCE_TABLES[number_of(sources) % len(SOURCE_TABLES)] if sources else MAIN_TABLE
-        for prefix in prefixes + halves:
+        for prefix in [*prefixes, *halves]:
+            flows = site.prefixes.carried.get(prefix) or site.prefixes.carried[halves[prefix]]
+            settings = RouteSettings(source, _mtu(flows, mtus, version))
             if prefix.prefixlen == 0:
                 routes[_route(prefix, table if sources else DEFAULTS_TABLE)] = settings
             else:
@@ -131,6 +137,11 @@ def cautions(site: Site, around: Surroundings) -> Iterator[str]:
             yield f"{prefix} goes straight through WireGuard; take it out of the peer's AllowedIPs"
     if not around.has_ipv6 and any(prefix.version == 6 for prefix in site.exit.prefixes):
         yield "IPv6 is not carried; set net.ipv6.conf.all.disable_ipv6=0"
+
+
+def _mtu(flows: Iterable[FlowConfig], mtus: Mapping[str, int], version: int) -> int | None:
+    least = min((mtus[flow.name] for flow in flows if flow.name in mtus), default=None)
+    return max(least, LEAST_ROUTE_MTU[version]) if least else None
 
 
 def _route(prefix: Prefix, table: int | str) -> str:

@@ -9,14 +9,17 @@ Only numbers, parsed addresses and names made of numbers go into these rules.
 from collections import defaultdict
 from functools import lru_cache
 
-from router.agent.core.desired import DesiredState, Setup
+from router.agent.core.desired import MTU, DesiredState, Setup
 from router.agent.core.flow_rates import counter_of
 from router.agent.linux import classes, connections, copies, selection
 from router.agent.linux.connections import IP
-from router.agent.linux.flow_rules import FlowRules
+from router.agent.linux.flow_rules import FlowRules, clamp
 from router.agent.linux.names import INNER_DEVICE, OUTER_MAC
 from router.agent.linux.nftables import Chain, Hook, WantedTable, one_of
-from router.protocol import frames
+from router.protocol import checks, frames
+
+_ETHER_TYPE, _PATH_BITS = "@ll,96,16", 8 * frames.PATH_BYTES
+_SEND_BACK = f"@ll,0,{_PATH_BITS} set @th,{checks.RETURN_OFFSET_BITS},{_PATH_BITS} fwd to meta iif"
 
 Indexes = frozenset[tuple[str, str]]
 """Each device that exists, and its index. A rule that named a device would fail if it went."""
@@ -29,13 +32,19 @@ def forwarding_table(
     fixed = _fixed_part(desired.setup, indexes)
     members = {branch.members for branches in desired.flows.values() for branch in branches}
     flows = FlowRules(dict(indexes), members)
+    # One clamp serves most flows, so that a failover has fewer rules to load.
+    widest = max(desired.tcp_mtus.values(), default=MTU)
     for flow in desired.setup.site.flows:
-        flows.add(flow, desired.flows.get(flow.name))
+        mtu = desired.tcp_mtus.get(flow.name, widest)
+        flows.add(flow, desired.flows.get(flow.name), mtu if mtu < widest else None)
     chains, sets = {**fixed.chains, **flows.chains}, {**fixed.sets, **flows.sets}
     chains["prioritise"] = classes.PRIORITISE if desired.has_shapers else Chain(())
+    chains["clamp"] = Chain(clamp(widest))
     chains["prepare"] = _preparation(desired)
     blank, marks = f"{classes.MARKER} set 0 jump prepare", classes.marking(broker_port)
-    chains["from_host"] = Chain((blank, *marks, "goto by_destination"))
+    chains["from_host"] = Chain(
+        (blank, *marks, "tcp flags & syn == syn jump clamp", "goto by_destination")
+    )
     return WantedTable(chains, fixed.maps, fixed.counters, sets)
 
 
@@ -76,12 +85,16 @@ def _fixed_part(setup: Setup, indexes: Indexes) -> WantedTable:
                 bits = 8 * frames.label_bytes(device.label)
                 chains[f"label_{device.label}"] = _pass_on(device.label, index)
                 onward[bits].append(f"{device.label} : goto label_{device.label}")
-    tag = f"@ll,8,{8 * frames.TAG_BYTES}"
+    tag, tags = f"@ll,8,{8 * frames.TAG_BYTES}", site.exit.tags
     chains["arrived"] = Chain(
         (
-            f"{tag} {site.exit.tag} goto deliver",
-            f"{tag} {site.exit.copy_tag} goto first_copy",
+            f"{tag} {tags.exit} goto deliver",
+            f"{tag} {tags.copy} goto first_copy",
             f"{tag} 0 goto deliver",
+            f"{tag} {tags.check} goto deliver",
+            f"{tag} {tags.trace} {_SEND_BACK}",
+            # With the notices' type, it goes to the agent and not to the host's IP stack.
+            f"{tag} {tags.answer} {_ETHER_TYPE} set {frames.NOTICE_TYPE} goto to_host",
         )
     )
     chains["data"] = Chain(
@@ -94,7 +107,8 @@ def _fixed_part(setup: Setup, indexes: Indexes) -> WantedTable:
     chains["to_host"] = Chain(())
     if index := index_of.get(INNER_DEVICE):
         # Through the veth, so that replies leave by the interface that requests came in on.
-        chains["to_host"] = Chain((f"ether daddr set {OUTER_MAC} fwd to {index}",))
+        to_host = f"ether daddr set {OUTER_MAC} fwd to {index}"
+        chains["to_host"] = Chain((f"{tag} {tags.check} {_SEND_BACK}", to_host))
         chains["classify"] = Chain(("goto from_host",), _ingress(INNER_DEVICE, index))
     counters = frozenset(counter_of(flow.name) for flow in site.flows)
     return WantedTable(
@@ -103,16 +117,21 @@ def _fixed_part(setup: Setup, indexes: Indexes) -> WantedTable:
 
 
 def _arrival(device: str, index: str) -> Chain:
+    # VXLAN drops a frame that comes back with the receiver's own address as its source.
+    no_source = "ether saddr set 00:00:00:00:00:00"
     echo = (
         f"@nh,0,8 set {frames.ECHO}"
-        f" @nh,{frames.COUNT_OFFSET_BITS},32 set numgen inc mod {2**32 - 1}"
-        # VXLAN drops a frame that comes back with the receiver's own address as its source.
-        " ether saddr set 00:00:00:00:00:00"
+        f" @nh,{frames.COUNT_OFFSET_BITS},32 set numgen inc mod {2**32 - 1} {no_source}"
+    )
+    # The agent is shown the probe too, or it would take the bytes for traffic.
+    mtu_echo = (
+        f"@nh,0,8 set {frames.MTU_ECHO} {no_source} dup to {index} @nh,0,8 set {frames.MTU_PROBE}"
     )
     rules = (
         *(f"meta protocol {ip} goto data" for ip in IP.values()),
         f"ether type {frames.PROBE_TYPE} @nh,0,8 {frames.PROBE} {echo} fwd to {index}",
         f"ether type {frames.PROBE_TYPE} @nh,0,8 {frames.ECHO} {classes.RENEW_LEASE}",
+        f"ether type {frames.NOTICE_TYPE} @nh,0,8 {frames.MTU_PROBE} {mtu_echo}",
         f"ether type {{ {frames.PROBE_TYPE}, {frames.NOTICE_TYPE} }} accept",
     )
     return Chain(rules, _ingress(device, index))

@@ -24,12 +24,17 @@ class FrameSockets:
     def __init__(self) -> None:
         self.notices, self._echoes = _packet_socket(NOTICE_TYPE), _packet_socket(PROBE_TYPE)
         self._echoes.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        self._checks = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
 
     def send(self, frames: Iterable[Frame]) -> None:
-        for device, ether_type, content in frames:
+        for device, ether_type, content, header in frames:
             sender = self._echoes if ether_type == PROBE_TYPE else self.notices
             with suppress(OSError):  # A link that cannot send is found dead like any other.
-                sender.sendto(content, (device, ether_type, 0, 0, bytes(6)))
+                if header:
+                    frame = header + ether_type.to_bytes(2) + content
+                    self._checks.sendto(frame, (device, ether_type))
+                else:
+                    sender.sendto(content, (device, ether_type, 0, 0, bytes(6)))
 
     def received_notices(self) -> list[tuple[str, bytes]]:
         return [(device, frame) for device, frame, _ in _received(self.notices)]

@@ -1,0 +1,256 @@
+"""Checking the paths of the node's flows from end to end: which, how often, and what to avoid.
+
+A link's probes show that its tunnel echoes. They do not show that a relay passes data on, or that
+an exit takes it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import inf
+from random import Random
+from typing import NamedTuple
+
+from router.agent.core.desired import Setup
+from router.agent.core.neighbours import Frame
+from router.agent.core.paths import Avoided, Path, PathFinder
+from router.agent.core.site import Site
+from router.agent.core.trials import TRIES, TRIES_OF_A_FAILED_PATH, Check, Fault, Trial, TrialRecord
+from router.network.model import Address
+from router.protocol.checks import ETHER_TYPES, check_packet, parse_check
+from router.protocol.config import FlowConfig
+from router.protocol.names import LinkKey
+from router.protocol.wording import first_few
+
+BUSY_SECONDS, BUSY_TRIALS_IN_A_SECOND = 0.5, 200
+"""Between the trials of a path that has traffic, unless the node has very many."""
+FAILED_SECONDS, RECOVERING_SECONDS = 2.0, 0.2
+IDLE_SECONDS, UNTRIED_SECONDS = 10.0, 0.5
+"""All other paths take turns, so an idle node's cost does not grow with its flows."""
+FRESH_SECONDS = 3.0
+"""Traffic moves only on a trial that is this recent."""
+LOOK_SECONDS, TRIALS_IN_A_TICK = 0.1, 50
+ADDRESSES_BEFORE_A_MOVE = 8
+FAULTS_TO_BLAME_A_RELAY = 2
+
+
+class Role(Enum):
+    USED = auto()
+    AWAITED = auto()
+    """The flow will move there once it has passed."""
+    BACKUP = auto()
+    LEFT = auto()
+
+
+@dataclass(eq=False)
+class _Watched:
+    flow: FlowConfig
+    path: Path
+    role: Role
+    record: TrialRecord = field(default_factory=TrialRecord)
+    numbers: dict[Check, int] = field(default_factory=dict)
+    """Of the last trial's checks. Those of one that has failed stay, for answers that come late."""
+    turn: int = 0
+    """Among the flow's prefixes."""
+    suspect: Address | None = None
+
+
+class _Plan(NamedTuple):
+    setup: Setup
+    finder: PathFinder
+
+
+class PathChecker:
+    def __init__(self, random: Random) -> None:
+        self.changes = 0
+        """Rises when a flow should choose again."""
+        self._watched: dict[tuple[str, Path], _Watched] = {}
+        self._running: dict[_Watched, Trial] = {}
+        self._sent: dict[int, tuple[_Watched, Trial, Check]] = {}
+        self._number = random.getrandbits(32)
+        self._plan: _Plan | None = None
+        self._looked_at = self._idle_at = -inf
+
+    def follow(
+        self, setup: Setup, finder: PathFinder, roles: Mapping[str, Mapping[Path, Role]]
+    ) -> None:
+        """A path that has failed is watched for as long as its links are up, wanted or not."""
+        flows = {flow.name: flow for flow in setup.site.flows}
+        is_new_site = self._plan is not None and setup.site is not self._plan.setup.site
+        before, self._watched, self._plan = self._watched, {}, _Plan(setup, finder)
+        wanted = {key: Role.LEFT for key, each in before.items() if each.record.fault}
+        wanted |= {(name, path): role for name in roles for path, role in roles[name].items()}
+        for (name, path), role in wanted.items():
+            if name not in flows or not finder.can_check(flows[name], path):
+                continue
+            watched = before.pop((name, path), None) or _Watched(flows[name], path, role)
+            watched.flow, watched.role = flows[name], role
+            self._watched[name, path] = watched
+            if role is Role.AWAITED:
+                self._looked_at = -inf
+            if is_new_site:  # The flow may have other prefixes, and other nodes other rules.
+                self._end_trial(watched)
+                watched.record.ended_at, watched.suspect = -inf, None
+        for watched in before.values():
+            self._end_trial(watched)
+            self.changes += watched.record.fault is not None
+
+    def is_tried(self, flow: FlowConfig, path: Path, now: float) -> bool:
+        watched = self._watched.get((flow.name, path))
+        return watched is not None and now < watched.record.ended_at + FRESH_SECONDS
+
+    def avoided(self, site: Site) -> dict[str, Avoided]:
+        """By flow."""
+        hops, exits = defaultdict[str, set[LinkKey]](set), defaultdict[str, set[str]](set)
+        for watched, fault in self._faults():
+            if fault.reached_hops < len(watched.path):
+                hops[watched.flow.name].add(watched.path[fault.reached_hops])
+            elif len(watched.flow.exits) > 1:
+                exits[watched.flow.name].add(watched.path[-1].dst)
+        for blamed in hops.values():
+            # Each other way through a relay that passes nothing on would take a second to try.
+            for node, count in Counter(hop.src for hop in blamed).items():
+                if count >= FAULTS_TO_BLAME_A_RELAY and node != site.node:
+                    blamed.update(site.graph.leaving[node])
+        return {
+            name: Avoided(frozenset(hops[name]), frozenset(exits[name])) for name in {*hops, *exits}
+        }
+
+    def problems(self) -> Iterator[str]:
+        flows: dict[str, dict[str, None]] = defaultdict(dict)
+        for watched, fault in self._faults():
+            flows[_described(watched.path, fault)][watched.flow.name] = None
+        for text, names in flows.items():
+            yield f"{text} (found by checking {first_few(list(names))})"
+
+    def tick(
+        self, now: float, is_busy: Callable[[str], bool], heard_at: Callable[[LinkKey], float]
+    ) -> list[Frame]:
+        """`heard_at` gives when the newest probe that a link has answered was sent."""
+        if self._plan is None:
+            return []
+        if now >= self._looked_at + LOOK_SECONDS:
+            self._looked_at = now
+            for watched in list(self._due(self._plan.finder, now, is_busy)):
+                self._begin(self._plan, watched, has_traffic=is_busy(watched.flow.name))
+        sent, trials = list[Frame](), 0
+        for watched, trial in list(self._running.items()):
+            if fault := trial.fault(now, heard_at(watched.path[0])):
+                del self._running[watched]
+                self.changes += watched.role is Role.AWAITED or fault != watched.record.fault
+                watched.record.note_failure(trial, fault, now)
+                watched.suspect = fault.address
+            elif trials < TRIALS_IN_A_TICK and (checks := trial.checks(now)):
+                sent += filter(None, (self._frame(self._plan, watched, trial, it) for it in checks))
+                trials += 1
+        return sent
+
+    def hear(self, packet: bytes, now: float) -> None:
+        parsed = parse_check(packet)
+        if parsed is None or parsed.number not in self._sent:
+            return
+        watched, trial, check = self._sent[parsed.number]
+        trial.hear(check)
+        if trial.has_passed:
+            self._end_trial(watched)
+            fault = watched.record.fault
+            watched.record.note_pass(trial, now)
+            self.changes += watched.role is Role.AWAITED or fault != watched.record.fault
+
+    def _faults(self) -> Iterator[tuple[_Watched, Fault]]:
+        return ((each, each.record.fault) for each in self._watched.values() if each.record.fault)
+
+    def _due(
+        self, finder: PathFinder, now: float, is_busy: Callable[[str], bool]
+    ) -> Iterator[_Watched]:
+        busy, others = [], []
+        for watched in self._watched.values():
+            if watched in self._running:
+                continue
+            record, has_traffic = watched.record, is_busy(watched.flow.name)
+            age = now - record.ended_at
+            if watched.role is Role.AWAITED and age >= FRESH_SECONDS:
+                yield watched
+            elif record.fault:
+                period = FAILED_SECONDS if has_traffic else IDLE_SECONDS
+                if age >= (RECOVERING_SECONDS if record.passes_in_a_row else period):
+                    yield watched
+            elif watched.role is Role.USED and has_traffic:
+                busy.append(watched)
+            elif watched.role is Role.USED or (watched.role is Role.BACKUP and has_traffic):
+                others.append(watched)
+        period = max(BUSY_SECONDS, len(busy) / BUSY_TRIALS_IN_A_SECOND)
+        yield from (each for each in busy if now >= each.record.ended_at + period)
+        yield from self._next_in_turn(finder, others, now)
+
+    def _next_in_turn(
+        self, finder: PathFinder, waiting: list[_Watched], now: float
+    ) -> Iterator[_Watched]:
+        """A path over a costly link is tried only once."""
+        if now < self._idle_at + UNTRIED_SECONDS:
+            return
+        turn = next((each for each in waiting if each.record.ended_at == -inf), None)
+        if turn is None and now >= self._idle_at + IDLE_SECONDS:
+            self._idle_at = now
+            cheap = (each for each in waiting if not finder.is_costly(each.path))
+            turn = min(cheap, key=lambda each: each.record.ended_at, default=None)
+        if turn:
+            self._idle_at = now
+            yield turn
+
+    def _begin(self, plan: _Plan, watched: _Watched, *, has_traffic: bool) -> None:
+        flow, path, record, finder = watched.flow, watched.path, watched.record, plan.finder
+        prefixes = plan.setup.site.prefixes.lists[flow.prefixes]
+        is_awaited = watched.role is Role.AWAITED
+        count = min(ADDRESSES_BEFORE_A_MOVE, len(prefixes)) if is_awaited and flow.exits[1:] else 1
+        places = (watched.turn + k * len(prefixes) // count for k in range(count))
+        addresses = [prefixes[place % len(prefixes)].network_address for place in places]
+        if record.fault and watched.suspect:
+            addresses = [watched.suspect]
+        # An idle link may have narrowed unseen. A full-size check stops there, and wakes it.
+        is_padded = has_traffic and watched.role in (Role.AWAITED, Role.LEFT)
+        self._end_trial(watched)
+        watched.turn += 1
+        self._running[watched] = Trial(
+            addresses,
+            finder.answering(path),
+            finder.mtus([path]).whole if is_padded else 0,
+            max(2 * finder.delay_ms(path) / 1000, record.round_trip),
+            TRIES_OF_A_FAILED_PATH if record.fault else TRIES,
+        )
+
+    def _end_trial(self, watched: _Watched) -> None:
+        for number in watched.numbers.values():
+            del self._sent[number]
+        watched.numbers = {}
+        self._running.pop(watched, None)
+
+    def _frame(self, plan: _Plan, watched: _Watched, trial: Trial, check: Check) -> Frame | None:
+        path, dscp = watched.path[: check.hops], watched.flow.dscp
+        headers = plan.finder.check_headers(path, must_deliver=check.must_deliver)
+        if headers is None:
+            return None
+        if check not in watched.numbers:
+            watched.numbers[check] = self._number = (self._number + 1) % 2**32
+            self._sent[self._number] = watched, trial, check
+        there, back = headers
+        packet = check_packet(
+            watched.numbers[check], back, check.address, dscp[0] if dscp else 0, trial.size_bytes
+        )
+        device = plan.setup.devices[path[0]].name
+        return Frame(device, ETHER_TYPES[check.address.version], packet, there)
+
+
+def _described(path: Path, fault: Fault) -> str:
+    if fault.reached_hops == len(path):
+        return (
+            f"{path[-1].dst} does not deliver packets for {fault.address};"
+            " see that its agent is running, and has the current network"
+        )
+    hop = path[fault.reached_hops]
+    packets = f"packets of {fault.size_bytes} bytes" if fault.size_bytes else "packets"
+    return (
+        f"{packets} are lost at the hop {hop}, though that link answers its probes;"
+        f" see that the agents at {hop.src} and {hop.dst} run, and that no filter drops them"
+    )

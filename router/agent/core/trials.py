@@ -1,0 +1,116 @@
+"""Trials of one path: checks are sent until they come back, or it is clear where they stop."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple
+
+from router.network.model import Address
+
+RETRY_SECONDS, LEAST_MARGIN_SECONDS = 0.045, 0.1
+TRIES, TRIES_OF_A_FAILED_PATH, TRIES_BEFORE_TRACING = 16, 6, 3
+EXIT_PATIENCE_SECONDS = 2.0
+"""An exit may still be installing a new prefix, and leaving it would break connections."""
+PASSES_TO_RECOVER, MOST_PASSES_TO_RECOVER = 3, 96
+"""It doubles each time that a path fails again."""
+
+
+class Check(NamedTuple):
+    hops: int
+    """How far along the path it goes."""
+    address: Address
+    must_deliver: bool
+    """It comes back only if that node would hand a packet for the address to its host."""
+
+
+class Fault(NamedTuple):
+    reached_hops: int
+    """All of them, if the exit is reached but does not deliver."""
+    address: Address
+    size_bytes: int
+
+
+class Trial:
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        answering: Sequence[int],
+        size_bytes: int,
+        round_trip: float,
+        tries: int,
+    ) -> None:
+        """`answering` has the hops to each node that can answer, of which the exit is the last."""
+        self.size_bytes, self.started_at = size_bytes, inf
+        self._answering, self._tries = answering, tries
+        self._pending = [Check(answering[-1], address, must_deliver=True) for address in addresses]
+        self._wait_seconds = round_trip + max(round_trip / 2, LEAST_MARGIN_SECONDS)
+        self._tried = self._reached_hops = 0
+        self._due_at, self._last_try_at = -inf, inf
+
+    @property
+    def has_passed(self) -> bool:
+        return not self._pending
+
+    def checks(self, now: float) -> list[Check]:
+        """Those to send now. After a few tries, each node on the way is asked too."""
+        if now < self._due_at or self._tried == self._tries:
+            return []
+        self._tried += 1
+        self.started_at, self._last_try_at = min(self.started_at, now), now
+        if self._tried == 1:
+            self._due_at = now + self._wait_seconds
+        elif self._reached_hops == self._answering[-1]:
+            self._due_at = now + EXIT_PATIENCE_SECONDS / TRIES
+        else:
+            self._due_at = now + RETRY_SECONDS
+        if self._tried <= TRIES_BEFORE_TRACING:
+            return self._pending
+        address = self._pending[0].address
+        return self._pending + [Check(hops, address, must_deliver=False) for hops in self._silent()]
+
+    def hear(self, check: Check) -> None:
+        self._reached_hops = max(self._reached_hops, check.hops)
+        self._pending = [each for each in self._pending if each != check]
+
+    def fault(self, now: float, first_hop_heard_at: float) -> Fault | None:
+        """None while it may yet pass.
+
+        `first_hop_heard_at` is when the newest probe that the first link has answered was sent.
+        Until that is after the last try, the checks may only be waiting in its queue.
+        """
+        is_over = self._tried == self._tries and now >= self._last_try_at + self._wait_seconds
+        if not is_over or first_hop_heard_at < self._last_try_at:
+            return None
+        # Where some nodes cannot answer, the hop into the first that can is blamed.
+        reached_hops = min((hops - 1 for hops in self._silent()), default=self._reached_hops)
+        return Fault(reached_hops, self._pending[0].address, self.size_bytes)
+
+    def _silent(self) -> list[int]:
+        return [hops for hops in self._answering if hops > self._reached_hops]
+
+
+class TrialRecord:
+    """What a path's trials have shown."""
+
+    def __init__(self) -> None:
+        self.fault: Fault | None = None
+        self.ended_at = -inf
+        self.round_trip = 0.0
+        self.passes_in_a_row = 0
+        self._failures = 0
+        self._first_to_fail: Trial | None = None
+
+    def note_failure(self, trial: Trial, fault: Fault, now: float) -> None:
+        if self.fault is None:
+            self._failures, self._first_to_fail = self._failures + 1, trial
+        self.fault, self.ended_at, self.passes_in_a_row = fault, now, 0
+
+    def note_pass(self, trial: Trial, now: float) -> None:
+        self.ended_at, self.passes_in_a_row = now, self.passes_in_a_row + 1
+        # After a lost check this is too long, which only makes the next trial more patient.
+        self.round_trip = now - trial.started_at
+        if trial is self._first_to_fail:  # It was late, and not lost.
+            self.fault, self._failures = None, self._failures - 1
+        elif self.fault:
+            needed = min(PASSES_TO_RECOVER << (self._failures - 1), MOST_PASSES_TO_RECOVER)
+            if self.passes_in_a_row >= needed:
+                self.fault = None
