@@ -8,6 +8,7 @@ from random import Random
 import pytest
 
 from router.agent.core import linkstate
+from router.agent.core.desired import Mtus
 from router.agent.core.linkstate import FIRST_HOLD_SECONDS, LONGEST_HOLD_SECONDS, LinkStateDatabase
 from router.agent.core.neighbours import DOUBT_SECONDS
 from router.agent.core.numbers import end_number, number_of

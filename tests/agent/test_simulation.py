@@ -9,6 +9,7 @@ from lab.simulation.trial import BrokenPromiseError, Trial
 from router.agent.core import paths
 from router.agent.core.labels import Labels
 from router.agent.core.linkstate import LinkStateDatabase
+from router.agent.core.numbers import tags_of
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from router.agent.core.desired import Mtus
 from router.agent.core.linkstate import LinkStateDatabase
 from router.agent.core.monitor import LinkMonitor
 from router.agent.core.numbers import end_number

@@ -1,0 +1,75 @@
+"""Finding a link's MTU, over links that are played by a function of the packet's size."""
+
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from router.agent.core.desired import Mtus
+from router.agent.core.monitor import BUSY_PERIOD
+from router.agent.core.mtu import MtuMonitor
+
+ROUND_TRIP = 0.04
+
+
+class Link:
+    def __init__(self, local=Mtus(1450, 1500), last_found=1500, *, is_busy=True):  # noqa: B008
+        self.monitor, self.now, self.sent_bytes = MtuMonitor(local, last_found), 0.0, 0
+        self._state = SimpleNamespace(is_busy=lambda _: is_busy, is_last_resort=False)
+
+    def run(self, seconds, passes, step=BUSY_PERIOD):
+        """Returns each pair of MTUs that it held meanwhile."""
+        held = []
+        for _ in range(round(seconds / step)):
+            self.now += step
+            if self.monitor.is_due(self.now, self._state):
+                for size in self.monitor.probes(self.now, ROUND_TRIP):
+                    self.sent_bytes += size
+                    if passes(size):
+                        self.monitor.hear(size)
+            held.append(self.monitor.mtus)
+        return list(dict.fromkeys(held))
+
+
+@pytest.mark.parametrize("largest", [13, 50, 576, 1279, 1382, 1449, 1450, 1451, 1499])
+def test_a_black_hole_is_found_to_the_byte_and_so_is_its_end(largest):
+    link = Link()
+    assert link.run(3.3, lambda _: True) == [(1450, 1500)]
+    held = link.run(3, lambda size: size <= largest)
+    assert held == [(1450, 1500), (min(largest, 1450), largest)]
+    assert link.run(13, lambda _: True)[-1] == (1450, 1500)
+
+
+def test_a_hole_that_fragments_slip_through_is_found():
+    link = Link(Mtus(1385, 1500))
+    assert link.run(4, lambda size: not 1382 < size <= 1385)[-1] == (1382, 1382)
+
+
+@pytest.mark.parametrize("loss", [0.05, 0.3, 0.6, 0.9, 1])
+def test_loss_is_not_taken_for_a_black_hole(loss):
+    rng = Random(loss)
+    assert Link().run(120, lambda _: rng.random() >= loss) == [(1450, 1500)]
+
+
+@pytest.mark.parametrize("room_bytes", [200, 700, 1400])
+def test_a_queue_that_is_full_of_bytes_is_not_taken_for_one(room_bytes):
+    rng = Random(room_bytes)
+    assert Link().run(300, lambda size: size < rng.uniform(0, room_bytes)) == [(1450, 1500)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_black_hole_is_found_on_a_lossy_link(seed):
+    rng = Random(seed)
+    held = Link().run(10, lambda size: size <= 1382 and rng.random() >= 0.1)
+    assert held[1:] == [(1382, 1382)]
+
+
+def test_what_was_found_before_a_restart_holds_until_more_is_seen_to_pass():
+    assert Link(last_found=1382).run(15, lambda size: size <= 1382) == [(1382, 1382)]
+    assert Link(last_found=1382).run(2, lambda _: True)[-1] == (1450, 1500)
+
+
+def test_an_idle_link_spends_a_quarter_of_a_megabyte_a_day():
+    link = Link(is_busy=False)
+    link.run(86_400, lambda _: True, step=10)
+    assert 100_000 < link.sent_bytes < 250_000
