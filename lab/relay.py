@@ -20,7 +20,7 @@ from math import inf
 from time import monotonic, sleep
 
 from lab.processes import run_promptly
-from lab.wires import LARGE_BYTES
+from lab.wires import LARGE_BYTES, is_from_an_agent
 
 TUNSETIFF, TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 TICK_SECONDS = 0.0003
@@ -54,6 +54,7 @@ class Direction:
     delay_ms: float = 0.0
     jitter_ms: float = 0.0
     loss: float = 0.0
+    mtu: float = inf
     modem: Modem = field(default_factory=Modem)
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
 
@@ -144,8 +145,8 @@ class Carrier:
         counts, modem = direction.counts, direction.modem
         counts["packets"] += 1
         counts["bytes"] += len(packet)
-        counts["large"] += len(packet) > LARGE_BYTES
-        if self._rng.random() < direction.loss:
+        counts["large"] += len(packet) > LARGE_BYTES and not is_from_an_agent(packet)
+        if self._rng.random() < direction.loss or len(packet) > direction.mtu:
             return
         if (leaves_at := modem.admit(len(packet), now)) is None:
             counts["overflowed"] += 1

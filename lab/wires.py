@@ -16,10 +16,26 @@ from typing import Self
 
 from lab.namespaces import Namespace
 from lab.processes import ROOT
+from router.agent.linux.names import PORT
+from router.protocol.frames import NOTICE_TYPE
 
 LARGE_BYTES = 600
-"""A test marks its own packets by making them larger than this, and than any probe."""
+"""A test marks its own packets by making them larger than this."""
 Trait = float | str | None
+_PORT, _NOTICE_TYPE = PORT.to_bytes(2), NOTICE_TYPE.to_bytes(2)
+
+
+def is_from_an_agent(packet: bytes) -> bool:
+    """Whether it is a tunnel's packet with notices, a probe of the MTU, or a padded check."""
+    udp = _past_ip(packet)
+    frame = udp[16:]
+    return udp[2:4] == _PORT and (
+        frame[12:14] == _NOTICE_TYPE or _past_ip(frame[14:])[2:4] == _PORT
+    )
+
+
+def _past_ip(packet: bytes) -> bytes:
+    return packet[20 if packet[0] >> 4 == 4 else 40 :]
 
 
 class Relay:
@@ -88,6 +104,7 @@ class Wire:
     def set(self, **traits: Trait | tuple[Trait, Trait]) -> None:
         """Each trait is one figure, or one for each direction, where None changes nothing.
 
+        Larger packets than `mtu` are dropped without a word.
         A packet meets `loss`, then a modem with `rate_mbps` of IP packets and `buffer_bytes`
         (400 kB at first), then `delay_ms` and `jitter_ms`. A new rate applies to what is queued.
         Directions that are given one name as their `modem` share it, with its rate and buffer:

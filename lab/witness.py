@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from typing import Self
 
 from lab.overlay import Overlay
-from lab.wires import LARGE_BYTES
+from lab.wires import LARGE_BYTES, is_from_an_agent
 from router.agent.linux.names import PORT
 
 IPV4 = 0x0800
@@ -52,8 +52,8 @@ class Witness:
             self.counts["deliveries_seen"] += 1
             self.counts["misdelivered"] += not self._owns(site, packet[16:20])
             return
-        if int.from_bytes(packet[TUNNEL_HEADER_BYTES - 2 : TUNNEL_HEADER_BYTES]) != IPV4:
-            return  # The agents' own notices, which are flooded over every link.
+        if is_from_an_agent(packet):
+            return
         inner = packet[TUNNEL_HEADER_BYTES:]
         addresses_ports_and_number = inner[12:24] + inner[28:32]
         visited = self._visited.setdefault(addresses_ports_and_number, set())

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from lab.simulation.editor import HOME
 from lab.simulation.kernel import Kernel, is_answered, trace
 from lab.simulation.node import Node
+from router.agent.core.desired import MTU
 from router.agent.core.neighbours import Frame
 from router.engine.router import Router
 from router.network import Network
@@ -44,6 +45,7 @@ class World:
         self.nodes: dict[str, Node] = {}
         self.cut: set[int] = set()
         self.loss: dict[int, float] = {}
+        self.mtus: dict[int, int] = {}
         """By VNI, as `cut` is."""
         self.lateness_seconds = 0.0
         """The most that a message or a notice is held up."""
@@ -142,7 +144,8 @@ class World:
                 self._echoes.append((node, node.core, name, echo, self.now + round_trip))
             elif content[0] == frames.MTU_PROBE:
                 echo = bytes([frames.MTU_ECHO]) + content[1:]
-                self._notices[self.steps + 1].append((node.name, vni, echo))
+                if len(echo) <= self.mtus.get(vni, MTU):
+                    self._notices[self.steps + 1].append((node.name, vni, echo))
             else:
                 late_steps = int(self._lateness() / STEP_SECONDS)
                 self._notices[self.steps + 1 + late_steps].append((far.name, vni, content))

@@ -147,7 +147,7 @@ def notice_frames(notices: Iterable[Notice], *, with_fields: bool) -> Iterator[b
             packed = _NOTICE.pack(*notice.bare, len(notice.fields)) + notice.fields
         else:
             packed = _BARE_NOTICE.pack(*notice.bare)
-        if len(frame) + len(packed) > SENT_FRAME_BYTES:
+        if frame != kind and len(frame) + len(packed) > SENT_FRAME_BYTES:
             yield frame
             frame = kind
         frame += packed

@@ -127,7 +127,7 @@ def test_random_bytes_are_refused_or_read_faithfully():
 def test_mangled_notices_leave_a_database_that_can_still_be_sent(seed):
     rng, database = Random(seed), new_database()
     for now in range(500):
-        (frame,) = frames_of([some_notice(rng) for _ in range(rng.randint(1, 3))])
+        frame, *_ = frames_of([some_notice(rng) for _ in range(rng.randint(1, 3))])
         message = frames.parse(mangled(rng, frame))
         news = database.hear(message, now) if isinstance(message, list) else []
         key, delay_ms = rng.choice(list(SITE.tunnels)), rng.choice([5, DOWN])
