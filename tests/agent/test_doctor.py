@@ -16,7 +16,7 @@ from router.agent.doctor.gather import network, system
 from router.network.compile import compile_node
 from router.network.loader import build_network
 
-PROGRAMS = {"ip": "ip utility, iproute2-5.10.0, libbpf 0.3.0", "nft": "nftables v0.9.8", "tc": ""}
+PROGRAMS = {"ip": "ip utility, iproute2-5.9.0, libbpf 0.3.0", "nft": "nftables v0.9.8", "tc": ""}
 INTERNET = {"name": "out", "src": "a", "dst": "b", "prefixes": ["0.0.0.0/0"]}
 MAIN = PolicyRule(4, 32766, 254)
 

@@ -7,7 +7,8 @@ from router.agent.doctor.facts import System
 from router.agent.doctor.findings import Finding
 from router.agent.linux.programs import PACKAGES
 
-LEAST_VERSIONS = {"Linux": (5, 10), "nftables": (0, 9, 8), "iproute2": (5, 10)}
+LEAST_VERSIONS = {"Linux": (5, 10), "nftables": (0, 9, 8), "iproute2": (5, 9)}
+"""Those of Debian 11, whose iproute2 5.10 calls itself 5.9."""
 MODULES = {
     "vxlan": "VXLAN",
     "veth": "VETH",
