@@ -99,6 +99,7 @@ def test_a_verdict_on_nftables_is_what_becomes_of_a_real_packet(lay, keep):
             }}""",
         )
         with site.inside():
+            examination.firewalls.forget({"mine"})
             examination.check_nftables()
         found = [each for each in examination.findings if each.check == "firewall"]
         assert all(each.level != "unchecked" for each in found)

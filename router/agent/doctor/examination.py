@@ -9,7 +9,8 @@ from router.agent.doctor import forwarding, links, precedence, requirements
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.firewall import verdicts
 from router.agent.doctor.firewall.rules import Table
-from router.agent.doctor.gather import firewalls, network, rtnetlink, system
+from router.agent.doctor.gather import network, rtnetlink, system
+from router.agent.doctor.gather.firewalls import FirewallReader
 from router.agent.linux import host as linux_host
 from router.agent.linux.programs import KernelError, Programs, missing_capabilities
 
@@ -26,7 +27,7 @@ class Examination:
             part: [] for part in ("system", "network", "nftables", "iptables-legacy")
         }
         self._judged: dict[str, tuple[object, list[Finding]]] = {}
-        self._nftables = firewalls.NftablesReader()
+        self.firewalls = FirewallReader()
 
     @property
     def findings(self) -> list[Finding]:
@@ -45,11 +46,11 @@ class Examination:
         self._check("network", partial(self._network, site))
 
     def check_nftables(self) -> None:
-        self._check("nftables", partial(self._firewall, "nftables", self._nftables.tables))
+        self._check("nftables", partial(self._firewall, "nftables", self.firewalls.nftables))
 
     def check_legacy_iptables(self) -> None:
         part = "iptables-legacy"
-        self._check(part, partial(self._firewall, part, firewalls.legacy_tables))
+        self._check(part, partial(self._firewall, part, self.firewalls.legacy_iptables))
 
     def _check(self, part: str, check: Callable[[], Iterable[Finding]]) -> None:
         try:

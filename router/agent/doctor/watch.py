@@ -12,7 +12,7 @@ from time import monotonic, thread_time
 from router.agent.core.site import Site
 from router.agent.doctor.examination import Examination
 from router.agent.doctor.findings import Finding
-from router.agent.doctor.gather import changes
+from router.agent.doctor.gather.changes import NFTABLES, ROUTING, Events, foreign_tables
 from router.runtime.tasks import in_abandonable_thread, together
 
 LOOK_EVERY_SECONDS, LEGACY_EVERY_SECONDS, CHECK_EVERY_SECONDS = 0.5, 1.5, 60.0
@@ -56,15 +56,25 @@ class Watch:
 
     async def run(self) -> None:
         it = self._examination
+        routing, nftables = Events(*ROUTING), Events(*NFTABLES)
 
         def needs() -> object:
             return it.needs
 
-        with closing(changes.of_routing()) as routing, closing(changes.of_foreign_tables()) as nft:
+        def has_routing_news() -> bool:
+            return routing.take() != []
+
+        def has_nftables_news() -> bool:
+            events = nftables.take()
+            tables = None if events is None else foreign_tables(events)
+            it.firewalls.forget(tables)
+            return tables != set()
+
+        with closing(routing), closing(nftables):
             await in_abandonable_thread(it.check_system)
             await together(
-                self._repeat(lambda: it.check_network(self._site()), self._site, routing.have_come),
-                self._repeat(it.check_nftables, needs, nft.have_come),
+                self._repeat(lambda: it.check_network(self._site()), self._site, has_routing_news),
+                self._repeat(it.check_nftables, needs, has_nftables_news),
                 self._repeat(it.check_legacy_iptables, needs, every_seconds=LEGACY_EVERY_SECONDS),
             )
 

@@ -47,7 +47,7 @@ def parse(lines: Iterable[str], program: str, name: str, version: int) -> Table:
     """One table."""
     bases, declared, chains = [], set(), defaultdict(list)
     for line in lines:
-        words = _WORD.findall(line)
+        words = _WORD.findall(line) if '"' in line else line.split()
         if line.startswith(":"):
             chain, policy = words[0][1:], words[1]
             declared.add(chain)

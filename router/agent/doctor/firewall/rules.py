@@ -7,8 +7,7 @@ that the packet leaves open. A packet counts as dropped only if it is whichever 
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
 from fnmatch import fnmatchcase
-from ipaddress import ip_network
-from socket import IPPROTO_TCP, IPPROTO_UDP
+from socket import AF_INET, AF_INET6, IPPROTO_TCP, IPPROTO_UDP, inet_pton
 from typing import NamedTuple
 
 from router.network.model import Prefix
@@ -29,9 +28,14 @@ class Span(NamedTuple):
 
     @classmethod
     def of_prefix(cls, prefix: Prefix | str) -> "Span":
-        network = ip_network(prefix, strict=False) if isinstance(prefix, str) else prefix
-        first = int(network.network_address)
-        return cls(first, first + (1 << network.max_prefixlen - network.prefixlen) - 1)
+        """Raises `ValueError`. A block list has thousands, and `ipaddress` is slow."""
+        address, _, length = str(prefix).partition("/")
+        try:
+            packed = inet_pton(AF_INET6 if ":" in address else AF_INET, address)
+        except OSError:
+            raise ValueError(f"{address!r} is no address") from None
+        host_mask = (1 << len(packed) * 8 - int(length)) - 1 if length else 0
+        return cls(int.from_bytes(packed) & ~host_mask, int.from_bytes(packed) | host_mask)
 
 
 Value = Span | str

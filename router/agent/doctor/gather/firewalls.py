@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ from router.agent.linux.programs import KernelError
 IPTABLES = {4: "iptables", 6: "ip6tables"}
 LEGACY_NAMES = {4: "/proc/self/net/ip_tables_names", 6: "/proc/self/net/ip6_tables_names"}
 MOST_SETS, MOST_SET_BYTES = 8, 2**15
+_DATES_AND_COUNTERS = re.compile(r"^#.*|\[\d+:\d+\]$", re.MULTILINE)
 
 
 class _Listing(msgspec.Struct):
@@ -24,23 +25,34 @@ class _Listing(msgspec.Struct):
     """Decoded one by one, since no other thread can run during a call to the decoder."""
 
 
-def legacy_tables() -> list[Table]:
-    """Only those that exist, since asking for another would make it. Raises `KernelError`."""
-    tables = []
-    for version, names in LEGACY_NAMES.items():
-        for name in sorted(iptables.PRIORITIES.keys() & read(names).split()):
-            tables.append(_saved("legacy", name, version))
-    return tables
+class FirewallReader:
+    """It remembers each table, since reading a large one takes long."""
 
-
-class NftablesReader:
     def __init__(self) -> None:
+        self._tables: dict[tuple[str, str], Table] = {}
+        self._legacy: dict[tuple[str, int], tuple[int, Table]] = {}
         self._huge_sets: set[tuple[str, str, str]] = set()
 
-    def tables(self) -> Iterator[Table]:
-        """Those that filter. Raises `KernelError`."""
+    def forget(self, names: Container[str] | None) -> None:
+        """These tables of nftables have changed. None stands for all."""
+        for family, name in list(self._tables):
+            if names is None or name in names:
+                del self._tables[family, name]
+
+    def legacy_iptables(self) -> Iterator[Table]:
+        """Only the tables that exist, since asking for another makes it. Raises `KernelError`."""
+        for version, names in LEGACY_NAMES.items():
+            for name in sorted(iptables.PRIORITIES.keys() & read(names).split()):
+                text, key = _save("legacy", name, version), (name, version)
+                digest = hash(_DATES_AND_COUNTERS.sub("", text))
+                if key not in self._legacy or self._legacy[key][0] != digest:
+                    self._legacy[key] = digest, _parse_saved(text, "legacy", name, version)
+                yield self._legacy[key][1]
+
+    def nftables(self) -> list[Table]:
+        """The tables that filter. Raises `KernelError`."""
         if not is_nftables_loaded():
-            return
+            return []
         base_names = defaultdict(list)
         for entry in map(msgspec.json.decode, _list("chains")):
             chain = entry.get("chain")
@@ -48,12 +60,14 @@ class NftablesReader:
                 base_names[chain["family"], chain["table"]].append(chain["name"])
         native = defaultdict(list)
         for (family, name), chains in base_names.items():
-            if table := _from_iptables(family, name, chains):
-                yield table
+            if table := self._tables.get((family, name)) or _from_iptables(family, name, chains):
+                self._tables[family, name] = table
             else:
                 native[family].append(name)
         for family, names in native.items():
-            yield from self._native(family, names)
+            for name, table in zip(names, self._native(family, names), strict=True):
+                self._tables[family, name] = table
+        return [self._tables[key] for key in base_names]
 
     def _native(self, family: str, names: list[str]) -> Iterator[Table]:
         """Asked for a single table, nft fetches the elements of its sets even with `--terse`."""
@@ -100,18 +114,22 @@ def _from_iptables(family: str, name: str, base_names: list[str]) -> Table | Non
     """nft does not show what the matches of iptables-nft ask for."""
     if family == "inet" or name not in iptables.PRIORITIES or not all(map(str.isupper, base_names)):
         return None
+    [version] = nft.VERSIONS[family]
     try:
-        return _saved("nft", name, nft.VERSIONS[family][0])
+        return _parse_saved(_save("nft", name, version), "nft", name, version)
     except KernelError:
         return None
 
 
-def _saved(backend: str, name: str, version: int) -> Table:
-    plain, exact = IPTABLES[version], f"{IPTABLES[version]}-{backend}"
-    is_ok, text = run(f"{exact}-save", "-t", name)
+def _save(backend: str, name: str, version: int) -> str:
+    is_ok, text = run(f"{IPTABLES[version]}-{backend}-save", "-t", name)
     if not is_ok or f"*{name}\n" not in text:
         raise KernelError(text)
-    is_default = (path := locate(plain)) and backend in path.resolve().name
-    return iptables.parse(
-        in_turns(text.splitlines()), plain if is_default else exact, name, version
-    )
+    return text
+
+
+def _parse_saved(text: str, backend: str, name: str, version: int) -> Table:
+    program = IPTABLES[version]
+    if not ((path := locate(program)) and backend in path.resolve().name):
+        program += f"-{backend}"
+    return iptables.parse(in_turns(text.splitlines()), program, name, version)

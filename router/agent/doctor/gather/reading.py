@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from router.agent.linux.programs import KernelError, path_of
 
 MOST_BYTES, MOST_SECONDS = 4 * 2**20, 20
-ITEMS_IN_A_TURN = 20
+ITEMS_IN_A_TURN = 100
 
 T = TypeVar("T")
 
