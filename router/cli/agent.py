@@ -67,7 +67,7 @@ def _carry_out(options: Namespace) -> None:
 
 def _check_requirements(*, is_dry_run: bool) -> None:
     """Modules are left for the kernel to refuse, since their lists can be wrong."""
-    facts = system.observe()
+    facts = system.observe(may_load_modules=True)
     privileges = () if is_dry_run else requirements.privileges(facts)
     for finding in (*requirements.versions(facts), *privileges):
         if finding.level == "problem":

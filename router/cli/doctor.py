@@ -22,7 +22,7 @@ from router.agent.doctor.gather.reading import read
 from router.agent.doctor.gather.rtnetlink import is_local
 from router.agent.linux import routes
 from router.agent.linux.host import observe
-from router.agent.linux.programs import KernelError, Programs
+from router.agent.linux.programs import KernelError, Programs, missing_capabilities
 from router.cli import CommandError
 from router.cli.connect import state_home
 from router.errors import InputError
@@ -60,7 +60,8 @@ def doctor(options: Namespace) -> None:
         what = "no network was found, so forwarding, routes, firewalls and links were left out"
         cure = "give the network file or --state-dir, or run this as root"
         findings.append(Finding("unchecked", "network", what, cure))
-    findings = sorted(dict.fromkeys(findings), key=lambda each: list(LEVELS).index(each.level))
+    distinct = {str(each): each for each in reversed(findings)}
+    findings = sorted(reversed(distinct.values()), key=lambda each: list(LEVELS).index(each.level))
     node, origin = site and site.node, subject and subject.origin
     if options.json:
         print(msgspec.json.encode({"node": node, "origin": origin, "findings": findings}).decode())
@@ -93,7 +94,9 @@ def _subject(options: Namespace, account: contact.Account | None) -> Subject | N
     lines = re.findall(r"^\s*(\w+)=[\"']?(.*?)[\"']?\s*$", read(UNIT_SETTINGS), re.MULTILINE)
     unit = dict(lines)
     node = options.node or unit.get("NODE")
-    folders = UNIT_STATE, *state_home().glob("agent-*")
+    folders = [UNIT_STATE]
+    with suppress(OSError, RuntimeError):  # This user may have no home, or not be let in.
+        folders += state_home().glob("agent-*")
     saved_at = {it: when for it in folders if (when := store.mtime_ns(it / store.FILE))}
     for folder in sorted(saved_at, key=saved_at.__getitem__, reverse=True):
         if subject := _from_folder(folder, node):
@@ -141,10 +144,15 @@ def _with_account(findings: list[Finding], account: contact.Account) -> list[Fin
 def _objections(site: Site, state: SavedState) -> Iterator[str]:
     """What an agent would report about this network as soon as it started."""
     yield from site.problems
-    with suppress(KernelError, ValueError):  # The checks have already said why.
+    if missing_capabilities():  # WireGuard would not say which links go through it.
+        return
+    try:
         seen = observe(Programs(is_dry_run=True), list(site.tunnels.values()))
-        planner = TunnelPlanner(state.labels, state.wireguards)
-        planner.follow(site, 0.0)
-        plan = planner.plan(HostFacts(seen.underlays))
-        yield from (*plan.refused.values(), *plan.cautions)
-        yield from routes.cautions(site, seen.surroundings)
+    except KernelError as error:
+        yield str(error)
+        return
+    planner = TunnelPlanner(state.labels, state.wireguards)
+    planner.follow(site, 0.0)
+    plan = planner.plan(HostFacts(seen.underlays))
+    yield from (*plan.refused.values(), *plan.cautions)
+    yield from routes.cautions(site, seen.surroundings)

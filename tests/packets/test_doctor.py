@@ -1,6 +1,7 @@
 """The doctor names what loses real packets, and its cures bring them back."""
 
 import json
+import os
 import re
 import subprocess
 
@@ -78,6 +79,19 @@ def test_before_any_agent_it_finds_its_node_and_changes_nothing(lay, keep):
     before = site.run("sh", listing)
     assert [each["check"] for each in doctor(site, lab.file)] == ["port", "address", "rp_filter"]
     assert site.run("sh", listing) == before
+
+
+def test_an_agent_does_not_start_with_an_old_nftables(lay, tmp_path):
+    lab, old = lay(describe("a-b")), tmp_path / "nft"
+    old.write_text("#!/bin/sh\necho nftables v0.9.3")
+    old.chmod(0o755)
+    settings = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    line = lab.agent_line("a", lab.file)
+    result = subprocess.run(
+        line, env=settings, capture_output=True, text=True, timeout=60, check=False
+    )
+    assert result.returncode == 1
+    assert "upgrade to nftables 0.9.8" in result.stderr
 
 
 def test_a_verdict_on_nftables_is_what_becomes_of_a_real_packet(lay, keep):

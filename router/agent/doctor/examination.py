@@ -65,6 +65,8 @@ class Examination:
     def _network(self, site: Site | None) -> Iterator[Finding]:
         programs = Programs(is_dry_run=True)
         seen = linux_host.observe(programs, list(site.tunnels.values()) if site else [])
+        if not seen.links:
+            raise KernelError("ip lists no interface")
         host = network.observe(programs, seen)
         yield from links.port(host)
         yield from precedence.networkd(host)

@@ -5,19 +5,21 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from socket import if_nameindex
 
 from router.agent.doctor.facts import System
 from router.agent.doctor.gather.reading import locate, read, run
 from router.agent.doctor.requirements import MODULES
+from router.agent.linux.names import OUTER_DEVICE
 from router.agent.linux.programs import missing_capabilities
 
 PAYLOAD_WRITE = "add table netdev t; add chain netdev t c; add rule netdev t c @ll,0,8 set 0"
 WHOLE_UID_MAP = ["0", "0", str(2**32 - 1)]
 
 
-def observe() -> System:
+def observe(*, may_load_modules: bool = False) -> System:
     kernel, lacking = os.uname().release, missing_capabilities()
-    programs = {it: run(it, "-V").text if locate(it) else None for it in ("ip", "nft", "tc")}
+    programs = {it: _version_of(it, may_load_modules) for it in ("ip", "nft", "tc")}
     return System(
         kernel,
         programs,
@@ -31,11 +33,20 @@ def observe() -> System:
 def is_nftables_loaded() -> bool:
     """Merely listing its rules would load it."""
     loaded = _loaded_modules()
-    if loaded is None or "nf_tables" in loaded:
+    if loaded is None or "nf_tables" in loaded or OUTER_DEVICE in dict(if_nameindex()).values():
         return True
     kernel = os.uname().release
     is_listed = "/nf_tables.ko" in read(f"/lib/modules/{kernel}/modules.builtin")
     return is_listed or "CONFIG_NF_TABLES=y" in _configuration(kernel)
+
+
+def _version_of(program: str, may_load_modules: bool) -> str | None:
+    """Even `nft -V` opens a socket that loads a module, so its file may be searched instead."""
+    if not (path := locate(program)):
+        return None
+    if program == "nft" and not (may_load_modules or is_nftables_loaded()):
+        return " ".join(re.findall(r"\0(\d\.\d+\.\d+)\0", read(path)))
+    return run(program, "-V").text
 
 
 def _loaded_modules() -> set[str] | None:
