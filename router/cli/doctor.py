@@ -60,8 +60,10 @@ def doctor(options: Namespace) -> None:
         what = "no network was found, so forwarding, routes, firewalls and links were left out"
         cure = "give the network file or --state-dir, or run this as root"
         findings.append(Finding("unchecked", "network", what, cure))
-    distinct = {str(each): each for each in reversed(findings)}
-    findings = sorted(reversed(distinct.values()), key=lambda each: list(LEVELS).index(each.level))
+    distinct: dict[str, Finding] = {}
+    for each in findings:
+        distinct.setdefault(str(each), each)
+    findings = sorted(distinct.values(), key=lambda each: list(LEVELS).index(each.level))
     node, origin = site and site.node, subject and subject.origin
     if options.json:
         print(msgspec.json.encode({"node": node, "origin": origin, "findings": findings}).decode())
