@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
-PUBLISH, SUBSCRIBE, RETAINED = 3, 8, 1
+CONNECT, PUBLISH, SUBSCRIBE, RETAINED = 1, 3, 8, 1
 
 
 class Relay:
@@ -90,6 +90,34 @@ class RefusingRelay(Relay):
             if self._hangs_up:
                 break
         sink.shutdown(socket.SHUT_RDWR)
+
+
+class ClosingRelay(Relay):
+    """As a broker that closes the connection on what its ACL forbids.
+
+    `refuses` takes a packet's kind and its bytes, and may be replaced at any time.
+    """
+
+    def __init__(self, port, refuses):
+        self.refuses, self.closes = refuses, 0
+        super().__init__(port)
+
+    def _pass(self, gate, source, sink, retained_delay_seconds):
+        reader, is_from_client = source.makefile("rb"), sink.getpeername()[1] == self._port
+        with suppress(OSError):
+            while packet := _packet(reader):
+                if is_from_client and self.refuses(packet[0] >> 4, packet):
+                    self.closes += 1
+                    break
+                sink.sendall(packet)
+        for each in (source, sink):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
+
+def closing_on(topic, *kinds):
+    """The topic may be only the start of one."""
+    return lambda kind, packet: kind in kinds and topic.encode() in packet
 
 
 def _packet(reader):

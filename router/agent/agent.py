@@ -82,7 +82,8 @@ class Agent:
     async def _keep_reporting(self) -> None:
         while True:
             self._needs_report.clear()
-            problems = [*self.installer.problems, self._save_error or ""]
+            refused = self.client.refusals.sentences
+            problems = [*refused, *self.installer.problems, self._save_error or ""]
             report = self.core.report(monotonic(), problems)
             if report != self.report:
                 for problem in report.problems:

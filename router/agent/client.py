@@ -7,15 +7,18 @@ from itertools import cycle
 from time import monotonic, time
 
 import msgspec
+from msgspec.structs import replace
 
 from router.agent.core.agent import AgentCore, Measured
 from router.protocol.agents import AgentReport
-from router.protocol.measurements import Traffic
+from router.protocol.measurements import Traffic, halves
 from router.protocol.names import instances
 from router.protocol.topics import Topics
 from router.runtime.mqtt.broker import Broker
-from router.runtime.mqtt.connection import Connection, keep_trying
+from router.runtime.mqtt.connection import keep_trying
+from router.runtime.mqtt.guarded import GuardedConnection, connect_guarded
 from router.runtime.mqtt.outbox import Outbox, Outgoing
+from router.runtime.mqtt.refusals import Refusals
 from router.runtime.tasks import together
 from router.runtime.validator import Validator
 
@@ -33,6 +36,7 @@ class BrokerClient:
     ) -> None:
         """`on_event` follows each event for the core, and is told whether its site is new."""
         self.is_connected = False
+        self.refusals = Refusals()
         self._broker, self._topics, self._core, self._on_event = broker, topics, core, on_event
         self._report_topic = topics.of("agents", core.name)
         self._outbox, self._batch_keys = Outbox(), cycle(range(BATCHES_KEPT))
@@ -68,7 +72,9 @@ class BrokerClient:
     async def _converse(self) -> None:
         will = self._report_topic, msgspec.json.encode(AgentReport(self._core.name, "offline"))
         try:
-            async with self._broker.connect(self._receive, will) as connection:
+            async with connect_guarded(
+                self._broker, self.refusals, self._receive, will, shrink=self._shrink
+            ) as connection:
                 log.info("connected to %s", self._broker)
                 self._outbox, self.is_connected = Outbox(), True
                 self._core.flow_meter.repeat_idle()
@@ -80,7 +86,18 @@ class BrokerClient:
             self._core.on_contact(monotonic(), has_daemon=False)
             self._on_event(False)
 
-    async def _listen(self, connection: Connection) -> None:
+    def _shrink(self, topic: str, payload: bytes) -> list[bytes]:
+        """A report that is too large gives way to one that at least brings its first problems."""
+        if topic != self._report_topic:
+            return halves(payload)
+        report = msgspec.json.decode(payload, type=AgentReport)
+        if report.flows or report.uplinks:
+            return [msgspec.json.encode(replace(report, flows={}, uplinks={}))]
+        if half := len(report.problems) // 2:
+            return [msgspec.json.encode(replace(report, problems=report.problems[:half]))]
+        return []
+
+    async def _listen(self, connection: GuardedConnection) -> None:
         topics, subscribed = self._topics, set[str]()
         lasting = {
             topics.topology,
@@ -95,8 +112,7 @@ class BrokerClient:
             self._site_changed.clear()
             flows = self._core.site.flows if self._core.site else []
             wanted = lasting | {topics.of("routes", flow.name) for flow in flows}
-            for refused in await connection.subscribe(sorted(wanted - subscribed), qos=1):
-                log.error("the broker refused the subscription to %s; check its ACL", refused)
+            await connection.subscribe(sorted(wanted - subscribed), qos=1)
             await connection.unsubscribe(subscribed - wanted)
             subscribed = wanted
             await self._site_changed.wait()

@@ -13,7 +13,7 @@ from router.errors import InputError
 from router.protocol.control import Ack, Command
 from router.protocol.topics import Topics
 from router.runtime.mqtt.broker import Broker
-from router.runtime.mqtt.connection import BrokerError
+from router.runtime.mqtt.connection import BrokerError, LostError
 from router.runtime.tasks import until_set
 
 ACK_SECONDS = 5.0
@@ -24,6 +24,11 @@ def send(options: Namespace) -> None:
     try:
         acks = asyncio.run(_exchange(broker_from(options), Topics(options.prefix), command))
     except BrokerError as error:
+        if isinstance(error, LostError) and error.unanswered:
+            raise CommandError(
+                f"{error} on {error.unanswered}. If that happens again, check the broker's ACL and"
+                " size limit"
+            ) from None
         raise CommandError(f"no connection to {error}") from None
     if not acks:
         raise CommandError(

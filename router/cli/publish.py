@@ -5,22 +5,24 @@ import json
 import sys
 import threading
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from itertools import groupby, islice
+from math import inf
 from time import monotonic, sleep, time
 
 from router.cli import CommandError, warn
 from router.cli.connect import broker_from
 from router.errors import InputError
 from router.network.files import MAX_FILE_BYTES, STANDARD_INPUT, read_lines
-from router.protocol.measurements import Measurement, RejectedError, Traffic
+from router.protocol.measurements import Measurement, RejectedError, Traffic, halves
 from router.protocol.topics import Topics
 from router.protocol.wording import counted
 from router.runtime.mqtt.broker import Broker
-from router.runtime.mqtt.connection import BrokerError
+from router.runtime.mqtt.connection import BrokerError, Connection, LostError
+from router.runtime.mqtt.refusals import CLOSES_TAKEN_AS_REFUSAL, Backoff, sentence
 from router.service.probes import DECODERS, fping, json_stream, native, sifted
 from router.sim.recording import Recording, looks_like_atlas
 from router.sim.rows import Row, measurements_in, messages_of, time_of
@@ -146,23 +148,77 @@ async def _send(
     lines_ahead: int,
 ) -> Counter[str]:
     """A live probe outlasts the broker. What it measures meanwhile is dropped, not sent late."""
-    reader, sent, has_connected = _Reader(batches, lines_ahead), Counter[str](), False
+    reader, sender, has_connected = _Reader(batches, lines_ahead), _Sender(topics, is_live), False
     while True:
         try:
             async with broker.connect() as connection:
                 has_connected, reader.is_dropping = True, False
+                await sender.send(connection, [])
                 while batch := await reader.next():
-                    for kind, count, payload in messages_of(batch):
-                        await connection.publish(topics[kind], payload)
-                        sent[kind] += count
-                return sent
+                    await sender.send(connection, batch)
+                return sender.sent
         except BrokerError as error:
+            if sender.may_be_refusal(error):
+                continue
             if not (is_live and has_connected) or reader.is_done:
                 raise
             if not reader.is_dropping:
                 warn(f"no connection to {error}; trying again")
             reader.drop()
             await asyncio.sleep(RETRY_SECONDS)
+
+
+class _Sender:
+    """Halves a message that the broker closes the connection on, until it is taken."""
+
+    def __init__(self, topics: dict[str, str], is_live: bool) -> None:
+        self.sent = Counter[str]()
+        self._topics, self._is_live = topics, is_live
+        self._unsent: deque[tuple[str, int, bytes]] = deque()
+        self._closes = 0
+        self._refused_bytes: dict[str, int] = {}
+        self._backoffs: defaultdict[str, Backoff] = defaultdict(Backoff)
+
+    async def send(self, connection: Connection, batch: Batch) -> None:
+        """Whatever the last connection left comes first."""
+        self._unsent += messages_of(batch)
+        while self._unsent:
+            kind, count, payload = self._unsent[0]
+            is_refused = len(payload) >= self._refused_bytes.get(kind, inf)
+            if not (is_refused and self._backoffs[kind].seconds_left()):
+                await connection.publish(self._topics[kind], payload)
+                self.sent[kind] += count
+                self._closes = 0
+                self._unsent.popleft()
+                if is_refused:
+                    del self._refused_bytes[kind], self._backoffs[kind]
+                continue
+            self._unsent.popleft()
+            if count > 1:
+                first, second = halves(payload)
+                self._unsent.appendleft((kind, count - count // 2, second))
+                self._unsent.appendleft((kind, count // 2, first))
+            elif not self._is_live:
+                raise CommandError(sentence("message", self._topics[kind], len(payload)))
+
+    def may_be_refusal(self, error: BrokerError) -> bool:
+        """If so, a new connection will tell. If not, what is unsent is dropped."""
+        if not (isinstance(error, LostError) and error.unanswered):
+            self._unsent.clear()
+            self._closes = 0
+            return False
+        self._closes += 1
+        if self._closes > CLOSES_TAKEN_AS_REFUSAL:  # The first close only made it a suspect.
+            kind, _, payload = self._unsent[0]
+            if kind not in self._refused_bytes:
+                warn(sentence("message", self._topics[kind], len(payload)))
+            if not self._backoffs[kind].seconds_left():
+                self._backoffs[kind].note_failure(1)
+            self._refused_bytes[kind] = min(
+                len(payload), self._refused_bytes.get(kind, len(payload))
+            )
+            self._closes = 0
+        return True
 
 
 class _Reader:

@@ -22,9 +22,10 @@ from router.protocol.topics import Topics
 from router.protocol.wording import counted
 from router.runtime.mqtt.broker import Broker
 from router.runtime.mqtt.connection import keep_trying
+from router.runtime.mqtt.guarded import connect_guarded
+from router.runtime.mqtt.refusals import Refusals
 from router.runtime.tasks import in_thread_to_the_end, together, until_set
 from router.service.measurements.inbox import Inbox
-from router.service.mqtt.optional import OptionalSubscription
 from router.service.probes import decoder_for, input_filters, sifted
 from router.service.probes.entries import use_known_names
 from router.sim.rows import ReceivedMeasurement, Row, TimedTraffic
@@ -57,7 +58,7 @@ class Recorder:
     def __init__(self, trace_file: TraceFile, topics: Topics, network: Network | None) -> None:
         self.rows, self.skipped, self.has_connected = 0, Counter[Rejection](), False
         self.traffic_rows = 0
-        self._traffic = OptionalSubscription(topics.every("traffic"))
+        self._refusals = Refusals()
         self._trace_file, self._topics, self._inbox = trace_file, topics, Inbox()
         self._arcs, self._inputs = network and Arcs(network), network.inputs if network else ()
         self._checked: set[tuple[str, str, str | None]] = set()
@@ -76,10 +77,10 @@ class Recorder:
 
     async def _listen(self, broker: Broker) -> None:
         filters = sorted(input_filters(self._topics, self._inputs))
-        async with broker.connect(self._receive) as connection:
+        async with connect_guarded(broker, self._refusals, self._receive) as connection:
             if refused := await connection.subscribe(filters, qos=0):
                 raise CommandError(f"the broker refuses to send {', '.join(refused)}")
-            if refused := await self._traffic.ask(connection):
+            if refused := await connection.subscribe([self._topics.every("traffic")], qos=0):
                 warn(f"the broker refuses to send {refused[0]}, so flows' traffic is left out")
             else:
                 filters.append(self._topics.every("traffic"))

@@ -3,7 +3,7 @@
 from enum import StrEnum, auto
 from math import inf
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_BATCH = 50_000
@@ -117,3 +117,10 @@ def check_figures(
         raise RejectedError(Rejection.MALFORMED, f"time is {time}")
     if probe is not None and len(probe) > MAX_PROBE_CHARACTERS:
         raise RejectedError(Rejection.MALFORMED, f"probe is over {MAX_PROBE_CHARACTERS} characters")
+
+
+def halves(payload: bytes) -> list[bytes]:
+    """An array of measurements or of traffic as two messages, or none if it cannot be divided."""
+    entries = json.decode(payload, type=list[Raw])
+    middle = len(entries) // 2
+    return [json.encode(entries[:middle]), json.encode(entries[middle:])] if middle else []

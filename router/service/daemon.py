@@ -23,7 +23,8 @@ from router.protocol.topics import Topics
 from router.ranges import BadStateError
 from router.runtime.logs import ThrottledLog
 from router.runtime.mqtt.broker import Broker
-from router.runtime.mqtt.connection import Connection, keep_trying
+from router.runtime.mqtt.connection import keep_trying
+from router.runtime.mqtt.guarded import GuardedConnection, connect_guarded
 from router.runtime.mqtt.outbox import Outbox
 from router.runtime.tasks import (
     in_abandonable_thread,
@@ -155,8 +156,8 @@ class Daemon:
 
     async def _connect_and_serve(self) -> None:
         """It listens on one connection and publishes on the lease's. Either one's end ends both."""
-        subscriptions = self._subscriptions
-        async with self.broker.connect(subscriptions.receive) as connection:
+        subscriptions, refusals = self._subscriptions, self._problems.refusals
+        async with connect_guarded(self.broker, refusals, subscriptions.receive) as connection:
             self._problems.forget()
             await subscriptions.catch_up(connection)
             self._machine.handle(RoleEvent.CONNECTED)
@@ -173,7 +174,7 @@ class Daemon:
                 self._machine.handle(RoleEvent.DISCONNECTED)
                 self.publisher.outbox = Outbox()
 
-    async def _lead(self, subscribed: Connection, leased: Connection) -> None:
+    async def _lead(self, subscribed: GuardedConnection, leased: GuardedConnection) -> None:
         await self._subscriptions.drain(subscribed)
         await to_the_end(self._take_over())
         sending = self.publisher.outbox.send_for_ever(leased, self._lease.until_held)

@@ -42,6 +42,13 @@ class BrokerError(Exception):
     """The broker could not be reached, refused us, went away, or left us waiting."""
 
 
+class LostError(BrokerError):
+    """A connection that was open has been closed, by the broker or by something on the way."""
+
+    unanswered = ""
+    """The oldest request that had no answer, in words."""
+
+
 class Connection:
     def __init__(
         self, name: str, on_message: OnMessage | None, will: Will | None, **settings: Any
@@ -49,7 +56,8 @@ class Connection:
         """`name` is for errors, and the settings are aiomqtt's."""
         self._name, self._will, self._on_message = name, will, on_message
         self._retained_at = -inf
-        self._on_acks: dict[int, Callable[[], None]] = {}
+        self._unacked: dict[int, tuple[str, int, Callable[[], None]]] = {}
+        self.unanswered_filters: list[str] = []
         self._client = aiomqtt.Client(
             **settings,
             will=aiomqtt.Will(*will, qos=1, retain=True) if will else None,
@@ -73,10 +81,14 @@ class Connection:
         except TimeoutError:
             if not cutoff.expired():
                 raise
-            raise self.error("the connection was lost") from None
+            raise self._lost() from None
         finally:
             watcher.cancel()
             await self._close()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._paho.socket() is None
 
     def error(self, cause: str) -> BrokerError:
         return BrokerError(f"{self._name}: {cause}")
@@ -86,7 +98,9 @@ class Connection:
         refused = []
         for batch in batches(topic_filters, FILTERS_PER_REQUEST):
             wanted = [(each, qos) for each in batch]
+            self.unanswered_filters = batch
             codes = await self._repeat_until_answered(partial(self._client.subscribe, wanted))
+            self.unanswered_filters = []
             refused += [
                 each for each, code in zip(batch, codes, strict=False) if code not in (0, 1)
             ]
@@ -95,6 +109,10 @@ class Connection:
     async def unsubscribe(self, topic_filters: Iterable[str]) -> None:
         for batch in batches(topic_filters, FILTERS_PER_REQUEST):
             await self._repeat_until_answered(partial(self._client.unsubscribe, batch))
+
+    async def round_trip(self, topic: str) -> None:
+        """Wait for the broker to deal with all that went before. Name a topic not subscribed to."""
+        await self.unsubscribe([topic])
 
     async def publish(
         self, topic: str, payload: bytes, *, retain: bool = False, seconds: float = ANSWER_SECONDS
@@ -108,8 +126,27 @@ class Connection:
         """As `publish`, for a caller that has many to send and keeps its own deadline."""
         receipt = self._paho.publish(topic, payload, 1, retain)
         if receipt.rc:
-            raise self.error("the connection was lost")
-        self._on_acks[receipt.mid] = on_ack
+            raise self._lost()
+        self._unacked[receipt.mid] = topic, len(payload), on_ack
+
+    def unanswered_messages(self) -> list[tuple[str, int]]:
+        """The topic and size of each, the oldest first."""
+        return [(topic, size) for topic, size, _ in self._unacked.values()]
+
+    def cut(self) -> bool:
+        """aiomqtt leaves the socket open if the broker does not answer. False if there is none."""
+        if socket := self._paho.socket():
+            socket.cut()
+        return socket is not None
+
+    def _lost(self) -> LostError:
+        error = LostError(f"{self._name}: the connection was lost")
+        if messages := self.unanswered_messages():
+            topic, size = messages[0]
+            error.unanswered = f"a message of {size} bytes to {topic}"
+        elif self.unanswered_filters:
+            error.unanswered = f"the subscription to {self.unanswered_filters[0]}"
+        return error
 
     def _receive(self, _client: object, _data: object, message: MQTTMessage) -> None:
         """In place of aiomqtt's queue, which is unbounded and costs more than a measurement."""
@@ -119,7 +156,8 @@ class Connection:
             self._on_message(message.topic, bytes(message.payload), message.retain)
 
     def _receive_ack(self, _client: object, _data: object, number: int, *_: object) -> None:
-        if on_ack := self._on_acks.pop(number, None):
+        if number in self._unacked:
+            _topic, _size, on_ack = self._unacked.pop(number)
             on_ack()
 
     async def _within(self, seconds: float, exchange: Awaitable[Answer]) -> Answer:
@@ -160,8 +198,8 @@ class Connection:
         except BaseException:
             # A thread may still be making the socket, so it is cut whenever that is done too.
             opening.add_done_callback(lambda task: task.cancelled() or task.exception())
-            opening.add_done_callback(lambda _: self._cut())
-            if self._cut():
+            opening.add_done_callback(lambda _: self.cut())
+            if self.cut():
                 opening.cancel()
             raise
 
@@ -175,13 +213,7 @@ class Connection:
             with suppress(BrokerError):
                 await self._within(GOODBYE_SECONDS, say_goodbye())
         finally:
-            self._cut()
-
-    def _cut(self) -> bool:
-        """aiomqtt leaves the socket open if the broker does not answer. False if there is none."""
-        if socket := self._paho.socket():
-            socket.cut()
-        return socket is not None
+            self.cut()
 
     async def _cut_off_when_lost(self, cutoff: asyncio.Timeout) -> None:
         with suppress(aiomqtt.MqttError):

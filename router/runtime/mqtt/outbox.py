@@ -7,7 +7,8 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from router.runtime.mqtt.connection import ANSWER_SECONDS, Connection
+from router.runtime.mqtt.connection import ANSWER_SECONDS
+from router.runtime.mqtt.guarded import GuardedConnection
 from router.runtime.tasks import until_set
 
 PUBLISHES_IN_FLIGHT = 20
@@ -60,7 +61,9 @@ class Outbox:
             self._wakeup.set()
 
     async def send_for_ever(
-        self, connection: Connection, until_allowed: Callable[[], Awaitable[None]] | None = None
+        self,
+        connection: GuardedConnection,
+        until_allowed: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """What is in flight when the connection drops is lost, and must be queued again."""
         in_flight = self._in_flight
@@ -83,7 +86,7 @@ class Outbox:
     async def emptied(self) -> None:
         await self._is_empty.wait()
 
-    def _post_some(self, connection: Connection) -> None:
+    def _post_some(self, connection: GuardedConnection) -> None:
         for _ in range(KEYS_IN_A_SLICE):
             if not self or len(self._in_flight) == PUBLISHES_IN_FLIGHT:
                 return

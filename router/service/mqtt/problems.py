@@ -1,8 +1,9 @@
 """What the broker cannot do that the daemon needs. It routes on as well as it can, and says so."""
 
 import logging
-from collections.abc import Iterable
 from enum import Enum
+
+from router.runtime.mqtt.refusals import Refusals
 
 log = logging.getLogger("router.mqtt")
 
@@ -30,22 +31,23 @@ class Problem(Enum):
 class Problems:
     def __init__(self, prefix: str) -> None:
         self.sentences: tuple[str, ...] = ()
+        self.refusals = Refusals(self._describe)
         self._prefix = prefix
+        self._present: set[Problem] = set()
 
     def note(self, problem: Problem, is_present: bool) -> None:
-        self._note(problem.value.format(prefix=self._prefix), is_present)
-
-    def note_refused(self, topic_filters: Iterable[str]) -> None:
-        for each in topic_filters:
-            self._note(f"the broker refused the subscription to {each}; check its ACL", True)
+        if is_present != (problem in self._present):
+            self._present ^= {problem}
+            self._describe()
 
     def forget(self) -> None:
         """For a new connection, which finds out afresh."""
-        self.sentences = ()
+        self._present.clear()
+        self._describe()
 
-    def _note(self, sentence: str, is_present: bool) -> None:
-        if is_present and sentence not in self.sentences:
-            log.error("%s", sentence)
-            self.sentences += (sentence,)
-        elif not is_present:
-            self.sentences = tuple(each for each in self.sentences if each != sentence)
+    def _describe(self) -> None:
+        own = (each.value.format(prefix=self._prefix) for each in Problem if each in self._present)
+        before, self.sentences = self.sentences, (*self.refusals.sentences, *own)
+        for sentence in self.sentences:
+            if sentence not in before:
+                log.error("%s", sentence)

@@ -11,10 +11,10 @@ from time import monotonic
 
 from router.protocol.names import instances
 from router.runtime.mqtt.connection import FILTERS_PER_REQUEST, Connection
-from router.runtime.tasks import batches, together, until_set
+from router.runtime.mqtt.guarded import GuardedConnection
+from router.runtime.tasks import together, until_set
 from router.service.agents.registry import AgentRegistry
 from router.service.measurements.intake import Intake
-from router.service.mqtt.optional import OptionalSubscription
 from router.service.mqtt.problems import Problem, Problems
 from router.service.publishing.publisher import Publisher
 from router.service.publishing.retained import NOTHING
@@ -50,7 +50,6 @@ class Subscriptions:
         self._routes = publisher.routes
         self._marker = self._topics.between_daemons(publisher.daemon_id, "marker")
         self._marker_came = asyncio.Event()
-        self._traffic = OptionalSubscription(self._topics.every("traffic"))
         self._heard_anything = self._has_heard_heartbeats = False
         self._subscribed: set[str] = set()
         self._unanswered: set[str] = set()
@@ -74,31 +73,31 @@ class Subscriptions:
         elif kind != "status":  # That is for the lease to act on.
             self._on_message(kind, name, topic, payload, retained)
 
-    async def catch_up(self, connection: Connection) -> None:
+    async def catch_up(self, connection: GuardedConnection) -> None:
         """Returns once all that the broker retains for this daemon has come."""
         topics, routes = self._topics, self._routes
         routes.forget_broker()
         self._subscribed = set()
         self._unknown_routes = 0
         self._retains_any = False
-        await self._subscribe(connection, [topics.control, topics.every("orders")], qos=1)
-        await self._subscribe(connection, [topics.every("routes")], qos=0)
-        await self._round_trip(connection)
+        await connection.subscribe([topics.control, topics.every("orders")], qos=1)
+        await connection.subscribe([topics.every("routes")], qos=0)
+        await connection.round_trip(self._topics.acks)
         unheard = [flow for flow in routes.own if flow not in routes.on_broker]
         first, rest = unheard[:FILTERS_PER_REQUEST], unheard[FILTERS_PER_REQUEST:]
         others = [*self._instance_topics(), *self._agents.retained_topics()]
-        await self._fetch(connection, [*self._route_topics(first), *others])
+        await connection.fetch([*self._route_topics(first), *others])
         await self._await_marker(connection)
         if rest and self._retains_any:
-            await self._fetch(connection, self._route_topics(rest))
+            await connection.fetch(self._route_topics(rest))
             await self._await_marker(connection)
         await self._follow_filters(connection)
-        self._problems.note_refused(await self._traffic.ask(connection))
+        await connection.subscribe([topics.every("traffic")], qos=0)
         if self._unknown_routes:
             message = "%d retained routes, such as %r, are for no flow here, and are left alone"
             log.warning(message, self._unknown_routes, self._an_unknown_flow)
 
-    async def keep_up(self, connection: Connection) -> None:
+    async def keep_up(self, connection: GuardedConnection) -> None:
         """Follow reloads, and audit the routes."""
         audit_at = monotonic() + LEAST_AUDIT_REST_SECONDS
         count_before = self._routes.live_messages
@@ -108,7 +107,7 @@ class Subscriptions:
             self.reloaded.clear()
             if is_reloaded:
                 await self._follow_filters(connection)
-                await self._fetch(connection, self._agents.retained_topics())
+                await connection.fetch(self._agents.retained_topics())
             is_burst = self._routes.live_messages - count_before > 2 * FILTERS_PER_REQUEST
             has_burst_ended = was_burst and not is_burst
             count_before = self._routes.live_messages
@@ -120,7 +119,7 @@ class Subscriptions:
                 took = monotonic() - began_at
                 audit_at = monotonic() + max(LEAST_AUDIT_REST_SECONDS, REST_IN_AUDITS * took)
 
-    async def fail_when_silent(self, connection: Connection) -> None:
+    async def fail_when_silent(self, connection: GuardedConnection) -> None:
         """A heartbeat comes each second. This counts its sleeps, so that a freeze is but one."""
         self._has_heard_heartbeats = False
         quiet_sleeps = 0
@@ -140,9 +139,9 @@ class Subscriptions:
             has_none_come = self._routes.live_messages == count_before
             self._problems.note(Problem.NO_ROUTES, was_awaited and has_none_come)
 
-    async def drain(self, connection: Connection) -> None:
+    async def drain(self, connection: GuardedConnection) -> None:
         """Give what is already on its way a moment to come."""
-        await together(self._round_trip(connection), asyncio.sleep(DRAIN_SECONDS))
+        await together(connection.round_trip(self._topics.acks), asyncio.sleep(DRAIN_SECONDS))
 
     def _receive_route(self, flow: str, payload: bytes, retained: bool) -> None:
         if flow in self._routes.own:
@@ -152,39 +151,33 @@ class Subscriptions:
             self._unknown_routes += 1
             self._an_unknown_flow = flow
 
-    async def _audit(self, connection: Connection) -> None:
+    async def _audit(self, connection: GuardedConnection) -> None:
         self._unanswered = set(self._routes.own)
-        await self._fetch(connection, self._route_topics(list(self._routes.own)))
+        await connection.fetch(self._route_topics(list(self._routes.own)))
         if self._unanswered and await self._await_marker(connection):
             self._routes.note_missing(self._unanswered)
 
-    async def _fetch(self, connection: Connection, topics: Iterable[str]) -> None:
-        for batch in batches(topics, FILTERS_PER_REQUEST):
-            await connection.subscribe(batch, qos=0)
-            await connection.unsubscribe(batch)
-
-    async def _await_marker(self, connection: Connection) -> bool:
+    async def _await_marker(self, connection: GuardedConnection) -> bool:
         """A broker may send retained messages long after its answer. This one is asked for last."""
-        await connection.publish(self._marker, b"{}", retain=True)
+        marker = self._marker
+
+        async def clear(other: Connection) -> None:
+            await other.publish(marker, NOTHING, retain=True)
+
+        is_sent = await connection.publish(marker, b"{}", trial=clear, retain=True)
         self._marker_came.clear()
-        await connection.subscribe([self._marker], qos=0)
+        is_refused = bool(await connection.subscribe([marker], qos=0))
         has_come = await until_set(self._marker_came, MARKER_SECONDS)
-        self._problems.note(Problem.NOT_RETAINED, not has_come)
-        await connection.unsubscribe([self._marker])
-        await connection.publish(self._marker, NOTHING, retain=True)
+        self._problems.note(Problem.NOT_RETAINED, is_sent and not (is_refused or has_come))
+        await connection.unsubscribe([marker])
+        await connection.publish(marker, NOTHING, trial=clear, retain=True)
         return has_come
 
-    async def _round_trip(self, connection: Connection) -> None:
-        await connection.unsubscribe([self._topics.acks])
-
-    async def _follow_filters(self, connection: Connection) -> None:
+    async def _follow_filters(self, connection: GuardedConnection) -> None:
         before = self._subscribed
         self._subscribed = self._intake.topic_filters() | self._agents.topic_filters()
-        await self._subscribe(connection, self._subscribed - before, qos=0)
+        await connection.subscribe(self._subscribed - before, qos=0)
         await connection.unsubscribe(before - self._subscribed)
-
-    async def _subscribe(self, connection: Connection, filters: Iterable[str], qos: int) -> None:
-        self._problems.note_refused(await connection.subscribe(filters, qos))
 
     def _route_topics(self, flows: Iterable[str]) -> Iterator[str]:
         return (self._topics.of("routes", flow) for flow in flows)

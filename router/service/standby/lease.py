@@ -4,12 +4,16 @@ The holder publishes on a connection under a client id that all the instance's d
 has the broker close the older of two such connections, which fences off a daemon that was frozen or
 cut off, even with messages on their way. The election only keeps daemons from taking the lease from
 one another. It has a connection apart from the measurements, so that no flood can drown it.
+
+The holder's trials of messages that the broker may refuse have a second shared client id, and are
+fenced off in the same way.
 """
 
 import asyncio
 import logging
 import secrets
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from time import monotonic, time
 from typing import Any
 
@@ -17,7 +21,8 @@ import msgspec
 
 from router.protocol.control import Heartbeat, LeaseState, Presence
 from router.runtime.mqtt.broker import Broker
-from router.runtime.mqtt.connection import Connection
+from router.runtime.mqtt.connection import BrokerError, Connection
+from router.runtime.mqtt.guarded import GuardedConnection, connect_guarded
 from router.runtime.tasks import together, until_set
 from router.runtime.validator import Validator
 from router.service.mqtt.problems import Problem, Problems
@@ -63,7 +68,7 @@ class Lease:
         self._election = Election(self._daemon_id)
         self._client_id = secrets.token_hex(8)
         """Handed down in heartbeats. A client that could work it out could evict a holder."""
-        self._is_first_claim = False
+        self._is_first_claim = self._are_heartbeats_refused = False
         self._wakeup, self._claim_echoed = asyncio.Event(), asyncio.Event()
         self._renewed, self._rival_heard = asyncio.Event(), asyncio.Event()
 
@@ -71,11 +76,14 @@ class Lease:
     def standbys(self) -> int:
         return self._election.standbys(monotonic())
 
-    async def win_and_hold(self, work: Callable[[Connection], Coroutine[Any, Any, None]]) -> None:
+    async def win_and_hold(
+        self, work: Callable[[GuardedConnection], Coroutine[Any, Any, None]]
+    ) -> None:
         """Work on the lease's connection until the lease is lost, which raises `BrokerError`."""
         if self._machine.is_following:
             self._election.presume_holder(monotonic())
-        async with self._broker.connect(self._receive) as connection:
+        refusals = self._problems.refusals
+        async with connect_guarded(self._broker, refusals, self._receive) as connection:
             await self._subscribe(connection)
             while not await self._claim(connection):
                 self._wakeup.clear()
@@ -88,14 +96,31 @@ class Lease:
         offline = Presence("offline", self._instance, shard, daemon=self._daemon_id)
         will = self._status_topic, msgspec.json.encode(offline)
         self._rival_heard.clear()
-        async with self._broker.connect(self._receive, will, self._client_id) as connection:
+        trial_client = self._client_id[::-1]
+
+        async def succeed(connection: GuardedConnection) -> None:
+            if self._election.holder:  # It may have a trial on its way.
+                with suppress(BrokerError):
+                    async with self._broker.connect(client=trial_client):
+                        pass
+            await work(connection)
+
+        async with connect_guarded(
+            self._broker,
+            refusals,
+            self._receive,
+            will,
+            client=self._client_id,
+            trial_client=trial_client,
+            until_allowed=self.until_held,
+        ) as connection:
             try:
                 await self._subscribe(connection)
                 await self._renew(connection, "holding", retain=True)  # For the client id.
                 await together(
                     self._keep_renewing(connection),
                     self._yield_to_rival(connection),
-                    work(connection),
+                    succeed(connection),
                 )
             finally:
                 self._machine.handle(RoleEvent.DISCONNECTED)
@@ -116,7 +141,7 @@ class Lease:
         until_vacant = self._election.vacant_at() - monotonic()
         return until_vacant if 0 < until_vacant < HEARTBEAT_SECONDS else HEARTBEAT_SECONDS
 
-    async def _claim(self, connection: Connection) -> bool:
+    async def _claim(self, connection: GuardedConnection) -> bool:
         """It wins if nothing that the broker put before it shows a holder or an earlier claim."""
         if not self._may_claim():
             return False
@@ -131,7 +156,7 @@ class Lease:
             return False
         return self._is_first_claim or not is_echoed
 
-    async def _keep_renewing(self, connection: Connection) -> None:
+    async def _keep_renewing(self, connection: GuardedConnection) -> None:
         while True:
             await asyncio.sleep(LEAST_HEARTBEAT_SECONDS)
             await until_set(self._wakeup, HEARTBEAT_SECONDS)
@@ -141,49 +166,64 @@ class Lease:
             has_lease = self._machine.has_lease(monotonic())
             await self._renew(connection, "holding" if has_lease else "claiming")
 
-    async def _yield_to_rival(self, connection: Connection) -> None:
+    async def _yield_to_rival(self, connection: GuardedConnection) -> None:
         """For when the other came by another client id, or through another node of a cluster."""
         await self._rival_heard.wait()
         raise connection.error("another daemon is publishing")
 
     async def _renew(
-        self, connection: Connection, lease: LeaseState, *, retain: bool = False
+        self, connection: GuardedConnection, lease: LeaseState, *, retain: bool = False
     ) -> None:
         """The broker answers on this connection only while nobody has taken the client id."""
         sent_at = monotonic()
         await self._send_heartbeat(connection, lease, retain=retain)
+        if self._are_heartbeats_refused:  # Its presence keeps the others from claiming instead.
+            await connection.round_trip(self._publisher.topics.acks)
+            self._publisher.send_presence()
         if not self._rival_heard.is_set():
             self._machine.renew_lease(until=sent_at + LEASE_SECONDS)
             self._renewed.set()
 
-    async def _subscribe(self, connection: Connection) -> None:
-        topics = [self._status_topic, self._lease_topic]
-        self._problems.note_refused(await connection.subscribe(topics, qos=1))
+    async def _subscribe(self, connection: GuardedConnection) -> None:
+        await connection.subscribe([self._status_topic, self._lease_topic], qos=1)
 
     async def _send_heartbeat(
-        self, connection: Connection, lease: LeaseState, *, retain: bool = False
+        self, connection: GuardedConnection, lease: LeaseState, *, retain: bool = False
     ) -> None:
+        async def stand_by(other: Connection) -> None:
+            await other.publish(self._lease_topic, self._heartbeat("standing_by"))
+
+        self._are_heartbeats_refused = not await connection.publish(
+            self._lease_topic,
+            self._heartbeat(lease),
+            trial=stand_by,
+            retain=retain,
+            seconds=HEARTBEAT_DEADLINE_SECONDS,
+        )
+
+    def _heartbeat(self, lease: LeaseState) -> bytes:
         now = time()
         revision, network = self._durable.least_revision(now), self._durable.fingerprint
         heartbeat = Heartbeat(self._daemon_id, lease, self._client_id, now, revision, network)
-        payload = msgspec.json.encode(heartbeat)
-        await connection.publish(
-            self._lease_topic, payload, retain=retain, seconds=HEARTBEAT_DEADLINE_SECONDS
-        )
+        return msgspec.json.encode(heartbeat)
 
     def _receive(self, topic: str, payload: bytes, retained: bool) -> None:
         kind, _ = self._publisher.topics.parse(topic)
         if kind == "status":
-            self._receive_presence(self._validator.presence(self._instance, payload))
+            self._receive_presence(self._validator.presence(self._instance, payload), retained)
         elif heartbeat := self._validator.heartbeat(self._instance, payload):
             if heartbeat.lease == "holding" and not self._machine.is_elected:
                 self._client_id = heartbeat.client_id
             if not retained:
                 self._receive_heartbeat(heartbeat)
 
-    def _receive_presence(self, presence: Presence | None) -> None:
+    def _receive_presence(self, presence: Presence | None, retained: bool) -> None:
         if self._machine.is_elected:
-            if not (presence and presence.state == "online" and presence.daemon == self._daemon_id):
+            online = presence.daemon if presence and presence.state == "online" else ""
+            if self._are_heartbeats_refused and not retained and online > self._daemon_id:
+                self._machine.end_lease()  # With no claims to go by, the ids decide.
+                self._rival_heard.set()
+            elif online != self._daemon_id:
                 self._publisher.send_presence()
         elif presence:
             self._election.receive_presence(presence, monotonic())
@@ -192,6 +232,7 @@ class Lease:
 
     def _receive_heartbeat(self, heartbeat: Heartbeat) -> None:
         if heartbeat.daemon == self._daemon_id:
+            self._problems.note(Problem.NO_LEASE, False)
             if heartbeat.lease == "claiming":
                 self._is_first_claim = monotonic() >= self._election.vacant_at()
                 self._claim_echoed.set()
