@@ -4,6 +4,7 @@ YAML's own typing would turn the node `no` into False and `007` into 7, and lets
 silently replace the first. Here a value has no type until the reader asks for one.
 """
 
+import codecs
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,14 +12,18 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import Reader
 
 from router.errors import InputError, unknown
-from router.network.files import MAX_NESTING, read_bytes
+from router.network.files import MAX_NESTING, file_errors, read_bytes
+from router.network.pasted import is_in_curly_quotes, look_alike_hint, tidied_yaml
 from router.protocol.names import MAX_NAME_CHARACTERS, is_name
 
 MAX_VALUES = 3_000_000
 Loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+MAY_BE_EMPTY = ("nodes", "classes", "inputs", "aliases", "uplinks", "id", "avoid", "avoid_links")
+"""Left empty, these keys say just what their defaults do: that there are none."""
 
 
 @dataclass(slots=True)
@@ -31,12 +36,23 @@ class Value:
     """How many values it holds, with aliases expanded."""
     keys: str = ""
     """Where it is in a mapping, which has no lines."""
+    is_bare: bool = False
+    """It is text that a file has without quotes."""
+
+    @property
+    def is_in_curly_quotes(self) -> bool:
+        return self.is_bare and isinstance(self.content, str) and is_in_curly_quotes(self.content)
 
     @property
     def place(self) -> str:
         return self.keys or f"line {self.line}"
 
     def error(self, cause: str) -> InputError:
+        if self.is_in_curly_quotes:
+            cause = (
+                f"{str(self.content)[:80]} is in curly quotes, which YAML takes for part of the"
+                ' text; retype them as "'
+            )
         return InputError.at(self.keys or self.file, self.line, cause)
 
     def plain(self, *, is_text: bool = False) -> Any:
@@ -54,8 +70,10 @@ class Value:
         return isinstance(self.content, str) and self.content.lower() == word
 
     def text(self, what: str) -> str:
-        if not isinstance(self.content, str) or not self.content.strip():
+        if not isinstance(self.content, str) or self.is_in_curly_quotes:
             raise self.error(f"{what} must be text")
+        if not self.content.strip():
+            raise self.error(f"{what} is empty, and must be text")
         return self.content
 
     def name(self, what: str) -> str:
@@ -102,9 +120,17 @@ class Value:
         return self.content
 
     def fields(
-        self, what: str, required: Collection[str], optional: Collection[str]
+        self,
+        what: str,
+        required: Collection[str],
+        optional: Collection[str],
+        may_be_empty: Collection[str] = (),
     ) -> "dict[str, Value]":
-        """A mapping with only the given keys, in any letter case. A null optional is left out."""
+        """A mapping with only the given keys, in any letter case. A null optional is left out.
+
+        In a file, a key with nothing after it is more likely unfinished, and is refused. So is a
+        null `transit`, which reads like false.
+        """
         fields: dict[str, Value] = {}
         for typed, value in self.mapping(what).items():
             key = typed.lower()
@@ -112,6 +138,10 @@ class Value:
                 raise value.error(f"in {what}, " + unknown("key", typed, [*required, *optional]))
             if key in fields:
                 raise value.error(f"the key {key!r} is repeated")
+            is_empty = value.is_null and not value.keys and (not value.content or key == "transit")
+            if is_empty and key not in MAY_BE_EMPTY and key not in may_be_empty:
+                cure = "give it a value" if key in required else "give it a value, or leave it out"
+                raise value.error(f"in {what}, {typed!r} is empty; {cure}")
             if key in required or not value.is_null:
                 fields[key] = value
         for key in required:
@@ -141,8 +171,12 @@ def document_of(data: object, keys: str = "network", depth: int = 0) -> Value:
 
 
 def read_document(path: Path) -> Value:
+    content = read_bytes(path)
+    is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    with file_errors(path):
+        text = tidied_yaml(content.decode("utf-16" if is_utf_16 else "utf-8-sig"))
     try:
-        events = yaml.parse(read_bytes(path), Loader)
+        events = yaml.parse(text, Loader)
         builder = _Builder(path, events)
         documents = [builder.value(event) for event in events if isinstance(event, yaml.NodeEvent)]
     except yaml.MarkedYAMLError as error:
@@ -152,9 +186,16 @@ def read_document(path: Path) -> Value:
             cause += " (indent with spaces, not tabs)"
         elif "alias" in (error.context or ""):
             cause += ' (put a pattern in quotes, as in "*")'
+        elif line:
+            cause += look_alike_hint("".join(text.splitlines()[line - 1 : line]))
         raise InputError.at(path, line, cause) from None
     except yaml.YAMLError:
-        raise InputError.at(path, None, "not UTF-8 text; save it as UTF-8") from None
+        control = Reader.NON_PRINTABLE.search(text)
+        if control is None or control[0] == "\0":
+            raise InputError.at(path, None, "not UTF-8 text; save it as UTF-8") from None
+        line = text.count("\n", 0, control.start()) + 1
+        cause = f"U+{ord(control[0]):04X} is a control character; delete it"
+        raise InputError.at(path, line, cause) from None
     documents = [document for document in documents if not document.is_null]
     if len(documents) > 1:
         raise documents[1].error("a second YAML document starts here; keep to one")
@@ -180,6 +221,7 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             value.content = event.value
             value.is_null = not event.style and event.value.lower() in ("", "~", "null")
+            value.is_bare = not event.style
         else:
             children = []
             while isinstance(child := next(self._events), yaml.NodeEvent):

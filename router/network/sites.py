@@ -76,7 +76,10 @@ def read_nodes(entries: Mapping[str, Value], network: Network, plan: AddressPlan
         name = node_named(replace(entry, content=typed), network)
         if places.setdefault(name, entry) is not entry:
             raise entry.error(f"the node {name!r} repeats {places[name].place}")
-        fields, settings = entry.fields("a node", [], NODE_KEYS), dict[str, Any]()
+        fields, settings = (
+            entry.fields("a node", [], NODE_KEYS, may_be_empty=["prefixes"]),
+            dict[str, Any](),
+        )
         for value in one_or_more(fields.get("aliases")):
             claim(value.name("an alias"), name, value)
         if "address" in fields:
@@ -137,7 +140,7 @@ def _mesh(wildcard: Value, node_entries: Mapping[str, Value], directed: bool) ->
     names = [
         replace(entry, content=name).name("a node")
         for name, entry in node_entries.items()
-        if "address" in entry.fields("a node", [], NODE_KEYS)
+        if "address" in entry.fields("a node", [], NODE_KEYS, may_be_empty=["prefixes"])
     ]
     if len(names) < 2:
         raise wildcard.error("`all` links the nodes that have an `address`, and needs two of them")

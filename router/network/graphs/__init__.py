@@ -10,6 +10,7 @@ from router.network.files import file_errors
 from router.network.graphs import containerlab, edge_list, gml, graphml, node_link
 from router.network.graphs.listing import Listing
 from router.network.model import Network
+from router.network.pasted import look_alike_hint
 
 READERS: dict[str, Callable[[Path], Listing]] = {
     ".graphml": graphml.read,
@@ -33,7 +34,8 @@ def read_graph(path: Path, directed: bool | None = None) -> Network:
         try:
             return READERS[suffix](path).network(directed)
         except json.JSONDecodeError as error:
-            raise InputError.at(path, error.lineno, f"not valid JSON: {error.msg}") from None
+            hint = look_alike_hint(error.doc[error.pos : error.pos + 1])
+            raise InputError.at(path, error.lineno, f"not valid JSON: {error.msg}{hint}") from None
         except (InputError, UnicodeDecodeError):
             raise
         except KeyError as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 from router.network.files import read_bytes
 from router.network.graphs.listing import Edge, Listing
 from router.network.model import nodes_of
+from router.network.pasted import without_unseen
 from router.network.spelling import spelt_alike
 from router.network.table import LINK_COLUMNS, TIME_HEADINGS, Table
 from router.protocol.names import LinkKey
@@ -18,7 +19,8 @@ def read(path: Path) -> Listing:
     for line, cells in table:
         if not cells["src"] or not cells["dst"]:
             raise table.error(line, "a link needs both src and dst")
-        links.append(LinkKey(cells["src"], cells["dst"], cells.get("link") or None))
+        src, dst, link = (without_unseen(cells.get(key, "")) for key in ("src", "dst", "link"))
+        links.append(LinkKey(src, dst, link or None))
     commented_out = {f"#{name}" for name in nodes_of(links)}
     links = spelt_alike([link for link in links if link.src not in commented_out])
     if "time" in table.columns:  # Rows that repeat are then samples, and not parallel links.
