@@ -97,7 +97,8 @@ def node_graph() -> nodegraph.Panel:
     for label, parts in (("source", '"src"'), ("target", '"dst"'), ("id", '"src", "dst", "link"')):
         query = f'label_join({query}, "{label}", "/", {parts})'
     panel = nodegraph.Panel().title("Links that are up").datasource(SOURCE)
-    return panel.span(16).height(12).with_target(instant_table("edges", query))
+    # The panel knows edges by their columns. Named `edges`, an empty result would be an error.
+    return panel.span(16).height(12).with_target(instant_table("A", query))
 
 
 def link_table(title: str, query: str, column: str, setting: model.DynamicConfigValue):

@@ -1,4 +1,5 @@
-# Needs Kubernetes 1.28 or later, a broker, an image built from deploy/Dockerfile, and:
+# Needs Kubernetes 1.28 or later, a node for each pod, a broker, an image built from
+# deploy/Dockerfile, and:
 #   kubectl create configmap router-network --from-file=network.yaml
 #   kubectl create secret generic router-mqtt --from-file=password --from-file=ca.crt
 apiVersion: v1
@@ -29,9 +30,9 @@ metadata:
 spec:
   serviceName: router
   replicas: 6  # Twice SHARDS, below, so that each shard has a standby.
+  # So that a pod that is stuck does not keep the others from being made. With this policy,
+  # Kubernetes ignores minReadySeconds, so it is the readiness probe that paces an update.
   podManagementPolicy: Parallel
-  # An update replaces one pod at a time. This lets each learn the links before the next goes.
-  minReadySeconds: 30
   selector:
     matchLabels: {app.kubernetes.io/name: router}
   template:
@@ -39,12 +40,13 @@ spec:
       labels: {app.kubernetes.io/name: router}
     spec:
       automountServiceAccountToken: false
-      topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {app.kubernetes.io/name: router}
+      # No label says which shard a pod has, so keeping each pair apart takes keeping all apart.
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {app.kubernetes.io/name: router}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -76,8 +78,12 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
+          # An update replaces one pod at a time. Each learns the links from 30 s of measurements
+          # before the next goes. Raise successThreshold if your probes report less than every 10 s.
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: "/readyz?measured", port: http}
+            periodSeconds: 5
+            successThreshold: 7
             timeoutSeconds: 5
           resources:
             requests: {cpu: 500m, memory: 512Mi}

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import yaml
 
 from lab.brokers import Broker
 from lab.client import Client
-from lab.daemon import Daemon
+from lab.daemon import Daemon, fetch
 from lab.processes import ROOT, command, eventually, program
 from router.cli.parser import build_parser
 from router.sim.embedded import free_port
@@ -142,6 +143,41 @@ def test_compose_is_valid_and_keeps_to_loopback(tmp_path):
     # A mounted file would stay the old one after an editor replaced it.
     assert "${NETWORK_DIR:-../topologies}:/etc/router:ro" in services["router"]["volumes"]
     assert "/etc/router/first.yaml" in run(*line, env={"PATH": os.defpath}).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.namespaces
+def test_the_manual_reloads_a_daemon_that_is_process_1_as_in_its_container(
+    network_file, broker, keep
+):
+    manual = (ROOT / "docs/deploy.md").read_text()
+    assert "compose kill" not in manual
+    [line] = re.findall(r"^docker compose exec router (.*HUP.*)", manual, re.MULTILINE)
+    daemon = Daemon(network_file, broker.url)
+    daemon.line[:0] = ["unshare", "--pid", "--kill-child"]
+    outer = keep(daemon).start().ready().process.pid
+    run("nsenter", f"--pid=/proc/{outer}/ns/pid_for_children", *shlex.split(line))
+    eventually(lambda: daemon.metric("router_reloads_total", outcome="ok") == 1)
+
+
+@pytest.mark.slow
+def test_a_rollout_waits_for_a_standby_to_be_measuring_and_keeps_pods_apart(
+    daemon, network_file, broker, measure, keep
+):
+    *_, stateful_set = yaml.safe_load_all((DEPLOY / "kubernetes/router.yaml").read_text())
+    template = stateful_set["spec"]["template"]
+    [terms] = template["spec"]["affinity"]["podAntiAffinity"].items()
+    selector = {"matchLabels": template["metadata"]["labels"]}
+    apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": selector}
+    assert terms == ("requiredDuringSchedulingIgnoredDuringExecution", [apart])
+
+    probe = template["spec"]["containers"][0]["readinessProbe"]
+    assert (probe["successThreshold"] - 1) * probe["periodSeconds"] >= 30
+    measure(5, 5, 30, 40, until=[None, None])
+    standby = keep(Daemon(network_file, broker.url, name="standby")).start().ready()
+    path = probe["httpGet"]["path"]
+    assert [fetch(each.port, path)[0] for each in (daemon, standby)] == [200, 503]
+    eventually(lambda: measure(5, 5, 30, 40) and fetch(standby.port, path)[0] == 200)
 
 
 def test_the_manifest_runs_the_image_that_the_dockerfile_says_to_build():

@@ -21,6 +21,12 @@ def test_generated_files_are_current():
     assert (ROOT / "docs/metrics.md").read_text() == metrics.generate(), "run make generate"
 
 
+def test_the_node_graph_does_not_claim_an_empty_result_as_its_nodes():
+    """Grafana takes a frame with such a name whatever its columns, and throws if it has no id."""
+    [panel] = [p for p in json.loads(DASHBOARD.read_text())["panels"] if p["type"] == "nodeGraph"]
+    assert {target["refId"] for target in panel["targets"]}.isdisjoint({"nodes", "edges"})
+
+
 @pytest.mark.needs("promtool")
 def test_every_alert_has_a_case_and_passes_it():
     [group] = yaml.safe_load((PROMETHEUS / "rules.yml").read_text())["groups"]

@@ -40,6 +40,9 @@ def _reply(status: Status, registry: CollectorRegistry, path: str, query: str) -
         return HTTPStatus.OK, PROMETHEUS, generate_latest(registry)
     if path == "/healthz":
         return verdict(status.is_alive, "rounds have stopped")
+    if path == "/readyz" and query == "measured" and status.role == "standby":
+        is_measuring = status.accepted > 0 and not status.engine.is_blind
+        return verdict(status.is_ready and is_measuring, "no measurements are coming in")
     if path == "/readyz":
         return verdict(
             status.is_ready, "starting, not connected to the broker, or closing no rounds"
