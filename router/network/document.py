@@ -182,12 +182,15 @@ def read_document(path: Path) -> Value:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         cause = f"not valid YAML: {error.problem}"
-        if "cannot start any token" in cause or "tab" in cause:
+        typed = "".join(text.splitlines()[line - 1 : line]) if line else ""
+        if "tab" in cause or ("cannot start any token" in cause and "\t" in typed):
             cause += " (indent with spaces, not tabs)"
+        elif typed.startswith("```"):
+            cause += " (delete the lines of backticks)"
         elif "alias" in (error.context or ""):
             cause += ' (put a pattern in quotes, as in "*")'
-        elif line:
-            cause += look_alike_hint("".join(text.splitlines()[line - 1 : line]))
+        else:
+            cause += look_alike_hint(typed)
         raise InputError.at(path, line, cause) from None
     except yaml.YAMLError:
         control = Reader.NON_PRINTABLE.search(text)

@@ -65,6 +65,7 @@ def test_a_name_that_is_spelt_with_such_characters_stays_as_typed(write, name):
         ("dst: dc", "dst: ‘dc’", "line 7: ‘dc’ is in curly quotes"),
         ("transit", "“transit”", "line 5: “transit” is in curly quotes"),
         ("false", "fal\x08se", "line 5: U.0008 is a control character"),
+        ("nodes:", "```yaml\nnodes:", "line 1: .*backticks"),
         (" false", "", "line 5: in a node, 'transit' is empty"),
         ("false", "null", "line 5: in a node, 'transit' is empty"),
         ("dst: dc", "dst: dc, last_resort: ", "line 7: in a link, 'last_resort' is empty"),

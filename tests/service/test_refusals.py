@@ -218,6 +218,28 @@ def test_an_agent_divides_its_measurements_and_shortens_its_report(broker, keep)
     asyncio.run(main())
 
 
+def test_an_agent_settles_where_its_trial_would_evict_its_own_connection(tmp_path, keep):
+    broker = keep(Broker(tmp_path, "allow_anonymous true\nuse_username_as_clientid true")).start()
+    relay = keep(ClosingRelay(broker.port, lambda kind, _: kind == PUBLISH and not relay.closes))
+    client = keep(Client(broker.port, "router/agents/a", login=("operator", "")))
+
+    async def main():
+        core = AgentCore("a", SavedState(), 0, Random(0))
+        agent = BrokerClient(mqtt.Broker.at(relay.url, "a"), Topics(), core, lambda _: None)
+        agent.send_report(AgentReport("a", "online"))
+        running = asyncio.create_task(agent.stay_connected())
+        heard = None
+        async with asyncio.timeout(30):
+            while heard != len(client.messages):
+                heard = len(client.messages)
+                await asyncio.sleep(3)  # Longer than it waits to connect again.
+        assert (client.latest["router/agents/a"]["state"], agent.is_connected) == ("online", True)
+        assert (relay.closes, agent.refusals.sentences) == (1, ())
+        running.cancel()
+
+    asyncio.run(main())
+
+
 def test_publish_divides_a_batch_that_is_too_large_and_names_a_forbidden_topic(
     tmp_path, broker, keep
 ):

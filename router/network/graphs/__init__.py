@@ -34,6 +34,8 @@ def read_graph(path: Path, directed: bool | None = None) -> Network:
         try:
             return READERS[suffix](path).network(directed)
         except json.JSONDecodeError as error:
+            if not error.doc.strip():
+                raise InputError.at(path, None, "the file is empty") from None
             hint = look_alike_hint(error.doc[error.pos : error.pos + 1])
             raise InputError.at(path, error.lineno, f"not valid JSON: {error.msg}{hint}") from None
         except (InputError, UnicodeDecodeError):

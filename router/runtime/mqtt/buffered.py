@@ -47,6 +47,8 @@ def buffer_socket_of(client: aiomqtt.Client) -> Any:
             if not paho.socket() and not client._connected.done():
                 closed = aiomqtt.MqttError("it closed the connection at once")
                 client._connected.set_exception(closed)
+            if client._disconnected.done() and not client._disconnected.cancelled():
+                client._disconnected.exception()  # Or asyncio logs it, if nobody was waiting.
 
     paho._create_socket = lambda: BufferedSocket(connect(), loop)
     paho.loop_read = read_all
