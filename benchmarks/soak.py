@@ -1,7 +1,8 @@
 """A pair of daemons, agents and real packets, on a very bad day: `soak [SECONDS]`.
 
 One mishap follows another as soon as the victim is back. One link at a time is cut, which never
-parts the network. Every route that a subscriber receives is checked, and every datagram watched.
+parts the network, so no stream may be dark for long. Every route that a subscriber receives is
+checked, and every datagram watched.
 """
 
 import random
@@ -9,7 +10,10 @@ import signal
 import subprocess
 import sys
 from collections import Counter, defaultdict
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from math import inf
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -23,16 +27,20 @@ from lab.daemon import Daemon
 from lab.overlay import Overlay, describe
 from lab.processes import Process, eventually
 from lab.synthetic.networks import assert_valid, hops_of, keys_of
+from lab.wires import Wire
 from lab.witness import Witness
+from router.agent.linux.names import TABLE
 from router.protocol.routes import Route
 
-LINKS = "a-b a-c a-d:lte b-c b-d b-e c-d c-e d-e"
-STREAMS = ("ae", "bd", "ca", "da")
+LINKS = "a-b a-c a-d:lte b-c b-d b-e c-d c-e d-e a-f e-f"
+"""The node f is a short cut for the first stream, at times. No flow starts or ends there."""
+STREAMS, DATAGRAM_BYTES = ("ae", "bd", "ca", "da"), 1400
+MOST_DARK_SECONDS, SILENT_FAULT_SECONDS = 5.0, 8.0
 KINDS = [{}] * 5 + [{"mode": "split"}, {"learner": "ogd"}, {"learner": "ofw", "max_hops": 3}]
 GARBAGE = (b"\xff\xfe", b"[" * 5000, b'{"src": "a", "dst": "b", "delay_ms": NaN}', b"null", b"{}")
 KNOWN_DEAD_AFTER_SECONDS, MENDING_SECONDS = 1.5, 0.5
 FAULTS = ("invalid_routes", "routes_over_a_dead_link", "revisions_that_fell", "hangs", "tracebacks")
-FAULTS += ("looped", "misdelivered")
+FAULTS += ("looped", "misdelivered", "streams_dark_too_long")
 
 
 class Soak:
@@ -43,12 +51,15 @@ class Soak:
         pairs = [(a, b) for a in "abcde" for b in "abcde" if a != b]
         flows = [{"name": f"{a}-{b}", "src": a, "dst": b, **rng.choice(KINDS)} for a, b in pairs]
         self.description = describe(LINKS, flows=flows, interval=0.2)
+        self.description["nodes"]["f"]["transit"] = False
         self.lab = lab = stack.enter_context(Overlay(folder, self.description)).connect()
         for wire in lab.wires.values():
             wire.set(delay_ms=rng.uniform(2, 20), jitter_ms=1)
         lab.start()
         self.daemons = [lab.daemon, lab.another_daemon("second")]
         self.client: Client = lab.client("router/routes/#", "router/status/#")
+        self.began: list[tuple[float, str]] = []
+        """When each mishap did, and its name."""
         self._flows = {flow.name: flow for flow in lab.network.flows}
         self._routes: dict[str, Route] = {}
 
@@ -59,7 +70,8 @@ class Soak:
             self.kill_agent,
         ] * 2
         mishaps += [self.stop_active, self.freeze_active, self.reload]
-        end = monotonic() + seconds
+        mishaps += [self.black_hole, self.stale_node, self.broken_relay, self.full_queues] * 2
+        end, turns = monotonic() + seconds, []
         with self.lab.home.inside():
             while monotonic() < end:
                 cut, *others = self.rng.sample(list(self.lab.wires.values()), len(self.lab.wires))
@@ -70,7 +82,9 @@ class Soak:
                 self.client.send(self.rng.choice(GARBAGE))
                 self.counts["link_cuts"] += 1
                 try:
-                    self.rng.choice(mishaps)()
+                    turns = turns or self.rng.sample(mishaps, len(mishaps))
+                    self.began.append((monotonic(), turns[-1].__name__.replace("_", " ")))
+                    turns.pop()()
                     self.await_the_pair()
                 except (AssertionError, subprocess.TimeoutExpired) as error:
                     self.counts["hangs"] += 1
@@ -106,10 +120,47 @@ class Soak:
 
     def reload(self) -> None:
         self.rng.choice(self.description["links"])["extra_ms"] = self.rng.choice([0, 30])
-        self.lab.write(self.description)
-        for daemon in self.daemons:
-            daemon.reload(self.lab.file.read_text())
-        self.counts["reloads"] += 1
+        self._reload()
+
+    def black_hole(self) -> None:
+        """In one direction of a link that a stream is on."""
+        wire = self.rng.choice(self._wires_of(self.rng.choice(STREAMS)))
+        wire.set(mtu=self.rng.sample([self.rng.randint(1200, 1450), inf], 2))
+        sleep(SILENT_FAULT_SECONDS)
+        wire.set(mtu=inf)
+        self.counts["black_holes"] += 1
+
+    def stale_node(self) -> None:
+        """The file makes f a relay while its agent is stopped."""
+        self.lab.agents["f"].stop()
+        with self._short_cut():
+            sleep(SILENT_FAULT_SECONDS)
+        self.lab.agents["f"].start()
+        self.counts["stale_nodes"] += 1
+
+    def broken_relay(self) -> None:
+        """While it carries a stream, f loses its agent and the rules that pass data on."""
+        with self._short_cut():
+            sleep(SILENT_FAULT_SECONDS / 2)
+            self.counts["broken_relays_in_use"] += "f" in (self.lab.path("a-e") or "")
+            self.lab.agents["f"].stop()
+            self.lab.sites["f"].run(f"nft flush chain netdev {TABLE} data")
+            sleep(SILENT_FAULT_SECONDS)
+        self.lab.agents["f"].start()
+        self.counts["broken_relays"] += 1
+
+    def full_queues(self) -> None:
+        """A stream's links become slow, with deep buffers, and TCP fills them."""
+        src, dst = pair = self.rng.choice(STREAMS)
+        wires = self._wires_of(pair)
+        for wire in wires:
+            wire.set(rate_mbps=self.rng.uniform(4, 10))
+        with self.lab.bulk(src, dst, connections=4) as bulk:
+            sleep(SILENT_FAULT_SECONDS)
+        self.counts["megabits_through_full_queues"] += round(bulk.mbps() * SILENT_FAULT_SECONDS)
+        for wire in wires:
+            wire.set(rate_mbps=inf)
+        self.counts["full_queues"] += 1
 
     def await_the_pair(self) -> None:
         eventually(lambda: {each.role for each in self.daemons} == {"active", "standby"}, 60)
@@ -137,6 +188,27 @@ class Soak:
             any({hop.src, hop.dst} == ends for hop in hops_of(each))
             for each in self._routes.values()
         )
+
+    def _reload(self) -> None:
+        self.lab.write(self.description)
+        for daemon in self.daemons:
+            daemon.reload(self.lab.file.read_text())
+        self.counts["reloads"] += 1
+
+    @contextmanager
+    def _short_cut(self) -> Iterator[None]:
+        for word in ("a-f", "e-f"):
+            self.lab.wires[word].set(delay_ms=0.5)
+        self.description["nodes"]["f"]["transit"] = True
+        self._reload()
+        yield
+        self.description["nodes"]["f"]["transit"] = False
+        self._reload()
+
+    def _wires_of(self, pair: str) -> list[Wire]:
+        path = eventually(lambda: self.lab.path("-".join(pair)))
+        hops = [{a[-1], b[-1]} for a, b in pairwise(path.split())]
+        return [wire for word, wire in self.lab.wires.items() if set(word[:3:2]) in hops]
 
     def _with_role(self, role: str) -> Daemon:
         return eventually(lambda: next((each for each in self.daemons if each.role == role), None))
@@ -171,9 +243,14 @@ def main() -> None:
         soak = Soak(Path(folder), stack)
         lab, counts = soak.lab, soak.counts
         witness = lab.keep(Witness(lab))
-        streams = [lab.keep(lab.stream(*pair, period_seconds=0.02)) for pair in STREAMS]
-        soak.run(float(sys.argv[1]) if len(sys.argv) > 1 else 120)
-        dark_seconds = max(stream.dark_seconds() for stream in streams)
+        how = {"period_seconds": 0.02, "size_bytes": DATAGRAM_BYTES}
+        streams = [lab.keep(lab.stream(*pair, **how)) for pair in STREAMS]
+        soak.run(float(sys.argv[1]) if len(sys.argv) > 1 else 180)
+        dark_seconds: dict[str, float] = defaultdict(float)
+        for (start, name), (end, _) in pairwise([*soak.began, (inf, "")]):
+            longest = [stream.dark_seconds(start, end) for stream in streams]
+            dark_seconds[name] = max(dark_seconds[name], *longest)
+            counts["streams_dark_too_long"] += sum(each > MOST_DARK_SECONDS for each in longest)
         counts.update(witness.counts, datagrams_sent=sum(len(each.sent_at) for each in streams))
         counts["datagrams_lost"] = sum(each.lost for each in streams)
         logs = "".join(each.log for each in (*soak.daemons, *lab.agents.values()))
@@ -182,7 +259,8 @@ def main() -> None:
     header("Soak", "Count")
     for name, count in sorted(counts.items(), key=lambda item: -item[1]):
         row(name.replace("_", " "), f"{count:,}")
-    row("longest time dark", duration(dark_seconds))
+    for name, seconds in sorted(dark_seconds.items(), key=lambda item: -item[1]):
+        row(f"longest time dark: {name}", duration(seconds))
     for how, seconds in soak.takeover_seconds.items():
         spread = f"{duration(median(seconds))}, {duration(max(seconds))}"
         row(f"takeover after {how}: median, worst", spread)

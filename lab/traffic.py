@@ -94,11 +94,11 @@ class Stream:
             sleep(0.02)
         return True
 
-    def dark_seconds(self, since: float = 0.0) -> float:
-        """The longest span of sending from which nothing came back."""
+    def dark_seconds(self, since: float = 0.0, until: float = inf) -> float:
+        """The longest span of sending from which nothing came back, of those that end meanwhile."""
         answered = [at for k, at in enumerate(self.sent_at[:]) if k in self.round_trips]
         spans = pairwise([self.sent_at[0], *answered, self.sent_at[-1]])
-        return max(end - start for start, end in spans if end >= since)
+        return max((end - start for start, end in spans if since <= end < until), default=0.0)
 
     def _run(self) -> None:
         due, numbers = monotonic(), count()

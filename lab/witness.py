@@ -52,9 +52,9 @@ class Witness:
             self.counts["deliveries_seen"] += 1
             self.counts["misdelivered"] += not self._owns(site, packet[16:20])
             return
-        if is_from_an_agent(packet):
-            return
         inner = packet[TUNNEL_HEADER_BYTES:]
+        if is_from_an_agent(packet) or inner[9] != socket.IPPROTO_UDP:
+            return
         addresses_ports_and_number = inner[12:24] + inner[28:32]
         visited = self._visited.setdefault(addresses_ports_and_number, set())
         self.counts["hops_seen"] += 1
