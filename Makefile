@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo lab simulate test test-brokers lint bench bench-packets bench-uplinks bench-quality bench-regret bench-tuning soak generate
+.PHONY: demo lab simulate test test-brokers test-container lint bench bench-packets bench-uplinks bench-quality bench-regret bench-tuning soak generate
 
 demo: $(VENV)/.demo
 	$(BIN)/router demo $(ARGS)
@@ -33,6 +33,10 @@ test-brokers: $(VENV)/.dev $(BROKERS)
 
 $(BROKERS):
 	micromamba create --yes --prefix $@ --channel conda-forge mosquitto=2.0.20 rabbitmq-server
+
+test-container: $(VENV)/.dev
+	lab/install debootstrap podman runc iproute2 mosquitto
+	$(AS_ROOT) $(BIN)/python -B -m lab.distros.container
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -15,6 +15,6 @@ USER 10001
 VOLUME /var/lib/router
 EXPOSE 9477
 HEALTHCHECK --start-period=90s \
-    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9477/healthz')"]
+    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:9477/healthz', timeout=10)"]
 ENTRYPOINT ["router"]
 CMD ["--help"]
