@@ -38,7 +38,7 @@ class Installed(Struct, frozen=True):
     source: str
     """A `Source`, or one that a later release has added."""
     revision: int
-    """Of the newest route that the agent has, or 0."""
+    """Of the newest route that the agent has acted on, or 0."""
     paths: list[WeightedPath]
     copy: NamedPath | None = None
     """A second path that also carries each packet."""

@@ -79,11 +79,14 @@ class PathChecker:
         flows = {flow.name: flow for flow in setup.site.flows}
         is_new_site = self._plan is not None and setup.site is not self._plan.setup.site
         before, self._watched, self._plan = self._watched, {}, _Plan(setup, finder)
-        wanted = {key: Role.LEFT for key, each in before.items() if each.record.fault}
-        wanted |= {(name, path): role for name in roles for path, role in roles[name].items()}
+        wanted = {(name, path): role for name in roles for path, role in roles[name].items()}
+        for (name, path), watched in before.items():
+            if watched.record.fault and name in flows and finder.is_connected(flows[name], path):
+                wanted.setdefault((name, path), Role.LEFT)
+            elif watched.record.fault:  # A dead link is a better explanation.
+                watched.record = TrialRecord()
+                self.changes += 1
         for (name, path), role in wanted.items():
-            if name not in flows or not finder.can_check(flows[name], path):
-                continue
             watched = before.pop((name, path), None) or _Watched(flows[name], path, role)
             watched.flow, watched.role = flows[name], role
             self._watched[name, path] = watched
@@ -94,7 +97,6 @@ class PathChecker:
                 watched.record.ended_at, watched.suspect = -inf, None
         for watched in before.values():
             self._end_trial(watched)
-            self.changes += watched.record.fault is not None
 
     def is_tried(self, flow: FlowConfig, path: Path, now: float) -> bool:
         watched = self._watched.get((flow.name, path))
@@ -133,10 +135,16 @@ class PathChecker:
         if now >= self._looked_at + LOOK_SECONDS:
             self._looked_at = now
             for watched in list(self._due(self._plan.finder, now, is_busy)):
-                self._begin(self._plan, watched, has_traffic=is_busy(watched.flow.name))
+                if self._plan.finder.can_check(watched.flow, watched.path):
+                    self._begin(self._plan, watched, has_traffic=is_busy(watched.flow.name))
+                else:
+                    self._give_up(watched, now)
         sent, trials = list[Frame](), 0
         for watched, trial in list(self._running.items()):
-            if fault := trial.fault(now, heard_at(watched.path[0])):
+            fault = trial.fault(now, heard_at(watched.path[0]))
+            if fault and not self._plan.finder.can_check(watched.flow, watched.path):
+                self._give_up(watched, now)
+            elif fault:
                 del self._running[watched]
                 self.changes += watched.role is Role.AWAITED or fault != watched.record.fault
                 watched.record.note_failure(trial, fault, now)
@@ -219,6 +227,13 @@ class PathChecker:
             max(2 * finder.delay_ms(path) / 1000, record.round_trip),
             TRIES_OF_A_FAILED_PATH if record.fault else TRIES,
         )
+
+    def _give_up(self, watched: _Watched, now: float) -> None:
+        """One of its links is down, or it cannot be checked at all."""
+        self._end_trial(watched)
+        self.changes += watched.role is Role.AWAITED or watched.record.fault is not None
+        watched.record = TrialRecord()
+        watched.record.ended_at = now
 
     def _end_trial(self, watched: _Watched) -> None:
         for number in watched.numbers.values():

@@ -113,7 +113,9 @@ class Chooser:
 
     def _must_await(self, choice: Choice, is_tried: Callable[[Path], bool]) -> bool:
         """A failover never waits."""
-        return not all(map(is_tried, self._new_paths(choice))) and self.is_working()
+        if choice.paths == self._state.choice.paths or not self.is_working():
+            return False
+        return not all(map(is_tried, self._new_paths(choice)))
 
     def _is_in_trouble(self, path: Path, copy: Path, losing: Container[LinkKey]) -> bool:
         """As far as the agent can see. Notices say nothing of loss further on."""

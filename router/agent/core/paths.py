@@ -64,6 +64,8 @@ class PathFinder:
         self._devices, self._avoided, self._now = devices, avoided, now
         self._drained_nodes = {each.node for each in constraints if each.node}
         self._drained_links = {each.link.key for each in constraints if each.link}
+        self._connected: dict[tuple[str, Path], bool] = {}
+        self._headers: dict[Path, bytes | None] = {}
         self._searches: dict[object, dict[str, _Reached]] = {}
 
     def is_allowed(self, flow: FlowConfig, path: Path) -> bool:
@@ -79,20 +81,23 @@ class PathFinder:
             and all(self._may_pass(name, flow.impassable) for name in passed)
         )
 
+    def is_up(self, path: Path) -> bool:
+        return all(map(self._is_up, path))
+
     def is_connected(self, flow: FlowConfig, path: Path) -> bool:
         """By the notices alone."""
-        return (
-            self.is_allowed(flow, path)
-            and all(map(self._is_up, path))
-            and self.header(path) is not None
-        )
+        if (flow.name, path) not in self._connected:
+            self._connected[flow.name, path] = (
+                self.is_allowed(flow, path) and self.is_up(path) and self.header(path) is not None
+            )
+        return self._connected[flow.name, path]
 
     def is_working(self, flow: FlowConfig, path: Path) -> bool:
         """By its checks too."""
-        avoided = self._avoided.get(flow.name, NOTHING)
-        if not self.is_connected(flow, path):
+        avoided = self._avoided.get(flow.name)
+        if avoided and path and (path[-1].dst in avoided.exits or avoided.hops.intersection(path)):
             return False
-        return avoided.hops.isdisjoint(path) and path[-1].dst not in avoided.exits
+        return self.is_connected(flow, path)
 
     def is_live(self, flow: FlowConfig, path: Path) -> bool:
         """It works, and is not drained."""
@@ -118,7 +123,7 @@ class PathFinder:
         return PathRank(is_drained_exit, last_resorts, narrow_links)
 
     def mtus(self, paths: Iterable[Path]) -> Mtus:
-        return least_mtus(self._mtus(hop) for path in paths for hop in path)
+        return least_mtus({self._mtus(hop) for path in paths for hop in path})
 
     def cost_ms(self, live_path: Path) -> float:
         return sum(map(self._cost_ms, live_path))
@@ -132,8 +137,10 @@ class PathFinder:
 
     def header(self, path: Path) -> bytes | None:
         """What the packet carries. None if a label is not known, or they do not fit."""
-        labels = self._labels(path)
-        return None if labels is None else path_bytes(labels, tags_of(path[-1].dst).exit)
+        if path not in self._headers:
+            labels, tag = self._labels(path), tags_of(path[-1].dst).exit
+            self._headers[path] = None if labels is None else path_bytes(labels, tag)
+        return self._headers[path]
 
     def copy_headers(self, path: Path, copy: Path) -> tuple[bytes, bytes] | None:
         """For a packet that takes both. None unless they end at one node that can tell copies."""
