@@ -201,7 +201,8 @@ class PathChecker:
         turn = next((each for each in waiting if each.record.ended_at == -inf), None)
         if turn is None and now >= self._idle_at + IDLE_SECONDS:
             self._idle_at = now
-            cheap = (each for each in waiting if not finder.is_costly(each.path))
+            connected = (each for each in waiting if finder.is_connected(each.flow, each.path))
+            cheap = (each for each in connected if not finder.is_costly(each.path))
             turn = min(cheap, key=lambda each: each.record.ended_at, default=None)
         if turn:
             self._idle_at = now
