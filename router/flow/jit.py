@@ -44,8 +44,6 @@ def lean_kernel(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _kernel(function: Callable[P, R], **options: object) -> Callable[P, R]:
-    if numba.config.DISABLE_JIT:
-        return function
     wrapped = JitFunction(function, {"nogil": True, "error_model": "numpy", **options})
     _kernels.append(wrapped)
     return cast(Callable[P, R], wrapped)
@@ -55,7 +53,7 @@ class JitFunction(JitSource):
     """A function that runs compiled, or as plain Python while another thread is compiling."""
 
     def __call__(self, *arguments: Any) -> Any:
-        if _compiling_thread and self._should_interpret(arguments):
+        if numba.config.DISABLE_JIT or (_compiling_thread and self._should_interpret(arguments)):
             with np.errstate(all="ignore"):
                 return _as_python(self.interpreted(*arguments))
         try:

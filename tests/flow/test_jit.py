@@ -4,7 +4,11 @@ import os
 import subprocess
 import sys
 
+import numba
+import numpy as np
 import pytest
+
+from router.flow.jit import kernel
 
 CALLER = """
 from pkg import callee
@@ -58,3 +62,13 @@ def test_a_change_in_another_file_is_compiled_in(tmp_path, is_writable):
         for file in tmp_path.rglob("*.nbc"):
             file.write_bytes(file.read_bytes()[:99])
         assert run(source) == ["340", "0"]
+
+
+def test_with_numba_switched_off_a_kernel_still_returns_pythons_numbers(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
+
+    @kernel
+    def summary(numbers):
+        return numbers.sum(), numbers.any()
+
+    assert [type(each) for each in summary(np.ones(2))] == [float, bool]
