@@ -59,7 +59,12 @@ def no_stray_links(monkeypatch):
 
 @pytest.mark.parametrize(
     ("fault", "first_seed"),
-    [(labels_that_may_clash, 269), (no_withdrawals, 56), (no_exit_tags, 61), (no_stray_links, 184)],
+    [
+        (labels_that_may_clash, 307),
+        (no_withdrawals, 211),
+        (no_exit_tags, 70),
+        (no_stray_links, 184),
+    ],
 )
 def test_it_finds_a_fault_that_is_put_in(fault, first_seed, monkeypatch):
     """Few seeds find each, so it starts from one that did."""
