@@ -55,6 +55,7 @@ class Direction:
     jitter_ms: float = 0.0
     loss: float = 0.0
     mtu: float = inf
+    stalled_until: float = 0.0
     modem: Modem = field(default_factory=Modem)
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(COUNTS, 0))
 
@@ -111,6 +112,8 @@ class Carrier:
         elif trait == "rate_mbps":
             # A modem that has stopped still creeps, so that its backlog has a time.
             self._change_rate(direction.modem, max(1.0, figure * 1e6 / 8), now)
+        elif trait == "stall_ms":
+            direction.stalled_until = now + figure / 1000
         elif trait == "buffer_bytes":
             direction.modem.buffer_bytes = figure
         else:
@@ -154,7 +157,7 @@ class Carrier:
         delay_ms = direction.delay_ms
         if direction.jitter_ms:
             delay_ms = max(0.0, self._rng.gauss(delay_ms, direction.jitter_ms))
-        due = leaves_at + delay_ms / 1000
+        due = max(leaves_at, direction.stalled_until) + delay_ms / 1000
         heapq.heappush(
             self._in_flight, (due, next(self._order), direction.out, packet, modem, leaves_at)
         )

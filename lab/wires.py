@@ -116,6 +116,10 @@ class Wire:
         """Silently: both devices stay up."""
         self.set(loss=1)
 
+    def stall(self, ms: float) -> None:
+        """Hold what is sent from now on for so long, and then deliver it all."""
+        self.set(stall_ms=ms)
+
     def mend(self) -> None:
         self.set(loss=0)
 

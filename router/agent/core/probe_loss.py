@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 from math import ceil, exp, inf, log, sqrt
 
-from router.agent.core.stalls import LONGEST_STALL
+from router.agent.core.stalls import LONGEST_STALL, STALLS_KEPT_FOR
 
 LEAST_MISSES, MOST_LOSS = 5, 0.95
 FALSE_DEATH_CHANCE = 0.025 / (4 * 86_400)
@@ -18,9 +18,11 @@ HEAVY_LOSS = 0.2
 CLEAN_AFTER = 20.0
 FALSE_WAIT_CHANCE, LEAST_LOSS, RECENT_GAIN = 0.0002, 0.01, 0.03
 """The chance that a run of lost probes passes for a queue."""
-MOST_REORDERED = 16
+MOST_REORDERED, MOST_OWED = 48, 16
+"""The far count may be ahead by the first. At most the second is taken off later reports."""
 LONG_RUN, SETTLING = 3, 0.25
-"""A long run may be a stall whose probes were overtaken, so it is given time to come."""
+"""A long run may be a stall whose probes were overtaken, so it is given time to come. So is any
+run on a link that reorders."""
 
 LEAST_ANNOUNCED, ANNOUNCED_RISE = 0.03, 1.5
 FIRST_HOLD, LONGEST_HOLD, FORGIVEN_AFTER = 15.0, 240.0, 300.0
@@ -64,7 +66,7 @@ class ProbeLoss:
         """On the way out. It rises in steps, and is slow to fall, so that flows do not swing."""
         self._missed = self._tried = self._latest = 0.0
         self._there_and_back, self._outward = _RecentShare(), _RecentShare()
-        self._missed_at = self._confirmed_at = self._cleared_at = -inf
+        self._missed_at = self._overtaken_at = self._confirmed_at = self._cleared_at = -inf
         self._hold = FIRST_HOLD
         self._unsettled: deque[tuple[float, Run]] = deque()
         self._sent = self._lost = 0
@@ -102,7 +104,8 @@ class ProbeLoss:
             self._latest += RECENT_GAIN * (1 - self._latest)
         self._latest *= 1 - RECENT_GAIN
         self._sent += run.missed + 1
-        if run.missed >= LONG_RUN and run.may_be_late:
+        reorders = at - self._overtaken_at < STALLS_KEPT_FOR
+        if run.may_be_late and (run.missed >= LONG_RUN or (reorders and run.lost > 0)):
             wait = min(run.seconds, LONGEST_STALL) + SETTLING
             self._unsettled.append((at + wait, run))
         else:
@@ -113,6 +116,7 @@ class ProbeLoss:
 
     def count_overtaken(self, at: float) -> None:
         """A probe that was taken for missed has been answered."""
+        self._overtaken_at = at
         self._remember(-1, 0, at)
 
     def start_again(self) -> None:
@@ -124,8 +128,8 @@ class ProbeLoss:
         """The share that was lost on the way out, and of how many."""
         sent = self._sent
         lost = min(max(self._lost, 0), sent - 1)  # A reordered probe is made up for later.
-        owed = sum(run.lost for _, run in self._unsettled)
-        self._sent, self._lost = 0, max(self._lost - lost, -MOST_REORDERED - max(owed, 0))
+        unsettled = sum(run.lost for _, run in self._unsettled)
+        self._sent, self._lost = 0, max(self._lost - lost, -MOST_OWED - max(unsettled, 0))
         return lost / sent, sent
 
     def _remember(self, missed: int, tried: int, at: float) -> None:

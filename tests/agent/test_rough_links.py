@@ -1,0 +1,164 @@
+"""Links that lose much, or stall. Flows stay away from the first kind, and stay on the second."""
+
+from math import inf
+
+import pytest
+
+from tests.agent.diamond import Diamond
+from tests.agent.test_monitor import Wire, share_lost, slowest_notice
+
+
+class StallingWire(Wire):
+    def __init__(self, *arguments, keeps_order=True, **options):
+        super().__init__(*arguments, **options)
+        self.stalled_until, self.stall_seconds, self.keeps_order = -inf, 0, keeps_order
+
+    def carry(self, queue, loss, at, item):
+        if self.stalled_until - self.stall_seconds <= at < self.stalled_until:
+            at = self.stalled_until if self.keeps_order else at + self.stall_seconds
+        super().carry(queue, loss, at, item)
+
+    def stall(self, seconds, then):
+        self.stall_seconds, self.stalled_until = seconds, self.now + seconds + self.rng.random()
+        return self.run(then)
+
+
+@pytest.mark.parametrize("busy", [True, False])
+@pytest.mark.parametrize(
+    ("ms", "stall", "keeps_order"),
+    [
+        (10, 0.14, True),
+        (60, 0.14, True),
+        (40, 0.4, True),
+        (300, 0.25, True),
+        (10, 0.14, False),
+        (40, 0.4, False),
+    ],
+)
+def test_late_is_not_lost(ms, stall, busy, keeps_order):
+    wire = StallingWire(ms / 1000, busy=busy, jitter=0.002, keeps_order=keeps_order)
+    wire.run(5)
+    reports = [each for _ in range(8) for each in wire.stall(stall, then=3)]
+    assert wire.deaths <= 1
+    assert {(each.loss, each.is_urgent) for each in reports} == {(0, False)}
+    assert max(each.delay_ms for each in reports) < ms / 2 + 3
+    assert wire.monitor.loss.announced == 0
+
+
+def test_a_link_that_stalls_still_shows_a_step_and_a_cut():
+    wire = StallingWire(0.02)
+    wire.run(5)
+    wire.stall(0.14, then=3)
+    wire.detour = 0.05
+    assert [each.delay_ms for each in wire.run(0.25) if each.is_urgent] == [35, 35]
+    wire.run(2)
+    assert wire.seconds_to_notice_cut() < 0.35
+
+
+@pytest.mark.slow
+def test_a_stall_is_forgotten_in_the_end():
+    wire = StallingWire(0.02)
+    wire.run(5)
+    wire.stall(0.4, then=600)
+    wire.deaths = 0
+    wire.stall(0.4, then=900)
+    assert slowest_notice(wire) <= 0.18
+
+
+def test_a_step_in_delay_is_not_learned_as_a_stall():
+    wire = Wire(0.02)
+    wire.run(5)
+    for wire.detour in (0.3, 0):
+        wire.run(3)
+    assert wire.seconds_to_notice_cut() <= 0.18
+
+
+@pytest.mark.parametrize("busy", [True, False])
+@pytest.mark.parametrize("seconds", [0.3, 0.6, 2, 15])
+def test_a_clean_cut_and_recovery_is_not_loss(seconds, busy):
+    wire = Wire(0.02, busy=busy)
+    wire.run(5)
+    wire.seconds_to_notice_cut()
+    reports = wire.run(seconds)
+    wire.cut_at = inf
+    assert not any(each.loss for each in reports + wire.run(3))
+    assert wire.monitor.is_up and wire.monitor.lasting_loss == wire.monitor.loss.announced == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("loss", [(0.3, 0.3), (0.6, 0.6), (0.9, 0), (0, 0.8)])
+def test_heavy_loss_is_reported_as_it_is_and_forgotten_once_it_ends(loss, seed):
+    wire = Wire(0.02, busy=False, seed=seed)
+    wire.run(20)
+    wire.loss = loss
+    wire.run(20)
+    wire.deaths = 0
+    assert share_lost(wire.run(20)) == pytest.approx(loss[0], abs=0.08)
+    assert wire.monitor.loss.announced == pytest.approx(loss[0], rel=0.4)
+    assert not wire.deaths
+    wire.loss = 0, 0
+    wire.run(45)
+    assert wire.monitor.loss.announced == 0
+    assert wire.seconds_to_notice_cut() < 0.5
+
+
+def test_loss_in_a_links_own_queue_is_not_announced():
+    wire = Wire(0.02)
+    wire.run(5)
+    wire.monitor.is_loaded, wire.detour, wire.loss = True, 0.05, (0.3, 0)
+    assert share_lost(wire.run(15)) > 0.2
+    assert wire.monitor.loss.announced == 0
+
+
+def test_loss_that_keeps_coming_back_is_announced_for_longer_each_time():
+    wire, waits = Wire(0.02, busy=False), []
+    for _ in range(3):
+        wire.loss = 0.3, 0
+        wire.run(10)
+        wire.loss, since = (0, 0), wire.now
+        while wire.monitor.loss.announced:
+            wire.run(1)
+        waits.append(wire.now - since)
+    assert waits[0] + 10 < waits[1] < waits[2] - 20
+
+
+def on_the_fast_path(daemon, **options):
+    diamond = Diamond(has_daemon=daemon != "none", **options)
+    if daemon == "dead":
+        diamond.stop_daemon()
+    assert diamond.path == "abd"
+    return diamond
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("daemon", ["alive", "dead", "none"])
+@pytest.mark.parametrize("loss", [(0.6, 0.6), (0.3, 0)])
+def test_flows_stay_away_from_a_lossy_link_unless_it_is_the_only_way(daemon, loss):
+    diamond = on_the_fast_path(daemon)
+    diamond.lose(*loss)
+    diamond.run(10)
+    assert diamond.run(40) == 0
+    diamond.is_detour_cut = True
+    diamond.run(2)
+    assert diamond.run(10) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("daemon", ["alive", "dead"])
+def test_flows_come_back_within_a_minute_of_the_loss_ending(daemon):
+    diamond = on_the_fast_path(daemon)
+    diamond.lose(0.6, 0.6)
+    diamond.run(20)
+    diamond.lose(0, 0)
+    diamond.run(60)
+    assert (diamond.path, diamond.moves) == ("abd", 1)
+
+
+@pytest.mark.slow
+def test_a_false_alarm_is_taken_back_with_no_hold_and_is_not_repeated():
+    diamond = on_the_fast_path("alive")
+    diamond.stall(0.4, every=5)
+    assert diamond.run(5) > 0.9
+    assert diamond.deaths and not diamond.routes
+    assert diamond.run(20) == 1
+    assert not (diamond.deaths or diamond.routes)
