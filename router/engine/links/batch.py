@@ -89,6 +89,8 @@ def take_ordinary(
         if sent != ABSENT:
             tally["sent"] += sent
             tally["lost"] += sent * loss
+        else:
+            tally["uncounted_replies"] += 1
         if jitter != ABSENT:
             tally["jitter_ms"] = jitter
         if rate != ABSENT:

@@ -14,9 +14,10 @@ from router.arrays import Bools, Floats, Ints, Records, positions_of
 from router.columns import duplicate
 from router.engine.links import health
 from router.engine.links.cadence import ASSUMED_PERIOD_SECONDS, OVERDUE_IN_PERIODS
-from router.engine.links.health import Condition, ProbeView
+from router.engine.links.health import Condition
 from router.engine.links.loss import NO_BELIEF, Belief, Loss, check_beliefs
 from router.engine.links.outages import Outages
+from router.engine.links.probe_views import ProbeTables, ProbeView, update_probes
 from router.engine.links.probes import NO_PROBE
 from router.engine.links.reports import Reports
 from router.engine.links.states import (
@@ -96,14 +97,12 @@ class Estimator:
         """Take in a round that has closed. `estimate` must follow."""
         conditions, arcs, events = self._conditions, self._every_arc, np.empty_like(self._every_arc)
         self._views, self._losses, *_ = probes = self._tables_for(reports)
-        heard, self._spare_belief, any_is_late = health.update_probes(probes, 0, self._spare_belief)
+        heard, self._spare_belief, any_is_late = update_probes(probes, 0, self._spare_belief)
         while heard < len(reports.tallies):
             self._drop_unused_beliefs()
             self._beliefs = Belief.extended(self._beliefs, 2 * len(self._beliefs) + 2)
             probes = *probes[:2], self._beliefs, *probes[3:]
-            heard, self._spare_belief, is_late = health.update_probes(
-                probes, heard, self._spare_belief
-            )
+            heard, self._spare_belief, is_late = update_probes(probes, heard, self._spare_belief)
             any_is_late |= is_late
         excused = self._excused(reports) if any_is_late else np.zeros(len(arcs), np.bool_)
         health.update_links(conditions, self._outages, probes, self._arcs.twins, excused, events)
@@ -174,7 +173,7 @@ class Estimator:
         back = live[is_unheard[live] & IS_OUT[conditions["state"][live]]]
         conditions["state"][back], conditions["is_reborn"][back] = ArcState.UNMEASURED.code, True
         probes = positions_of(np.isin(probe_arcs[: len(self._views)], back))
-        self._views["has_failed"][probes], self._views["unanswered"][probes] = False, 0.0
+        self._end_runs(probes)
         return bool(len(back) or is_news.any())
 
     def outages(self, among: Ints | None = None) -> list[Outage]:
@@ -197,7 +196,7 @@ class Estimator:
                 self._conditions["is_borrowed"][arc] = not outage.is_own
                 if outage.is_own and states[arc] == ArcState.DOWN.code:
                     own.append(arc)
-        self._views["has_failed"][is_back], self._views["unanswered"][is_back] = False, 0.0
+        self._end_runs(positions_of(is_back))
         self._views["has_failed"][own] = True
         return own
 
@@ -231,7 +230,7 @@ class Estimator:
         require(self._conditions["state"] != ArcState.DRAINED.code, "Condition.state is a drain")
         self._forecaster.restore(saved, moved.arcs, moved.nodes)
 
-    def _tables_for(self, reports: Reports) -> health.ProbeTables:
+    def _tables_for(self, reports: Reports) -> ProbeTables:
         """With a blank row for each probe that is new."""
         views, losses, count = self._views, self._losses, len(reports.tallies)
         if len(views) < count or reports.replaced:
@@ -240,6 +239,10 @@ class Estimator:
             views.put(reports.replaced, ProbeView.rows(1))
             losses.put(reports.replaced, Loss.rows(1))
         return views, losses, self._beliefs, reports.tallies, reports.cadences, reports.chains
+
+    def _end_runs(self, probes: Ints) -> None:
+        for column in ("has_failed", "unanswered", "uncounted_unanswered"):
+            self._views[column][probes] = 0
 
     def _drop_unused_beliefs(self) -> None:
         owners = positions_of(self._losses["belief"] != NO_BELIEF)

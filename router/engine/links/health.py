@@ -1,4 +1,4 @@
-"""What each probe makes of its link, and what the probes of a link say together.
+"""What the probes of a link say together.
 
 A link answers while any of its current probes does, and has failed when all of them have. One with
 no current probe follows its opposite direction, and is silent if that has none either.
@@ -17,44 +17,21 @@ from router.columns import Columns
 from router.engine.links import loss as losses
 from router.engine.links.cadence import OVERDUE_IN_PERIODS
 from router.engine.links.outages import is_steady, note_outage, outage_rate
+from router.engine.links.probe_views import Delay, ProbeTables, open_run, run_length
 from router.engine.links.probes import NO_PROBE
-from router.engine.links.queue_loss import note_queue
 from router.engine.links.states import EARLY_REPLY, FAILURE, NO_NEWS, REPLY, SILENCE, ArcState
 from router.flow.jit import kernel, lean_kernel
 from router.network.arcs import NO_ARC
-from router.protocol.measurements import MAX_DELAY_MS
-from router.ranges import ROUNDING, TIME, Amount, AmountOrInfinite, Period, Range, Share
+from router.protocol.measurements import UNSTEADY_LOSS
+from router.ranges import TIME, Amount, Period, Share
 
-JITTER_MEMORY = 64
-"""In reports. It is long enough that two links of equal jitter look equal, to within a tenth."""
-LARGEST_JITTER_IN_USUAL, LARGEST_JITTER_IN_DELAYS = 4.0, 1.0
-"""The most that one report's jitter counts for, so that a lone spike does not pass for jitter."""
 JITTER_DOUBT = 1.5
 """Successive differences are not independent, so their mean is this much less sure than it
 looks."""
 ASSUMED_OUTAGES_PER_SECOND = 1e-4
 """Of a link with no record, once two packets in a row are lost. One lost packet proves nothing."""
-LONGEST_RUN_THAT_IS_LOSS = 2
-"""An outage that is over after so few packets was a burst, and the loss rate learns from it."""
 LEAST_SUSPICION = 0.1
 """Less than this is let pass, or chance would move routes."""
-
-Delay = Annotated[Any, Range(0, MAX_DELAY_MS * (1 + ROUNDING))]
-ProbeTables = tuple[Records, Records, Records, Records, Records, Ints]
-"""Views, losses, beliefs, tallies, cadences and chains."""
-
-
-class ProbeView(Columns):
-    """For each probe."""
-
-    delay_ms: Delay = np.nan
-    """The latest, as is `loss`."""
-    loss: Share = 0.0
-    jitter_ms: Delay = 0.0
-    jitter_samples = 0
-    unanswered: AmountOrInfinite = 0.0
-    """Packets in a row."""
-    has_failed = False
 
 
 class Condition(Columns):
@@ -85,68 +62,6 @@ class Condition(Columns):
 
 
 @lean_kernel
-def update_probes(probes: ProbeTables, start: int, spare_belief: int) -> tuple[int, int, bool]:
-    """Bring each probe's view and loss up to the end of the round, from `start` on.
-
-    It stops early if it runs out of rows for beliefs. Returns where it stopped, the next spare row,
-    and whether any probe is late.
-    """
-    views, counts, beliefs, tallies, cadences, _ = probes
-    any_is_late = False
-    for probe in range(start, len(tallies)):
-        view, loss, tally = views[probe], counts[probe], tallies[probe]
-        period = cadences[probe]["period_seconds"]
-        any_is_late |= cadences[probe]["reports"] > 0 and not cadences[probe]["is_on_time"]
-        if tally["delay_ms"] >= 0:
-            missed = view["unanswered"] + tally["missed"]
-            if missed and not view["has_failed"]:
-                _judge_run(view, loss, beliefs, missed, period)
-            lost, sent = tally["lost"], tally["sent"]
-            if sent == 0:
-                sent = losses.packets_behind(loss, tally["loss"])
-                lost = sent * tally["loss"]
-            if view["has_failed"] and not 0 < missed <= LONGEST_RUN_THAT_IS_LOSS:
-                lost, sent = 0.0, sent - lost  # What this round lost was the outage's end.
-            else:
-                lost, sent = lost + missed, sent + missed
-            if lost > 0 and loss["belief"] == losses.NO_BELIEF:
-                if spare_belief == len(beliefs):
-                    return probe, spare_belief, any_is_late
-                loss["belief"], spare_belief = spare_belief, spare_belief + 2
-            note_queue(loss, beliefs, view, tally["delay_ms"], lost / sent if lost else 0.0)
-            losses.count(loss, beliefs, lost, sent)
-            _track_jitter(view, tally)
-            view["delay_ms"], view["loss"] = tally["delay_ms"], tally["loss"]
-            view["unanswered"], view["has_failed"] = 0.0, False
-        if tally["unanswered"] > 0:
-            view["unanswered"] += tally["unanswered"]
-            if not view["has_failed"]:
-                _judge_run(view, loss, beliefs, view["unanswered"], period)
-    return len(tallies), spare_belief, any_is_late
-
-
-@lean_kernel
-def _judge_run(
-    view: np.void, loss: np.void, beliefs: Records, packets: float, period: float
-) -> None:
-    view["has_failed"] = losses.is_outage(loss, beliefs, packets, period)
-    if view["has_failed"]:
-        losses.blame_on_outage(loss, beliefs)
-
-
-@lean_kernel
-def _track_jitter(view: np.void, tally: np.void) -> None:
-    jitter, delay = tally["jitter_ms"], tally["delay_ms"]
-    if view["delay_ms"] >= 0:
-        jitter = abs(delay - view["delay_ms"]) if np.isnan(jitter) else jitter
-        delay = min(delay, view["delay_ms"])
-    if jitter >= 0:
-        largest = LARGEST_JITTER_IN_USUAL * view["jitter_ms"] + LARGEST_JITTER_IN_DELAYS * delay
-        view["jitter_samples"] = min(view["jitter_samples"] + 1, JITTER_MEMORY)
-        view["jitter_ms"] += (min(jitter, largest) - view["jitter_ms"]) / view["jitter_samples"]
-
-
-@lean_kernel
 def update_links(
     conditions: Records,
     outages: Records,
@@ -170,7 +85,7 @@ def update_links(
 
         passing, has_reply, has_hope, all_have_runs = 0, False, False, True
         delay = latest_loss = jitter = jitter_samples = elapsed = 0.0
-        probe, period, reported_at = first, np.inf, -np.inf
+        probe, period, reported_at, loss_on_return = first, np.inf, -np.inf, 1.0
         while probe != NO_PROBE:
             view, cadence = views[probe], cadences[probe]
             if cadence["is_current"]:
@@ -183,6 +98,7 @@ def update_links(
                     delay, latest_loss = delay + view["delay_ms"], latest_loss + view["loss"]
                     jitter += view["jitter_ms"]
                     jitter_samples += view["jitter_samples"]
+                    loss_on_return = min(loss_on_return, view["loss_on_return"])
                     all_have_runs &= view["unanswered"] > 0
             probe = chains[probe]
         link["period_seconds"], link["reported_at"] = period, reported_at
@@ -194,7 +110,6 @@ def update_links(
         record["uptime_seconds"] += elapsed
         record["hold_seconds"] = max(0.0, record["hold_seconds"] - elapsed)
         link["outages_per_second"] = outage_rate(record, period)
-        link["is_steady"] = is_steady(record, period)
         if all_have_runs:
             link["suspicion"] = _suspicion(
                 probes, first, link["outages_per_second"] * period, period
@@ -210,6 +125,8 @@ def update_links(
             link["loss"], link["loss_doubt"] = counts[first]["rate"], counts[first]["doubt"]
             if chains[first] != NO_PROBE:
                 link["loss"], link["loss_doubt"] = _pooled_loss(probes, first)
+            link["loss"] = max(link["loss"], loss_on_return)
+        link["is_steady"] = is_steady(record, period) and link["loss"] < UNSTEADY_LOSS
 
 
 @lean_kernel
@@ -249,8 +166,9 @@ def _suspicion(probes: ProbeTables, probe: int, outage_chance: float, period: fl
     by_luck, packets = 1.0, 0.0
     while probe != NO_PROBE:
         if _is_passing(views[probe], cadences[probe]):
-            by_luck *= losses.chance_of_run(counts[probe], beliefs, views[probe]["unanswered"])
-            packets += views[probe]["unanswered"]
+            run = open_run(views[probe])
+            by_luck *= losses.chance_of_run(counts[probe], beliefs, run)
+            packets += run
         probe = chains[probe]
     outage_chance = max(outage_chance, (packets >= 2) * ASSUMED_OUTAGES_PER_SECOND * period)
     suspicion = outage_chance / (outage_chance + by_luck)
@@ -282,7 +200,10 @@ def find_failed(
             view, tally, cadence = views[probe], tallies[probe], cadences[probe]
             has_reply, run = tally["delay_ms"] >= 0, tally["unanswered"]
             if has_reply or run > 0 or cadence["is_current"]:
-                run += 0.0 if has_reply else view["unanswered"]
+                reports = tally["uncounted_unanswered"]
+                if not has_reply:
+                    run, reports = run + view["unanswered"], reports + view["uncounted_unanswered"]
+                run = run_length(view, run, reports)
                 has_failed = view["has_failed"] and not has_reply
                 period = cadence["period_seconds"]
                 has_hope |= not (

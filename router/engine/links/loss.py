@@ -55,9 +55,11 @@ BURST_DOUBT = 0.3
 late."""
 
 MOST_PACKETS_IN_A_ROUND = 200.0
-"""A round counts for no more than this, so that no one report can outweigh the rest."""
+MOST_IN_USUAL_ROUNDS, USUAL_FADING = 4.0, 0.1
+"""A round counts for no more than either, so that no one report can outweigh the rest. Its share
+of lost packets is kept as it is, however small."""
 ASSUMED_PACKETS = 4.0
-"""What a report with no `sent` counts for, until its losses show that it rests on more."""
+"""What a report with no `sent` counts for, until two of its losses show that it rests on more."""
 MOST_LOSS = 0.95
 NEW_LINK_LOST, NEW_LINK_SENT = 0.25, 50.0
 """What is assumed of a link that has lost nothing. So a new one is down after three lost
@@ -80,6 +82,10 @@ class Loss(Columns):
     lost_lately: Amount = 0.0
     has_had_burst = False
     assumed_packets: Annotated[Any, Range(1, MOST_PACKETS_IN_A_ROUND)] = ASSUMED_PACKETS
+    implied_packets: Annotated[Any, Range(1, MOST_PACKETS_IN_A_ROUND)] = 1.0
+    """The most that any one report has shown."""
+    usual_packets: Annotated[Any, Range(ASSUMED_PACKETS, MOST_PACKETS_IN_A_ROUND)] = ASSUMED_PACKETS
+    """The most that its rounds have lately counted for."""
     belief = NO_BELIEF
     """The first of its two `Belief` rows. Most probes never lose a packet, and have none."""
     earlier_lost_lately: Amount = 0.0
@@ -119,6 +125,11 @@ def check_beliefs(beliefs: Records, owned: Ints) -> None:
 @lean_kernel
 def count(loss: np.void, beliefs: Records, lost: float, sent: float) -> None:
     """Enter a round's packets. A probe that has lost any must have been given its rows."""
+    usual = loss["usual_packets"]
+    most = min(MOST_IN_USUAL_ROUNDS * usual, MOST_PACKETS_IN_A_ROUND)
+    if sent > most:
+        lost, sent = lost * most / sent, most
+    loss["usual_packets"] = max(sent, usual - USUAL_FADING * (usual - ASSUMED_PACKETS))
     row = loss["belief"]
     if row != NO_BELIEF:
         if beliefs[row]["weights"][0] == 0:
@@ -131,7 +142,7 @@ def count(loss: np.void, beliefs: Records, lost: float, sent: float) -> None:
         loss["lost_lately"] = loss["lost_lately"] * exp(-sent / LATELY_PACKETS) + lost
         _sum_up(loss, beliefs[row])
     loss["rounds"] += 1
-    loss["sent"] = min(loss["sent"] + min(sent, MOST_PACKETS_IN_A_ROUND), MODELS[0, MEMORY])
+    loss["sent"] = min(loss["sent"] + sent, MODELS[0, MEMORY])
 
 
 @lean_kernel
@@ -160,8 +171,6 @@ def _begin(loss: np.void, belief: np.void) -> None:
 @lean_kernel
 def _update(belief: np.void, lost: float, sent: float) -> None:
     """Weigh the models and their bursts by Bayes' rule, and look one round ahead."""
-    if sent > MOST_PACKETS_IN_A_ROUND:
-        lost, sent = lost * MOST_PACKETS_IN_A_ROUND / sent, MOST_PACKETS_IN_A_ROUND
     weights, bursts, total = belief["weights"], belief["bursts"], 0.0
     fits = (
         _fit(BURST_LOSSES[0], lost, sent),
@@ -241,10 +250,12 @@ def _odds(rate: float) -> float:
 @lean_kernel
 def packets_behind(loss: np.void, share_lost: float) -> float:
     """How many packets a report with no count stands for. A loss of 1/n takes at least n."""
+    least = 1.0
     if share_lost > 0:
         least = min(1 / min(share_lost, 1 - share_lost), MOST_PACKETS_IN_A_ROUND)
-        loss["assumed_packets"] = max(loss["assumed_packets"], least)
-    return float(loss["assumed_packets"])
+        loss["assumed_packets"] = max(loss["assumed_packets"], min(least, loss["implied_packets"]))
+        loss["implied_packets"] = max(loss["implied_packets"], least)
+    return float(max(loss["assumed_packets"], least))
 
 
 @lean_kernel

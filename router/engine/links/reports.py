@@ -25,7 +25,7 @@ from router.engine.links.freshness import (
     Clock,
     StampChecker,
 )
-from router.engine.links.health import Delay
+from router.engine.links.probe_views import Delay
 from router.engine.links.probes import Probes, Spelling
 from router.engine.saved import Renumbering, SavedPart
 from router.network.arcs import Arcs
@@ -60,6 +60,10 @@ class Tally(Columns):
     """Packets in reports with no reply, before the newest reply. Infinite if one had no count."""
     unanswered: AmountOrInfinite = 0.0
     """The same, after the newest reply."""
+    uncounted_replies: Amount = 0.0
+    """Reports that gave no count, as are the next two."""
+    uncounted_missed: Amount = 0.0
+    uncounted_unanswered: Amount = 0.0
 
 
 class Reports(NamedTuple):
@@ -144,15 +148,19 @@ class Collector:
         tally = self._tally
         if delay_ms == NO_REPLY:
             tally["unanswered"][probe] += sent or inf
+            tally["uncounted_unanswered"][probe] += not sent
             self.failing_arcs.add(self._probes.arc_of[probe])
             return
         if self._unanswered[probe]:
             tally["missed"][probe] += self._unanswered[probe]
-            self._unanswered[probe] = 0.0
+            tally["uncounted_missed"][probe] += tally["uncounted_unanswered"][probe]
+            self._unanswered[probe] = tally["uncounted_unanswered"][probe] = 0.0
         self._delays[probe], self._losses[probe] = delay_ms, loss or 0.0
         if sent:
             tally["sent"][probe] += sent
             tally["lost"][probe] += sent * (loss or 0.0)
+        else:
+            tally["uncounted_replies"][probe] += 1
         if jitter_ms is not None:
             tally["jitter_ms"][probe] = jitter_ms
         if rate_mbps is not None:

@@ -64,6 +64,8 @@ SAME_WITHIN = 0.1
 SAME_DEPTH, SAWTOOTH_DEPTH = 0.9, 0.5
 """A queue of the first share of its depth when full shows that it is full still, or again. One
 sample of the second may be TCP backing off."""
+LONE_FROM, LONE_IF_FULL_FROM = 2.0, 100.0
+"""A load of so many times the peak leaves no lasting mark until a second sample bears it out."""
 LEAST_DEPTH_MS = 50.0
 """What a full queue is taken to cost if it is shorter, since it drops packets too."""
 HEADROOM, HEADROOM_IN_ERRORS, MOST_HEADROOM = 0.05, 2.5, 0.3
@@ -171,23 +173,36 @@ def learn(states: Records, fits: Records, samples: Records, given_mbps: Floats) 
                 if not was_full:
                     _learn_noise(state, fit, sample, least)
                 has_limit = min(state["limit_mbps"], given_mbps[queue]) < np.inf
-                track(fit, load, delay, noise, least, has_limit)
+                has_slowed = delay - state["last_ms"] > STEP_IN_NOISES * state["noise_ms"]
+                if has_slowed or not _is_lone(state, load):
+                    track(fit, load, delay, noise, least, has_limit)
             expected = gradual_ms(fit["scale_ms"], fit["pole_mbps"], load)
             state["queue_ms"] = min(
                 np.inf if state["is_mirror"] else expected, delay - state["floor_ms"]
             )
             state["floor_ms"] += FLOOR_GAIN * (delay - state["queue_ms"] - state["floor_ms"])
-            _creep(state, load)
+            _creep(state, state["last_mbps"] if _is_lone(state, load) else load)
         _remember(state, sample)
 
 
 @lean_kernel
 def _remember(state: np.void, sample: np.void) -> None:
-    load = sample["carried_mbps"]
+    load, offered = sample["carried_mbps"], sample["offered_mbps"]
+    if state["last_mbps"] > LONE_FROM * max(state["peak_mbps"], load):  # It was not borne out.
+        state["recent_mbps"] = offered
+    if not _is_lone(state, load):
+        state["peak_mbps"] = max(load, (1 - PEAK_FADING) * state["peak_mbps"])
     state["last_ms"], state["last_mbps"] = sample["delay_ms"], load
     state["last_loss"] = sample["loss"]
-    state["recent_mbps"] += (sample["offered_mbps"] - state["recent_mbps"]) / 2
-    state["peak_mbps"] = max(load, (1 - PEAK_FADING) * state["peak_mbps"])
+    state["recent_mbps"] += (offered - state["recent_mbps"]) / 2
+
+
+@lean_kernel
+def _is_lone(state: np.void, load_mbps: float) -> bool:
+    known_mbps = max(state["peak_mbps"], state["last_mbps"])
+    if state["is_full"]:  # Traffic leaves a full link, so there may be no second sample.
+        return bool(known_mbps >= HEAVY_MBPS and load_mbps > LONE_IF_FULL_FROM * known_mbps)
+    return bool(load_mbps > LONE_FROM * known_mbps)
 
 
 @lean_kernel

@@ -118,7 +118,7 @@ def _smooth(meter: np.void, report: float) -> None:
     if np.isnan(meter["rate_mbps"]):
         meter["rate_mbps"] = meter["level_mbps"] = report
     error, usual = report - meter["level_mbps"], max(meter["error_mbps"], meter["noise_mbps"])
-    largest = JUMP_IN_ERRORS * usual + 0.05 * max(report, meter["level_mbps"])
+    largest = JUMP_IN_ERRORS * usual + 0.05 * min(report, meter["level_mbps"])
     counted = min(max(error, -largest), largest)
     meter["error_mbps"] += ERROR_GAIN * (abs(counted) - meter["error_mbps"])
     meter["bias_mbps"] += ERROR_GAIN * (counted - meter["bias_mbps"])
