@@ -12,8 +12,8 @@ MAX_SENT = 10**9
 LEAST_CAPACITY_MBPS, MAX_RATE_MBPS = 0.001, 1e9
 BYTES_PER_MEGABIT = 125_000
 MAX_PROBE_CHARACTERS = 255
-UNSTEADY_LOSS = 0.2
-"""No flow leaves a last resort for a link that loses this much."""
+UNUSABLE_LOSS = 0.25
+"""TCP all but stops on a link that keeps losing this much, so even a last resort is better."""
 LEAST_ROUND_SECONDS = 0.03
 """An urgent measurement ends a round early, but not within this."""
 

@@ -162,3 +162,13 @@ def test_a_false_alarm_is_taken_back_with_no_hold_and_is_not_repeated():
     assert diamond.deaths and not diamond.routes
     assert diamond.run(20) == 1
     assert not (diamond.deaths or diamond.routes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("daemon", ["alive", "dead"])
+@pytest.mark.parametrize(("loss", "share"), [(0.5, 0), (0.1, 1)])
+def test_a_last_resort_is_better_than_heavy_loss_but_not_than_light_loss(daemon, loss, share):
+    diamond = on_the_fast_path(daemon, last_resort=True)
+    diamond.lose(loss, 0)
+    diamond.run(15)
+    assert diamond.run(20) == share

@@ -322,7 +322,7 @@ class AgentCore:
         return self._neighbours.by_device[device.name].heard_up_to if device else -inf
 
     def _quality_of(self, hop: LinkKey) -> Quality:
-        """Notices say nothing of loss, and their delays are older than the node's own probes."""
+        """Notices are older and coarser than the node's own probes."""
         device = self._tunnel_plan.devices.get(hop)
         if device:
             neighbour = self._neighbours.by_device[device.name]

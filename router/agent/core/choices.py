@@ -118,8 +118,10 @@ class Chooser:
         return not all(map(is_tried, self._new_paths(choice)))
 
     def _is_in_trouble(self, path: Path, copy: Path, losing: Container[LinkKey]) -> bool:
-        """As far as the agent can see. Notices say nothing of loss further on."""
-        if path[0] in losing or not all(map(self._finder.is_steady, path)):
+        """As far as the agent can see. Notices tell only of a few percent of loss, or more."""
+        if path[0] in losing or any(map(self._finder.loss, path)):
+            return True
+        if not all(map(self._finder.is_steady, path)):
             return True
         delay_ms = self._finder.delay_ms(path)
         return delay_ms >= max(LATE_FROM_MS, self._finder.delay_ms(copy) + LEAST_LEAD_MS)
@@ -159,10 +161,8 @@ class Chooser:
                 for path, weight in ready.items()
                 if not self._is_bettered(path, max(route.delay_ms or 0.0, costs_ms.get(path, 0.0)))
             }
-        elif not is_pinned:  # The daemon does not know which links are too narrow.
-            ready = {
-                path: weight for path, weight in ready.items() if not self._is_too_narrow(path)
-            }
+        elif not is_pinned:  # The daemon knows no link's MTU, and no loss outweighs its ranks.
+            ready = {path: weight for path, weight in ready.items() if not self._is_unfit(path)}
         if ready:
             source: Source = "route" if len(ready) == len(weights) else "backup"
             return spread(source, ready, self._state.choice)
@@ -220,8 +220,9 @@ class Chooser:
             for hop in path
         )
 
-    def _is_too_narrow(self, path: Path) -> bool:
-        return self._finder.rank(self._flow, path).narrow_links > 0 and self._is_bettered(path)
+    def _is_unfit(self, path: Path) -> bool:
+        rank = self._finder.rank(self._flow, path)
+        return rank.narrow_links + rank.lossy_links > 0 and self._is_bettered(path)
 
     def _is_bettered(self, path: Path, accepted_ms: float = 0.0) -> bool:
         """By a path of a better rank or, with no daemon, by a much faster one.

@@ -12,7 +12,7 @@ from router.protocol.agents import Constraint
 from router.protocol.config import FlowConfig
 from router.protocol.features import Feature
 from router.protocol.frames import NoticeField, check_bytes, copy_bytes, path_bytes
-from router.protocol.measurements import UNSTEADY_LOSS
+from router.protocol.measurements import UNUSABLE_LOSS
 from router.protocol.names import LinkKey, NamedPath
 
 Path = tuple[LinkKey, ...]
@@ -22,12 +22,14 @@ class PathRank(NamedTuple):
     """The lower is better, whatever the delays."""
 
     ends_at_drained_exit: bool
+    lossy_links: int
+    """Those that lose too much to be of use."""
     last_resorts: int
     narrow_links: int
     """Those that lose packets which the flow's senders cannot be told to make smaller."""
 
 
-BEST_RANK = PathRank(False, 0, 0)
+BEST_RANK = PathRank(False, 0, 0, 0)
 
 
 class Avoided(NamedTuple):
@@ -41,6 +43,7 @@ NOTHING = Avoided()
 
 
 class _Reached(NamedTuple):
+    lossy_links: int
     last_resorts: int
     narrow_links: int
     cost_ms: float
@@ -104,7 +107,7 @@ class PathFinder:
         return self.is_working(flow, path) and not any(map(self._is_drained, path))
 
     def is_steady(self, hop: LinkKey) -> bool:
-        return self.state(hop).steady_at <= self._now and self.loss(hop) < UNSTEADY_LOSS
+        return self.state(hop).steady_at <= self._now
 
     def loss(self, hop: LinkKey) -> float:
         notice = self._database.said_by(hop)
@@ -120,7 +123,8 @@ class PathFinder:
         last_resorts = sum(self._graph.links[hop].last_resort for hop in path)
         least_mtu = self._least_mtu(flow)
         narrow_links = sum(self._mtus(hop).at_all < least_mtu for hop in path)
-        return PathRank(is_drained_exit, last_resorts, narrow_links)
+        lossy_links = sum(self.loss(hop) >= UNUSABLE_LOSS for hop in path)
+        return PathRank(is_drained_exit, lossy_links, last_resorts, narrow_links)
 
     def mtus(self, paths: Iterable[Path]) -> Mtus:
         return least_mtus({self._mtus(hop) for path in paths for hop in path})
@@ -208,7 +212,7 @@ class PathFinder:
 
     def _search(self, flow: FlowConfig, only_steady: bool) -> dict[str, _Reached]:
         """Bellman-Ford, which keeps to the limit on hops."""
-        best = {self._node: _Reached(0, 0, 0.0, ())}
+        best = {self._node: _Reached(0, 0, 0, 0.0, ())}
         failed, least_mtu = self._avoided.get(flow.name, NOTHING).hops, self._least_mtu(flow)
         improved = best.copy()
         for _ in range(flow.max_hops):
@@ -223,8 +227,10 @@ class PathFinder:
                         continue
                     last_resorts = so_far.last_resorts + self._graph.links[hop].last_resort
                     narrow_links = so_far.narrow_links + (self._mtus(hop).at_all < least_mtu)
-                    worth = last_resorts, narrow_links, so_far.cost_ms + self._cost_ms(hop)
-                    if hop.dst not in best or worth < best[hop.dst][:3]:
+                    lossy_links = so_far.lossy_links + (self.loss(hop) >= UNUSABLE_LOSS)
+                    cost_ms = so_far.cost_ms + self._cost_ms(hop)
+                    worth = lossy_links, last_resorts, narrow_links, cost_ms
+                    if hop.dst not in best or worth < best[hop.dst][:4]:
                         reached = _Reached(*worth, (*so_far.path, hop))
                         best[hop.dst] = improved[hop.dst] = reached
             if not improved:

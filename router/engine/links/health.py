@@ -22,7 +22,7 @@ from router.engine.links.probes import NO_PROBE
 from router.engine.links.states import EARLY_REPLY, FAILURE, NO_NEWS, REPLY, SILENCE, ArcState
 from router.flow.jit import kernel, lean_kernel
 from router.network.arcs import NO_ARC
-from router.protocol.measurements import UNSTEADY_LOSS
+from router.protocol.measurements import UNUSABLE_LOSS
 from router.ranges import TIME, Amount, Period, Share
 
 JITTER_DOUBT = 1.5
@@ -126,7 +126,7 @@ def update_links(
             if chains[first] != NO_PROBE:
                 link["loss"], link["loss_doubt"] = _pooled_loss(probes, first)
             link["loss"] = max(link["loss"], loss_on_return)
-        link["is_steady"] = is_steady(record, period) and link["loss"] < UNSTEADY_LOSS
+        link["is_steady"] = is_steady(record, period) and link["loss"] < UNUSABLE_LOSS
 
 
 @lean_kernel
