@@ -30,7 +30,7 @@ PROBES_KEPT_FOR = 5.0
 ECHOES_TO_RECOVER = 8
 """They need not come in a row, so a lossy link comes back with a measure of its loss."""
 HOPEFUL_FOR = 2.0
-"""A link that is down is probed at full speed for so long after an echo."""
+"""A link that is down is probed at full speed for so long after its last echo while up."""
 LONGEST_RUN, LONGEST_RUN_SECONDS = run_as_rare_as(FALSE_DEATH_CHANCE, MOST_LOSS), 10.0
 """More misses in a row are an outage, however lossy the link is."""
 BURSTS_WITHIN = 30.0
@@ -186,7 +186,8 @@ class LinkMonitor:
         if self.is_up is False and self.is_last_resort:
             is_pressing = self._echoes_while_down > 0 and not is_in_doubt
         elif self.is_up is False:
-            is_pressing = now - self._heard_at < HOPEFUL_FOR
+            hope = LONGEST_RUN_SECONDS if self._echoes_while_down else HOPEFUL_FOR
+            is_pressing = now - self._heard_at < hope
         else:
             has_leapt = self._round_trips.has_leapt and not self.is_last_resort
             is_pressing = bool(is_in_doubt or has_leapt or self._round_trips.is_changing)
