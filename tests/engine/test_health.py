@@ -67,7 +67,7 @@ def test_a_flapping_link_is_held_back_longer_each_time(driven):
     driven.round(10, 30, times=10)
     waits = []
     for _ in range(5):
-        driven.round(None, 30, times=2)
+        driven.round(None, 30)
         waits.append(next(t for t in range(999) if driven.round(10, 30) and names_x(driven.route)))
     assert waits[0] == 0
     assert waits == sorted(set(waits))

@@ -100,7 +100,7 @@ def ping(driven, is_lost):
 
 def test_once_an_outage_has_lasted_one_report_lost_pings_are_loss():
     driven = Driven()
-    driven.round(10, 200, times=20)
+    driven.round(10, 200, times=60)
     assert ping(driven, True) == {"down"}
     driven.round(10, 200)
     assert (driven.via, driven.link().loss_estimate) == ("x", 0)
@@ -139,3 +139,13 @@ def test_a_link_that_has_stopped_losing_pings_is_again_left_at_the_first():
     driven.round(10, 200), driven.round(None, 200)
     driven.round(10, 200, times=2001)
     assert ping(driven, True) == {"down"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("loss", "most_outages"), [(0.01, 0), (0.1, 1), (0.3, 3)])
+def test_random_lost_pings_soon_stop_taking_a_link_down(loss, most_outages):
+    driven, rng = Driven(), np.random.default_rng(0)
+    ping(driven, False), ping(driven, True)
+    states = [ping(driven, is_lost) for is_lost in rng.random(1500) < loss]
+    assert sum("down" in each for each in states[150:]) <= most_outages
+    assert driven.link().loss_estimate == pytest.approx(loss, rel=0.5)

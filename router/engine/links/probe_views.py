@@ -20,6 +20,8 @@ LONGEST_RUN_THAT_IS_LOSS = 2
 """An outage that is over after so few packets was a burst, and the loss rate learns from it."""
 LOSSY_FOR_REPORTS = 2000.0
 """A probe with no count is taken to be a single ping for so long after it has lost just one."""
+REPLIES_TO_TELL_LOSS = 60.0
+"""In a shorter record, a link that flaps looks the same as one that loses pings."""
 
 Delay = Annotated[Any, Range(0, MAX_DELAY_MS * (1 + ROUNDING))]
 ProbeTables = tuple[Records, Records, Records, Records, Records, Ints]
@@ -38,6 +40,8 @@ class ProbeView(Columns):
     """Packets in a row."""
     uncounted_unanswered: Amount = 0.0
     """The reports among those that gave no count."""
+    uncounted_replies: Amount = 0.0
+    """In all its record."""
     lossy_for: Amount = 0.0
     """In reports. Until then, one with no count and no reply is a lost packet, and no outage."""
     has_failed = False
@@ -67,6 +71,7 @@ def update_probes(probes: ProbeTables, start: int, spare_belief: int) -> tuple[i
             note_queue(loss, beliefs, view, tally["delay_ms"], lost / sent if lost else 0.0)
             losses.count(loss, beliefs, lost, sent)
             _track_jitter(view, tally)
+            view["uncounted_replies"] += tally["uncounted_replies"]
             view["delay_ms"], view["loss"] = tally["delay_ms"], tally["loss"]
             view["unanswered"], view["uncounted_unanswered"], view["has_failed"] = 0.0, 0.0, False
         if tally["unanswered"] > 0:
@@ -94,6 +99,7 @@ def _packets_of_round(
     longest = max(open_run(view), missed / max(tally["uncounted_replies"], 1.0))
     if missed and not view["has_failed"]:
         _judge_run(view, loss, beliefs, longest, period)
+    loses_pings = _loses_pings(view)
     if 0 < reports <= max(tally["uncounted_replies"], 1.0):
         if loss["implied_packets"] == 1:  # It has only ever lost all or nothing.
             loss["assumed_packets"] = 1.0
@@ -103,7 +109,7 @@ def _packets_of_round(
     lost, sent, is_burst = tally["lost"], tally["sent"], 0 < missed <= LONGEST_RUN_THAT_IS_LOSS
     if sent == 0:
         sent = losses.packets_behind(loss, tally["loss"])
-        if view["lossy_for"]:
+        if loses_pings:
             sent, missed = sent * max(tally["uncounted_replies"], 1.0), sent * missed
         lost = sent * tally["loss"]
     if view["has_failed"] and not is_burst:
@@ -116,9 +122,14 @@ def _packets_of_round(
 @lean_kernel
 def run_length(view: np.void, packets: float, uncounted_reports: float) -> float:
     """A report with no count stands for endless packets, unless its probe is known to lose some."""
-    if packets == np.inf and view["lossy_for"]:
+    if packets == np.inf and _loses_pings(view):
         return max(uncounted_reports, 1.0)
     return packets
+
+
+@lean_kernel
+def _loses_pings(view: np.void) -> bool:
+    return bool(view["lossy_for"] > 0 and view["uncounted_replies"] >= REPLIES_TO_TELL_LOSS)
 
 
 @lean_kernel
