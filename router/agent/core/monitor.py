@@ -122,6 +122,7 @@ class LinkMonitor:
             return None
         lateness = at - sent_at - self._round_trips.expected
         self._stalls.hear(sent_at, at, self._unanswered, self._round_trips.expected)
+        self._round_trips.may_stall = self._stalls.allowance(at) > 0
         self._round_trips.note(sent_at, at, back_queue, is_loaded=self.is_loaded)
         if self._unanswered and self._unanswered[0] <= sent_at:
             self._end_run(echo, sent_at, at)

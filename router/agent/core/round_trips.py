@@ -21,6 +21,8 @@ class RoundTrips:
     def __init__(self, now: float) -> None:
         self.latest = self.jitter = self.reported = 0.0
         self.has_leapt = False
+        self.may_stall = False
+        """A rise then takes a third round trip, since jitter can space out two held echoes."""
         self._usual, self._least, self._unloaded = 0.0, inf, inf
         self._last_whole = self._last_sample = 0.0
         self._samples: list[float] = []
@@ -54,12 +56,12 @@ class RoundTrips:
 
     @property
     def is_changing(self) -> bool:
-        """A sharp change has yet to be reported."""
-        return self._sharp_reports_due > 1 or self._has_risen
+        """A sharp change has yet to be confirmed or reported."""
+        return self._sharp_reports_due > 1 or len(self._high) > 1
 
     @property
     def _has_risen(self) -> bool:
-        return len(self._high) > 1
+        return len(self._high) >= (3 if self.may_stall else 2)
 
     def note(self, sent_at: float, at: float, back_queue: float, *, is_loaded: bool) -> None:
         self.latest = whole = at - sent_at
