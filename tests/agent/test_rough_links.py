@@ -102,6 +102,17 @@ def test_heavy_loss_is_reported_as_it_is_and_forgotten_once_it_ends(loss, seed):
     assert wire.seconds_to_notice_cut() < 0.5
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_link_that_has_turned_very_lossy_does_not_come_back_as_clean(seed):
+    wire = Wire(0.01, seed=seed)
+    wire.run(5)
+    wire.loss = 0.6, 0.6
+    wire.seconds_until(False)
+    reports = [each for each in wire.run(20) if each.sent]
+    assert reports[0].loss > 0
+    assert all(each.loss > 0 for each in reports if each.sent >= 8)
+
+
 def test_loss_in_a_links_own_queue_is_not_announced():
     wire = Wire(0.02)
     wire.run(5)

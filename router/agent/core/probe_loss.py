@@ -105,7 +105,9 @@ class ProbeLoss:
         self._latest *= 1 - RECENT_GAIN
         self._sent += run.missed + 1
         reorders = at - self._overtaken_at < STALLS_KEPT_FOR
-        if run.may_be_late and (run.missed >= LONG_RUN or (reorders and run.lost > 0)):
+        is_doubtful = run.missed >= LONG_RUN or (reorders and run.lost > 0)
+        # On a link that is losing anyway, the wait would only make this report look clean.
+        if run.may_be_late and is_doubtful and self._outward.at_least < LEAST_ANNOUNCED:
             wait = min(run.seconds, LONGEST_STALL) + SETTLING
             self._unsettled.append((at + wait, run))
         else:
