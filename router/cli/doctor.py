@@ -21,6 +21,7 @@ from router.agent.doctor.findings import Finding
 from router.agent.doctor.gather.reading import read
 from router.agent.doctor.gather.rtnetlink import is_local
 from router.agent.linux import routes
+from router.agent.linux.claims import Claims
 from router.agent.linux.host import observe
 from router.agent.linux.programs import KernelError, Programs, missing_capabilities
 from router.cli import CommandError
@@ -157,4 +158,4 @@ def _objections(site: Site, state: SavedState) -> Iterator[str]:
     planner.follow(site, 0.0)
     plan = planner.plan(HostFacts(seen.underlays))
     yield from (*plan.refused.values(), *plan.cautions)
-    yield from routes.cautions(site, seen.surroundings)
+    yield from routes.cautions(Claims(site, seen.surroundings, {}))

@@ -1,6 +1,6 @@
 """Each kind of damage to the kernel is mended, and nothing else is touched."""
 
-from ipaddress import ip_address
+from ipaddress import ip_interface
 from random import Random
 
 import pytest
@@ -11,7 +11,8 @@ from router.agent.core.desired import Branch, DesiredState, HostFacts, NextHop, 
 from router.agent.core.flow_rates import counter_of
 from router.agent.core.saved import SavedState
 from router.agent.linux import listing, nftables, routes, rules, tunnels
-from router.agent.linux.host import Surroundings
+from router.agent.linux.claims import Claims
+from router.agent.linux.host import Interface, Surroundings
 from router.agent.linux.kernel import Ruleset
 from router.agent.linux.names import ALIAS, OUTER_MAC
 from router.agent.linux.programs import KernelError
@@ -175,6 +176,7 @@ def links_with(name, **damage):
         links[device.name] = {"linkinfo": {"info_data": ends}}
     links[name] = links.get(name, {}) | damage
     whole = {"ifalias": ALIAS, "flags": ["UP", "NOARP"], "mtu": 1500, "address": OUTER_MAC}
+    whole |= {"addr_info": [{"local": tunnels.PLACEHOLDER}]}
     return [{"ifname": each, **whole, **link} for each, link in links.items()]
 
 
@@ -185,6 +187,7 @@ def links_with(name, **damage):
         (TO_B, {"flags": ["NOARP"]}, ["set"]),
         ("hindsight0", {"flags": ["UP"]}, ["set"]),
         ("hindsight0", {"address": "02:11:22:33:44:55"}, ["set"]),
+        ("hindsight0", {"addr_info": []}, ["replace"]),
         ("hindsight1", {"mtu": 900}, ["set"]),
         (TO_B, {"linkinfo": {}}, ["delete", "add", "set", "set"]),
         ("hr7-000007", {}, ["delete"]),
@@ -197,14 +200,14 @@ def test_a_device_is_mended(name, damage, expected):
 
 
 def test_routes_are_mended_and_the_new_go_in_before_the_old_come_out():
-    around = Surroundings((ip_address("10.1.0.1"),), True, frozenset(), frozenset(), frozenset())
-    wants = routes.wanted(SETUP.site, around, [], {}, 4)
+    around = Surroundings(interfaces={1: Interface("lo", (ip_interface("10.1.0.1"),))})
+    wants = routes.wanted(Claims(SETUP.site, around, {}), [], {}, 4)
     assert routes.commands(wants, wants) == []
     (to_b, settings), (to_c, _) = wants.routes.items()
     has = routes.Routing({"stale": settings, to_c: settings._replace(source=None)}, ["old rule"])
     assert routes.commands(has, wants) == [
-        f"route replace {to_b} src 10.1.0.1",
-        f"route replace {to_c} src 10.1.0.1",
+        f"route replace {to_b} src 10.1.0.1 dev hindsight0",
+        f"route replace {to_c} src 10.1.0.1 dev hindsight0",
         "rule delete old rule",
         "route delete stale",
     ]

@@ -1,7 +1,7 @@
 """Names from the network file never become nftables or `ip` syntax."""
 
 import re
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_interface, ip_network
 from random import Random
 
 import pytest
@@ -11,8 +11,11 @@ from router.agent.core.agent import AgentCore
 from router.agent.core.desired import Branch, DesiredState, HostFacts, NextHop, Underlay
 from router.agent.core.saved import SavedState
 from router.agent.core.site import Site
-from router.agent.linux import filters, nftables, routes, rules, tunnels
-from router.agent.linux.host import Surroundings
+from router.agent.linux import coexistence, filters, nftables, routes, rules, tunnels
+from router.agent.linux.claims import Claims
+from router.agent.linux.host import Interface, Surroundings
+from router.agent.linux.rtnetlink import Hop, Route
+from router.agent.linux.vpns import Vpn
 from router.errors import InputError
 from router.network.compile import compile_node
 from router.network.loader import build_network
@@ -59,14 +62,18 @@ def all_text(site, interface="wg0"):
     next_hops = tuple(NextHop(name, bytes(12), (1, 2, 7)) for name in names)
     desired = DesiredState(setup, {flow.name: (Branch(next_hops),) for flow in site.flows}, {})
     indexes = frozenset((name, "7") for name in [*names, *tunnels.PAIR])
-    around = Surroundings((ip_address("10.1.0.1"),), True, {51820}, frozenset(), frozenset())
+    own = Interface(interface, (ip_interface("10.1.0.1/24"),), is_strict=True)
+    default = Route(ip_network("0.0.0.0/0"), (Hop(1),), 254)
+    vpn = Vpn(interface, ports=frozenset({51820}))
+    claims = Claims(site, Surroundings(True, {1: own}, (default,), vpns=(vpn,)), {})
     lines = [
         *nftables.changes("netdev", None, rules.forwarding_table(desired, indexes))[0],
         *nftables.changes("inet", None, filters.filter_table(setup))[0],
+        *nftables.changes("inet", None, coexistence.table(claims))[0],
         *tunnels.commands(setup.devices.values(), [], has_ipv6=True),
     ]
     for version in (4, 6):
-        wanted = routes.wanted(site, around, [ip_address("192.168.0.9")], {}, version)
+        wanted = routes.wanted(claims, [ip_address("192.168.0.9")], {}, version)
         lines += routes.commands(routes.NO_ROUTING, wanted)
     return "\n".join(lines)
 

@@ -53,12 +53,14 @@ def test_each_of_a_flows_sources_ranks_by_its_own_length_and_ports_by_the_file()
 @pytest.mark.parametrize(
     ("selectors", "loses_packets"),
     [
-        ({"f": PORTS}, True),
-        ({"f": PORTS, "g": {}}, False),
-        ({"f": PORTS, "g": WIDE}, True),
+        ({"f": PORTS}, False),
+        ({"f": MARKS}, True),
+        ({"f": MARKS | PORTS}, True),
+        ({"f": MARKS, "g": {}}, False),
+        ({"f": MARKS, "g": WIDE}, True),
         ({"f": WIDE}, False),
-        ({"f": NARROW | PORTS, "g": WIDE}, False),
-        ({"f": WIDE | PORTS, "g": NARROW}, True),
+        ({"f": NARROW | MARKS, "g": WIDE}, False),
+        ({"f": WIDE | MARKS, "g": NARROW}, True),
     ],
 )
 def test_a_flow_that_would_strand_other_packets_is_refused_or_reported(selectors, loses_packets):

@@ -21,7 +21,7 @@ FAULTS = {
     "iptables-nft -A INPUT -p udp --dport 9479 -j DROP": "UDP port 9479",
     DOCKER.format("iptables-nft"): "(Docker) drops IPv4",
     DOCKER.format("iptables-legacy"): "iptables-legacy table filter",
-    "ip route add 10.2.0.0/16 dev wire0 table 52; ip rule add priority 5270 table 52": "5270",
+    "ip route add 10.2.0.0/24 dev wire0 table 52; ip rule add priority 5270 table 52": "5270",
 }
 NFT_INPUTS = [
     "ct state established,related accept; iif lo accept; tcp dport 9479 accept",

@@ -1,12 +1,9 @@
 """Every packet of a connection finds the same flow, and the same exit."""
 
-import json
 import select
 import socket
 from collections import Counter
 from contextlib import suppress
-from ipaddress import ip_address
-from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
@@ -15,8 +12,9 @@ from lab.overlay import describe
 from lab.processes import eventually
 from lab.traffic import open_socket, reaches
 from router.agent.core.site import Site
-from router.agent.linux import routes
-from router.agent.linux.host import Surroundings
+from router.agent.linux import host, routes
+from router.agent.linux.claims import Claims
+from router.agent.linux.programs import Programs
 from router.network.compile import compile_node
 from router.network.loader import build_network
 
@@ -54,13 +52,13 @@ def test_a_flow_for_some_sources_leaves_the_others_their_old_way_out(lay):
     guests = {"name": "guests", "src": "a", "dst": "b", "prefixes": ["0.0.0.0/0", OUTSIDE[1]]}
     guests["sources"] = ["10.1.1.0/24", "fd10:1::100/120", "172.16.0.0/24"]
     lab = lay(describe("a-b", flows=[{"src": "*", "dst": "*"}, guests]))
-    shop, host = lab.sites["a"], lab.add_host("a")
+    shop, guest = lab.sites["a"], lab.add_host("a")
     shop.ip("route flush to root 172.16.0.0/24", "route add default dev wire0")
     shop.ip("route add ::/0 dev wire0")
     lab.sites["b"].ip(*(f"address add {server} dev lo" for server in SERVERS))
     lab.start()
     for version, server in zip((4, 6), SERVERS, strict=True):
-        assert reaches(host, lab.sites["b"], server)
+        assert reaches(guest, lab.sites["b"], server)
         assert "wire0" in shop.run(f"ip route get {server}")
         assert "wire0" in shop.run(f"ip route get {server} from {lab.address('a', version)}")
 
@@ -79,8 +77,9 @@ def test_the_longest_prefix_wins_between_the_main_table_and_flows_with_sources(l
 
     def devices(description):
         site = Site(compile_node(build_network(description), "a"))
-        around = Surroundings((ip_address(own),), True, frozenset(), frozenset(), frozenset())
-        wants = routes.wanted(site, around, [], {}, version)
+        with shop.inside():
+            around = host.observe(Programs(), []).surroundings
+        wants = routes.wanted(Claims(site, around, {}), [], {}, version)
         shop.run(f"ip -{version} -batch -", "\n".join(routes.commands(observe(), wants)))
         assert routes.commands(observe(), wants) == []
         targets = [prefix(number, 8).split("/")[0] for number in (1, 64, 96, 112, 113)]
@@ -92,10 +91,8 @@ def test_the_longest_prefix_wins_between_the_main_table_and_flows_with_sources(l
         return "".join(bound)
 
     def observe():
-        def listing(*words):
-            return json.loads(shop.run(f"ip -json -Numeric {' '.join(words)}") or "[]")
-
-        return routes.observe(SimpleNamespace(listing=listing), version)
+        with shop.inside():
+            return routes.observe(version)
 
     lab = lay(flows(prefix(112, 8)))
     shop, own = lab.sites["a"], lab.address("a", version)

@@ -100,5 +100,5 @@ def test_the_routes_that_wg_quick_makes_do_not_hold_traffic_on_a_dead_link(tmp_p
     for version in (4, 6):
         assert transfer(site, lab.sites["c"], lab.address("c", version), payload) == payload
     assert site.run(f"ip route show dev {device}") == theirs
-    [problem] = eventually(lambda: lab.report("a").get("problems"))
-    assert problem.startswith("192.168.7.7/32 goes straight through WireGuard")
+    assert "hindsight0" in site.run("ip route get 192.168.7.7")
+    assert not lab.report("a").get("problems")

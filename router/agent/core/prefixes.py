@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from ipaddress import ip_network
 from typing import NamedTuple
 
@@ -35,6 +36,9 @@ class PrefixSet:
             if version == own_version and mask <= own_mask and (found := alike.get(first & mask)):
                 yield found
 
+    def narrowest_around(self, prefix: Prefix) -> Prefix | None:
+        return max(self.around(prefix), key=lambda each: each.prefixlen, default=None)
+
     def covers(self, prefix: Prefix) -> bool:
         return any(self.around(prefix))
 
@@ -59,9 +63,8 @@ class PrefixTable:
                     self.carried[prefix] = (*self.carried.get(prefix, ()), flow)
         for prefix, takers in self.carried.items():
             if prefix.prefixlen == 0 and (lone := self._lone_picker(takers, prefix.version)):
-                some = "marked packets" if lone.dscp else "some ports"
                 raise InputError(
-                    f"the flow {lone.name!r} takes {prefix} for {some} only, which"
+                    f"the flow {lone.name!r} takes {prefix} for marked packets only, which"
                     " would leave the others no way out; add a flow for them, or list its prefixes"
                 )
 
@@ -84,24 +87,29 @@ class PrefixTable:
         owned = (prefix for prefixes in self.owned.values() for prefix in prefixes)
         return any(prefix.prefixlen and address in prefix for prefix in owned)
 
-    def cautions(self) -> Iterator[str]:
-        """A route cannot take only some ports, so the rest lose the way that they had before."""
-        if not any(flow.ports for flows in self.carried.values() for flow in flows):
-            return
+    @cached_property
+    def outside(self) -> frozenset[Prefix]:
+        """The carried prefixes that no node owns, to which the host has ways of its own."""
         owned = PrefixSet(each for own in self.owned.values() for each in own if each.prefixlen)
+        return frozenset(prefix for prefix in self.carried if not owned.covers(prefix))
+
+    def cautions(self) -> Iterator[str]:
+        """A rule cannot take only some DSCPs, so the rest lose the way that they had before."""
+        if not any(flow.dscp for flows in self.carried.values() for flow in flows):
+            return
         carried, named, judged = PrefixSet(self.carried), set(), set()
         for prefix, flows in self.carried.items():
-            if not any(flow.ports for flow in flows) or owned.covers(prefix):
+            if not any(flow.dscp for flow in flows) or prefix not in self.outside:
                 continue
             wider = tuple(flow for each in carried.around(prefix) for flow in self.carried[each])
             if (case := (flows, wider, prefix.version)) in judged:
                 continue
             judged.add(case)
             flow = self._lone_picker(flows, prefix.version, wider)
-            if flow and flow.ports and flow.name not in named:
+            if flow and flow.name not in named:
                 named.add(flow.name)
                 yield (
-                    f"the flow {flow.name!r} takes {prefix} for some ports only, and other"
+                    f"the flow {flow.name!r} takes {prefix} for marked packets only, and other"
                     " packets to it are dropped; add a flow for them"
                 )
 
@@ -116,7 +124,7 @@ class PrefixTable:
         if any(not flow.sources for flow in plain):
             return None
         served = PrefixSet(source for flow in plain for source in self.sources_of(flow))
-        for flow in flows:
+        for flow in (each for each in flows if each.dscp):
             sources = [each for each in self.sources_of(flow) if each.version == version]
             if not all(map(served.covers, sources or [EVERYWHERE[version]])):
                 return flow

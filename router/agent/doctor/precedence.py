@@ -157,7 +157,7 @@ def _is_rightful(site: Site, host: Host, route: Route, prefix: Prefix) -> bool:
     if length > prefix.prefixlen:
         ends = *(each.far for each in site.tunnels.values()), *host.wireguard_endpoints
         return any(each in route.prefix for each in ends)
-    # The agent overrides wg-quick's route with its two halves.
+    # The agent overrides wg-quick's route.
     wireguards = (each.interface for each in host.underlays.values() if each.is_wireguard)
     return route.table == MAIN_TABLE and route.prefix == prefix and route.device in wireguards
 

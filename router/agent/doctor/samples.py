@@ -31,9 +31,6 @@ class PrefixIndex(PrefixSet):
                 return each
         return None
 
-    def narrowest_around(self, prefix: Prefix) -> Prefix | None:
-        return max(self.around(prefix), key=lambda each: each.prefixlen, default=None)
-
     def sample(self, version: int, most: int) -> Sequence[Prefix]:
         first_ipv6 = bisect_left(self.ordered, (6, 0, 0), key=_place)
         alike = self.ordered[:first_ipv6] if version == 4 else self.ordered[first_ipv6:]

@@ -8,12 +8,14 @@ from enum import Flag, auto
 from router.agent.linux.names import OUTER_DEVICE, PROTOCOL, TABLE
 from router.agent.linux.sockets import NETLINK_NETFILTER, enlarge_buffer
 
-_ROUTE_GROUPS = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 1 << 18
-"""Netlink's groups for links, and for the addresses, routes and rules of both IP versions."""
+_ROUTE_GROUPS = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 1 << 18 | 1 << 23
+"""Netlink's groups for links, the addresses, routes and rules of both IP versions, and settings."""
 _NFTABLES_GROUP = 1 << 6
 _HEADER = struct.Struct("=IHHII")
 """Length, type, flags, sequence, and the sender's port, which for nft is its process id."""
 _DELETE_ADDRESS, _NEW_ROUTE, _DELETE_ROUTE, _NEW_RULE, _DELETE_RULE = 21, 24, 25, 32, 33
+_NAT_CHAIN = struct.pack("=HH", 8, 7) + b"nat\0"
+"""The attribute that gives a chain that type."""
 _ROUTE_PROTOCOL_OFFSET = _HEADER.size + 5
 
 
@@ -43,6 +45,8 @@ class KernelEvents:
         for event in _datagrams(self._nftables):
             if event is None or self._touches_own_table(event):
                 doubt |= Doubt.TABLES
+            elif _NAT_CHAIN in event:
+                doubt |= Doubt.HOST
         return doubt
 
     def _touches_own_table(self, event: bytes) -> bool:

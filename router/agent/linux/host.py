@@ -3,42 +3,73 @@
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from ipaddress import ip_address, ip_network
+from dataclasses import dataclass, field
+from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from router.agent.core.desired import Underlay, Uplink
 from router.agent.core.site import Tunnel
-from router.agent.linux.names import METRIC
-from router.agent.linux.programs import Listing, Programs
-from router.network.model import Address, Prefix
+from router.agent.linux import netlink, rtnetlink, vpns
+from router.agent.linux.names import ALIAS, MAIN_TABLE, TABLE
+from router.agent.linux.programs import KernelError, Listing, Programs
+from router.agent.linux.rtnetlink import Route
+from router.agent.linux.sockets import NETLINK_NETFILTER
+from router.agent.linux.vpns import Vpn, WireGuard
+from router.network.model import Address
 
-USERSPACE_WIREGUARD = Path("/var/run/wireguard")
+_KERNEL, _ROUTER_ADVERTISEMENT = 2, 9
+_PLAIN_RULE = {"priority", "table", "protocol", "suppress_prefixlength"}
+_GET_CHAINS, _CHAIN_TABLE, _CHAIN_TYPE = 10 << 8 | netlink.Get.CHAINS, 1, 7
 
 
-class WireGuard(NamedTuple):
-    port: int
-    mark: int
-    endpoints: Mapping[Prefix, Address]
-    """Of the peer that has each allowed prefix."""
-
-    def endpoint_for(self, far: Address) -> Address | None:
-        lengths = range(far.max_prefixlen, -1, -1)
-        prefixes = (ip_network((far, length), strict=False) for length in lengths)
-        return next((self.endpoints[each] for each in prefixes if each in self.endpoints), None)
+class Interface(NamedTuple):
+    name: str
+    addresses: tuple[IPv4Interface | IPv6Interface, ...] = ()
+    is_internal: bool = False
+    """Whether it leads only to containers and virtual machines."""
+    is_strict: bool = False
+    """Whether its reverse-path filter is."""
+    filters_by_mark: bool = False
+    """Whether that filter looks at a packet's mark, by `src_valid_mark`."""
 
 
 @dataclass(frozen=True)
 class Surroundings:
     """What the agent's routes must fit in with."""
 
-    addresses: tuple[Address, ...]
-    has_ipv6: bool
-    wireguard_ports: frozenset[int]
-    wireguard_endpoints: frozenset[Address]
-    bypasses: frozenset[Prefix]
-    """What others route straight into the tunnels' WireGuard, at a metric that beats `METRIC`."""
+    has_ipv6: bool = True
+    interfaces: Mapping[int, Interface] = field(default_factory=dict)
+    """Other programs' that have an address or a route, by index."""
+    routes: tuple[Route, ...] = ()
+    """Of other programs."""
+    priorities: Mapping[tuple[int, int], int] = field(default_factory=dict)
+    """By IP version and table, that of the first rule which has all packets look there."""
+    vpns: tuple[Vpn, ...] = ()
+    has_nat: bool = False
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [each.ip for interface in self.interfaces.values() for each in interface.addresses]
+
+    @property
+    def vpn_endpoints(self) -> frozenset[Address]:
+        return frozenset(each for vpn in self.vpns for each in vpn.endpoints | vpn.contacts)
+
+    def interfaces_of(self, route: Route) -> list[Interface]:
+        found = (self.interfaces.get(hop.device_index) for hop in route.hops)
+        return [each for each in found if each]
+
+    def is_attached(self, route: Route) -> bool:
+        """Whether it is the route to a network that the host is part of."""
+        if route.table != MAIN_TABLE or not route.prefix.prefixlen or len(route.hops) != 1:
+            return False
+        interface = self.interfaces.get(route.hops[0].device_index)
+        if route.hops[0].gateway or not interface or interface.name == "lo":
+            return False
+        return route.protocol in (_KERNEL, _ROUTER_ADVERTISEMENT) or any(
+            each.network == route.prefix for each in interface.addresses
+        )
 
 
 class Observation(NamedTuple):
@@ -50,7 +81,7 @@ class Observation(NamedTuple):
 def observe(programs: Programs, tunnels: Collection[Tunnel]) -> Observation:
     links = list_links(programs)
     mtus = {link["ifname"]: link["mtu"] for link in links}
-    wireguards = dict(_wireguards(programs, links))
+    wireguards = dict(vpns.wireguards(programs, links))
     ways = _ways(programs, (f"{tunnel.far} from {tunnel.near}" for tunnel in tunnels), "from")
     underlays = dict.fromkeys((tunnel.ends for tunnel in tunnels), Underlay())
     to_endpoints: dict[str, dict[str, Address]] = {name: {} for name in wireguards}
@@ -72,19 +103,19 @@ def observe(programs: Programs, tunnels: Collection[Tunnel]) -> Observation:
             if way := ways.get((endpoint,)):
                 underlays[ends] = underlays[ends]._replace(uplink=Uplink(way["dev"]))
 
-    in_use = {each.interface for each in underlays.values() if each.interface in wireguards}
-    surroundings = Surroundings(
-        tuple(_addresses(links)),
-        _setting("ipv6/conf/default/disable_ipv6") == "0",
-        frozenset(each.port for each in wireguards.values() if each.port),
-        frozenset(peer for each in wireguards.values() for peer in each.endpoints.values()),
-        frozenset(prefix for name in in_use if name for prefix in _bypasses(programs, name)),
-    )
-    return Observation(links, underlays, surroundings)
+    return Observation(links, underlays, _surroundings(programs, links, wireguards))
 
 
 def list_links(programs: Programs) -> Listing:
-    return programs.listing("-details", "address")
+    """As `ip -details address` would."""
+    links, details = programs.listing("address"), rtnetlink.link_details()
+    if not links:  # There is always a loopback.
+        programs.check("ip", "-json", "-Numeric", "address")
+    return [link | details[link["ifindex"]] for link in links if link.get("ifindex") in details]
+
+
+def filters_by_mark(interface: str) -> bool:
+    return bool(_ipv4_setting(interface, "src_valid_mark"))
 
 
 def _ways(
@@ -97,42 +128,61 @@ def _ways(
     return {tuple(ip_address(way[key]) for key in ("dst", *more_keys)): way for way in ways}
 
 
-def _wireguards(programs: Programs, links: Listing) -> Iterator[tuple[str, WireGuard]]:
+def _surroundings(
+    programs: Programs, links: Listing, wireguards: Mapping[str, WireGuard]
+) -> Surroundings:
+    has_ipv6 = _setting("ipv6/conf/default/disable_ipv6") == "0"
+    versions = (4, 6) if has_ipv6 else (4,)
+    priorities: dict[tuple[int, int], int] = {}
+    for version in versions:
+        for rule in rtnetlink.rules(version):
+            if rule.keys() <= _PLAIN_RULE and "table" in rule:
+                priorities.setdefault((version, int(rule["table"])), rule["priority"])
+    routes = tuple(each for it in versions for each in rtnetlink.routes(it, own=False))
+    interfaces = dict(_interfaces(links, routes))
+    return Surroundings(
+        has_ipv6,
+        interfaces,
+        routes,
+        priorities,
+        tuple(vpns.observe(programs, links, wireguards)),
+        any(each.is_internal for each in interfaces.values()) and _has_nat(),
+    )
+
+
+def _interfaces(links: Listing, routes: Iterable[Route]) -> Iterator[tuple[int, Interface]]:
+    routed = {hop.device_index for route in routes for hop in route.hops}
+    physical = (it for it in links if it["linkinfo"]["info_kind"] not in ("veth", "tun"))
+    bridges_out = {link["master_index"] for link in physical}
     for link in links:
-        name, kind = link["ifname"], link.get("linkinfo", {}).get("info_kind")
-        has_socket = kind == "tun" and (USERSPACE_WIREGUARD / f"{name}.sock").exists()
-        if kind != "wireguard" and not has_socket:
+        name, index, kind = link["ifname"], link["ifindex"], link["linkinfo"]["info_kind"]
+        usable = (it for it in link["addr_info"] if "local" in it and not it.get("tentative"))
+        addresses = tuple(ip_interface(f"{it['local']}/{it['prefixlen']}") for it in usable)
+        if link["ifalias"] == ALIAS or not (addresses or index in routed):
             continue
-        rows = [line.split("\t") for line in programs.read("wg", "show", name, "dump").splitlines()]
-        if rows:
-            yield name, _wireguard(rows)
-        elif kind == "wireguard":  # A socket that nothing answers on was left, and proves nothing.
-            yield name, WireGuard(0, 0, {})
+        is_internal = kind == "veth" or (kind == "bridge" and index not in bridges_out)
+        is_strict = _ipv4_setting(name, "rp_filter") == 1
+        by_mark = is_strict and filters_by_mark(name)
+        yield index, Interface(name, addresses, is_internal, is_strict, by_mark)
 
 
-def _wireguard(rows: list[list[str]]) -> WireGuard:
-    """The first row of a dump is the interface's, and each of the others a peer's."""
-    port, mark = rows[0][2:4]
-    endpoints: dict[Prefix, Address] = {}
-    for _, _, endpoint, allowed, *_ in rows[1:]:
-        if "(none)" not in (endpoint, allowed):
-            address = ip_address(endpoint.rpartition(":")[0].strip("[]").partition("%")[0])
-            endpoints |= dict.fromkeys(map(ip_network, allowed.split(",")), address)
-    return WireGuard(int(port), 0 if mark == "off" else int(mark, 16), endpoints)
+def _has_nat() -> bool:
+    """Whether another program has a chain for it, in nftables or in the legacy iptables."""
+    for name in ("ip_tables_names", "ip6_tables_names"):
+        with suppress(OSError):
+            if "nat" in Path("/proc/self/net", name).read_text().split():
+                return True
+    with suppress(KernelError):  # A dry run may lack the privilege.
+        for body in rtnetlink.ask(_GET_CHAINS, rtnetlink.DUMP, bytes(4), NETLINK_NETFILTER):
+            chain = netlink.attributes(body[4:])
+            if chain.get(_CHAIN_TYPE) == b"nat\0" and netlink.text(chain[_CHAIN_TABLE]) != TABLE:
+                return True
+    return False
 
 
-def _addresses(links: Listing) -> Iterator[Address]:
-    for link in links:
-        for address in link["addr_info"]:
-            if "local" in address and not address.get("tentative"):
-                yield ip_address(address["local"])
-
-
-def _bypasses(programs: Programs, interface: str) -> Iterator[Prefix]:
-    for family in ("-4", "-6"):
-        for route in programs.listing(family, "route", "show", "dev", interface):
-            if route["dst"] != "default" and route.get("metric", 0) <= METRIC:
-                yield ip_network(route["dst"])
+def _ipv4_setting(interface: str, name: str) -> int:
+    """The greater of the interface's own and that for all is in force."""
+    return max(int(_setting(f"ipv4/conf/{scope}/{name}") or 0) for scope in ("all", interface))
 
 
 def _setting(name: str) -> str | None:

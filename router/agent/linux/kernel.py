@@ -1,14 +1,28 @@
 """Taking the kernel to the desired state, in an order that loses no packet."""
 
 import logging
+import socket
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 
 from router.agent.core.desired import DesiredState, HostFacts, Setup
 from router.agent.core.site import Tunnel
-from router.agent.linux import filters, host, listing, nftables, routes, rules, tunnels
+from router.agent.linux import (
+    coexistence,
+    filters,
+    host,
+    listing,
+    nftables,
+    policy,
+    routes,
+    rtnetlink,
+    rules,
+    tunnels,
+)
+from router.agent.linux.claims import Claims
 from router.agent.linux.names import OUTER_DEVICE
-from router.agent.linux.nftables import ListedTable
+from router.agent.linux.nftables import ListedTable, WantedTable
 from router.agent.linux.programs import KernelError, Listing, Programs
 from router.network.model import Address
 
@@ -28,6 +42,8 @@ class Ruleset:
         self.desired: DesiredState | None = None
         """Whichever thread comes next installs the latest, so none can undo another's work."""
         self.indexes: rules.Indexes = frozenset()
+        self.for_host = WantedTable({})
+        """The part of the inet table that depends on what else the host runs."""
         self._programs, self._lock = programs, threading.Lock()
         self._broker_port = broker_port
         self._has: dict[str, ListedTable | None] = dict.fromkeys(FAMILIES)
@@ -61,7 +77,8 @@ class Ruleset:
 
     def _commit(self, has: dict[str, ListedTable | None], desired: DesiredState) -> DesiredState:
         forwarding = rules.forwarding_table(desired, self.indexes, self._broker_port)
-        wants = filters.filter_table(desired.setup), forwarding
+        guards = {**filters.filter_table(desired.setup).chains, **self.for_host.chains}
+        wants = WantedTable(guards, sets=self.for_host.sets), forwarding
         script: list[str] = []
         after: dict[str, ListedTable | None] = {}
         for family, table in zip(FAMILIES, wants, strict=True):
@@ -81,6 +98,8 @@ class Kernel:
         """What the last `apply` installed only in part."""
         self._programs = programs
         self._observed: host.Observation | None = None
+        self._claims: Claims | None = None
+        self._cautions: list[str] = []
         self._routed_for: tuple[object, ...] = ()
 
     def observe(self, wanted: Collection[Tunnel]) -> HostFacts:
@@ -95,28 +114,49 @@ class Kernel:
         """
         assert self._observed, "the setup was planned from it"
         around = self._observed.surroundings
+        claims = self._claims
+        if not claims or (claims.site, claims.around) != (setup.site, around):
+            claims = self._claims = Claims(setup.site, around, claims.carriers if claims else {})
+            self._cautions = list(routes.cautions(claims))
+            self.ruleset.for_host = coexistence.table(claims)
         mtus = self.ruleset.apply().route_mtus
-        self.problems = list(routes.cautions(setup.site, around))
+        self.problems = self._cautions
         devices = setup.devices.values()
         if commands := tunnels.commands(devices, self._observed.links, has_ipv6=around.has_ipv6):
             self._change_devices(setup, commands)
             self.ruleset.apply()
-        terms = setup.site, around, tuple(brokers), mtus
+        terms = claims, tuple(brokers), mtus
         if doubt_routes or commands or terms != self._routed_for:
             self._routed_for = ()
             for version in (4, 6) if around.has_ipv6 else (4,):
-                has = routes.observe(self._programs, version)
-                wants = routes.wanted(*terms, version)
-                self._programs.change_ip(routes.commands(has, wants), version)
+                has = routes.observe(version)
+                self._change_routing(has, routes.wanted(*terms, version, has), version)
             self._routed_for = terms
 
     def remove(self) -> None:
         for version in (4, 6):
-            only_rules = routes.observe(self._programs, version)._replace(routes={})
-            self._programs.change_ip(routes.commands(only_rules, routes.NO_ROUTING), version)
+            has = routes.observe(version)
+            # The others go with their device.
+            kept = {key: it for key, it in has.routes.items() if it.way == routes.INTO_OVERLAY}
+            self._change_routing(has, routes.Routing(kept, []), version)
         own = tunnels.own_links(host.list_links(self._programs))
         self._programs.change_ip(tunnels.deletions(own))
         self._programs.change_nft([line for each in FAMILIES for line in nftables.removal(each)])
+
+    def _change_routing(self, has: routes.Routing, wants: routes.Routing, version: int) -> None:
+        """A setting is on only while the rule that notes it is there, so none is ever forgotten."""
+        noted = policy.noted(wants.rules)
+        self._filter_by_mark(policy.noted(has.rules) - noted, is_on=False)
+        self._programs.change_ip(routes.commands(has, wants), version)
+        self._filter_by_mark(noted, is_on=True)
+
+    def _filter_by_mark(self, interfaces: Iterable[str], *, is_on: bool) -> None:
+        for name in sorted(interfaces):
+            if self._programs.is_dry_run:
+                print(f"sysctl -w net/ipv4/conf/{name}/src_valid_mark={is_on:d}")
+            elif not (is_on and host.filters_by_mark(name)):
+                with suppress(OSError):  # It has gone.
+                    rtnetlink.set_src_valid_mark(socket.if_nametoindex(name), is_on=is_on)
 
     def _change_devices(self, setup: Setup, commands: list[str]) -> None:
         """A tunnel that the kernel refuses holds up no others. Its probes will find it down."""

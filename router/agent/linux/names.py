@@ -13,6 +13,9 @@ RULE_PROTOCOL = 2
 """The kernel's own. When systemd-networkd starts, it deletes every rule that has another."""
 FIRST_PRIORITY, LAST_PRIORITY = 32700, 32706
 METRIC = 947
+MAIN_TABLE, OVERRIDES_TABLE, DEFAULTS_TABLE, BYPASS_TABLE = 254, 9477, 9478, 9479
+BYPASS_MARK = 0x1000_0000
+"""One bit. A packet that has it is routed as if there were no agent, and then loses it."""
 PORT = 9479
 OUTER_DEVICE, INNER_DEVICE = "hindsight0", "hindsight1"
 """A veth pair. The node's routes lead into the outer end, and deliveries come out of it."""
@@ -24,7 +27,8 @@ VOICE_CLASS, CONTROL_CLASS, BULK_CLASS = 0x16, 0x26, 0x30
 
 
 def is_own_rule(listed: Mapping[str, Any]) -> bool:
-    """Of a policy rule as `ip -details -json -Numeric` lists it."""
+    """Of a policy rule as `rtnetlink` or `ip -json -Numeric` lists it, with its protocol."""
     if listed.get("protocol") == str(RULE_PROTOCOL):
-        return bool(FIRST_PRIORITY <= listed["priority"] <= LAST_PRIORITY)
+        has_own_table = listed.get("table") in (str(OVERRIDES_TABLE), str(BYPASS_TABLE))
+        return has_own_table or FIRST_PRIORITY <= listed["priority"] <= LAST_PRIORITY
     return listed.get("protocol") == str(PROTOCOL)

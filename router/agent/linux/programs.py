@@ -1,11 +1,15 @@
 """Running `ip`, `nft`, `tc` and `wg`."""
 
 import json
+import os
 import re
 import shutil
+import signal
 import subprocess
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +23,11 @@ ADVICE = {
     "Unknown device type": "the kernel needs its vxlan and veth modules",
     "Address already in use": f"something else has UDP port {PORT}",
     "File exists": "something that the agent did not make has that name, or that tunnel",
+}
+NFT_ADVICE = {
     "No such file or directory": "the kernel may lack one of nf_tables, its netdev and inet"
     " families, nft_fwd_netdev, nft_dup_netdev, nft_numgen, nft_hash, nft_limit, nft_counter,"
-    " nft_objref and nft_fib_inet",
+    " nft_objref, nft_fib_inet, nft_ct, nft_nat and nft_chain_nat",
     "not supported": "the kernel needs its nf_tables module, with the netdev and inet families",
 }
 
@@ -39,8 +45,9 @@ class Programs:
         self.is_dry_run = is_dry_run
         self.recent_nft_pids: deque[int] = deque(maxlen=64)
         """By which the agent knows its own commits among the kernel's events."""
-        for program in ("ip", "nft"):
-            path_of(program)
+        if _is_busybox(ip := path_of("ip")):
+            raise KernelError(f"{ip} is BusyBox's, which can do too little; install iproute2")
+        path_of("nft")
         missing = missing_capabilities()
         if missing and not is_dry_run:
             raise KernelError(
@@ -51,8 +58,17 @@ class Programs:
         """What it printed, even if it failed: what is asked about may be gone or switched off."""
         return self._run(program, words, text, may_fail=True)
 
+    def check(self, program: str, *words: str) -> None:
+        """Raises if it fails."""
+        self._run(program, words, "")
+
     def listing(self, *words: str) -> Listing:
-        return list(json.loads(self.read("ip", "-json", "-Numeric", *words) or "[]"))
+        """Empty if `ip` declines, as it does for an IP version that is off."""
+        printed = self.read("ip", "-json", "-Numeric", *words)
+        try:
+            return list(json.loads(printed or "[]"))
+        except ValueError:
+            raise KernelError(f"ip {' '.join(words)} printed no JSON; upgrade iproute2") from None
 
     def change_ip(self, commands: Sequence[str], version: int = 4) -> None:
         """Makes all the changes that it can, and then raises if any failed."""
@@ -85,11 +101,22 @@ class Programs:
                     child.kill()
         except (OSError, subprocess.TimeoutExpired) as error:
             raise KernelError(f"cannot run {program}: {error}") from None
-        if child.returncode and not may_fail:
-            complaint = " ".join(errors.replace("^", "").split())[:400]
-            advice = next((f"; {cure}" for sign, cure in ADVICE.items() if sign in complaint), "")
-            raise KernelError(f"{program} failed: {complaint}{advice}")
+        if child.returncode < 0 or (child.returncode and not may_fail):
+            raise KernelError(_failure(line, child.returncode, errors))
         return output
+
+
+def _failure(line: Sequence[str], code: int, errors: str) -> str:
+    """With the cure, if one is known."""
+    program, command = Path(line[0]).name, " ".join(line)
+    complaint = " ".join(errors.replace("^", "").split())[:400]
+    if code < 0 or not complaint:
+        how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+        said = f"saying {complaint}" if complaint else "without a word"
+        return f"{command} {how} {said}; reinstall or upgrade {PACKAGES[program]}"
+    cures = NFT_ADVICE if program == "nft" else ADVICE
+    advice = next((f"; {cure}" for sign, cure in cures.items() if sign in complaint), "")
+    return f"{program} failed: {complaint}{advice}"
 
 
 def missing_capabilities() -> list[str]:
@@ -98,6 +125,20 @@ def missing_capabilities() -> list[str]:
 
 
 def path_of(program: str) -> str:
-    if path := shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin"):
-        return path
-    raise KernelError(f"the program {program} is missing; install {PACKAGES[program]}")
+    """BusyBox has an `ip` and a `tc` that can do too little, and they may come first."""
+    folders = [*os.get_exec_path(), "/usr/sbin", "/sbin"]
+    found = [path for folder in folders if (path := shutil.which(program, path=folder))]
+    if found:
+        return next((each for each in found if not _is_busybox(each)), found[0])
+    raise KernelError(f"the program {program} is missing; install {PACKAGES.get(program, program)}")
+
+
+@cache
+def _is_busybox(path: str) -> bool:
+    """It may be a link, a copy or a script, but it gives its name when asked for a version."""
+    if PACKAGES.get(Path(path).name) != "iproute2":
+        return False
+    with suppress(OSError, subprocess.TimeoutExpired):
+        asked = subprocess.run([path, "-V"], capture_output=True, timeout=10, check=False)
+        return b"BusyBox" in asked.stdout + asked.stderr
+    return False

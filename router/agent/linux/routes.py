@@ -1,39 +1,40 @@
-"""The routes and policy rules that lead the host's packets into the overlay."""
+"""The routes that lead the host's packets into the overlay, and those that lead round it."""
 
+import socket
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from ipaddress import ip_network
-from math import inf
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple
 
 from router.agent.core.numbers import number_of
 from router.agent.core.prefixes import EVERYWHERE
-from router.agent.core.site import Site
-from router.agent.linux.host import Surroundings
+from router.agent.linux import policy, rtnetlink
+from router.agent.linux.claims import Claims
 from router.agent.linux.names import (
-    FIRST_PRIORITY,
-    LAST_PRIORITY,
+    BYPASS_TABLE,
+    DEFAULTS_TABLE,
+    MAIN_TABLE,
     METRIC,
     OUTER_DEVICE,
+    OVERRIDES_TABLE,
     PROTOCOL,
     RULE_PROTOCOL,
-    is_own_rule,
 )
-from router.agent.linux.programs import Programs
+from router.agent.linux.policy import Lookup
+from router.agent.linux.rtnetlink import Hop
 from router.network.model import Address, Prefix
-from router.protocol.config import FlowConfig
+from router.protocol.config import FlowConfig, PortRange
 
-MAIN_TABLE, DEFAULTS_TABLE = 254, 9478
-SOURCE_TABLES = range(947_000_000, 948_000_000)
-"""Each list of sources has one, by its hash."""
 LEAST_ROUTE_MTU = {4: 68, 6: 1280}
-UNBOUND = {4: "from 0.0.0.0/32 iif lo", 6: "iif lo"}
-"""The node's own sockets that have no address yet. Replies from its others are left alone."""
+AUDIENCE_TABLES = range(947_000_000, 948_000_000)
+"""Each `Audience` has one, by its hash."""
+INTO_OVERLAY, THROW = f"dev {OUTER_DEVICE}", "throw"
 
 
 class RouteSettings(NamedTuple):
-    source: str | None
-    mtu: int | None
+    source: Address | None = None
+    mtu: int | None = None
+    way: str = INTO_OVERLAY
 
 
 class Routing(NamedTuple):
@@ -44,73 +45,73 @@ class Routing(NamedTuple):
     """Those of one priority are tried in this order."""
 
 
-class Lookup(NamedTuple):
-    """Which packets try one of the agent's tables, and the lengths of the prefixes there."""
+class Audience(NamedTuple):
+    """The packets that a prefix is routed for. The others leave as they always did."""
 
-    selector: str
-    table: int
-    lengths: Collection[int]
-
-
-NO_ROUTING = Routing({}, [])
+    sources: str | None = None
+    ports: tuple[PortRange, ...] = ()
 
 
-def observe(programs: Programs, version: int) -> Routing:
+NO_ROUTING, ALL_PACKETS = Routing({}, []), Audience()
+
+
+def observe(version: int) -> Routing:
     """Only what is the agent's own."""
-    family, routes = f"-{version}", {}
-    for each in programs.listing(family, "route", "show", "table", "all", "proto", str(PROTOCOL)):
-        prefix = EVERYWHERE[version] if each["dst"] == "default" else ip_network(each["dst"])
-        mtu = each.get("metrics", [{}])[0].get("mtu")
-        routes[_route(prefix, each.get("table", MAIN_TABLE))] = RouteSettings(
-            each.get("prefsrc"), mtu
+    routes, outer = {}, None
+    with suppress(OSError):
+        outer = Hop(socket.if_nametoindex(OUTER_DEVICE))
+    for each in rtnetlink.routes(version, own=True):
+        way = INTO_OVERLAY if each.hops == (outer,) else _way(each.hops, version)
+        routes[_route(each.prefix, each.table, each.metric)] = RouteSettings(
+            each.source, each.mtu, way
         )
-    rules = programs.listing("-details", family, "rule")
-    return Routing(routes, [_rule(each) for each in rules if is_own_rule(each)])
+    return Routing(routes, policy.observe(version))
 
 
 def wanted(
-    site: Site,
-    around: Surroundings,
+    claims: Claims,
     brokers: Iterable[Address],
     mtus: Mapping[str, int],
     version: int,
+    has: Routing = NO_ROUTING,
 ) -> Routing:
     """`mtus` are by flow, for those that have one."""
-    own_address = _own_address(site, around, version)
-    source = str(own_address) if own_address else None
-    routes, rules, bound, unbound = {}, [], [], []
-    for sources, prefixes in _by_sources(site, version).items():
-        # `wg-quick` routes each of a peer's AllowedIPs. Two halves win, and leave its route alone.
-        bypassed = around.bypasses.intersection(prefixes)
-        halves = {half: prefix for prefix in bypassed for half in prefix.subnets()}
-        table = SOURCE_TABLES[number_of(sources) % len(SOURCE_TABLES)] if sources else MAIN_TABLE
-        for prefix in [*prefixes, *halves]:
-            flows = site.prefixes.carried.get(prefix) or site.prefixes.carried[halves[prefix]]
-            settings = RouteSettings(source, _mtu(flows, mtus, version))
-            if prefix.prefixlen == 0:
-                routes[_route(prefix, table if sources else DEFAULTS_TABLE)] = settings
+    source, carried = claims.own_address(version), claims.site.prefixes.carried
+    routes: dict[str, RouteSettings] = {}
+
+    def carry(prefix: Prefix, holder: Prefix, table: int) -> None:
+        settings = RouteSettings(source, _mtu(carried[holder], mtus, version))
+        routes.update({_route(part, table): settings for part in claims.parts(prefix)})
+
+    lookups, in_main = [], []
+    for audience, prefixes in _by_audience(claims, version).items():
+        defaults = [each for each in prefixes if not each.prefixlen]
+        others = [each for each in prefixes if each.prefixlen]
+        for group in filter(None, [prefixes] if audience.sources else [others, defaults]):
+            table = _table(audience, group)
+            for prefix in group:
+                carry(prefix, prefix, table)
+            if table == MAIN_TABLE:
+                in_main = [each for each in group if claims.parts(each)]
             else:
-                for part in _without(prefix, around.wireguard_endpoints):
-                    routes[_route(part, table)] = settings
-        lengths = {prefix.prefixlen for prefix in prefixes}
-        if sources:
-            taken = [each for each in site.prefixes.lists[sources] if each.version == version]
-            bound += [Lookup(selector, table, lengths) for selector in _from(taken)]
-            rules += _spare_tunnels(site, taken)
-            if own_address and any(own_address in each for each in taken):
-                unbound.append(Lookup(UNBOUND[version], table, lengths))
-        elif 0 in lengths:
-            own = [each for each in site.prefixes.own if each.version == version and each.prefixlen]
-            bound += [Lookup(selector, DEFAULTS_TABLE, [0]) for selector in _from(own)]
-            unbound.append(Lookup(UNBOUND[version], DEFAULTS_TABLE, [0]))
-    rules += _longest_first(bound, FIRST_PRIORITY + 1)
-    if unbound and version == 6:
-        # No IPv6 rule matches a missing source, so every other source is sent past.
-        past = f"goto {LAST_PRIORITY}"
-        rules += [f"priority {FIRST_PRIORITY + 3} {it} {past}" for it in _from([EVERYWHERE[6]])]
-    rules += _longest_first(unbound, FIRST_PRIORITY + 4)
-    if rules:
-        rules = _exemptions(site, around, brokers, version) + rules
+                lookups.append(_lookup(claims, audience, group, table))
+    rules = policy.for_lookups(lookups, claims, brokers, version)
+
+    bypassed, overrides = claims.bypassed(in_main), claims.overrides(in_main)
+    for table, held in ((BYPASS_TABLE, bypassed), (OVERRIDES_TABLE, overrides.taken)):
+        for prefix in claims.routed_within(held):
+            routes[_route(prefix, table)] = RouteSettings(way=THROW)
+    if bypassed:
+        rules += policy.for_bypass(claims)
+        for prefix, route in bypassed.items():
+            copy = RouteSettings(route.source, route.mtu, _way(route.hops, version))
+            routes[_route(prefix, BYPASS_TABLE)] = copy
+    if overrides.taken:
+        rules.append(policy.for_overrides(overrides.priority))
+        for prefix, holder in overrides.taken.items():
+            carry(prefix, holder, OVERRIDES_TABLE)
+    if version == 4:
+        rules += policy.notes(claims, has.rules)
     return Routing(routes, [f"{rule} protocol {RULE_PROTOCOL}" for rule in dict.fromkeys(rules)])
 
 
@@ -118,24 +119,22 @@ def commands(has: Routing, wants: Routing) -> list[str]:
     """New routes go in before old ones come out, so that no packet goes astray."""
     lines = []
     for route, settings in wants.routes.items():
-        if has.routes.get(route) != settings:
-            source = f" src {settings.source}" if settings.source else ""
-            mtu = f" mtu lock {settings.mtu}" if settings.mtu else ""
-            lines.append(f"route replace {route}{source}{mtu}")
-    for rule in _to_append(has.rules, wants.rules):
-        if rule in has.rules:
-            lines.append(f"rule delete {rule}")
-        lines.append(f"rule add {rule}")
-    lines += [f"rule delete {rule}" for rule in has.rules if rule not in wants.rules]
+        if has.routes.get(route) == settings:
+            continue
+        source = f" src {settings.source}" if settings.source else ""
+        mtu = f" mtu lock {settings.mtu}" if settings.mtu else ""
+        if settings.way == THROW:
+            lines.append(f"route replace throw {route}")
+        else:
+            lines.append(f"route replace {route}{source}{mtu} {settings.way}")
+    lines += policy.commands(has.rules, wants.rules)
     return lines + [f"route delete {route}" for route in has.routes if route not in wants.routes]
 
 
-def cautions(site: Site, around: Surroundings) -> Iterator[str]:
+def cautions(claims: Claims) -> Iterator[str]:
     """What is installed, but will not carry all that it should."""
-    for prefix in around.bypasses:
-        if prefix.num_addresses == 1 and prefix in site.prefixes.carried:
-            yield f"{prefix} goes straight through WireGuard; take it out of the peer's AllowedIPs"
-    if not around.has_ipv6 and any(prefix.version == 6 for prefix in site.exit.prefixes):
+    yield from claims.cautions()
+    if not claims.around.has_ipv6 and any(it.version == 6 for it in claims.site.exit.prefixes):
         yield "IPv6 is not carried; set net.ipv6.conf.all.disable_ipv6=0"
 
 
@@ -144,119 +143,59 @@ def _mtu(flows: Iterable[FlowConfig], mtus: Mapping[str, int], version: int) -> 
     return max(least, LEAST_ROUTE_MTU[version]) if least else None
 
 
-def _route(prefix: Prefix, table: int | str) -> str:
-    return f"{prefix} dev {OUTER_DEVICE} table {table} protocol {PROTOCOL} metric {METRIC}"
+def _route(prefix: Prefix, table: int, metric: int = METRIC) -> str:
+    return f"{prefix} table {table} protocol {PROTOCOL} metric {metric}"
 
 
-def _own_address(site: Site, around: Surroundings, version: int) -> Address | None:
-    """What the node's own packets are sent from, so that their replies come back this way."""
-    own = [each for each in site.prefixes.own if each.version == version and each.prefixlen]
-    for address in around.addresses:
-        if address.version == version and any(address in prefix for prefix in own):
-            return address
-    return None
+def _way(hops: Collection[Hop], version: int) -> str:
+    """`ip` takes `if7` for the device with that index, so no name goes into the command."""
+    words = []
+    for hop in hops:
+        way = f"dev if{hop.device_index}"
+        if hop.gateway and hop.gateway.version == version:
+            way = f"via {hop.gateway} {way} onlink"
+        elif hop.gateway:
+            way = f"via inet6 {hop.gateway} {way}"
+        words.append(f"nexthop {way} weight {hop.weight}" if len(hops) > 1 else way)
+    return " ".join(words) or THROW
 
 
-def _without(prefix: Prefix, endpoints: Iterable[Address]) -> list[Prefix]:
-    """A route that held a WireGuard peer's endpoint would send the tunnel into itself."""
-    parts: list[Any] = [prefix]
-    for endpoint in endpoints:
-        for part in [each for each in parts if endpoint in each]:
-            parts.remove(part)
-            parts += part.address_exclude(ip_network(endpoint))
-    return parts
+def _by_audience(claims: Claims, version: int) -> dict[Audience, list[Prefix]]:
+    by_audience, table = defaultdict(list), claims.site.prefixes
+    for prefix, flows in table.carried.items():
+        if prefix.version != version:
+            continue
+        # Rules cost more than a route, so ports count only where the rest have another way.
+        by_port = prefix in table.outside and claims.displaced(prefix)
+        whole = {flow.sources for flow in flows if not (by_port and flow.ports)}
+        audiences = [Audience(flow.sources) for flow in flows if flow.sources in whole]
+        audiences += [Audience(it.sources, it.ports) for it in flows if it.sources not in whole]
+        # A default route for all is only for the node's prefixes, and sources may be others.
+        if None in whole and prefix.prefixlen:
+            audiences = [ALL_PACKETS]
+        for audience in dict.fromkeys(audiences):
+            by_audience[audience].append(prefix)
+    return by_audience
 
 
-def _by_sources(site: Site, version: int) -> dict[str | None, list[Prefix]]:
-    """The prefixes to route for each list of sources, and under None for all packets.
-
-    Packets from other sources then leave as they always did.
-    """
-    by_sources = defaultdict(list)
-    for prefix, flows in site.prefixes.carried.items():
-        if prefix.version == version:
-            lists = dict.fromkeys(flow.sources for flow in flows)
-            # A default route for all is only for the node's prefixes, and sources may be others.
-            for sources in [None] if None in lists and prefix.prefixlen else lists:
-                by_sources[sources].append(prefix)
-    return by_sources
+def _table(audience: Audience, prefixes: list[Prefix]) -> int:
+    is_default = not prefixes[0].prefixlen
+    if audience == ALL_PACKETS:
+        return DEFAULTS_TABLE if is_default else MAIN_TABLE
+    ports = [(each.protocol, each.first, each.last) for each in audience.ports]
+    terms = (audience.sources, ports, is_default) if ports else (audience.sources,)
+    return AUDIENCE_TABLES[number_of(*terms) % len(AUDIENCE_TABLES)]
 
 
-def _from(sources: Iterable[Prefix]) -> Iterator[str]:
-    """A rule with no source would stand for any other when it is added or deleted."""
-    for source in sources:
-        for part in [source] if source.prefixlen else source.subnets():
-            yield f"from {part}"
-
-
-def _longest_first(lookups: Collection[Lookup], priority: int) -> list[str]:
-    """The longest prefix wins, in the main table or in the agent's. A tie goes to the agent.
-
-    A rule can only pass over routes up to some length, so the tables take turns at each length.
-    """
-    rules = []
-    lengths = sorted({length for each in lookups for length in each.lengths}, reverse=True)
-    for length in lengths:
-        having = [each for each in lookups if length in each.lengths]
-        turns = [(each.selector, MAIN_TABLE, length) for each in having]
-        if length != lengths[-1]:
-            turns += [(each.selector, each.table, length - 1) for each in having]
-        rules += [
-            f"priority {priority} {selector} table {table} suppress_prefixlength {too_short}"
-            for selector, table, too_short in turns
-        ]
-    return rules + [f"priority {priority + 1} {it.selector} table {it.table}" for it in lookups]
-
-
-def _to_append(has: list[str], wants: list[str]) -> Iterator[str]:
-    """The rules that are missing or out of turn. The kernel puts each last in its priority."""
-    places = {rule: place for place, rule in enumerate(has)}
-    reached: dict[str, float] = {}
-    for rule in wants:
-        priority, place = rule.split()[1], places.get(rule, inf)
-        if "suppress_prefixlength" in rule:  # The order of the others makes no difference.
-            if place < reached.get(priority, 0):
-                place = inf
-            reached[priority] = place
-        if place == inf:
-            yield rule
-
-
-def _spare_tunnels(site: Site, sources: Collection[Prefix]) -> list[str]:
-    return [
-        f"priority {FIRST_PRIORITY} from {ip_network(tunnel.near)} to {ip_network(tunnel.far)}"
-        f" goto {LAST_PRIORITY}"
-        for tunnel in site.tunnels.values()
-        if any(tunnel.near in each for each in sources)
-    ]
-
-
-def _exemptions(
-    site: Site, around: Surroundings, brokers: Iterable[Address], version: int
-) -> list[str]:
-    """WireGuard's own packets, and those to an outside broker, leave as they always did."""
-    first, last = FIRST_PRIORITY, LAST_PRIORITY
-    rules = [f"priority {last} nop"]
-    for port in sorted(around.wireguard_ports):
-        rules.append(f"priority {first} ipproto 17 sport {port} goto {last}")
-    for broker in brokers:
-        if broker.version == version and not (broker.is_loopback or site.prefixes.is_owned(broker)):
-            rules.append(f"priority {first} to {ip_network(broker)} iif lo table {MAIN_TABLE}")
-    return rules
-
-
-def _rule(listed: Mapping[str, Any]) -> str:
-    """As `wanted` writes it."""
-    words = [f"priority {listed['priority']}"]
-    for key, word in (("src", "from"), ("dst", "to")):
-        if listed.get(key, "all") != "all":
-            length = f"/{listed[f'{key}len']}" if f"{key}len" in listed else ""
-            words.append(f"{word} {ip_network(listed[key] + length)}")
-    for key in ("iif", "ipproto", "sport", "table", "goto"):
-        if key in listed:
-            words.append(f"{key} {str(listed[key]).removeprefix('ipproto-')}")
-    if "suppress_prefixlen" in listed:
-        words.append(f"suppress_prefixlength {listed['suppress_prefixlen']}")
-    if "nop" in listed:
-        words.append("nop")
-    return " ".join([*words, f"protocol {listed['protocol']}"])
+def _lookup(claims: Claims, audience: Audience, prefixes: list[Prefix], table: int) -> Lookup:
+    version, lengths = prefixes[0].version, {each.prefixlen for each in prefixes}
+    takes_unbound, known = True, claims.site.prefixes
+    if audience.sources:
+        sources = [each for each in known.lists[audience.sources] if each.version == version]
+        address = claims.own_address(version)
+        takes_unbound = address is not None and any(address in each for each in sources)
+    elif 0 in lengths:
+        sources = [each for each in known.own if each.version == version and each.prefixlen]
+    else:
+        sources = [EVERYWHERE[version]]
+    return Lookup(table, lengths, sources, takes_unbound, audience.ports)

@@ -11,6 +11,8 @@ from router.agent.linux.names import ALIAS, INNER_DEVICE, OUTER_DEVICE, OUTER_MA
 from router.agent.linux.programs import Listing
 
 PAIR = {OUTER_DEVICE, INNER_DEVICE}
+PLACEHOLDER = "127.9.47.9"
+"""On a device with no address, a loose reverse-path filter is strict. No packet comes from it."""
 _TUNNEL_NAME = re.compile(r"hr(?P<label>[0-9a-f]{1,4})-(?P<vni>[0-9a-f]{6})")
 
 
@@ -44,6 +46,9 @@ def commands(devices: Iterable[Device], links: Listing, *, has_ipv6: bool) -> li
             lines.append(f"link set dev {name} alias {ALIAS} {quiet}")
         if name not in fitting or "UP" not in own[name]["flags"] or own[name]["mtu"] != MTU:
             lines.append(f"link set dev {name} mtu {MTU} up")
+    outer = own[OUTER_DEVICE] if OUTER_DEVICE in fitting else {}
+    if not any(each.get("local") == PLACEHOLDER for each in outer.get("addr_info", ())):
+        lines.append(f"address replace {PLACEHOLDER}/32 dev {OUTER_DEVICE} scope host")
     return lines
 
 

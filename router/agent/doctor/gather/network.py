@@ -49,7 +49,7 @@ def observe(programs: Programs, seen: Observation) -> Host:
         any(has_more for _, has_more in dumps),
         [_rule(*each) for each in foreign if "table" in each[1] or "action" in each[1]],
         seen.underlays,
-        seen.surroundings.wireguard_endpoints,
+        seen.surroundings.vpn_endpoints,
         seen.surroundings.has_ipv6,
         _is_port_bound(),
         frozenset(networkd_removes(own.get(OUTER_DEVICE), has_rules=has_old_rules)),

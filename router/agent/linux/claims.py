@@ -1,0 +1,241 @@
+"""What the agent takes over from the host's own routing, and what it leaves alone."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
+from ipaddress import ip_network
+from typing import Any, NamedTuple
+
+from router.agent.core.prefixes import PrefixSet
+from router.agent.core.site import Site
+from router.agent.linux.host import Surroundings
+from router.agent.linux.names import MAIN_TABLE, METRIC
+from router.agent.linux.rtnetlink import Route
+from router.agent.linux.vpns import Vpn
+from router.network.model import Address, Prefix
+from router.protocol.wording import first_few
+
+MAIN_PRIORITY = 32766
+
+Carriers = Mapping[Address, frozenset[Vpn]]
+"""By a link's far address, the host's tunnels that its packets go through."""
+
+
+class Overrides(NamedTuple):
+    """A table that is tried before those which would beat the agent's routes."""
+
+    priority: int
+    taken: Mapping[Prefix, Prefix]
+    """With the carried prefix that holds each."""
+
+
+class Containers(NamedTuple):
+    routed: list[Prefix]
+    """Other nodes have routes to these."""
+    unrouted: list[Prefix]
+
+
+class HostTable:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self.routes = {it.prefix: it for it in sorted(routes, key=lambda it: -it.metric)}
+        self._prefixes = PrefixSet(self.routes)
+
+    def route_to(self, prefix: Prefix) -> Route | None:
+        """The longest that holds all of it."""
+        found = self._prefixes.narrowest_around(prefix)
+        return self.routes[found] if found else None
+
+
+class Claims:
+    def __init__(self, site: Site, around: Surroundings, earlier: Carriers) -> None:
+        """A tunnel that carried a link `earlier` and is gone may be back at any moment."""
+        self.site, self.around = site, around
+        by_table = defaultdict(list)
+        for route in around.routes:
+            if route.has_carrier:
+                by_table[route.table].append(route)
+        self._tables = {table: HostTable(routes) for table, routes in by_table.items()}
+        self._main = self._tables.get(MAIN_TABLE) or HostTable([])
+        self._own = PrefixSet(each for each in site.prefixes.own if each.prefixlen)
+        fars = {tunnel.far for tunnel in site.tunnels.values()}
+        self._underlays = {far: self._interfaces_toward(far) for far in fars}
+        self.carriers: Carriers = {
+            far: self._tunnels_beneath(far) or earlier.get(far, frozenset()) for far in fars
+        }
+        self.carrying = frozenset[Vpn]().union(*self.carriers.values())
+        self.vpns = self.carrying.union(around.vpns)
+        self.vpn_ports = sorted({port for vpn in self.vpns for port in vpn.ports})
+        self.carrying_ports = sorted({port for vpn in self.carrying for port in vpn.ports})
+        self._carrying_names = {vpn.interface for vpn in self.carrying}
+        self._attached = {
+            route.prefix: route for route in by_table[MAIN_TABLE] if around.is_attached(route)
+        }
+        # The subnet of a tunnel that carries links is often drawn round the sites behind it.
+        self._lans = PrefixSet(
+            prefix
+            for prefix, route in self._attached.items()
+            if not (self._own.covers(prefix) or self._names(route) & self._carrying_names)
+        )
+
+    def own_address(self, version: int) -> Address | None:
+        """What the node's own packets are sent from, so that their replies come back this way."""
+        alike = (each for each in self.around.addresses if each.version == version)
+        return next((each for each in alike if self._own.covers(ip_network(each))), None)
+
+    def parts(self, prefix: Prefix) -> list[Prefix]:
+        """What to route of a carried prefix."""
+        if prefix in self._attached or self._lan_around(prefix):
+            return []
+        parts: list[Any] = [prefix]
+        for hole in self._holes.get(prefix, ()):
+            for part in [each for each in parts if hole in each]:
+                parts.remove(part)
+                parts += part.address_exclude(ip_network(hole))
+        return parts
+
+    def displaced(self, prefix: Prefix) -> Route | None:
+        """The route that its packets would take if there were no agent."""
+        route = self._main.route_to(prefix)
+        return route if route and route.hops else None
+
+    def overrides(self, prefixes: Collection[Prefix]) -> Overrides:
+        """For those of the main table, of one IP version."""
+        taken, priorities, routed = {}, [MAIN_PRIORITY], PrefixSet(prefixes)
+        for prefix, route in self._rivals(prefixes, routed):
+            if holder := routed.narrowest_around(prefix):
+                taken[prefix] = holder
+                priorities.append(self._priority(prefix.version, route.table))
+        return Overrides(max(min(priorities) - 1, 1), taken)
+
+    def bypassed(self, prefixes: Iterable[Prefix]) -> dict[Prefix, Route]:
+        """Those that some packets must pass by, with the route that they take instead."""
+        has_unknown_peers = any(vpn.ports and not vpn.endpoints for vpn in self.carrying)
+        chosen = (it for it in prefixes if has_unknown_peers or it in self.site.prefixes.outside)
+        return {prefix: route for prefix in chosen if (route := self.displaced(prefix))}
+
+    def routed_within(self, prefixes: Collection[Prefix]) -> set[Prefix]:
+        """The host's longer routes, which stand."""
+        wide = PrefixSet(prefixes)
+        return {it.prefix for it in self.around.routes if wide.covers(it.prefix)} - set(prefixes)
+
+    @cached_property
+    def uplinks(self) -> frozenset[int]:
+        """The interfaces that lead to addresses which flows carry and no node owns."""
+        tables, outside = self._tables.values(), self.site.prefixes.outside
+        routes = {table.route_to(prefix) for prefix in outside for table in tables}
+        return frozenset(hop.device_index for route in routes if route for hop in route.hops)
+
+    def outward_addresses(self, version: int) -> list[Address]:
+        """The host's own, at which it may be reached by its uplinks."""
+        interfaces = self.around.interfaces
+        holders = [it for index, it in interfaces.items() if index in self.uplinks]
+        holders += [it for it in interfaces.values() if it.name == "lo"]
+        alike = (each.ip for it in holders for each in it.addresses if each.version == version)
+        return list(dict.fromkeys(it for it in alike if not (it.is_loopback or it.is_link_local)))
+
+    def containers(self, version: int) -> Containers:
+        """The networks inside a host that does NAT."""
+        found = Containers([], [])
+        if not self.around.has_nat:
+            return found
+        routes = [it for it in self._main.routes.values() if it.prefix.version == version]
+        ways_out = set[str]().union(*self._underlays.values())
+        ways_out.update(
+            name for it in routes if not it.prefix.prefixlen for name in self._names(it)
+        )
+        delivered = [each for each in self.site.exit.prefixes if each.prefixlen]
+        known = PrefixSet(delivered)
+        for route in routes:
+            if len(route.hops) != 1 or route.hops[0].gateway or route.prefix.is_link_local:
+                continue
+            for interface in self.around.interfaces_of(route):
+                if not interface.is_internal or interface.name in ways_out:
+                    continue
+                is_lan = any(self._own.covers(ip_network(each.ip)) for each in interface.addresses)
+                if known.covers(route.prefix):
+                    found.routed.append(route.prefix)
+                elif not (is_lan or any(it.network_address in route.prefix for it in delivered)):
+                    found.unrouted.append(route.prefix)
+        return found
+
+    def cautions(self) -> Iterator[str]:
+        hidden = defaultdict(list)
+        for prefix in self.site.prefixes.carried:
+            if prefix not in self._attached and (lan := self._lan_around(prefix)):
+                hidden[lan].append(str(prefix))
+        for lan, prefixes in hidden.items():
+            yield (
+                f"the attached network {lan} is reached directly, so nothing is carried to"
+                f" {first_few(prefixes)}; renumber one of them, or narrow that network's mask"
+            )
+
+    def _lan_around(self, prefix: Prefix) -> Prefix | None:
+        """A single address is that of a node which roams, and is not on the LAN."""
+        return None if prefix.num_addresses == 1 else self._lans.narrowest_around(prefix)
+
+    @cached_property
+    def _holes(self) -> Mapping[Prefix, list[Address]]:
+        """In each carried prefix, the addresses that tunnels are sent to."""
+        holes, prefixes = defaultdict(list), self.site.prefixes
+        carried = PrefixSet(each for each in prefixes.carried if each.prefixlen)
+        for vpn in self.vpns:
+            for address in vpn.endpoints | vpn.contacts:
+                # A tunnel that carries no link may well run to another site through the overlay.
+                is_beneath = vpn in self.carrying and address in vpn.endpoints
+                for prefix in carried.around(ip_network(address)):
+                    if is_beneath or prefix in prefixes.outside:
+                        holes[prefix].append(address)
+        return holes
+
+    def _rivals(
+        self, prefixes: Collection[Prefix], routed: PrefixSet
+    ) -> Iterator[tuple[Prefix, Route]]:
+        """The routes that beat the agent's and are safe to override, with what each takes."""
+        for route in self.around.routes:
+            is_dead = not route.has_carrier and route.prefix not in self._main.routes
+            if is_dead and self.around.is_attached(route):
+                is_carried = route.prefix in self.site.prefixes.carried
+                if is_carried or not self._own.covers(route.prefix):
+                    yield route.prefix, route
+            # wg-quick routes each of a peer's AllowedIPs.
+            elif route.table == MAIN_TABLE and route.metric <= METRIC:
+                is_same = routed.narrowest_around(route.prefix) == route.prefix
+                if is_same and self._names(route) & self._carrying_names:
+                    yield route.prefix, route
+        underlays = self._carrying_names.union(*self._underlays.values())
+        tunnels = underlays.union(vpn.interface for vpn in self.vpns)
+        for number, table in self._tables.items():
+            earlier = {it for it in (4, 6) if self._priority(it, number) < MAIN_PRIORITY}
+            for prefix in prefixes if earlier and number != MAIN_TABLE else ():
+                if prefix.version in earlier and (found := table.route_to(prefix)):
+                    if found.prefix == prefix:
+                        is_safe = bool(self._names(found) & underlays)
+                    else:
+                        is_owned = prefix not in self.site.prefixes.outside
+                        is_safe = is_owned and bool(self._names(found) & tunnels)
+                    if is_safe:
+                        yield prefix, found
+
+    def _priority(self, version: int, table: int) -> int:
+        return self.around.priorities.get((version, table), MAIN_PRIORITY)
+
+    def _tunnels_beneath(self, far: Address) -> frozenset[Vpn]:
+        """Those that a link goes through, and any that those go through in turn."""
+        found: set[Vpn] = set()
+        addresses = [far] if self.around.vpns else []
+        while addresses:
+            address = addresses.pop()
+            names = self._interfaces_toward(address)
+            for vpn in self.around.vpns:
+                is_used = vpn.interface in names or any(address in it for it in vpn.protects)
+                if is_used and vpn not in found:
+                    found.add(vpn)
+                    addresses += list(vpn.endpoints)[:1]
+        return frozenset(found)
+
+    def _interfaces_toward(self, address: Address) -> set[str]:
+        routes = (table.route_to(ip_network(address)) for table in self._tables.values())
+        return {name for route in routes if route for name in self._names(route)}
+
+    def _names(self, route: Route) -> set[str]:
+        return {each.name for each in self.around.interfaces_of(route)}

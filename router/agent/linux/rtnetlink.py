@@ -1,0 +1,193 @@
+"""What `ip` cannot be asked: it lists a large table slowly, and some crash on `-details`."""
+
+import os
+import socket
+import struct
+import sys
+from collections.abc import Iterator
+from ipaddress import IPv4Network, IPv6Network, ip_address
+from typing import Any, NamedTuple
+
+from router.agent.linux.names import PROTOCOL
+from router.agent.linux.netlink import Attributes, attributes, text
+from router.agent.linux.programs import KernelError
+from router.network.model import Address, Prefix
+
+MOST_ROUTES = 20_000
+"""Of other programs. Past it, only default routes and those with no gateway are read."""
+
+# From linux/netlink.h, rtnetlink.h, if_link.h, if_tunnel.h, fib_rules.h and ip.h.
+_MESSAGE, _LINK = struct.Struct("=IHHII"), struct.Struct("=BxHiII")
+_ROUTE, _HOP = struct.Struct("=8BI"), struct.Struct("=HBBi")
+"""Family, two lengths, TOS, table, protocol, scope, type, flags; length, flags, weight, device."""
+_ERROR, _DONE, _GET_LINK, _SET_LINK, _GET_ROUTE, _GET_RULE = 2, 3, 18, 19, 26, 34
+_REQUEST, _ACKNOWLEDGE, DUMP = 0x1, 0x4, 0x300
+_MASTER, _LINK_INFO, _ALIAS, _BY_FAMILY, _KIND, _DATA = 10, 18, 20, 26, 1, 2
+_IPV4_SETTINGS, _SRC_VALID_MARK = 1, 24
+_DESTINATION, _DEVICE, _GATEWAY, _METRIC, _SOURCE, _METRICS, _HOPS = 1, 4, 5, 6, 7, 8, 9
+_TABLE, _VIA, _MTU = 15, 18, 2
+_UNICAST, _LOCAL_TABLE, _CLONED, _NO_CARRIER = 1, 255, 0x200, 0x10
+_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
+_ENDS = {
+    "vxlan": {"remote": 2, "local": 4, "remote6": 16, "local6": 17},
+    "geneve": {"remote": 2, "remote6": 7},
+    **{kind: {"remote": 7} for kind in ("gre", "gretap", "erspan", "ip6gre", "ip6gretap")},
+    **{kind: {"remote": 3} for kind in ("ipip", "sit", "ip6tnl")},
+    **{kind: {"remote": 5} for kind in ("vti", "vti6")},
+}
+_UDP_PORTS = {"vxlan": 15, "geneve": 5}
+_RULE_WORDS = {2: "from", 1: "to", 10: "fwmark", 3: "iif", 22: "ipproto", 23: "sport", 24: "dport"}
+_RULE_WORDS |= {15: "table", 4: "goto", 14: "suppress_prefixlength"}
+_RULE_PRIORITY, _RULE_MASK, _RULE_PROTOCOL, _INVERTED, _NOP = 6, 16, 21, 0x2, 3
+_UNSET = b"\xff" * 4
+_OTHER_SELECTORS = {12, 13, 17, 19, 20, 25, 26}
+"""Tunnel id, device group, outgoing device, VRF, user, DSCP and flow label."""
+
+
+class Hop(NamedTuple):
+    device_index: int
+    gateway: Address | None = None
+    weight: int = 1
+
+
+class Route(NamedTuple):
+    prefix: Prefix
+    hops: tuple[Hop, ...]
+    """None, if it rejects packets or throws them to the next rule."""
+    table: int
+    metric: int = 0
+    protocol: int = 0
+    has_carrier: bool = True
+    source: Address | None = None
+    mtu: int | None = None
+
+
+def link_details() -> dict[int, dict[str, Any]]:
+    """By index, what `ip -details` would add to each link, as far as the agent needs it."""
+    details: dict[int, dict[str, Any]] = {}
+    for body in ask(_GET_LINK, DUMP, bytes(_LINK.size)):
+        found = attributes(body[_LINK.size :])
+        info = attributes(found.get(_LINK_INFO, b""))
+        kind = text(info.get(_KIND, b""))
+        data = attributes(info.get(_DATA, b"")) if kind in _ENDS else {}
+        ends = {key: data.get(number, b"") for key, number in _ENDS.get(kind, {}).items()}
+        shown: dict[str, object] = {k: str(ip_address(v)) for k, v in ends.items() if any(v)}
+        if kind in _UDP_PORTS:
+            shown["port"] = int.from_bytes(data.get(_UDP_PORTS[kind], b""))
+        details[_LINK.unpack_from(body)[2]] = {
+            "ifalias": text(found.get(_ALIAS, b"")),
+            "master_index": _number(found, _MASTER),
+            "linkinfo": {"info_kind": kind, "info_data": shown},
+        }
+    return details
+
+
+def routes(version: int, *, own: bool) -> Iterator[Route]:
+    """The agent's, or those of other programs, in all tables but `local`."""
+    count = 0
+    for body in ask(_GET_ROUTE, DUMP, _ROUTE.pack(_FAMILIES[version], *bytes(8))):
+        family, length, source_length, _, table, protocol, _, kind, flags = _ROUTE.unpack_from(body)
+        if (protocol == PROTOCOL) != own or family != _FAMILIES[version]:
+            continue
+        if table == _LOCAL_TABLE or source_length or flags & _CLONED:
+            continue
+        found = attributes(body[_ROUTE.size :])
+        count += 1
+        if not own and count > MOST_ROUTES and length and found.keys() & {_GATEWAY, _VIA, _HOPS}:
+            continue
+        network = IPv4Network if version == 4 else IPv6Network
+        yield Route(
+            network((found.get(_DESTINATION, 0), length), strict=False),
+            tuple(_hops(found)) if kind == _UNICAST else (),
+            _number(found, _TABLE) or table,
+            _number(found, _METRIC),
+            protocol,
+            not flags & _NO_CARRIER,
+            ip_address(found[_SOURCE]) if _SOURCE in found else None,
+            _number(attributes(found.get(_METRICS, b"")), _MTU) or None,
+        )
+
+
+def rules(version: int) -> Iterator[dict[str, Any]]:
+    """Each as the words of `ip rule add`, with their values. `other` stands for the rest."""
+    for body in ask(_GET_RULE, DUMP, _ROUTE.pack(_FAMILIES[version], *bytes(8))):
+        family, to_length, from_length, tos, _, _, _, action, flags = _ROUTE.unpack_from(body)
+        if family != _FAMILIES[version]:
+            continue
+        found = attributes(body[_ROUTE.size :])
+        rule: dict[str, Any] = {"priority": _number(found, _RULE_PRIORITY)}
+        if flags & _INVERTED:
+            rule["not"] = ""
+        for key, word in _RULE_WORDS.items():
+            content = found.get(key)
+            if not content or (word == "suppress_prefixlength" and content == _UNSET):
+                continue
+            if word in ("from", "to"):
+                rule[word] = f"{ip_address(content)}/{to_length if word == 'to' else from_length}"
+            elif word == "fwmark":
+                rule[word] = f"{_number(found, key):#x}/{_number(found, _RULE_MASK):#x}"
+            elif word == "iif":
+                rule[word] = text(content)
+            elif word in ("sport", "dport"):
+                first, last = struct.unpack("=HH", content)
+                rule[word] = f"{first}-{last}" if last > first else str(first)
+            elif word != "table" or any(content):
+                rule[word] = str(_number(found, key))
+        if action == _NOP:
+            rule["nop"] = ""
+        if tos or found.keys() & _OTHER_SELECTORS or (_RULE_MASK in found and "fwmark" not in rule):
+            rule["other"] = ""
+        yield rule | {"protocol": str(_number(found, _RULE_PROTOCOL))}
+
+
+def set_src_valid_mark(index: int, *, is_on: bool) -> None:
+    """It is the sysctl of that name, which the agent's unit cannot write as a file."""
+    content = struct.pack("=I", is_on)
+    for number in (_SRC_VALID_MARK, _IPV4_SETTINGS, socket.AF_INET, _BY_FAMILY):
+        content = struct.pack("=HH", 4 + len(content), number) + content
+    list(ask(_SET_LINK, _ACKNOWLEDGE, _LINK.pack(0, 0, index, 0, 0) + content))
+
+
+def ask(
+    kind: int, flags: int, body: bytes, protocol: int = socket.NETLINK_ROUTE
+) -> Iterator[bytes]:
+    """The body of each answer. Raises `KernelError`."""
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as kernel:
+            kernel.settimeout(5)
+            kernel.send(
+                _MESSAGE.pack(_MESSAGE.size + len(body), kind, _REQUEST | flags, 0, 0) + body
+            )
+            while True:
+                datagram, start = kernel.recv(2**16), 0
+                while start < len(datagram):
+                    length, answer, *_ = _MESSAGE.unpack_from(datagram, start)
+                    content = datagram[start + _MESSAGE.size : start + length]
+                    if answer == _ERROR and (code := -struct.unpack_from("=i", content)[0]):
+                        raise OSError(code, os.strerror(code))
+                    if answer in (_ERROR, _DONE):
+                        return
+                    yield content
+                    start += length + -length % 4
+    except OSError as error:
+        raise KernelError(f"the kernel refused a netlink request: {error}") from None
+
+
+def _hops(found: Attributes) -> Iterator[Hop]:
+    if _DEVICE in found:
+        yield Hop(_number(found, _DEVICE), _gateway(found))
+    packed = found.get(_HOPS, b"")
+    while packed:
+        length, _, extra_weight, index = _HOP.unpack_from(packed)
+        yield Hop(index, _gateway(attributes(packed[_HOP.size : length])), extra_weight + 1)
+        packed = packed[length:]
+
+
+def _gateway(found: Attributes) -> Address | None:
+    """One of the other IP version comes after its family."""
+    packed = found.get(_GATEWAY) or found.get(_VIA, b"")[2:]
+    return ip_address(packed) if packed else None
+
+
+def _number(found: Attributes, key: int) -> int:
+    return int.from_bytes(found.get(key, b""), sys.byteorder)
