@@ -34,7 +34,7 @@ class Installer:
         with suppress(ValueError):
             self._brokers = [ip_address(broker.host)]
         self.queues = Queues(programs)
-        self.watch = Watch(lambda: core.site, on_done)
+        self.watch = Watch(lambda: core.site, lambda: self._kernel.observed, on_done)
         self._error: str | None = None
         self._doubt = Doubt.ALL
         self._needs_plan, self._needs_repair = asyncio.Event(), asyncio.Event()

@@ -19,7 +19,7 @@ from router.agent.doctor import contact
 from router.agent.doctor.examination import Examination
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.gather.reading import read
-from router.agent.doctor.gather.rtnetlink import is_local
+from router.agent.doctor.gather.routes import is_local
 from router.agent.linux import routes
 from router.agent.linux.claims import Claims
 from router.agent.linux.host import observe

@@ -1,7 +1,6 @@
 """The doctor's verdicts on hosts that are only described."""
 
 from dataclasses import replace
-from errno import EINVAL, EXDEV
 from ipaddress import ip_address, ip_interface, ip_network
 
 import pytest
@@ -12,7 +11,7 @@ from router.agent.doctor import forwarding, links, precedence, requirements, wat
 from router.agent.doctor.examination import Examination
 from router.agent.doctor.facts import Host, Interface, PolicyRule, Route, System
 from router.agent.doctor.forwarding import Served
-from router.agent.doctor.gather import network, system
+from router.agent.doctor.gather import network, reading, system
 from router.network.compile import compile_node
 from router.network.loader import build_network
 
@@ -118,8 +117,7 @@ def test_the_node_needs_an_address_in_its_prefixes(address, expected):
 @pytest.mark.parametrize(
     ("flows", "mode", "answer", "expected"),
     [
-        ([{"src": "b", "dst": "a"}], 1, EXDEV, "problem|10.2.0.0/24|hindsight0.rp_filter=0"),
-        ([{"src": "b", "dst": "a"}], 1, EINVAL, "problem"),
+        ([{"src": "b", "dst": "a"}], 1, "refused", "problem|10.2.0.0/24|hindsight0.rp_filter=0"),
         ([{"src": "b", "dst": "a"}], 1, None, "problem|default.rp_filter=0"),
         ([{"src": "b", "dst": "a"}], 2, route("10.1.0.1/32", kind="local"), None),
         ([{"src": "b", "dst": "a"}], 0, None, None),
@@ -131,7 +129,9 @@ def test_a_reverse_path_filter_drops_a_flow_that_has_no_way_back(flows, mode, an
     host = Host(
         {"lo": interface("10.1.0.1/32")} | ({"hindsight0": device} if answer else {}), device
     )
-    answers = dict.fromkeys(forwarding.arrival_questions(site, host), answer)
+    answers = dict.fromkeys(
+        forwarding.arrival_questions(site, host), None if answer == "refused" else answer
+    )
     check(forwarding.reverse_paths(site, host, answers), expected)
 
 
@@ -172,10 +172,19 @@ def test_what_outranks_the_agent(flows, rules, taken, expected):
     interfaces = {"lan": interface("10.1.0.1/24"), "attached": interface("10.2.0.77/24")}
     host = Host(interfaces, routes=[taken], rules=[*rules, MAIN])
     asked = precedence.questions(site, host, [Served("lan", ip_network("10.1.0.0/24"))])
-    answer = EINVAL if taken.kind == "reject" else taken
+    answer = None if taken.kind == "reject" else taken
     answers = {each: answer for each in asked if each.destination in taken.prefix}
     assert answers
     check(precedence.judge(site, host, asked, answers), expected)
+
+
+@pytest.mark.parametrize(("priority", "expected"), [(5270, None), (1, "problem")])
+def test_what_the_agent_will_override_is_no_finding(priority, expected):
+    site, taken = site_of(), route("10.2.0.0/24", "tailscale0", table=52)
+    overridden = {taken.prefix: max(priority - 1, 1)}
+    host = Host({}, rules=[PolicyRule(4, priority, 52), MAIN], overridden=overridden)
+    asked = precedence.questions(site, host, [])
+    check(precedence.judge(site, host, asked, dict.fromkeys(asked, taken)), expected)
 
 
 def test_one_stolen_prefix_among_many_is_found_with_few_questions():
@@ -263,3 +272,10 @@ def test_endless_changes_take_only_a_share_of_a_core(cost_seconds):
             budget.spend(cost_seconds)
             spent_seconds += cost_seconds
     assert spent_seconds / 3600 == pytest.approx(watch.SHARE_OF_A_CORE, rel=0.15)
+
+
+def test_a_missing_program_is_no_error():
+    assert reading.run("no-such-tables-save") == (
+        False,
+        "the program no-such-tables-save is missing",
+    )

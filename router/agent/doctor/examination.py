@@ -9,9 +9,9 @@ from router.agent.doctor import forwarding, links, precedence, requirements
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.firewall import verdicts
 from router.agent.doctor.firewall.rules import Table
-from router.agent.doctor.gather import network, rtnetlink, system
+from router.agent.doctor.gather import network, routes, system
 from router.agent.doctor.gather.firewalls import FirewallReader
-from router.agent.linux import host as linux_host
+from router.agent.linux.host import Observation, observe
 from router.agent.linux.programs import KernelError, Programs, missing_capabilities
 
 log = logging.getLogger("router.agent")
@@ -42,8 +42,9 @@ class Examination:
     def check_system(self) -> None:
         self._check("system", lambda: requirements.judge(system.observe()))
 
-    def check_network(self, site: Site | None) -> None:
-        self._check("network", partial(self._network, site))
+    def check_network(self, site: Site | None, seen: Observation | None = None) -> None:
+        """`seen` spares it observing the host, which takes long if that has many routes."""
+        self._check("network", partial(self._network, site, seen))
 
     def check_nftables(self) -> None:
         self._check("nftables", partial(self._firewall, "nftables", self.firewalls.nftables))
@@ -62,26 +63,25 @@ class Examination:
             topic = part if part in ("system", "network") else "firewall"
             self._found[part] = [Finding("unchecked", topic, what)]
 
-    def _network(self, site: Site | None) -> Iterator[Finding]:
+    def _network(self, site: Site | None, seen: Observation | None) -> Iterator[Finding]:
         programs = Programs(is_dry_run=True)
-        seen = linux_host.observe(programs, list(site.tunnels.values()) if site else [])
-        if not seen.links:
-            raise KernelError("ip lists no interface")
-        host = network.observe(programs, seen)
+        seen = seen or observe(programs, list(site.tunnels.values()) if site else [])
+        host = network.observe(programs, seen, site)
         yield from links.port(host)
         yield from precedence.networkd(host)
         if site is None:
             return
-        answers = rtnetlink.ask(
+        answers = routes.ask(
             [*forwarding.exit_questions(site), *forwarding.arrival_questions(site, host)]
         )
         served = forwarding.served_by(site, host, answers)
-        self.needs = verdicts.needs_of(site, host, served)
+        if (needs := verdicts.needs_of(site, host, served)) != self.needs:
+            self.needs = needs
         yield from forwarding.switched_off(host, served)
         yield from forwarding.own_addresses(site, host)
         yield from forwarding.reverse_paths(site, host, answers)
         questions = precedence.questions(site, host, served)
-        yield from precedence.judge(site, host, questions, rtnetlink.ask(questions))
+        yield from precedence.judge(site, host, questions, routes.ask(questions))
         yield from links.judge(site, host)
 
     def _firewall(self, part: str, read: Callable[[], Iterable[Table]]) -> list[Finding]:

@@ -6,9 +6,8 @@ from ipaddress import IPv4Interface, IPv6Interface
 from typing import Literal, NamedTuple
 
 from router.agent.core.desired import Underlay
+from router.agent.linux.names import MAIN_TABLE
 from router.network.model import Address, Prefix
-
-MAIN_TABLE = 254
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,10 @@ class Host:
     """This and the rules are those of other programs."""
     has_more_routes: bool = False
     rules: Sequence[PolicyRule] = ()
+    overridden: Mapping[Prefix, int] = field(default_factory=dict)
+    """What the agent takes back from other programs, by a rule with this priority."""
     underlays: Mapping[str, Underlay] = field(default_factory=dict)
-    wireguard_endpoints: frozenset[Address] = frozenset()
+    vpn_endpoints: frozenset[Address] = frozenset()
     has_ipv6: bool = True
     is_port_bound: bool = False
     networkd_removes: frozenset[str] = frozenset()
@@ -93,5 +94,5 @@ class Question(NamedTuple):
     iif: str | None = None
 
 
-Answers = Mapping[Question, Route | int]
-"""The route that matched, or the number of the error."""
+Answers = Mapping[Question, Route | None]
+"""The route that matched, or None if the kernel would refuse the packet."""

@@ -1,12 +1,11 @@
 """Judging whether packets can pass between the overlay, the node and the hosts that it serves."""
 
 from collections.abc import Iterator, Sequence
-from errno import EINVAL, EXDEV
 from ipaddress import ip_network
 from typing import NamedTuple
 
 from router.agent.core.site import Site
-from router.agent.doctor.facts import Answers, Host, Question, Route
+from router.agent.doctor.facts import Answers, Host, Question
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.samples import address_in, index_of
 from router.agent.linux.names import OUTER_DEVICE
@@ -44,7 +43,7 @@ def served_by(site: Site, host: Host, answers: Answers) -> list[Served]:
             found.append(Served(route.device, route.prefix))
     for question, prefix in exit_questions(site).items():
         way = answers.get(question)
-        if isinstance(way, Route) and way.kind == "unicast":
+        if way and way.kind == "unicast":
             found.append(Served(way.device, prefix, is_exit=True))
     served: dict[tuple[str, int, bool], Served] = {}
     for each in found:
@@ -108,7 +107,7 @@ def reverse_paths(site: Site, host: Host, answers: Answers) -> Iterator[Finding]
     if not (senders and mode) or any(map(carried.covers, senders.values())):
         return
     if OUTER_DEVICE in host.interfaces:
-        is_dropped = all(answers.get(each) in (EXDEV, EINVAL) for each in senders)
+        is_dropped = not any(answers.get(each) for each in senders)
     else:
         is_dropped = mode == STRICT
     if is_dropped:

@@ -24,7 +24,7 @@ def port(host: Host) -> Iterator[Finding]:
 
 
 def judge(site: Site, host: Host) -> Iterator[Finding]:
-    ways = {it: host.underlays.get(it.ends, Underlay()) for it in site.tunnels.values()}
+    ways = {it: way for it in site.tunnels.values() if (way := host.underlays.get(it.ends))}
     yield from _unusable(site, host, ways)
     yield from _mtus(host, ways)
     yield from _wrong_uplinks(host, ways)
@@ -48,7 +48,7 @@ def _unusable(site: Site, host: Host, ways: dict[Tunnel, Underlay]) -> Iterator[
 
 def _mtus(host: Host, ways: dict[Tunnel, Underlay]) -> Iterator[Finding]:
     """These cost fragments. The core reports an MTU that loses packets for certain."""
-    version = min((each.version for each in host.wireguard_endpoints), default=4)
+    version = min((each.version for each in host.vpn_endpoints), default=4)
     least, found = LEAST_MTU[4] + TUNNEL_BYTES[4], []
     for tunnel, way in ways.items():
         name, mtu, uplink = way.interface, way.mtu, way.uplink

@@ -10,11 +10,11 @@ from ipaddress import ip_network
 from typing import NamedTuple
 
 from router.agent.core.site import Site
-from router.agent.doctor.facts import MAIN_TABLE, Answers, Host, PolicyRule, Question, Route
+from router.agent.doctor.facts import Answers, Host, PolicyRule, Question, Route
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.forwarding import Served
 from router.agent.doctor.samples import address_in, index_of, spread
-from router.agent.linux.names import FIRST_PRIORITY, LAST_PRIORITY, METRIC, OUTER_DEVICE
+from router.agent.linux.names import FIRST_PRIORITY, LAST_PRIORITY, MAIN_TABLE, METRIC, OUTER_DEVICE
 from router.network.model import Prefix
 from router.protocol.wording import first_few
 
@@ -72,8 +72,10 @@ def judge(
 ) -> Iterator[Finding]:
     taken: dict[object, list[tuple[Rival, Question, Prefix]]] = defaultdict(list)
     for question, prefix in asked.items():
-        rival = _rival(site, host, question, prefix, answers.get(question))
-        if rival and not (rival.route and _is_rightful(site, host, rival.route, prefix)):
+        rival = question in answers and _rival(site, host, question, prefix, answers[question])
+        if not rival or _is_overridden(host, rival, prefix):
+            continue
+        if not (rival.route and _is_rightful(site, host, rival.route, prefix)):
             way = rival.route and (rival.route.device, rival.route.protocol)
             taken[rival.rule, way, prefix.version].append((rival, question, prefix))
     for cases in list(taken.values())[:MOST_FINDINGS]:
@@ -102,10 +104,10 @@ def _sources(site: Site, prefix: Prefix) -> list[Prefix] | None:
 
 
 def _rival(
-    site: Site, host: Host, question: Question, prefix: Prefix, answer: Route | int | None
+    site: Site, host: Host, question: Question, prefix: Prefix, answer: Route | None
 ) -> Rival | None:
     """What takes the packet before it would come to the agent's route for `prefix`."""
-    if isinstance(answer, Route):
+    if answer:
         if answer.device == OUTER_DEVICE or answer.kind != "unicast":
             return None
         routes = [answer]
@@ -118,7 +120,7 @@ def _rival(
             break
         if not _matches(rule, question):
             continue
-        if rule.table is None and not isinstance(answer, Route):
+        if rule.table is None and not answer:
             return Rival(rule, None)
         if rule.table == MAIN_TABLE and is_in_main and prefix.prefixlen > rule.suppressed_length:
             break
@@ -155,11 +157,17 @@ def _is_rightful(site: Site, host: Host, route: Route, prefix: Prefix) -> bool:
     if not prefix.prefixlen:
         return length > LONGEST_DEFAULT[prefix.version]
     if length > prefix.prefixlen:
-        ends = *(each.far for each in site.tunnels.values()), *host.wireguard_endpoints
+        ends = *(each.far for each in site.tunnels.values()), *host.vpn_endpoints
         return any(each in route.prefix for each in ends)
-    # The agent overrides wg-quick's route.
-    wireguards = (each.interface for each in host.underlays.values() if each.is_wireguard)
-    return route.table == MAIN_TABLE and route.prefix == prefix and route.device in wireguards
+    return False
+
+
+def _is_overridden(host: Host, rival: Rival, prefix: Prefix) -> bool:
+    """Or will be, once the agent runs. A longer route within the prefix still stands."""
+    if prefix not in host.overridden or not rival.route:
+        return False
+    is_earlier = rival.rule is None or host.overridden[prefix] < rival.rule.priority
+    return is_earlier and rival.route.prefix.prefixlen <= prefix.prefixlen
 
 
 def _finding(site: Site, cases: Sequence[tuple[Rival, Question, Prefix]]) -> Finding:

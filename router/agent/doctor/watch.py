@@ -13,6 +13,7 @@ from router.agent.core.site import Site
 from router.agent.doctor.examination import Examination
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.gather.changes import NFTABLES, ROUTING, Events, foreign_tables
+from router.agent.linux.host import Observation
 from router.runtime.tasks import in_abandonable_thread, together
 
 LOOK_EVERY_SECONDS, LEGACY_EVERY_SECONDS, CHECK_EVERY_SECONDS = 0.5, 1.5, 60.0
@@ -40,10 +41,16 @@ class Budget:
 class Watch:
     """It shares no lock, thread or socket with the installer, so it holds up no repair."""
 
-    def __init__(self, site: Callable[[], Site | None], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        site: Callable[[], Site | None],
+        seen: Callable[[], Observation | None],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`seen` gives what the installer last saw of the host, as it does for each new site."""
         self.findings: list[Finding] = []
         self._cured: deque[str] = deque(maxlen=64)
-        self._site, self._on_change = site, on_change
+        self._site, self._seen, self._on_change = site, seen, on_change
         self._examination = Examination()
 
     @property
@@ -61,6 +68,9 @@ class Watch:
         def needs() -> object:
             return it.needs
 
+        def check_network() -> None:
+            it.check_network(self._site(), self._seen())
+
         def has_routing_news() -> bool:
             return routing.take() != []
 
@@ -73,7 +83,7 @@ class Watch:
         with closing(routing), closing(nftables):
             await in_abandonable_thread(it.check_system)
             await together(
-                self._repeat(lambda: it.check_network(self._site()), self._site, has_routing_news),
+                self._repeat(check_network, self._seen, has_routing_news),
                 self._repeat(it.check_nftables, needs, has_nftables_news),
                 self._repeat(it.check_legacy_iptables, needs, every_seconds=LEGACY_EVERY_SECONDS),
             )
@@ -89,7 +99,7 @@ class Watch:
         budget, checked, due_at = Budget(monotonic()), None, -inf
         while True:
             now = monotonic()
-            if budget.allows(now) and (has_news() or subject() != checked or now >= due_at):
+            if budget.allows(now) and (has_news() or subject() is not checked or now >= due_at):
                 checked, due_at = subject(), now + every_seconds
                 budget.spend(await in_abandonable_thread(lambda: _cost_of(check)))
                 self._publish()

@@ -97,23 +97,23 @@ class Kernel:
         self.problems: list[str] = []
         """What the last `apply` installed only in part."""
         self._programs = programs
-        self._observed: host.Observation | None = None
+        self.observed: host.Observation | None = None
         self._claims: Claims | None = None
         self._cautions: list[str] = []
         self._routed_for: tuple[object, ...] = ()
 
     def observe(self, wanted: Collection[Tunnel]) -> HostFacts:
-        self._observed = host.observe(self._programs, wanted)
-        self._note_devices(self._observed.links)
-        return HostFacts(self._observed.underlays, tunnels.labels_in(self._observed.links))
+        self.observed = host.observe(self._programs, wanted)
+        self._note_devices(self.observed.links)
+        return HostFacts(self.observed.underlays, tunnels.labels_in(self.observed.links))
 
     def apply(self, setup: Setup, brokers: Sequence[Address], *, doubt_routes: bool) -> None:
         """The filter comes before the tunnels that it guards, and the routes after their rules.
 
         `doubt_routes` is for when something else may have changed them.
         """
-        assert self._observed, "the setup was planned from it"
-        around = self._observed.surroundings
+        assert self.observed, "the setup was planned from it"
+        around = self.observed.surroundings
         claims = self._claims
         if not claims or (claims.site, claims.around) != (setup.site, around):
             claims = self._claims = Claims(setup.site, around, claims.carriers if claims else {})
@@ -122,7 +122,7 @@ class Kernel:
         mtus = self.ruleset.apply().route_mtus
         self.problems = self._cautions
         devices = setup.devices.values()
-        if commands := tunnels.commands(devices, self._observed.links, has_ipv6=around.has_ipv6):
+        if commands := tunnels.commands(devices, self.observed.links, has_ipv6=around.has_ipv6):
             self._change_devices(setup, commands)
             self.ruleset.apply()
         terms = claims, tuple(brokers), mtus

@@ -25,7 +25,9 @@ _REQUEST, _ACKNOWLEDGE, DUMP = 0x1, 0x4, 0x300
 _MASTER, _LINK_INFO, _ALIAS, _BY_FAMILY, _KIND, _DATA = 10, 18, 20, 26, 1, 2
 _IPV4_SETTINGS, _SRC_VALID_MARK = 1, 24
 _DESTINATION, _DEVICE, _GATEWAY, _METRIC, _SOURCE, _METRICS, _HOPS = 1, 4, 5, 6, 7, 8, 9
-_TABLE, _VIA, _MTU = 15, 18, 2
+_FROM, _IIF, _TABLE, _VIA, _MTU = 2, 3, 15, 18, 2
+_AS_LISTED = 0x1000 | 0x2000
+"""Asks for the route that matched, with its true table."""
 _UNICAST, _LOCAL_TABLE, _CLONED, _NO_CARRIER = 1, 255, 0x200, 0x10
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 _ENDS = {
@@ -60,6 +62,7 @@ class Route(NamedTuple):
     has_carrier: bool = True
     source: Address | None = None
     mtu: int | None = None
+    kind: int = _UNICAST
 
 
 def link_details() -> dict[int, dict[str, Any]]:
@@ -86,7 +89,7 @@ def routes(version: int, *, own: bool) -> Iterator[Route]:
     """The agent's, or those of other programs, in all tables but `local`."""
     count = 0
     for body in ask(_GET_ROUTE, DUMP, _ROUTE.pack(_FAMILIES[version], *bytes(8))):
-        family, length, source_length, _, table, protocol, _, kind, flags = _ROUTE.unpack_from(body)
+        family, length, source_length, _, table, protocol, _, _, flags = _ROUTE.unpack_from(body)
         if (protocol == PROTOCOL) != own or family != _FAMILIES[version]:
             continue
         if table == _LOCAL_TABLE or source_length or flags & _CLONED:
@@ -95,17 +98,21 @@ def routes(version: int, *, own: bool) -> Iterator[Route]:
         count += 1
         if not own and count > MOST_ROUTES and length and found.keys() & {_GATEWAY, _VIA, _HOPS}:
             continue
-        network = IPv4Network if version == 4 else IPv6Network
-        yield Route(
-            network((found.get(_DESTINATION, 0), length), strict=False),
-            tuple(_hops(found)) if kind == _UNICAST else (),
-            _number(found, _TABLE) or table,
-            _number(found, _METRIC),
-            protocol,
-            not flags & _NO_CARRIER,
-            ip_address(found[_SOURCE]) if _SOURCE in found else None,
-            _number(attributes(found.get(_METRICS, b"")), _MTU) or None,
-        )
+        yield _route(body, found)
+
+
+def route_for(destination: Address, source: Address | None, iif_index: int) -> Route | None:
+    """Like `ip route get fibmatch`, and None if the kernel would refuse such a packet."""
+    lengths = destination.max_prefixlen, source.max_prefixlen if source else 0
+    request = _ROUTE.pack(_FAMILIES[destination.version], *lengths, *bytes(5), _AS_LISTED)
+    contents = {_DESTINATION: destination.packed, _IIF: struct.pack("=i", iif_index)}
+    for number, content in (contents | ({_FROM: source.packed} if source else {})).items():
+        request += struct.pack("=HH", 4 + len(content), number) + content
+    try:
+        [body] = ask(_GET_ROUTE, _ACKNOWLEDGE, request)
+    except KernelError:
+        return None
+    return _route(body, attributes(body[_ROUTE.size :]))
 
 
 def rules(version: int) -> Iterator[dict[str, Any]]:
@@ -171,6 +178,22 @@ def ask(
                     start += length + -length % 4
     except OSError as error:
         raise KernelError(f"the kernel refused a netlink request: {error}") from None
+
+
+def _route(body: bytes, found: Attributes) -> Route:
+    family, length, _, _, table, protocol, _, kind, flags = _ROUTE.unpack_from(body)
+    network = IPv4Network if family == socket.AF_INET else IPv6Network
+    return Route(
+        network((found.get(_DESTINATION, 0), length), strict=False),
+        tuple(_hops(found)) if kind == _UNICAST else (),
+        _number(found, _TABLE) or table,
+        _number(found, _METRIC),
+        protocol,
+        not flags & _NO_CARRIER,
+        ip_address(found[_SOURCE]) if _SOURCE in found else None,
+        _number(attributes(found.get(_METRICS, b"")), _MTU) or None,
+        kind,
+    )
 
 
 def _hops(found: Attributes) -> Iterator[Hop]:

@@ -6,16 +6,18 @@ from ipaddress import ip_interface, ip_network
 from pathlib import Path
 from typing import Any
 
+from router.agent.core.site import Site
 from router.agent.doctor.facts import Host, Interface, PolicyRule
-from router.agent.doctor.gather import rtnetlink
 from router.agent.doctor.gather.reading import in_turns, read
+from router.agent.doctor.gather.routes import named
 from router.agent.linux import tunnels
-from router.agent.linux.host import Observation
+from router.agent.linux.claims import Claims
+from router.agent.linux.host import Observation, Surroundings, list_links
 from router.agent.linux.names import OUTER_DEVICE, PORT, PROTOCOL, RULE_PROTOCOL, is_own_rule
-from router.agent.linux.programs import Programs
+from router.agent.linux.programs import KernelError, Programs
 from router.network.model import Prefix
 
-MOST_ROUTES = 2000
+MOST_ROUTES = 4000
 SELECTORS = (
     "oif",
     "ipproto",
@@ -34,26 +36,40 @@ NETWORKD_FOLDERS = [
 """A file in a later one hides any of its name in an earlier one."""
 
 
-def observe(programs: Programs, seen: Observation) -> Host:
-    versions = (4, 6) if seen.surroundings.has_ipv6 else (4,)
-    own = tunnels.own_links(seen.links)
-    dumps = [rtnetlink.foreign_routes(version, MOST_ROUTES) for version in versions]
+def observe(programs: Programs, seen: Observation, site: Site | None) -> Host:
+    """`seen` may be a moment old, and so lack the devices that the agent has just made."""
+    around, links = seen.surroundings, list_links(programs)
+    if not links:
+        raise KernelError("ip lists no interface")
+    own, names = tunnels.own_links(links), {it["ifindex"]: it["ifname"] for it in links}
+    versions = (4, 6) if around.has_ipv6 else (4,)
     rules = [(it, rule) for it in versions for rule in programs.listing(f"-{it}", "rule")]
     unsaid = {"protocol": str(RULE_PROTOCOL)}  # Without `-details`, `ip` leaves that one out.
     foreign = [(it, rule) for it, rule in rules if not is_own_rule(unsaid | rule)]
     has_old_rules = any(rule.get("protocol") == str(PROTOCOL) for _, rule in rules)
+    routes = sorted(around.routes, key=lambda it: it.prefix.prefixlen > 0)[:MOST_ROUTES]
     return Host(
-        {it["ifname"]: _interface(it, is_own=it["ifname"] in own) for it in in_turns(seen.links)},
+        {it["ifname"]: _interface(it, is_own=it["ifname"] in own) for it in in_turns(links)},
         _with_settings(Interface(), "default"),
-        [route for routes, _ in dumps for route in routes],
-        any(has_more for _, has_more in dumps),
+        [named(each, names) for each in in_turns(routes)],
+        len(routes) < len(around.routes),
         [_rule(*each) for each in foreign if "table" in each[1] or "action" in each[1]],
+        _overridden(site, around) if site else {},
         seen.underlays,
-        seen.surroundings.vpn_endpoints,
-        seen.surroundings.has_ipv6,
+        around.vpn_endpoints,
+        around.has_ipv6,
         _is_port_bound(),
         frozenset(networkd_removes(own.get(OUTER_DEVICE), has_rules=has_old_rules)),
     )
+
+
+def _overridden(site: Site, around: Surroundings) -> dict[Prefix, int]:
+    claims, overridden = Claims(site, around, {}), dict[Prefix, int]()
+    for version in (4, 6):
+        prefixes = [it for it in site.prefixes.carried if it.version == version and it.prefixlen]
+        overrides = claims.overrides(prefixes)
+        overridden |= dict.fromkeys(overrides.taken, overrides.priority)
+    return overridden
 
 
 def _interface(link: Mapping[str, Any], *, is_own: bool) -> Interface:

@@ -1,0 +1,41 @@
+"""Asking the kernel which way packets would go. No packet is sent."""
+
+import socket
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from router.agent.doctor.facts import Answers, Question, Route
+from router.agent.doctor.gather.reading import in_turns
+from router.agent.linux import rtnetlink
+from router.network.model import Address
+
+_KINDS: dict[int, Literal["unicast", "local", "reject", "other"]] = {1: "unicast", 2: "local"}
+_KINDS |= dict.fromkeys((6, 7, 8), "reject")
+"""From linux/rtnetlink.h. Those three are blackhole, unreachable and prohibit."""
+
+
+def ask(questions: Iterable[Question]) -> Answers:
+    """One about an interface that is not there is left out."""
+    names = dict(socket.if_nameindex())
+    indexes: dict[str | None, int] = {name: index for index, name in names.items()}
+    indexes[None] = 0
+    answers = {}
+    for question in in_turns(questions):
+        if question.iif in indexes:
+            found = rtnetlink.route_for(
+                question.destination, question.source, indexes[question.iif]
+            )
+            answers[question] = named(found, names) if found else None
+    return answers
+
+
+def is_local(address: Address) -> bool:
+    [answer] = ask([Question(address)]).values()
+    return answer is not None and answer.kind == "local"
+
+
+def named(route: rtnetlink.Route, names: Mapping[int, str]) -> Route:
+    """By its first next hop."""
+    hop = route.hops[0] if route.hops else rtnetlink.Hop(0)
+    device, kind = names.get(hop.device_index, ""), _KINDS.get(route.kind, "other")
+    return Route(route.prefix, device, hop.gateway, route.table, route.metric, route.protocol, kind)
