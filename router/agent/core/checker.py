@@ -80,11 +80,11 @@ class PathChecker:
         is_new_site = self._plan is not None and setup.site is not self._plan.setup.site
         before, self._watched, self._plan = self._watched, {}, _Plan(setup, finder)
         wanted = {(name, path): role for name in roles for path, role in roles[name].items()}
-        for (name, path), watched in before.items():
-            if watched.record.fault and name in flows and finder.is_connected(flows[name], path):
+        for (name, path), known in before.items():
+            if known.record.fault and name in flows and finder.is_connected(flows[name], path):
                 wanted.setdefault((name, path), Role.LEFT)
-            elif watched.record.fault:  # A dead link is a better explanation.
-                watched.record = TrialRecord()
+            elif known.record.fault:  # A dead link is a better explanation.
+                known.record = TrialRecord()
                 self.changes += 1
         for (name, path), role in wanted.items():
             watched = before.pop((name, path), None) or _Watched(flows[name], path, role)
