@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo lab simulate test test-brokers test-container lint bench bench-packets bench-uplinks bench-quality bench-regret bench-tuning soak generate
+.PHONY: demo lab simulate test test-brokers test-container test-distros lint bench bench-packets bench-uplinks bench-quality bench-regret bench-tuning soak generate
 
 demo: $(VENV)/.demo
 	$(BIN)/router demo $(ARGS)
@@ -37,6 +37,10 @@ $(BROKERS):
 test-container: $(VENV)/.dev
 	lab/install debootstrap podman runc iproute2 mosquitto
 	$(AS_ROOT) $(BIN)/python -B -m lab.distros.container
+
+test-distros: $(VENV)/.dev
+	lab/install debootstrap debian-archive-keyring e2fsprogs qemu-system-x86
+	$(AS_ROOT) $(BIN)/python -B -m lab.distros $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -169,7 +169,7 @@ class Overlay:
 
     def report(self, site: str) -> dict:
         """What an agent says that it has installed."""
-        assert self.agents[site].process.poll() is None, self.agents[site].log
+        assert self.agents[site].is_running, self.agents[site].log
         with self.sites[site].inside():
             return json.loads(fetch(AGENT_PORT, "/api/agent")[1] or '{"flows": {}}')
 

@@ -78,6 +78,10 @@ class Process:
         return None
 
     @property
+    def is_running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    @property
     def log(self) -> str:
         return self.log_file.read_text()
 

@@ -1,0 +1,65 @@
+"""Runs the checks of one boot: `python -m lab.distros.guest first|second [WORD...]`."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from lab.distros.guest import forwarding, node, queues, services, upkeep
+from lab.distros.guest.testbed import Testbed
+
+CHECKS = {
+    "first": (
+        services.both_units_run_in_their_sandboxes,
+        services.both_units_reload,
+        forwarding.packets_cross_kernel_wireguard,
+        forwarding.tcp_is_clamped_to_fit_the_tunnels,
+        forwarding.traffic_goes_round_a_cut,
+        forwarding.ports_and_sources_pick_a_flow,
+        forwarding.a_split_flow_takes_both_paths,
+        forwarding.a_connection_keeps_its_exit,
+        services.the_doctor_finds_a_fault_and_no_other,
+        upkeep.tables_and_counters_are_read_back,
+        queues.a_full_link_gets_fq_codel_under_htb,
+        queues.an_uplink_keeps_its_cake,
+        forwarding.a_call_is_sent_twice_and_heard_once,
+        upkeep.what_somebody_breaks_is_repaired,
+        upkeep.routing_outlives_the_agent_and_a_restart_of_networkd,
+    ),
+    "second": (
+        services.both_units_run_in_their_sandboxes,
+        forwarding.packets_cross_kernel_wireguard,
+        services.the_daemon_compiles_in_its_sandbox,
+        upkeep.removal_leaves_nothing,
+    ),
+}
+
+
+def main(boot: str, *words: str) -> int:
+    if "lab-checks.service" not in Path("/proc/cmdline").read_text():
+        sys.exit("this changes the machine that it runs on; use `make test-distros`")
+    print(f"{boot} boot:", node.versions())
+    with Testbed() as lab:
+        if boot == "first":
+            node.install(lab.file)
+        lab.start()
+        if not passes(services.every_agent_takes_its_routes, lab):
+            return 1
+        chosen = [it for it in CHECKS[boot] if any(word in it.__name__ for word in words or [""])]
+        results = [passes(check, lab) for check in chosen]
+    return 0 if all(results) else 1
+
+
+def passes(check: Callable[[Testbed], None], lab: Testbed) -> bool:
+    title = check.__name__.replace("_", " ")
+    try:
+        check(lab)
+    except Exception:
+        print(f"FAILED  {title}", traceback.format_exc(), lab.recent_logs(), sep="\n")
+        return False
+    print(f"ok      {title}")
+    return True
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
