@@ -5,7 +5,8 @@ import struct
 from collections.abc import Container, Iterator
 from enum import Flag, auto
 
-from router.agent.linux.names import OUTER_DEVICE, PROTOCOL, TABLE
+from router.agent.linux.names import OUTER_DEVICE, TABLE
+from router.agent.linux.rtnetlink import is_own_route
 from router.agent.linux.sockets import NETLINK_NETFILTER, enlarge_buffer
 
 _ROUTE_GROUPS = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 1 << 18 | 1 << 23
@@ -16,7 +17,6 @@ _HEADER = struct.Struct("=IHHII")
 _DELETE_ADDRESS, _NEW_ROUTE, _DELETE_ROUTE, _NEW_RULE, _DELETE_RULE = 21, 24, 25, 32, 33
 _NAT_CHAIN = struct.pack("=HH", 8, 7) + b"nat\0"
 """The attribute that gives a chain that type."""
-_ROUTE_PROTOCOL_OFFSET = _HEADER.size + 5
 
 
 class Doubt(Flag):
@@ -57,9 +57,9 @@ class KernelEvents:
 
 def _may_move_own_routes(event: bytes) -> bool:
     """The kernel says nothing of the IPv4 routes that go with an address, or with their device."""
-    kind = _HEADER.unpack_from(event)[1]
+    length, kind, *_ = _HEADER.unpack_from(event)
     if kind in (_NEW_ROUTE, _DELETE_ROUTE):
-        return event[_ROUTE_PROTOCOL_OFFSET] == PROTOCOL
+        return is_own_route(event[_HEADER.size : length])
     return kind in (_DELETE_ADDRESS, _NEW_RULE, _DELETE_RULE) or OUTER_DEVICE.encode() in event
 
 

@@ -9,8 +9,8 @@ ALIAS = "hindsight-router"
 """Of its devices."""
 PROTOCOL = 147
 """Of its routes, and of the policy rules that an earlier release has left."""
-RULE_PROTOCOL = 2
-"""The kernel's own. When systemd-networkd starts, it deletes every rule that has another."""
+KERNEL_PROTOCOL = 2
+"""Of its rules. When systemd-networkd starts, it deletes every rule that has another."""
 FIRST_PRIORITY, LAST_PRIORITY = 32700, 32706
 METRIC = 947
 MAIN_TABLE, OVERRIDES_TABLE, DEFAULTS_TABLE, BYPASS_TABLE = 254, 9477, 9478, 9479
@@ -26,9 +26,14 @@ VOICE_CLASS, CONTROL_CLASS, BULK_CLASS = 0x16, 0x26, 0x30
 """The last digit is what an uplink's own pfifo_fast goes by: 6 is interactive, and 0 ordinary."""
 
 
+def protocol_in(table: int) -> int:
+    """Of its routes there. networkd also deletes routes with no device, or by one of its own."""
+    return KERNEL_PROTOCOL if table in (OVERRIDES_TABLE, BYPASS_TABLE) else PROTOCOL
+
+
 def is_own_rule(listed: Mapping[str, Any]) -> bool:
     """Of a policy rule as `rtnetlink` or `ip -json -Numeric` lists it, with its protocol."""
-    if listed.get("protocol") == str(RULE_PROTOCOL):
+    if listed.get("protocol") == str(KERNEL_PROTOCOL):
         has_own_table = listed.get("table") in (str(OVERRIDES_TABLE), str(BYPASS_TABLE))
         return has_own_table or FIRST_PRIORITY <= listed["priority"] <= LAST_PRIORITY
     return listed.get("protocol") == str(PROTOCOL)

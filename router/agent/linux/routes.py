@@ -13,12 +13,12 @@ from router.agent.linux.claims import Claims
 from router.agent.linux.names import (
     BYPASS_TABLE,
     DEFAULTS_TABLE,
+    KERNEL_PROTOCOL,
     MAIN_TABLE,
     METRIC,
     OUTER_DEVICE,
     OVERRIDES_TABLE,
-    PROTOCOL,
-    RULE_PROTOCOL,
+    protocol_in,
 )
 from router.agent.linux.policy import Lookup
 from router.agent.linux.rtnetlink import Hop
@@ -112,7 +112,7 @@ def wanted(
             carry(prefix, holder, OVERRIDES_TABLE)
     if version == 4:
         rules += policy.notes(claims, has.rules)
-    return Routing(routes, [f"{rule} protocol {RULE_PROTOCOL}" for rule in dict.fromkeys(rules)])
+    return Routing(routes, [f"{rule} protocol {KERNEL_PROTOCOL}" for rule in dict.fromkeys(rules)])
 
 
 def commands(has: Routing, wants: Routing) -> list[str]:
@@ -144,7 +144,7 @@ def _mtu(flows: Iterable[FlowConfig], mtus: Mapping[str, int], version: int) -> 
 
 
 def _route(prefix: Prefix, table: int, metric: int = METRIC) -> str:
-    return f"{prefix} table {table} protocol {PROTOCOL} metric {metric}"
+    return f"{prefix} table {table} protocol {protocol_in(table)} metric {metric}"
 
 
 def _way(hops: Collection[Hop], version: int) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import Any, NamedTuple
 
-from router.agent.linux.names import PROTOCOL
+from router.agent.linux.names import protocol_in
 from router.agent.linux.netlink import Attributes, attributes, text
 from router.agent.linux.programs import KernelError
 from router.network.model import Address, Prefix
@@ -29,6 +29,8 @@ _FROM, _IIF, _TABLE, _VIA, _MTU = 2, 3, 15, 18, 2
 _AS_LISTED = 0x1000 | 0x2000
 """Asks for the route that matched, with its true table."""
 _UNICAST, _LOCAL_TABLE, _CLONED, _NO_CARRIER = 1, 255, 0x200, 0x10
+_LARGE_TABLE = 252
+"""It stands for any whose number takes more than a byte."""
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 _ENDS = {
     "vxlan": {"remote": 2, "local": 4, "remote6": 16, "local6": 17},
@@ -89,16 +91,24 @@ def routes(version: int, *, own: bool) -> Iterator[Route]:
     """The agent's, or those of other programs, in all tables but `local`."""
     count = 0
     for body in ask(_GET_ROUTE, DUMP, _ROUTE.pack(_FAMILIES[version], *bytes(8))):
-        family, length, source_length, _, table, protocol, _, _, flags = _ROUTE.unpack_from(body)
-        if (protocol == PROTOCOL) != own or family != _FAMILIES[version]:
+        family, length, source_length, _, table, _, _, _, flags = _ROUTE.unpack_from(body)
+        if family != _FAMILIES[version] or table == _LOCAL_TABLE:
             continue
-        if table == _LOCAL_TABLE or source_length or flags & _CLONED:
+        if source_length or flags & _CLONED or is_own_route(body) != own:
             continue
         found = attributes(body[_ROUTE.size :])
         count += 1
         if not own and count > MOST_ROUTES and length and found.keys() & {_GATEWAY, _VIA, _HOPS}:
             continue
         yield _route(body, found)
+
+
+def is_own_route(body: bytes) -> bool:
+    """Of a route as the kernel lists it, or tells of it."""
+    table, protocol = _ROUTE.unpack_from(body)[4:6]
+    if table == _LARGE_TABLE:
+        table = _number(attributes(body[_ROUTE.size :]), _TABLE)
+    return bool(protocol == protocol_in(table))
 
 
 def route_for(destination: Address, source: Address | None, iif_index: int) -> Route | None:

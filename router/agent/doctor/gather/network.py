@@ -13,7 +13,7 @@ from router.agent.doctor.gather.routes import named
 from router.agent.linux import tunnels
 from router.agent.linux.claims import Claims
 from router.agent.linux.host import Observation, Surroundings, list_links
-from router.agent.linux.names import OUTER_DEVICE, PORT, PROTOCOL, RULE_PROTOCOL, is_own_rule
+from router.agent.linux.names import KERNEL_PROTOCOL, OUTER_DEVICE, PORT, PROTOCOL, is_own_rule
 from router.agent.linux.programs import KernelError, Programs
 from router.network.model import Prefix
 
@@ -44,7 +44,7 @@ def observe(programs: Programs, seen: Observation, site: Site | None) -> Host:
     own, names = tunnels.own_links(links), {it["ifindex"]: it["ifname"] for it in links}
     versions = (4, 6) if around.has_ipv6 else (4,)
     rules = [(it, rule) for it in versions for rule in programs.listing(f"-{it}", "rule")]
-    unsaid = {"protocol": str(RULE_PROTOCOL)}  # Without `-details`, `ip` leaves that one out.
+    unsaid = {"protocol": str(KERNEL_PROTOCOL)}  # Without `-details`, `ip` leaves that one out.
     foreign = [(it, rule) for it, rule in rules if not is_own_rule(unsaid | rule)]
     has_old_rules = any(rule.get("protocol") == str(PROTOCOL) for _, rule in rules)
     routes = sorted(around.routes, key=lambda it: it.prefix.prefixlen > 0)[:MOST_ROUTES]
