@@ -2,15 +2,17 @@
 
 from ipaddress import ip_network
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
 from lab.overlay import describe
 from lab.simulation import world as simulation
+from lab.simulation.kernel import is_answered
 from lab.simulation.world import INTERNET, STEP_SECONDS, World, address_of
 from router.agent.core.flow_rates import FlowCounters, counter_of
 from router.agent.core.numbers import end_number, vni_of
-from router.agent.core.trials import Trial, TrialRecord
+from router.agent.core.trials import TRIES, Trial, TrialRecord
 from router.network.loader import build_network
 from router.protocol.agents import Constraint
 from router.protocol.frames import DOWN, Notice, notice_frames
@@ -83,6 +85,22 @@ class Bench:
 
     def relay_again(self, name):
         del self.world.nodes[name].kernel.pass_on
+
+
+@pytest.fixture
+def wire(monkeypatch):
+    """It notes each check that is sent, and may lose some on n2-n4, where probes do not."""
+    wire, rng = SimpleNamespace(checks=[], loss=0.0), Random(0)
+
+    def carry(kernels, src, check, is_cut):
+        def is_lost(vni):
+            return is_cut(vni) or (vni == vni_of(LinkKey("n2", "n4")) and rng.random() < wire.loss)
+
+        wire.checks.append(check)
+        return is_answered(kernels, src, check, is_lost)
+
+    monkeypatch.setattr(simulation, "is_answered", carry)
+    return wire
 
 
 def test_a_relay_that_passes_no_data_is_left_named_and_taken_back():
@@ -182,23 +200,74 @@ def test_lossy_links_do_not_make_a_path_fail():
         assert not bench.problems()
 
 
-def test_an_idle_node_checks_one_path_in_ten_seconds(monkeypatch):
-    bench, checks = Bench(describe(DIAMOND, flows=[FLOW, FLOW | {"name": "g", "dst": "n2"}])), []
+def test_heavy_loss_on_the_way_is_not_blamed_on_the_exit(wire):
+    flow = FLOW | {"dst": ["n4", "n5"], "prefixes": ["192.0.2.0/24"]}
+    bench = Bench(describe(f"{DIAMOND} n1-n5", flows=[flow])).on("124", backup="134")
+    wire.loss = 1
+    bench.run(8)
+    wire.loss = 0.7
+    for _ in range(60):
+        bench.run(1)
+        assert bench.path() != "15"
+
+
+def test_checks_that_were_lost_do_not_make_a_later_fault_slow_to_find(wire):
+    bench = Bench().on("124")
+    for _ in range(10):  # The first check of each trial is lost.
+        wire.loss, wire.checks = 1, []
+        while not wire.checks:
+            bench.run(STEP_SECONDS)
+        wire.loss = 0
+        while len(wire.checks) < 2:
+            bench.run(STEP_SECONDS)
+    bench.stop_relaying("n2")
+    assert 0 < bench.run(8) <= 5
+
+
+def test_an_idle_node_checks_one_path_in_ten_seconds(wire):
+    bench = Bench(describe(DIAMOND, flows=[FLOW, FLOW | {"name": "g", "dst": "n2"}]))
     bench.is_busy = False
     bench.run(10)
-    monkeypatch.setattr(simulation, "is_answered", lambda *how: checks.append(how[2]) or True)
+    wire.checks.clear()
     bench.run(40)
-    assert len(checks) in (3, 4) and max(len(each.content) for each in checks) <= 64
+    assert len(wire.checks) in (3, 4) and max(len(each.content) for each in wire.checks) <= 64
+
+
+def test_a_path_that_loses_small_checks_is_sent_no_large_ones(wire):
+    bench = Bench().on("124")
+    bench.stop_relaying("n2")
+    bench.run(8)
+    wire.checks.clear()
+    bench.run(8)
+    assert max(len(each.content) for each in wire.checks) <= 64
+    bench.relay_again("n2")
+    bench.run(4)
+    assert max(len(each.content) for each in wire.checks) == 1450
+
+
+def test_a_failed_backup_lets_a_last_resort_sleep(wire):
+    description = describe(DIAMOND, flows=[FLOW])
+    description["links"][2]["last_resort"] = True
+    bench = Bench(description)
+    bench.stop_relaying("n3")
+    bench.on("124", backup="134").run(60)
+    wire.checks.clear()
+    bench.run(40)
+    devices = bench.source.kernel.by_name
+    assert 0 < sum(devices[each.device].tunnel.is_last_resort for each in wire.checks) <= 24
+    bench.relay_again("n3")
+    bench.run(60)
+    assert not bench.problems()
 
 
 def test_an_answer_that_is_only_late_takes_the_fault_back():
-    record, trial = TrialRecord(), Trial([INTERNET], [1], 0, 0.01, tries=1)
-    [check] = trial.checks(0)
-    assert trial.fault(5, first_hop_heard_at=-1) is None, "it may be in the first link's queue"
-    record.note_failure(trial, trial.fault(5, first_hop_heard_at=1), 5)
+    record, trial = TrialRecord(), Trial([INTERNET], [1], 0, 0.01, known=None)
+    [check], *_ = [trial.checks(second) for second in range(TRIES)]
+    assert trial.fault(20, first_hop_heard_at=-1) is None, "it may be in the first link's queue"
+    record.note_failure(trial, trial.fault(20, first_hop_heard_at=19), 20)
     assert record.fault.reached_hops == 0
     trial.hear(check)
-    record.note_pass(trial, 6)
+    record.note_pass(trial, 21, 21)
     assert record.fault is None
 
 

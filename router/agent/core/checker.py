@@ -16,7 +16,7 @@ from router.agent.core.desired import Setup
 from router.agent.core.neighbours import Frame
 from router.agent.core.paths import Avoided, Path, PathFinder
 from router.agent.core.site import Site
-from router.agent.core.trials import TRIES, TRIES_OF_A_FAILED_PATH, Check, Fault, Trial, TrialRecord
+from router.agent.core.trials import Check, Fault, Trial, TrialRecord
 from router.network.model import Address
 from router.protocol.checks import ETHER_TYPES, check_packet, parse_check
 from router.protocol.config import FlowConfig
@@ -25,7 +25,9 @@ from router.protocol.wording import first_few
 
 BUSY_SECONDS, BUSY_TRIALS_IN_A_SECOND = 0.5, 200
 """Between the trials of a path that has traffic, unless the node has very many."""
-FAILED_SECONDS, RECOVERING_SECONDS = 2.0, 0.2
+FAILED_SECONDS, FAILED_TRIALS_IN_A_SECOND, RECOVERING_SECONDS = 2.0, 20, 0.2
+COSTLY_SLOWING, LONGEST_COSTLY_SECONDS = 0.5, 600.0
+"""A trial wakes an idle link. So over a costly one it waits this share of the fault's age."""
 IDLE_SECONDS, UNTRIED_SECONDS = 10.0, 0.5
 """All other paths take turns, so an idle node's cost does not grow with its flows."""
 FRESH_SECONDS = 3.0
@@ -49,7 +51,7 @@ class _Watched:
     path: Path
     role: Role
     record: TrialRecord = field(default_factory=TrialRecord)
-    numbers: dict[Check, int] = field(default_factory=dict)
+    numbers: list[int] = field(default_factory=list)
     """Of the last trial's checks. Those of one that has failed stay, for answers that come late."""
     turn: int = 0
     """Among the flow's prefixes."""
@@ -67,7 +69,7 @@ class PathChecker:
         """Rises when a flow should choose again."""
         self._watched: dict[tuple[str, Path], _Watched] = {}
         self._running: dict[_Watched, Trial] = {}
-        self._sent: dict[int, tuple[_Watched, Trial, Check]] = {}
+        self._sent: dict[int, tuple[_Watched, Trial, Check, float]] = {}
         self._number = random.getrandbits(32)
         self._plan: _Plan | None = None
         self._looked_at = self._idle_at = -inf
@@ -150,7 +152,8 @@ class PathChecker:
                 watched.record.note_failure(trial, fault, now)
                 watched.suspect = fault.address
             elif trials < TRIALS_IN_A_TICK and (checks := trial.checks(now)):
-                sent += filter(None, (self._frame(self._plan, watched, trial, it) for it in checks))
+                frames = (self._frame(self._plan, watched, trial, each, now) for each in checks)
+                sent += filter(None, frames)
                 trials += 1
         return sent
 
@@ -158,12 +161,12 @@ class PathChecker:
         parsed = parse_check(packet)
         if parsed is None or parsed.number not in self._sent:
             return
-        watched, trial, check = self._sent[parsed.number]
+        watched, trial, check, sent_at = self._sent[parsed.number]
         trial.hear(check)
         if trial.has_passed:
             self._end_trial(watched)
             fault = watched.record.fault
-            watched.record.note_pass(trial, now)
+            watched.record.note_pass(trial, now - sent_at, now)
             self.changes += watched.role is Role.AWAITED or fault != watched.record.fault
 
     def _faults(self) -> Iterator[tuple[_Watched, Fault]]:
@@ -172,7 +175,7 @@ class PathChecker:
     def _due(
         self, finder: PathFinder, now: float, is_busy: Callable[[str], bool]
     ) -> Iterator[_Watched]:
-        busy, others = [], []
+        busy, failed, others = [], [], []
         for watched in self._watched.values():
             if watched in self._running:
                 continue
@@ -181,15 +184,17 @@ class PathChecker:
             if watched.role is Role.AWAITED and age >= FRESH_SECONDS:
                 yield watched
             elif record.fault:
-                period = FAILED_SECONDS if has_traffic else IDLE_SECONDS
-                if age >= (RECOVERING_SECONDS if record.passes_in_a_row else period):
-                    yield watched
+                failed.append((watched, has_traffic))
             elif watched.role is Role.USED and has_traffic:
                 busy.append(watched)
             elif watched.role is Role.USED or (watched.role is Role.BACKUP and has_traffic):
                 others.append(watched)
         period = max(BUSY_SECONDS, len(busy) / BUSY_TRIALS_IN_A_SECOND)
         yield from (each for each in busy if now >= each.record.ended_at + period)
+        least_rest = sum(1 for _ in self._faults()) / FAILED_TRIALS_IN_A_SECOND
+        for watched, has_traffic in failed:
+            if now >= _retry_at(finder, watched, least_rest, has_traffic=has_traffic):
+                yield watched
         yield from self._next_in_turn(finder, others, now)
 
     def _next_in_turn(
@@ -219,6 +224,8 @@ class PathChecker:
             addresses = [watched.suspect]
         # An idle link may have narrowed unseen. A full-size check stops there, and wakes it.
         is_padded = has_traffic and watched.role in (Role.AWAITED, Role.LEFT)
+        if record.fault and not record.passes_in_a_row:  # Small ones may fail just as well.
+            is_padded = False
         self._end_trial(watched)
         watched.turn += 1
         self._running[watched] = Trial(
@@ -226,7 +233,7 @@ class PathChecker:
             finder.answering(path),
             finder.mtus([path]).whole if is_padded else 0,
             max(2 * finder.delay_ms(path) / 1000, record.round_trip),
-            TRIES_OF_A_FAILED_PATH if record.fault else TRIES,
+            record.fault,
         )
 
     def _give_up(self, watched: _Watched, now: float) -> None:
@@ -237,25 +244,45 @@ class PathChecker:
         watched.record.ended_at = now
 
     def _end_trial(self, watched: _Watched) -> None:
-        for number in watched.numbers.values():
+        for number in watched.numbers:
             del self._sent[number]
-        watched.numbers = {}
+        watched.numbers = []
         self._running.pop(watched, None)
 
-    def _frame(self, plan: _Plan, watched: _Watched, trial: Trial, check: Check) -> Frame | None:
+    def _frame(
+        self, plan: _Plan, watched: _Watched, trial: Trial, check: Check, now: float
+    ) -> Frame | None:
         path, dscp = watched.path[: check.hops], watched.flow.dscp
         headers = plan.finder.check_headers(path, must_deliver=check.must_deliver)
         if headers is None:
             return None
-        if check not in watched.numbers:
-            watched.numbers[check] = self._number = (self._number + 1) % 2**32
-            self._sent[self._number] = watched, trial, check
+        self._number = (self._number + 1) % 2**32
+        watched.numbers.append(self._number)
+        self._sent[self._number] = watched, trial, check, now
         there, back = headers
         packet = check_packet(
-            watched.numbers[check], back, check.address, dscp[0] if dscp else 0, trial.size_bytes
+            self._number, back, check.address, dscp[0] if dscp else 0, trial.size_bytes
         )
         device = plan.setup.devices[path[0]].name
         return Frame(device, ETHER_TYPES[check.address.version], packet, there)
+
+
+def _retry_at(
+    finder: PathFinder, failed: _Watched, least_rest: float, *, has_traffic: bool
+) -> float:
+    record = failed.record
+    if record.passes_in_a_row:
+        return record.ended_at + RECOVERING_SECONDS
+    rest = max(FAILED_SECONDS if has_traffic else IDLE_SECONDS, least_rest)
+    is_used = has_traffic and failed.role is Role.USED
+    if (
+        not is_used
+        and finder.is_connected(failed.flow, failed.path)
+        and finder.is_costly(failed.path)
+    ):
+        age = record.ended_at - record.failed_at
+        rest = max(rest, min(COSTLY_SLOWING * age, LONGEST_COSTLY_SECONDS))
+    return record.ended_at + rest
 
 
 def _described(path: Path, fault: Fault) -> str:

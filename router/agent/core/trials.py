@@ -10,6 +10,8 @@ RETRY_SECONDS, LEAST_MARGIN_SECONDS = 0.045, 0.1
 TRIES, TRIES_OF_A_FAILED_PATH, TRIES_BEFORE_TRACING = 16, 6, 3
 EXIT_PATIENCE_SECONDS = 2.0
 """An exit may still be installing a new prefix, and leaving it would break connections."""
+ANSWERS_TO_BLAME_AN_EXIT = 12
+"""However lossy the path, so many before any delivered check is a chance of 1 in 4096."""
 PASSES_TO_RECOVER, MOST_PASSES_TO_RECOVER = 3, 96
 """It doubles each time that a path fails again."""
 
@@ -36,14 +38,13 @@ class Trial:
         answering: Sequence[int],
         size_bytes: int,
         round_trip: float,
-        tries: int,
+        known: Fault | None,
     ) -> None:
         """`answering` has the hops to each node that can answer, of which the exit is the last."""
-        self.size_bytes, self.started_at = size_bytes, inf
-        self._answering, self._tries = answering, tries
+        self.size_bytes, self._answering, self._known = size_bytes, answering, known
         self._pending = [Check(answering[-1], address, must_deliver=True) for address in addresses]
         self._wait_seconds = round_trip + max(round_trip / 2, LEAST_MARGIN_SECONDS)
-        self._tried = self._reached_hops = 0
+        self._tried = self._reached_hops = self._exit_answers = 0
         self._due_at, self._last_try_at = -inf, inf
 
     @property
@@ -52,10 +53,11 @@ class Trial:
 
     def checks(self, now: float) -> list[Check]:
         """Those to send now. After a few tries, each node on the way is asked too."""
-        if now < self._due_at or self._tried == self._tries:
+        if self._is_over(now) and self._may_be_loss():
+            self._tried, self._reached_hops = TRIES_BEFORE_TRACING, 0
+        if now < self._due_at or self._has_tried_enough():
             return []
-        self._tried += 1
-        self.started_at, self._last_try_at = min(self.started_at, now), now
+        self._tried, self._last_try_at = self._tried + 1, now
         if self._tried == 1:
             self._due_at = now + self._wait_seconds
         elif self._reached_hops == self._answering[-1]:
@@ -64,11 +66,12 @@ class Trial:
             self._due_at = now + RETRY_SECONDS
         if self._tried <= TRIES_BEFORE_TRACING:
             return self._pending
-        address = self._pending[0].address
-        return self._pending + [Check(hops, address, must_deliver=False) for hops in self._silent()]
+        address, asked = self._pending[0].address, self._silent() or self._answering[-1:]
+        return self._pending + [Check(hops, address, must_deliver=False) for hops in asked]
 
     def hear(self, check: Check) -> None:
         self._reached_hops = max(self._reached_hops, check.hops)
+        self._exit_answers += check.hops == self._answering[-1] and not check.must_deliver
         self._pending = [each for each in self._pending if each != check]
 
     def fault(self, now: float, first_hop_heard_at: float) -> Fault | None:
@@ -77,12 +80,28 @@ class Trial:
         `first_hop_heard_at` is when the newest probe that the first link has answered was sent.
         Until that is after the last try, the checks may only be waiting in its queue.
         """
-        is_over = self._tried == self._tries and now >= self._last_try_at + self._wait_seconds
-        if not is_over or first_hop_heard_at < self._last_try_at:
+        if not self._is_over(now) or self._may_be_loss() or first_hop_heard_at < self._last_try_at:
             return None
-        # Where some nodes cannot answer, the hop into the first that can is blamed.
-        reached_hops = min((hops - 1 for hops in self._silent()), default=self._reached_hops)
-        return Fault(reached_hops, self._pending[0].address, self.size_bytes)
+        return Fault(self._sound_hops(), self._pending[0].address, self.size_bytes)
+
+    def _is_over(self, now: float) -> bool:
+        return now >= self._last_try_at + self._wait_seconds and self._has_tried_enough()
+
+    def _has_tried_enough(self) -> bool:
+        """A few tries bear out a known fault, but are too few to put the blame elsewhere."""
+        return self._tried >= TRIES or (self._tried >= TRIES_OF_A_FAILED_PATH and self._is_known())
+
+    def _is_known(self) -> bool:
+        return self._known is not None and self._known.reached_hops == self._sound_hops()
+
+    def _may_be_loss(self) -> bool:
+        """The exit answers, but so seldom that the other checks may just have been lost."""
+        is_seldom = self._exit_answers < ANSWERS_TO_BLAME_AN_EXIT
+        return is_seldom and not self._silent() and not self._is_known()
+
+    def _sound_hops(self) -> int:
+        """Where some nodes cannot answer, the hop into the first that can is blamed."""
+        return min((hops - 1 for hops in self._silent()), default=self._reached_hops)
 
     def _silent(self) -> list[int]:
         return [hops for hops in self._answering if hops > self._reached_hops]
@@ -93,7 +112,7 @@ class TrialRecord:
 
     def __init__(self) -> None:
         self.fault: Fault | None = None
-        self.ended_at = -inf
+        self.ended_at = self.failed_at = -inf
         self.round_trip = 0.0
         self.passes_in_a_row = 0
         self._failures = 0
@@ -102,12 +121,12 @@ class TrialRecord:
     def note_failure(self, trial: Trial, fault: Fault, now: float) -> None:
         if self.fault is None:
             self._failures, self._first_to_fail = self._failures + 1, trial
+            self.failed_at = now
         self.fault, self.ended_at, self.passes_in_a_row = fault, now, 0
 
-    def note_pass(self, trial: Trial, now: float) -> None:
+    def note_pass(self, trial: Trial, round_trip: float, now: float) -> None:
         self.ended_at, self.passes_in_a_row = now, self.passes_in_a_row + 1
-        # After a lost check this is too long, which only makes the next trial more patient.
-        self.round_trip = now - trial.started_at
+        self.round_trip = round_trip
         if trial is self._first_to_fail:  # It was late, and not lost.
             self.fault, self._failures = None, self._failures - 1
         elif self.fault:
