@@ -289,6 +289,10 @@ class TestMtus:
         bench.run(35)
         assert self.narrow(bench, "n4-n5", 600) == (1450, None)
 
+    def test_a_backup_that_is_unfit_for_the_flow_does_not_narrow_it(self):
+        bench = Bench().on("124", backup="134")
+        assert self.narrow(bench, "n3-n4", 100) == (1450, None)
+
     @pytest.mark.parametrize(("is_last_resort", "path"), [(False, "134"), (True, "124")])
     def test_a_link_too_narrow_for_ipv6_is_left_but_not_for_a_last_resort(
         self, is_last_resort, path

@@ -5,9 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from router.agent.core.desired import Mtus
+from router.agent.core.agent import AgentCore
+from router.agent.core.desired import HostFacts, Mtus, Underlay
 from router.agent.core.monitor import BUSY_PERIOD
 from router.agent.core.mtu import MtuMonitor
+from router.agent.core.numbers import end_number
+from router.agent.core.saved import SavedState
+from router.network.compile import compile_node
+from router.network.loader import build_network
+from router.protocol import frames
+from router.protocol.features import ALL_FEATURES
 
 ROUND_TRIP = 0.04
 
@@ -73,3 +80,55 @@ def test_an_idle_link_spends_a_quarter_of_a_megabyte_a_day():
     link = Link(is_busy=False)
     link.run(86_400, lambda _: True, step=10)
     assert 100_000 < link.sent_bytes < 250_000
+
+
+class Hub:
+    """Its spokes echo everything. Those of an earlier release say nothing of their features."""
+
+    def __init__(self, spokes, *, are_current):
+        nodes = {f"n{k}": {"address": f"fd00::{k + 1}"} for k in range(spokes + 1)}
+        links = [{"src": "n0", "dst": name} for name in nodes if name != "n0"]
+        flows = [{"src": "n0", "dst": "n1", "prefixes": ["192.0.2.0/24"]}]
+        network = build_network({"nodes": nodes, "links": links, "flows": flows})
+        self.now, self.core = (
+            0.0,
+            AgentCore("n0", SavedState(compile_node(network, "n0")), 0, Random(0)),
+        )
+        self.set_interface_mtu(1300)
+        features = {frames.NoticeField.FEATURES: ALL_FEATURES.to_bytes(frames.FEATURE_BYTES)}
+        fields = frames.pack_fields(features if are_current else {})
+        for device, key in zip(self.core.devices(), self.core.links(), strict=True):
+            notice = frames.Notice(end_number(key.reversed()), 1, 1, 5, 1450, fields)
+            [frame] = frames.notice_frames([notice], with_fields=True)
+            self.core.on_notices([(device, frame)], self.now)
+
+    def set_interface_mtu(self, mtu):
+        underlays = {tunnel.ends: Underlay("eth0", mtu) for tunnel in self.core.tunnels()}
+        self.core.on_host(HostFacts(underlays, {}), self.now)
+
+    def tick(self):
+        """Returns the devices whose MTU it probed."""
+        core, self.now = self.core, self.now + BUSY_PERIOD
+        core.tick(self.now)
+        for device in core.devices():
+            if probe := core.probe(device, self.now):
+                core.on_echo(device, bytes([frames.ECHO]) + probe.content[1:], self.now + 0.01)
+        sent = core.verify(self.now)
+        echoes = [(each.device, bytes([frames.MTU_ECHO]) + each.content[1:]) for each in sent]
+        core.on_notices(echoes, self.now)
+        return [each.device for each in sent]
+
+
+def test_a_hub_probes_its_links_a_few_at_a_time():
+    hub = Hub(60, are_current=True)
+    ticks = [hub.tick() for _ in range(8)]
+    assert max(map(len, ticks)) <= 20
+    assert set().union(*ticks) == set(hub.core.devices())
+
+
+def test_a_link_that_cannot_be_probed_follows_its_interface_up():
+    hub = Hub(1, are_current=False)
+    assert [hub.tick() for _ in range(4)] == [[]] * 4
+    assert [*hub.core.link_mtus().values()] == [1230]
+    hub.set_interface_mtu(1500)
+    assert [*hub.core.link_mtus().values()] == [1430]

@@ -139,7 +139,7 @@ class FlowTable:
             if state.choice.paths or last.paths or now >= self._started_at + STARTING_SECONDS:
                 settled.append(flow)
             described[flow.name] = _described(state)
-        roles = {name: _roles(state, finder) for name, state in self.states.items()}
+        roles = {flow.name: _roles(flow, self.states[flow.name], finder) for flow in self._flows}
         self.checker.follow(setup, finder, roles)
         builder, flows = BranchBuilder(setup, finder, self.placements), {}
         for flow in settled:
@@ -208,12 +208,13 @@ def _siblings(flows: Iterable[FlowConfig]) -> dict[str, list[FlowConfig]]:
     return siblings
 
 
-def _roles(state: FlowState, finder: PathFinder) -> dict[Path, Role]:
+def _roles(flow: FlowConfig, state: FlowState, finder: PathFinder) -> dict[Path, Role]:
     """The paths that a flow is on, or may be on at any moment."""
     roles = dict.fromkeys(state.awaited, Role.AWAITED)
     if state.route and state.route.backup:
         backup = tuple(state.route.backup.hops())
-        if finder.is_up(backup):
+        # One that is too narrow would have the flow's MTU break its traffic on a sound path.
+        if finder.is_connected(flow, backup) and not finder.rank(flow, backup).narrow_links:
             roles.setdefault(backup, Role.BACKUP)
     return roles | dict.fromkeys(filter(None, [*state.choice.paths, state.choice.copy]), Role.USED)
 

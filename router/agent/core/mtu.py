@@ -41,6 +41,11 @@ class MtuMonitor:
     def mtus(self) -> Mtus:
         return Mtus(min(self.local.whole, self._found_bytes), self._found_bytes)
 
+    @property
+    def turn(self) -> tuple[bool, float]:
+        """The least goes first: a check that has begun, then the one that has waited longest."""
+        return self._rounds is None, self._checked_at
+
     def hear(self, size_bytes: int) -> None:
         self._echoes[size_bytes] += 1
 

@@ -20,6 +20,8 @@ from router.protocol.frames import Notice, NoticeField
 
 BUSY_PROBES_IN_A_TICK, MOST_TICKS_BETWEEN_BUSY_PROBES = 8, 4
 """A hub probes its many busy links less often. The first miss brings a link back to full speed."""
+MTU_PROBES_IN_A_TICK = 16
+"""A hub's links come up together, and a full-size probe on each at once would flood its uplink."""
 DOUBT_SECONDS, LAST_RESORT_DOUBT_SECONDS = 5.0, 45.0
 """How long an end has to find out for itself what the other end says, before it contradicts it."""
 DRIFT_RATIO, DRIFT_MS = 1.25, 5.0
@@ -138,18 +140,19 @@ class Neighbours:
         return notices
 
     def mtu_probes(self, now: float) -> list[Frame]:
-        sent: list[Frame] = []
-        for name, neighbour in self.by_device.items():
-            monitor = neighbour.monitor
-            if not monitor.is_up:
+        due, sent = [], list[Frame]()
+        for neighbour in self.by_device.values():
+            if not neighbour.monitor.is_up:
                 neighbour.mtu.abandon()
-                continue
-            if not neighbour.mtu.is_due(now, monitor):
-                continue
-            if self._database.has_feature(neighbour.device.tunnel.key.reversed(), Feature.CHECKS):
-                sizes = neighbour.mtu.probes(now, monitor.round_trip)
-                neighbour.note_sent(sum(sizes))
-                sent += (Frame(name, frames.NOTICE_TYPE, frames.mtu_probe_frame(k)) for k in sizes)
+            elif neighbour.mtu.is_due(now, neighbour.monitor) and self._can_probe(neighbour.device):
+                due.append(neighbour)
+        for neighbour in sorted(due, key=lambda each: each.mtu.turn):
+            if len(sent) >= MTU_PROBES_IN_A_TICK:
+                break
+            sizes = neighbour.mtu.probes(now, neighbour.monitor.round_trip)
+            neighbour.note_sent(sum(sizes))
+            name = neighbour.device.name
+            sent += (Frame(name, frames.NOTICE_TYPE, frames.mtu_probe_frame(k)) for k in sizes)
         return sent
 
     def narrow_links(self, site: Site) -> Iterator[str]:
@@ -191,7 +194,12 @@ class Neighbours:
     def _mtu_monitor(self, device: Device) -> MtuMonitor:
         """It starts from what the node last said, so a restart does not reopen a black hole."""
         said = self._database.said_by(device.tunnel.key)
-        return MtuMonitor(device.mtus, mtus_in(said).at_all if said else MTU)
+        if said is None or not self._can_probe(device):  # No probe would ever raise it.
+            return MtuMonitor(device.mtus, MTU)
+        return MtuMonitor(device.mtus, mtus_in(said).at_all)
+
+    def _can_probe(self, device: Device) -> bool:
+        return self._database.has_feature(device.tunnel.key.reversed(), Feature.CHECKS)
 
     def _is_outdated(self, neighbour: Neighbour, now: float, gap_seconds: float) -> bool:
         """Whether the last word on the link has been wrong for long enough to correct it."""
