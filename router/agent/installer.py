@@ -65,6 +65,8 @@ class Installer:
         doubt, self._doubt = self._doubt, Doubt.NONE
         if Doubt.TABLES in doubt:
             await asyncio.to_thread(self._kernel.ruleset.observe)
+        if Doubt.OTHER_ROUTES in doubt:
+            self._kernel.other_routes.forget()
         await self.observe()
         if desired := self._core.plan(monotonic()):
             self._kernel.ruleset.desired = desired
@@ -76,7 +78,7 @@ class Installer:
         self.replan()
 
     async def run(self) -> None:
-        events = KernelEvents(self._programs.recent_nft_pids)
+        events = KernelEvents(self._programs.recent_nft_pids, self._kernel.other_routes)
         for each in events.sockets:
             asyncio.get_running_loop().add_reader(each, lambda: self.doubt(events.drain()))
         self.doubt()  # Anything may have changed before there was a socket to hear of it.
@@ -118,7 +120,7 @@ class Installer:
             if await until_set(self._needs_repair, wait_seconds):
                 await asyncio.sleep(SETTLE_SECONDS)
             else:
-                self._doubt |= Doubt.HOST | Doubt.ROUTES
+                self._doubt |= Doubt.HOST | Doubt.ROUTES | Doubt.OTHER_ROUTES
             self._needs_repair.clear()
             try:
                 await self.repair()

@@ -10,6 +10,8 @@ from lab.namespaces import Namespace
 from lab.processes import ROUTER, eventually
 from router.agent.core.agent import AgentCore
 from router.agent.core.saved import SavedState
+from router.agent.linux import rtnetlink
+from router.agent.linux.events import Doubt, KernelEvents
 from router.agent.linux.kernel import Kernel
 from router.agent.linux.programs import KernelError, Programs
 from router.network.compile import compile_node
@@ -134,6 +136,39 @@ def test_a_flow_for_some_ports_leaves_the_others_their_way(host, prefixes):
             kinds = "udp dport 5061", "udp sport 5060", "udp dport 53", "tcp dport 5060"
             ways = host.ways(*(f"{start} ipproto {each}" for each in kinds))
             assert ways == [OVERLAY, OVERLAY, "wan", "wan"]
+
+
+def test_a_routing_daemons_feed_is_not_listed_again_for_each_of_its_changes(
+    host, keep, monkeypatch
+):
+    def feed(*numbers):
+        host.ip(*(f"route add 20.0.{k}.0/24 via 192.0.2.1 proto bgp" for k in numbers))
+
+    def read():
+        with host.inside():
+            return {str(each.prefix) for each in others.read() if each.prefix.version == 4}
+
+    monkeypatch.setattr(rtnetlink, "MOST_ROUTES", 20)
+    others = rtnetlink.OtherRoutes()
+    feed(*range(21))
+    host.ip("route add 0.0.0.0/0 via 192.0.2.1 proto bgp table 7")
+    assert read() == {"0.0.0.0/0", "192.0.2.0/24"} and others.has_unread
+    with host.inside():
+        events = KernelEvents((), others)
+    for each in events.sockets:
+        keep(each)
+
+    def is_stale_after_a_change():
+        events.drain()
+        feed(next(numbers))
+        return Doubt.OTHER_ROUTES in events.drain()
+
+    numbers = iter(range(21, 256))
+    eventually(lambda: not is_stale_after_a_change())  # IPv6 may still be settling.
+    host.ip("route add 30.0.0.0/8 via 192.0.2.1")
+    assert Doubt.OTHER_ROUTES in events.drain() and "30.0.0.0/8" not in read()
+    others.forget()
+    assert "30.0.0.0/8" in read()
 
 
 def test_all_that_is_made_is_repaired_and_then_removed(host, capsys):

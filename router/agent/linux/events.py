@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 from enum import Flag, auto
 
 from router.agent.linux.names import OUTER_DEVICE, TABLE
-from router.agent.linux.rtnetlink import is_own_route
+from router.agent.linux.rtnetlink import OtherRoutes, is_own_route
 from router.agent.linux.sockets import NETLINK_NETFILTER, enlarge_buffer
 
 _ROUTE_GROUPS = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 1 << 18 | 1 << 23
@@ -25,13 +25,14 @@ class Doubt(Flag):
     NONE = 0
     HOST = auto()
     ROUTES = auto()
+    OTHER_ROUTES = auto()
     TABLES = auto()
-    ALL = HOST | ROUTES | TABLES
+    ALL = HOST | ROUTES | OTHER_ROUTES | TABLES
 
 
 class KernelEvents:
-    def __init__(self, own_pids: Container[int]) -> None:
-        self._own_pids = own_pids
+    def __init__(self, own_pids: Container[int], other_routes: OtherRoutes) -> None:
+        self._own_pids, self._other_routes = own_pids, other_routes
         self._routing = _subscribe(socket.NETLINK_ROUTE, _ROUTE_GROUPS)
         self._nftables = _subscribe(NETLINK_NETFILTER, _NFTABLES_GROUP)
         self.sockets = self._routing, self._nftables
@@ -42,12 +43,18 @@ class KernelEvents:
             doubt |= Doubt.HOST
             if event is None or _may_move_own_routes(event):
                 doubt |= Doubt.ROUTES
+            if event is None or self._may_move_other_routes(event):
+                doubt |= Doubt.OTHER_ROUTES
         for event in _datagrams(self._nftables):
             if event is None or self._touches_own_table(event):
                 doubt |= Doubt.TABLES
             elif _NAT_CHAIN in event:
                 doubt |= Doubt.HOST
         return doubt
+
+    def _may_move_other_routes(self, event: bytes) -> bool:
+        is_route = _HEADER.unpack_from(event)[1] in (_NEW_ROUTE, _DELETE_ROUTE)
+        return not is_route or self._other_routes.includes(event[_HEADER.size :])
 
     def _touches_own_table(self, event: bytes) -> bool:
         """The kernel names the table in each event, and a datagram holds those of one commit."""

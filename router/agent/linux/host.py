@@ -13,7 +13,7 @@ from router.agent.core.site import Tunnel
 from router.agent.linux import netlink, rtnetlink, vpns
 from router.agent.linux.names import ALIAS, MAIN_TABLE, TABLE
 from router.agent.linux.programs import KernelError, Listing, Programs
-from router.agent.linux.rtnetlink import Route
+from router.agent.linux.rtnetlink import OtherRoutes, Route
 from router.agent.linux.sockets import NETLINK_NETFILTER
 from router.agent.linux.vpns import Vpn, WireGuard
 from router.network.model import Address
@@ -47,6 +47,7 @@ class Surroundings:
     """By IP version and table, that of the first rule which has all packets look there."""
     vpns: tuple[Vpn, ...] = ()
     has_nat: bool = False
+    has_more_routes: bool = False
 
     @property
     def addresses(self) -> list[Address]:
@@ -78,7 +79,9 @@ class Observation(NamedTuple):
     surroundings: Surroundings
 
 
-def observe(programs: Programs, tunnels: Collection[Tunnel]) -> Observation:
+def observe(
+    programs: Programs, tunnels: Collection[Tunnel], others: OtherRoutes | None = None
+) -> Observation:
     links = list_links(programs)
     mtus = {link["ifname"]: link["mtu"] for link in links}
     wireguards = dict(vpns.wireguards(programs, links))
@@ -103,7 +106,9 @@ def observe(programs: Programs, tunnels: Collection[Tunnel]) -> Observation:
             if way := ways.get((endpoint,)):
                 underlays[ends] = underlays[ends]._replace(uplink=Uplink(way["dev"]))
 
-    return Observation(links, underlays, _surroundings(programs, links, wireguards))
+    return Observation(
+        links, underlays, _surroundings(programs, links, wireguards, others or OtherRoutes())
+    )
 
 
 def list_links(programs: Programs) -> Listing:
@@ -129,7 +134,7 @@ def _ways(
 
 
 def _surroundings(
-    programs: Programs, links: Listing, wireguards: Mapping[str, WireGuard]
+    programs: Programs, links: Listing, wireguards: Mapping[str, WireGuard], others: OtherRoutes
 ) -> Surroundings:
     has_ipv6 = _setting("ipv6/conf/default/disable_ipv6") == "0"
     versions = (4, 6) if has_ipv6 else (4,)
@@ -138,7 +143,7 @@ def _surroundings(
         for rule in rtnetlink.rules(version):
             if rule.keys() <= _PLAIN_RULE and "table" in rule:
                 priorities.setdefault((version, int(rule["table"])), rule["priority"])
-    routes = tuple(each for it in versions for each in rtnetlink.routes(it, own=False))
+    routes = tuple(each for each in others.read() if each.prefix.version in versions)
     interfaces = dict(_interfaces(links, routes))
     return Surroundings(
         has_ipv6,
@@ -147,6 +152,7 @@ def _surroundings(
         priorities,
         tuple(vpns.observe(programs, links, wireguards)),
         any(each.is_internal for each in interfaces.values()) and _has_nat(),
+        others.has_unread,
     )
 
 

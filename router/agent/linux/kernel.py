@@ -98,12 +98,13 @@ class Kernel:
         """What the last `apply` installed only in part."""
         self._programs = programs
         self.observed: host.Observation | None = None
+        self.other_routes = rtnetlink.OtherRoutes()
         self._claims: Claims | None = None
         self._cautions: list[str] = []
         self._routed_for: tuple[object, ...] = ()
 
     def observe(self, wanted: Collection[Tunnel]) -> HostFacts:
-        self.observed = host.observe(self._programs, wanted)
+        self.observed = host.observe(self._programs, wanted, self.other_routes)
         self._note_devices(self.observed.links)
         return HostFacts(self.observed.underlays, tunnels.labels_in(self.observed.links))
 

@@ -60,7 +60,7 @@ def observe(version: int) -> Routing:
     routes, outer = {}, None
     with suppress(OSError):
         outer = Hop(socket.if_nametoindex(OUTER_DEVICE))
-    for each in rtnetlink.routes(version, own=True):
+    for each in rtnetlink.own_routes(version):
         way = INTO_OVERLAY if each.hops == (outer,) else _way(each.hops, version)
         routes[_route(each.prefix, each.table, each.metric)] = RouteSettings(
             each.source, each.mtu, way

@@ -4,17 +4,19 @@ import os
 import socket
 import struct
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from ipaddress import IPv4Network, IPv6Network, ip_address
+from itertools import chain
 from typing import Any, NamedTuple
 
-from router.agent.linux.names import protocol_in
+from router.agent.linux.names import KERNEL_PROTOCOL, PROTOCOL, protocol_in
 from router.agent.linux.netlink import Attributes, attributes, text
 from router.agent.linux.programs import KernelError
 from router.network.model import Address, Prefix
 
-MOST_ROUTES = 20_000
-"""Of other programs. Past it, only default routes and those with no gateway are read."""
+MOST_ROUTES = 5000
+"""Of one IP version, table, protocol, scope and type. More are a feed, such as BGP's."""
 
 # From linux/netlink.h, rtnetlink.h, if_link.h, if_tunnel.h, fib_rules.h and ip.h.
 _MESSAGE, _LINK = struct.Struct("=IHHII"), struct.Struct("=BxHiII")
@@ -22,6 +24,7 @@ _ROUTE, _HOP = struct.Struct("=8BI"), struct.Struct("=HBBi")
 """Family, two lengths, TOS, table, protocol, scope, type, flags; length, flags, weight, device."""
 _ERROR, _DONE, _GET_LINK, _SET_LINK, _GET_ROUTE, _GET_RULE = 2, 3, 18, 19, 26, 34
 _REQUEST, _ACKNOWLEDGE, DUMP = 0x1, 0x4, 0x300
+_SOL_NETLINK, _STRICT_CHECK = 270, 12
 _MASTER, _LINK_INFO, _ALIAS, _BY_FAMILY, _KIND, _DATA = 10, 18, 20, 26, 1, 2
 _IPV4_SETTINGS, _SRC_VALID_MARK = 1, 24
 _DESTINATION, _DEVICE, _GATEWAY, _METRIC, _SOURCE, _METRICS, _HOPS = 1, 4, 5, 6, 7, 8, 9
@@ -29,8 +32,8 @@ _FROM, _IIF, _TABLE, _VIA, _MTU = 2, 3, 15, 18, 2
 _AS_LISTED = 0x1000 | 0x2000
 """Asks for the route that matched, with its true table."""
 _UNICAST, _LOCAL_TABLE, _CLONED, _NO_CARRIER = 1, 255, 0x200, 0x10
-_LARGE_TABLE = 252
-"""It stands for any whose number takes more than a byte."""
+_LENGTH_AT, _PROTOCOL_AT, _TABLE_AT = 1, 5, slice(16, 20)
+"""In a route's message. The kernel writes the table as the first attribute."""
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 _ENDS = {
     "vxlan": {"remote": 2, "local": 4, "remote6": 16, "local6": 17},
@@ -87,28 +90,46 @@ def link_details() -> dict[int, dict[str, Any]]:
     return details
 
 
-def routes(version: int, *, own: bool) -> Iterator[Route]:
-    """The agent's, or those of other programs, in all tables but `local`."""
-    count = 0
-    for body in ask(_GET_ROUTE, DUMP, _ROUTE.pack(_FAMILIES[version], *bytes(8))):
-        family, length, source_length, _, table, _, _, _, flags = _ROUTE.unpack_from(body)
-        if family != _FAMILIES[version] or table == _LOCAL_TABLE:
-            continue
-        if source_length or flags & _CLONED or is_own_route(body) != own:
-            continue
-        found = attributes(body[_ROUTE.size :])
-        count += 1
-        if not own and count > MOST_ROUTES and length and found.keys() & {_GATEWAY, _VIA, _HOPS}:
-            continue
-        yield _route(body, found)
+def own_routes(version: int) -> Iterator[Route]:
+    listed = chain(_dump_routes(version, PROTOCOL), _dump_routes(version, KERNEL_PROTOCOL))
+    return map(_route, filter(is_own_route, listed))
 
 
 def is_own_route(body: bytes) -> bool:
     """Of a route as the kernel lists it, or tells of it."""
-    table, protocol = _ROUTE.unpack_from(body)[4:6]
-    if table == _LARGE_TABLE:
-        table = _number(attributes(body[_ROUTE.size :]), _TABLE)
-    return bool(protocol == protocol_in(table))
+    return body[_PROTOCOL_AT] == protocol_in(int.from_bytes(body[_TABLE_AT], sys.byteorder))
+
+
+class OtherRoutes:
+    """Other programs' routes. A large table takes long to list, so it is listed only on demand."""
+
+    def __init__(self) -> None:
+        self.has_unread = False
+        self._feeds: set[bytes] = set()
+        """The groups that have over `MOST_ROUTES`. Only their default routes are read."""
+        self._known: tuple[Route, ...] | None = None
+
+    def forget(self) -> None:
+        self._known = None
+
+    def read(self) -> tuple[Route, ...]:
+        if self._known is None or not self._feeds:
+            groups: dict[bytes, list[bytes]] = defaultdict(list)
+            for body in chain(*map(_dump_routes, _FAMILIES)):
+                group = groups[_group(body)]
+                if len(group) <= MOST_ROUTES or not body[_LENGTH_AT]:
+                    group.append(body)
+            self._feeds = {key for key, group in groups.items() if len(group) > MOST_ROUTES}
+            self.has_unread = not all(is_own_route(groups[key][0]) for key in self._feeds)
+            self._known = tuple(map(_route, filter(self.includes, chain(*groups.values()))))
+        return self._known
+
+    def includes(self, body: bytes) -> bool:
+        """Of a route as the kernel lists it, or tells of it."""
+        _, length, source_length, _, table, _, _, _, flags = _ROUTE.unpack_from(body)
+        if table == _LOCAL_TABLE or source_length or flags & _CLONED or is_own_route(body):
+            return False
+        return not length or _group(body) not in self._feeds
 
 
 def route_for(destination: Address, source: Address | None, iif_index: int) -> Route | None:
@@ -122,7 +143,7 @@ def route_for(destination: Address, source: Address | None, iif_index: int) -> R
         [body] = ask(_GET_ROUTE, _ACKNOWLEDGE, request)
     except KernelError:
         return None
-    return _route(body, attributes(body[_ROUTE.size :]))
+    return _route(body)
 
 
 def rules(version: int) -> Iterator[dict[str, Any]]:
@@ -172,6 +193,8 @@ def ask(
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as kernel:
             kernel.settimeout(5)
+            if (kind, flags) == (_GET_ROUTE, DUMP):  # Or the kernel would ignore the filter.
+                kernel.setsockopt(_SOL_NETLINK, _STRICT_CHECK, 1)
             kernel.send(
                 _MESSAGE.pack(_MESSAGE.size + len(body), kind, _REQUEST | flags, 0, 0) + body
             )
@@ -190,7 +213,19 @@ def ask(
         raise KernelError(f"the kernel refused a netlink request: {error}") from None
 
 
-def _route(body: bytes, found: Attributes) -> Route:
+def _dump_routes(version: int, protocol: int = 0) -> Iterator[bytes]:
+    """Of any protocol, by default. A kernel that lacks the IP version lists the others'."""
+    family = _FAMILIES[version]
+    request = _ROUTE.pack(family, 0, 0, 0, 0, protocol, 0, 0, 0)
+    return (body for body in ask(_GET_ROUTE, DUMP, request) if body[0] == family)
+
+
+def _group(body: bytes) -> bytes:
+    return body[:1] + body[_PROTOCOL_AT : _PROTOCOL_AT + 3] + body[_TABLE_AT]
+
+
+def _route(body: bytes) -> Route:
+    found = attributes(body[_ROUTE.size :])
     family, length, _, _, table, protocol, _, kind, flags = _ROUTE.unpack_from(body)
     network = IPv4Network if family == socket.AF_INET else IPv6Network
     return Route(

@@ -52,7 +52,7 @@ def observe(programs: Programs, seen: Observation, site: Site | None) -> Host:
         {it["ifname"]: _interface(it, is_own=it["ifname"] in own) for it in in_turns(links)},
         _with_settings(Interface(), "default"),
         [named(each, names) for each in in_turns(routes)],
-        len(routes) < len(around.routes),
+        around.has_more_routes or len(routes) < len(around.routes),
         [_rule(*each) for each in foreign if "table" in each[1] or "action" in each[1]],
         _overridden(site, around) if site else {},
         seen.underlays,
