@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from lab.distros.guest import forwarding, node, queues, services, upkeep
+from lab.distros.guest import coexistence, forwarding, node, queues, services, upkeep
 from lab.distros.guest.testbed import Testbed
 
 CHECKS = {
@@ -18,6 +18,8 @@ CHECKS = {
         forwarding.ports_and_sources_pick_a_flow,
         forwarding.a_split_flow_takes_both_paths,
         forwarding.a_connection_keeps_its_exit,
+        coexistence.replies_leave_by_the_uplink_that_was_called,
+        coexistence.masqueraded_containers_reach_other_sites,
         services.the_doctor_finds_a_fault_and_no_other,
         upkeep.tables_and_counters_are_read_back,
         queues.a_full_link_gets_fq_codel_under_htb,

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from lab.distros.guest import plan
 from lab.distros.guest.testbed import Testbed
 from lab.processes import eventually
-from lab.traffic import EF, open_socket, transfer
+from lab.traffic import EF, Stream, open_socket, transfer
 from lab.wires import LARGE_BYTES
 
 VERSIONS = 4, 6
@@ -45,12 +45,7 @@ def tcp_is_clamped_to_fit_the_tunnels(lab: Testbed) -> None:
 def traffic_goes_round_a_cut(lab: Testbed) -> None:
     with lab.stream("shop", "hq") as stream:
         assert stream.flows()
-        lab.direct.cut()
-        try:
-            lab.await_path("shop-hq", "shop dc hq")
-            assert stream.flows()
-        finally:
-            lab.direct.mend()
+        _cut_under(lab, stream, "shop-hq")
         for flow, path in (("shop-hq", "shop direct:hq"), ("hq-shop", "hq direct:shop")):
             eventually(lambda flow=flow, path=path: lab.path(flow) == path, 90)
         assert stream.flows()
@@ -80,12 +75,7 @@ def a_call_is_sent_twice_and_heard_once(lab: Testbed) -> None:
         assert used >= DIRECT | BY_DC, used
     with lab.call("shop", "hq") as call:
         assert call.flows()
-        lab.direct.cut()
-        try:
-            lab.await_path("calls", "shop dc hq")
-            assert call.flows()
-        finally:
-            lab.direct.mend()
+        _cut_under(lab, call, "calls")
     assert (call.lost, call.duplicates) == (0, 0), (call.lost, call.duplicates)
 
 
@@ -121,6 +111,16 @@ def a_connection_keeps_its_exit(lab: Testbed) -> None:
             assert exits_of(old, FRAGMENTED_BYTES) == first
             new = exits_of(_connect(lab, stack, server, 9, CONNECTIONS))
             assert new.count("dc") > 0.8 * CONNECTIONS, new
+
+
+def _cut_under(lab: Testbed, stream: Stream, flow: str) -> None:
+    """The direct link, until the flow has gone round it."""
+    lab.direct.cut()
+    try:
+        lab.await_path(flow, "shop dc hq")
+        assert stream.flows()
+    finally:
+        lab.direct.mend()
 
 
 def _listen(lab: Testbed, stack: ExitStack, site: str, address: str, port: int) -> socket.socket:

@@ -95,9 +95,8 @@ def _configure_network() -> None:
         "lan0.network": _network("lan0", *plan.LAN_ADDRESSES),
     }
     for number, (near, far) in enumerate(plan.uplinks(plan.HERE).values()):
-        routes = (
-            f"[Route]\nDestination={far}\n[Route]\nDestination=0.0.0.0/0\nMetric={number + 1}\n"
-        )
+        destinations = far, plan.PARTNERS_PRINTER, "0.0.0.0/0"
+        routes = "".join(f"[Route]\nDestination={it}\nMetric={number + 1}\n" for it in destinations)
         files[f"wire{number}.network"] = _network(f"wire{number}", f"{near}/32") + routes
     for name, text in files.items():
         write(f"/etc/systemd/network/{name}", text)

@@ -15,6 +15,8 @@ GUESTS = {4: "10.1.0.200", 6: "fd10:1::200"}
 LAN_ADDRESSES = "10.1.0.1/24", "fd10:1::1/64", f"{GUESTS[4]}/32", f"{GUESTS[6]}/128"
 SERVERS = {4: "203.0.113.9", 6: "2001:db8::9"}
 """Both exits have them."""
+PARTNER, PARTNERS_PRINTER = "198.51.100.0/24", "198.51.100.128/25"
+"""A flow carries the first, which no node owns. The host keeps its own route to the second."""
 SIP_PORT, SPLIT_PORT = 5060, 5001
 WIRES = {
     pair: (f"172.31.{number}.1", f"172.31.{number}.2")
@@ -40,6 +42,7 @@ NETWORK = {
         {"name": "sip", **_BY_DC, "ports": [f"udp/{SIP_PORT}-{SIP_PORT + 9}", f"tcp/{SIP_PORT}"]},
         {"name": "guests", **_BY_DC, "sources": list(GUESTS.values())},
         {"name": "split", **_TO_HQ, "ports": [SPLIT_PORT], "mode": "split"},
+        {"name": "partner", "src": HERE, "dst": "dc", "prefixes": [PARTNER]},
         {"name": "internet", "src": HERE, "dst": OTHERS, "prefixes": ["0.0.0.0/0", "::/0"]}
         | {"mode": "split"},
     ],

@@ -50,7 +50,9 @@ def the_doctor_finds_a_fault_and_no_other(lab: Testbed) -> None:
         result = subprocess.run(line, capture_output=True, text=True, check=False)
         assert result.returncode == 1, result
         findings = json.loads(result.stdout)["findings"]
-        assert {each["check"] for each in findings} == {"forwarding"}, findings
+        # The advice is about the host's route within a prefix that a flow carries.
+        expected = {("problem", "forwarding"), ("advice", "routes")}
+        assert {(each["level"], each["check"]) for each in findings} == expected, findings
         eventually(lambda: "forwarding is off" in str(lab.report(plan.HERE)["problems"]))
     finally:
         lab.here.sysctl({"net.ipv4.conf.all.forwarding": 1})

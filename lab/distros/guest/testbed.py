@@ -39,7 +39,7 @@ class Testbed(Overlay):
         self.daemon, self.agent = Unit("router"), Unit("router-agent")
         ids = {(link.src, link.dst): link.id for link in self.network.links}
         for (a, b), addresses in plan.WIRES.items():
-            wire = self.relay.connect((self.sites[a], self.sites[b]), addresses)
+            wire = self.relay.connect((self.sites[a], self.sites[b]), addresses, is_open=True)
             wire.set(delay_ms=DELAY_MS)
             self.wires[f"{a}-{b}" + (f":{ids[a, b]}" if ids[a, b] else "")] = wire
         self.direct = self.wires["shop-hq:direct"]

@@ -11,7 +11,7 @@ from lab.processes import eventually
 from lab.traffic import reaches
 from router.agent.core.flow_rates import counter_of
 from router.agent.linux import counters, listing
-from router.agent.linux.names import OUTER_DEVICE, PROTOCOL, TABLE
+from router.agent.linux.names import BYPASS_TABLE, METRIC, OUTER_DEVICE, PROTOCOL, TABLE
 
 
 def tables_and_counters_are_read_back(lab: Testbed) -> None:
@@ -57,6 +57,7 @@ def what_somebody_breaks_is_repaired(lab: Testbed) -> None:
 def routing_outlives_the_agent_and_a_restart_of_networkd(lab: Testbed) -> None:
     with lab.agent_stopped():
         before = _routing(lab)
+        assert any("throw" in each and f"table {BYPASS_TABLE}" in each for each in before), before
         # Without the mark of a routing daemon, to show that networkd has done its sweep.
         lab.here.ip("route add 192.0.2.0/24 dev wire0")
         run("systemctl", "restart", "systemd-networkd")
@@ -77,6 +78,7 @@ def removal_leaves_nothing(lab: Testbed) -> None:
         for version in (4, 6):
             tables = [rule.split()[-1] for rule in lab.here.run(f"ip -{version} rule").splitlines()]
             assert tables[:2] == ["local", "main"], tables
+        assert f"metric {METRIC}" not in lab.here.run("ip route show table all")
 
 
 def _handles(lab: Testbed) -> list[str]:
@@ -86,10 +88,11 @@ def _handles(lab: Testbed) -> list[str]:
 
 
 def _routing(lab: Testbed) -> set[str]:
-    listings = "rule", f"route show table all protocol {PROTOCOL}"
+    listings = "rule", "route show table all"
     return {
         f"IPv{version} {line}"
         for version in (4, 6)
         for each in listings
         for line in lab.here.run(f"ip -{version} {each}").splitlines()
+        if each == "rule" or f"metric {METRIC}" in line
     }
