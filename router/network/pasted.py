@@ -19,7 +19,7 @@ _YAML_PARTS = re.compile(
     """,
     re.MULTILINE | re.VERBOSE,
 )
-_IN_CURLY_QUOTES = re.compile(r"""[“”„‘‚«].*[“”‘’»"']|[“”„][^“”"]*""", re.DOTALL)
+_IN_CURLY_QUOTES = re.compile(r"""[“”„‘‚«][^“”]*[“”‘’»"']|[“”„][^“”"]*""", re.DOTALL)
 
 
 def without_unseen(text: str) -> str:

@@ -52,7 +52,16 @@ def test_a_long_dash_begins_an_entry(write):
 
 
 @pytest.mark.parametrize(
-    "name", ["São\u00a0Paulo", "L’Aquila", "’s-Hertogenbosch", "‘Aiea", "“A” site", "خرم\u200cآباد"]
+    "name",
+    [
+        "São\u00a0Paulo",
+        "L’Aquila",
+        "’s-Hertogenbosch",
+        "‘Aiea",
+        "“A” site",
+        "“A” or “B”",
+        "خرم\u200cآباد",
+    ],
 )
 def test_a_name_that_is_spelt_with_such_characters_stays_as_typed(write, name):
     assert name in load_network(write(f"links: [{{src: {name}, dst: b}}]\nflows: all")).nodes
@@ -113,6 +122,14 @@ def test_numbers_are_node_ids_if_they_can_be_and_otherwise_positions(write):
     nodes = [{"node_id": k, "name": name} for k, name in ((2, "a"), (1, "b"), (7, "c"))]
     assert str(graph(write, nodes, (2, 1)).links[0].key) == "a → b"
     assert str(graph(write, nodes, (2, 0)).links[0].key) == "c → a"
+
+
+@pytest.mark.parametrize(
+    ("key", "values"), [("key", (2, 0, 1)), ("ID", (1, 0, 7)), ("node_id", (1, 0, 1))]
+)
+def test_positions_stay_positions_whatever_other_numbers_the_nodes_carry(write, key, values):
+    nodes = [{key: value, "name": name} for value, name in zip(values, "abc", strict=True)]
+    assert str(graph(write, nodes, (0, 1)).links[0].key) == "a → b"
 
 
 def test_a_graph_is_refused_for_the_true_cause(write):

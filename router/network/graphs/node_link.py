@@ -52,13 +52,17 @@ def _id(value: object) -> str:
 
 
 def _id_key(nodes: list[dict[str, Any]], ends: list[str]) -> str:
-    """The key that links go by, for nodes that have no `id`."""
+    """The key that links go by, for nodes that have no `id`.
+
+    Numbers that could be positions are taken for those, unless each is one node's `node_id`.
+    """
     nameless = [node for node in nodes if "id" not in node]
     known = {_id(node["id"]) for node in nodes if "id" in node}
     could_be_positions = {*ends} <= {*map(str, range(len(nodes)))}
     for key in OTHER_ID_KEYS:
-        ids = {_id(node[key]) for node in nameless if key in node}
-        if not ids.isdisjoint(ends) and (not could_be_positions or {*ends} <= ids | known):
+        ids = [_id(node[key]) for node in nameless if key in node]
+        is_sure = key == "node_id" and len({*ids}) == len(ids) and {*ends} <= {*ids, *known}
+        if {*ids} & {*ends} and (is_sure or not could_be_positions):
             return key
     is_named = any(node.keys() & {"id", "label", "name"} for node in nodes)
     if nodes and not (could_be_positions or is_named):
