@@ -13,6 +13,7 @@ from router.agent.core.saved import SavedState
 from router.agent.linux import rtnetlink
 from router.agent.linux.events import Doubt, KernelEvents
 from router.agent.linux.kernel import Kernel
+from router.agent.linux.names import BYPASS_MARK
 from router.agent.linux.programs import KernelError, Programs
 from router.network.compile import compile_node
 from router.network.loader import build_network
@@ -83,6 +84,32 @@ def test_an_attached_network_is_reached_directly_while_it_has_a_carrier(host, ne
     eventually(lambda: "linkdown" in host.run(f"ip -{version} route show dev lan"))
     host.carry(prefixes[0])
     assert host.ways(net(50)) == [OVERLAY]
+
+
+@pytest.mark.parametrize(
+    ("net", "lan", "site"), [("10.{}.0.{}".format, 8, 24), ("fd10:{}::{}".format, 16, 64)]
+)
+def test_a_vast_attached_network_takes_only_the_sites_that_the_host_needs_it_for(
+    host, net, lan, site
+):
+    host.plug("guest", f"{net(7, 4)}/{lan}")
+    host.ip(f"route replace default via {net(8, 1)}")
+    host.carry(*(f"{net(k, 0)}/{site}" for k in (2, 7, 8)))
+    assert host.ways(*(net(k, 9) for k in (2, 7, 8, 9))) == [OVERLAY, "guest", "guest", "guest"]
+
+
+def test_a_default_route_may_have_a_next_hop_that_is_down(host):
+    host.plug("wan2", "198.51.100.2/24")
+    host.ip("route replace default nexthop via 192.0.2.1 nexthop via 198.51.100.1")
+    host.ip("link set wan2 down")
+    host.carry("10.2.0.0/24", flows=[INTERNET | {"prefixes": ["203.0.113.0/24"]}])
+    assert host.ways("203.0.113.9", f"203.0.113.9 mark {BYPASS_MARK}") == [OVERLAY, "wan"]
+
+
+def test_an_interface_may_have_a_name_that_is_not_utf_8(host):
+    host.run("sh", r"ip link add $(printf 'caf\351') type bridge")
+    host.carry("10.2.0.0/24")
+    assert host.ways("10.2.0.1") == [OVERLAY]
 
 
 def test_a_site_may_lie_within_the_nodes_own_lan(host):

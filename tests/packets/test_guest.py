@@ -178,6 +178,17 @@ def test_containers_forwarded_ports_and_services_work_beside_an_exit(world, keep
             assert seen_as(box, hq, AT_HQ[k], kind=kind) == OWN[k]
             assert seen_as(box, net, SERVERS[k], kind=kind) == way_out[k]
 
+    # A datagram to a port where nothing listens makes nobody a caller.
+    for k in (0, 1):
+        server, client = (keep(open_socket(each, SERVERS[k])) for each in (net, shop))
+        server.settimeout(10)
+        server.bind((SERVERS[k], 53))
+        server.sendto(b"?", (SHOP[k], 4000 + k))
+        assert seen_as(net, shop, SHOP[k], source=SERVERS[k]), "it has had time to arrive"
+        client.bind(("", 4000 + k))
+        client.sendto(b"?", (SERVERS[k], 53))
+        assert server.recvfrom(9)[1][0] == EXIT[k]
+
     entries = hq.run("cat /proc/net/nf_conntrack").splitlines()
     assert len([each for each in entries if "dport=9479" in each]) == 1
 

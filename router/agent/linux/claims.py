@@ -16,6 +16,8 @@ from router.network.model import Address, Prefix
 from router.protocol.wording import first_few
 
 MAIN_PRIORITY = 32766
+WIDEST_LAN = {4: 16, 6: 48}
+"""A wider network is mostly empty, like the 10.0.0.0/8 that some guest Wi-Fi hands out."""
 
 Carriers = Mapping[Address, frozenset[Vpn]]
 """By a link's far address, the host's tunnels that its packets go through."""
@@ -171,7 +173,18 @@ class Claims:
 
     def _lan_around(self, prefix: Prefix) -> Prefix | None:
         """A single address is that of a node which roams, and is not on the LAN."""
-        return None if prefix.num_addresses == 1 else self._lans.narrowest_around(prefix)
+        lan = None if prefix.num_addresses == 1 else self._lans.narrowest_around(prefix)
+        if lan and lan.prefixlen < WIDEST_LAN[lan.version]:
+            return lan if prefix in self._in_use else None
+        return lan
+
+    @cached_property
+    def _in_use(self) -> set[Prefix]:
+        """The carried prefixes that hold an address of the host, a gateway, or a link's far end."""
+        gateways = (hop.gateway for route in self.around.routes for hop in route.hops)
+        addresses = {*self.around.addresses, *filter(None, gateways), *self._underlays}
+        carried = PrefixSet(self.site.prefixes.carried)
+        return {prefix for each in addresses for prefix in carried.around(ip_network(each))}
 
     @cached_property
     def _holes(self) -> Mapping[Prefix, list[Address]]:

@@ -117,8 +117,9 @@ def _replies(claims: Claims) -> dict[str, Chain]:
 def _datagrams(claims: Claims) -> WantedTable:
     """An unbound UDP socket has its source chosen for each packet, by the agent's route.
 
-    So the kernel remembers who has sent to each of the host's addresses, and whom its VPNs send
-    to. The second outlasts a VPN that restarts on another port, before the agent has seen that.
+    So the kernel remembers who has sent to such a socket at each of the host's addresses, and whom
+    its VPNs send to. The second outlasts a VPN that restarts on another port, before the agent has
+    seen that.
     """
     ports = claims.vpn_ports
     heard, from_peer, astray, sets = [], [], [], {}
@@ -143,7 +144,7 @@ def _datagrams(claims: Claims) -> WantedTable:
         # After the host's firewall, and before connection tracking.
         "datagram_in": _hooked("filter", "input", 200, "meta l4proto udp goto incoming"),
         "datagram_out": _hooked("route", "output", -310, f"udp dport != {PORT} goto sent"),
-        "incoming": Chain((f"{is_call} goto heard",)),
+        "incoming": Chain((f"{is_call} socket wildcard 1 goto heard",)),
         "heard": Chain(tuple(heard)),
         "from_peer": Chain(tuple(from_peer)),
         "sent": Chain(tuple(sent)),

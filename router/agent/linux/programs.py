@@ -27,7 +27,7 @@ ADVICE = {
 NFT_ADVICE = {
     "No such file or directory": "the kernel may lack one of nf_tables, its netdev and inet"
     " families, nft_fwd_netdev, nft_dup_netdev, nft_numgen, nft_hash, nft_limit, nft_counter,"
-    " nft_objref, nft_fib_inet, nft_ct, nft_nat and nft_chain_nat",
+    " nft_objref, nft_fib_inet, nft_ct, nft_socket, nft_nat and nft_chain_nat",
     "not supported": "the kernel needs its nf_tables module, with the netdev and inet families",
 }
 
@@ -92,7 +92,9 @@ class Programs:
     def _run(self, program: str, words: Sequence[str], text: str, *, may_fail: bool = False) -> str:
         line, pipe = [path_of(program), *words], subprocess.PIPE
         try:
-            with subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as child:
+            with subprocess.Popen(
+                line, stdin=pipe, stdout=pipe, stderr=pipe, text=True, errors="replace"
+            ) as child:
                 if program == "nft":
                     self.recent_nft_pids.append(child.pid)
                 try:

@@ -31,7 +31,7 @@ _DESTINATION, _DEVICE, _GATEWAY, _METRIC, _SOURCE, _METRICS, _HOPS = 1, 4, 5, 6,
 _FROM, _IIF, _TABLE, _VIA, _MTU = 2, 3, 15, 18, 2
 _AS_LISTED = 0x1000 | 0x2000
 """Asks for the route that matched, with its true table."""
-_UNICAST, _LOCAL_TABLE, _CLONED, _NO_CARRIER = 1, 255, 0x200, 0x10
+_UNICAST, _LOCAL_TABLE, _CLONED, _DEAD, _NO_CARRIER = 1, 255, 0x200, 0x1, 0x10
 _LENGTH_AT, _PROTOCOL_AT, _TABLE_AT = 1, 5, slice(16, 20)
 """In a route's message. The kernel writes the table as the first attribute."""
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
@@ -246,8 +246,9 @@ def _hops(found: Attributes) -> Iterator[Hop]:
         yield Hop(_number(found, _DEVICE), _gateway(found))
     packed = found.get(_HOPS, b"")
     while packed:
-        length, _, extra_weight, index = _HOP.unpack_from(packed)
-        yield Hop(index, _gateway(attributes(packed[_HOP.size : length])), extra_weight + 1)
+        length, flags, extra_weight, index = _HOP.unpack_from(packed)
+        if not flags & _DEAD:
+            yield Hop(index, _gateway(attributes(packed[_HOP.size : length])), extra_weight + 1)
         packed = packed[length:]
 
 
