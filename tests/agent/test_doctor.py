@@ -67,6 +67,7 @@ def check(findings, expected):
         ({"ip": "BusyBox v1.35.0 multi-call binary."}, "problem|BusyBox|install iproute2"),
         ({"missing_modules": frozenset({"vxlan"})}, "problem|vxlan"),
         ({"missing_modules": frozenset({"sch_htb"})}, "advice|shaping"),
+        ({"missing_modules": frozenset({"nft_socket"})}, "advice|an exit"),
         ({"missing_modules": None}, "unchecked"),
         ({"missing_capabilities": ["CAP_NET_RAW"]}, "problem|CAP_NET_RAW"),
         ({"missing_capabilities": ["CAP_NET_RAW"], "is_root": False}, "unchecked|as root"),
@@ -279,3 +280,11 @@ def test_a_missing_program_is_no_error():
         False,
         "the program no-such-tables-save is missing",
     )
+
+
+@pytest.mark.parametrize(
+    ("count", "most", "expected"),
+    [(8190, 8192, "problem|8,192|nf_conntrack_max=16384"), (7000, 8192, None), (9, 0, None)],
+)
+def test_a_full_table_of_connections_is_a_problem(count, most, expected):
+    check(forwarding.full_conntrack(Host({}, connections=count, most_connections=most)), expected)

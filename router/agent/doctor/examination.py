@@ -69,6 +69,7 @@ class Examination:
         host = network.observe(programs, seen, site)
         yield from links.port(host)
         yield from precedence.networkd(host)
+        yield from forwarding.full_conntrack(host)
         if site is None:
             return
         answers = routes.ask(

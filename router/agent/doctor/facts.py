@@ -77,6 +77,9 @@ class Host:
     vpn_endpoints: frozenset[Address] = frozenset()
     has_ipv6: bool = True
     is_port_bound: bool = False
+    connections: int = 0
+    most_connections: int = 0
+    """That the kernel will track."""
     networkd_removes: frozenset[str] = frozenset()
     """The settings by which systemd-networkd would remove what the agent has made."""
 

@@ -14,6 +14,7 @@ from router.protocol.wording import first_few
 
 MOST_SAMPLES = 16
 STRICT = 1
+NEARLY_FULL = 0.95
 KEEP_IT = "and put that in /etc/sysctl.d"
 
 
@@ -72,6 +73,15 @@ def switched_off(host: Host, served: Sequence[Served]) -> Iterator[Finding]:
         cut_off = first_few([f"{each.prefix} on {each.interface}" for each in hosts])
         what = f"IPv{version} forwarding is off{where}, so the overlay cannot serve {cut_off}"
         yield Finding("problem", "forwarding", what, cure)
+
+
+def full_conntrack(host: Host) -> Iterator[Finding]:
+    """The agent itself turns tracking on, on a node that sends to an exit."""
+    most = host.most_connections
+    if host.connections > most * NEARLY_FULL > 0:
+        what = f"the table of {most:,} tracked connections is full, so new ones may be dropped"
+        cure = f"run sysctl -w net.netfilter.nf_conntrack_max={2 * most}, {KEEP_IT}"
+        yield Finding("problem", "conntrack", what, cure)
 
 
 def own_addresses(site: Site, host: Host) -> Iterator[Finding]:

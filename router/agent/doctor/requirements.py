@@ -19,11 +19,16 @@ MODULES = {
     "nft_numgen": "NFT_NUMGEN",
     "nft_limit": "NFT_LIMIT",
     "nft_dup_netdev": "NFT_DUP_NETDEV",
+    "nft_ct": "NFT_CT",
+    "nft_socket": "NFT_SOCKET",
+    "nft_nat": "NFT_NAT",
     "sch_htb": "NET_SCH_HTB",
     "sch_tbf": "NET_SCH_TBF",
 }
 """With the option that builds each."""
 OPTIONAL_MODULES = {"nft_dup_netdev": "copies", "sch_htb": "shaping", "sch_tbf": "shaping"}
+OPTIONAL_MODULES |= dict.fromkeys(("nft_ct", "nft_socket"), "flows to an exit")
+OPTIONAL_MODULES |= {"nft_nat": "containers"}
 
 
 def judge(system: System) -> Iterator[Finding]:

@@ -18,17 +18,10 @@ from router.agent.linux.programs import KernelError, Programs
 from router.network.model import Prefix
 
 MOST_ROUTES = 4000
-SELECTORS = (
-    "oif",
-    "ipproto",
-    "sport",
-    "sport_start",
-    "dport",
-    "dport_start",
-    "tos",
-    "dscp",
-    "l3mdev",
-)
+SELECTORS = {"oif", "ipproto", "sport", "sport_start", "dport", "dport_start", "tos", "dscp"}
+SELECTORS |= {"l3mdev"}
+NO = "no", "n", "false", "f", "off", "0"
+CONNTRACK = "/proc/sys/net/netfilter/nf_conntrack"
 NETWORKD_STATE = Path("/run/systemd/netif")
 NETWORKD_FOLDERS = [
     Path(each, "systemd") for each in ("/usr/lib", "/usr/local/lib", "/run", "/etc")
@@ -59,6 +52,8 @@ def observe(programs: Programs, seen: Observation, site: Site | None) -> Host:
         around.vpn_endpoints,
         around.has_ipv6,
         _is_port_bound(),
+        int(read(f"{CONNTRACK}_count") or 0),
+        int(read(f"{CONNTRACK}_max") or 0),
         frozenset(networkd_removes(own.get(OUTER_DEVICE), has_rules=has_old_rules)),
     )
 
@@ -140,12 +135,5 @@ def networkd_removes(device: Mapping[str, Any] | None, *, has_rules: bool) -> It
         "ManageForeignRoutes": "ADMIN_STATE=configur" in state,
     }
     for key, matters in at_stake.items():
-        if matters and settings.get(key, "yes").lower() not in (
-            "no",
-            "n",
-            "false",
-            "f",
-            "off",
-            "0",
-        ):
+        if matters and settings.get(key, "yes").lower() not in NO:
             yield key
