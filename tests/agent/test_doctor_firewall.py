@@ -20,6 +20,7 @@ UFW = """:INPUT DROP; :ufw-before-input -; :ufw-not-local -; :ufw-user-input -;
 -A ufw-before-input -p udp -m udp --sport 67 --dport 68 -j ACCEPT;
 -A ufw-before-input -j ufw-not-local; -A ufw-before-input -j ufw-user-input;
 -A ufw-not-local -m addrtype --dst-type LOCAL -j RETURN; -A ufw-not-local -j DROP;"""
+UNTRACKED = ":PREROUTING ACCEPT; :INPUT DROP; -A INPUT -m state --state UNTRACKED -j ACCEPT;"
 REPLIES = "-A FORWARD -m state --state ESTABLISHED -j ACCEPT"
 
 
@@ -46,6 +47,9 @@ REPLIES = "-A FORWARD -m state --state ESTABLISHED -j ACCEPT"
         (UFW, LAN, "advice|9479 from 172.16.0.2|ufw prepend allow in 9479/udp"),
         (UFW + "-A ufw-user-input -p tcp -m tcp --dport 9479 -j ACCEPT", LAN, "advice"),
         (UFW + "-A ufw-user-input -p udp -m multiport --dports 53,9000:9500 -j ACCEPT", LAN, None),
+        (UNTRACKED, LAN, "problem"),
+        (UNTRACKED + "-A PREROUTING -p udp -m udp --dport 9479 -j CT --notrack", LAN, None),
+        (UNTRACKED + "-A PREROUTING -p udp -m udp --dport 53 -j CT --notrack", LAN, "problem"),
         (":INPUT ACCEPT; :x -; -A INPUT -g x; -A INPUT -j DROP", LAN, None),
         (":INPUT ACCEPT; :x -; -A INPUT -j x; -A INPUT -j REJECT", LAN, "problem|-I INPUT -p udp"),
         (":INPUT ACCEPT; -A INPUT -m limit --limit 5/min -j DROP", LAN, None),

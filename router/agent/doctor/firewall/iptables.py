@@ -37,9 +37,9 @@ PLAIN_MODULES |= {"addrtype", "pkttype"}
 ACTIONS = {
     **dict.fromkeys(("ACCEPT", "NFQUEUE", "QUEUE"), Action.ACCEPT),
     **dict.fromkeys(("DROP", "REJECT"), Action.DROP),
-    **dict.fromkeys(("MARK", "CONNMARK"), Action.MARK),
     "RETURN": Action.RETURN,
 }
+CHANGED_FIELDS = {"MARK": "mark", "CONNMARK": "mark", "NOTRACK": "state"}
 _WORD = re.compile(r'"(?:\\.|[^"\\])*"|\S+')
 
 
@@ -65,6 +65,8 @@ def _rule(words: Sequence[str], chains: Container[str]) -> Rule | None:
         if option in ("-j", "-g"):
             if argument in chains:
                 return Rule(matches, Action.JUMP if option == "-j" else Action.GOTO, argument)
+            if field := CHANGED_FIELDS.get("NOTRACK" if "--notrack" in words else argument):
+                return Rule(matches, Action.CHANGE, field)
             return Rule(matches, ACTIONS[argument]) if argument in ACTIONS else None
         if option == "-m":
             module = argument

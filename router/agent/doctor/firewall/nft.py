@@ -43,7 +43,7 @@ ACTIONS = {
     "jump": Action.JUMP,
     "goto": Action.GOTO,
 }
-HARMLESS = {"counter", "log", "notrack", "set", "flow"}
+HARMLESS = {"counter", "log", "set", "flow"}
 
 Sets = Mapping[str, list[Any]]
 """The elements of those that have been read, by names such as `@peers`."""
@@ -88,7 +88,9 @@ def _rules(statements: Iterable[Any], sets: Sets) -> Iterator[Rule]:
                 yield _verdict([*matches, *_matches(it["key"], "==", key, sets)], verdict)
         elif kind == "mangle":
             if _name(it["key"]) == "meta mark":
-                yield Rule(matches.copy(), Action.MARK)
+                yield Rule(matches.copy(), Action.CHANGE, "mark")
+        elif kind == "notrack":
+            yield Rule(matches.copy(), Action.CHANGE, "state")
         elif kind not in HARMLESS:
             matches.append(UNDECIDED)
 

@@ -71,13 +71,14 @@ class Action(Enum):
     RETURN = auto()
     JUMP = auto()
     GOTO = auto()
-    MARK = auto()
+    CHANGE = auto()
 
 
 class Rule(NamedTuple):
     matches: Sequence[Match]
     action: Action
     target: str = ""
+    """The chain that it goes to, or the field that it changes."""
 
 
 class BaseChain(NamedTuple):
@@ -121,11 +122,11 @@ def find_drop(tables: Iterable[Table], hooks: Sequence[str], packet: Packet) -> 
 class _Walk:
     def __init__(self, table: Table, packet: dict[str, Value]) -> None:
         self._chains, self._packet = table.chains, packet
-        self._known: dict[tuple[str, bool], set[Action]] = {}
+        self._known: dict[tuple[str, int], set[Action]] = {}
 
     def ends_of(self, chain: str) -> set[Action]:
         """Which of ACCEPT, DROP and RETURN may become of the packet there."""
-        key = chain, "mark" in self._packet
+        key = chain, len(self._packet)  # Fields only ever go.
         if key not in self._known:
             self._known[key] = self._follow(chain)
         return self._known[key]
@@ -136,8 +137,8 @@ class _Walk:
             holds = self._holds(rule)
             if holds is False:
                 continue
-            if rule.action is Action.MARK:
-                self._packet.pop("mark", None)
+            if rule.action is Action.CHANGE:
+                self._packet.pop(rule.target, None)
                 continue
             outcomes = self.ends_of(rule.target) if rule.target else {rule.action}
             comes_back = rule.action is Action.JUMP and Action.RETURN in outcomes
