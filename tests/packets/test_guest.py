@@ -215,3 +215,7 @@ def test_a_vpn_with_an_unbound_socket_never_rides_the_overlay_that_it_carries(wo
         client = world.start_vpn("shop", EXIT[0], "172.16.0.1")
         assert seen_as(world.till, world.net, SERVERS[0]) == EXIT[0]
     assert server.log.split() == [SHOP[0]] * 3
+
+    world.net.ip("address add 10.2.0.77 dev lo", f"route add 10.1.0.0/24 via {SHOP[0]}")
+    assert seen_as(world.net, world.till, TILL[0], source=SERVERS[0]) == SERVERS[0]
+    assert not exchange(world.net, world.till, TILL[0], source="10.2.0.77"), "that is hq's"

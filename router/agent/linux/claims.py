@@ -68,6 +68,7 @@ class Claims:
         self.vpns = self.carrying.union(around.vpns)
         self.vpn_ports = sorted({port for vpn in self.vpns for port in vpn.ports})
         self.carrying_ports = sorted({port for vpn in self.carrying for port in vpn.ports})
+        self._has_unknown_peers = any(vpn.ports and not vpn.endpoints for vpn in self.carrying)
         self._carrying_names = {vpn.interface for vpn in self.carrying}
         self._attached = {
             route.prefix: route for route in by_table[MAIN_TABLE] if around.is_attached(route)
@@ -111,9 +112,15 @@ class Claims:
 
     def bypassed(self, prefixes: Iterable[Prefix]) -> dict[Prefix, Route]:
         """Those that some packets must pass by, with the route that they take instead."""
-        has_unknown_peers = any(vpn.ports and not vpn.endpoints for vpn in self.carrying)
-        chosen = (it for it in prefixes if has_unknown_peers or it in self.site.prefixes.outside)
+        outside = self.site.prefixes.outside
+        chosen = (it for it in prefixes if self._has_unknown_peers or it in outside)
         return {prefix: route for prefix in chosen if (route := self.displaced(prefix))}
+
+    def bypassed_sites(self, version: int) -> list[Prefix]:
+        """Other nodes' prefixes, which only the packets of a tunnel may pass by."""
+        known = self.site.prefixes
+        carried = known.carried if self._has_unknown_peers else ()
+        return [it for it in carried if it.version == version and it not in known.outside]
 
     def routed_within(self, prefixes: Collection[Prefix]) -> set[Prefix]:
         """The host's longer routes, which stand."""

@@ -80,10 +80,13 @@ def _replies(claims: Claims) -> dict[str, Chain]:
     """A connection that came in by the host's own way to its caller is answered that way."""
     is_reply = "ct direction reply goto mark_reply"
     by_uplink = f"iif {one_of(sorted(claims.uplinks))}"
+    sites = {ip: claims.bypassed_sites(version) for version, ip in IP.items()}
     arrival = (
         f"udp dport {PORT} return",
         f"{by_uplink} meta l4proto udp jump from_peer",
         is_reply,
+        # Or anyone on the uplink could pass for a site, and be answered.
+        *(f"{ip} saddr {_merged(each)} return" for ip, each in sites.items() if each),
         f"{by_uplink} ct direction original goto on_request",
     )
     return {
