@@ -214,7 +214,7 @@ def _roles(flow: FlowConfig, state: FlowState, finder: PathFinder) -> dict[Path,
     if state.route and state.route.backup:
         backup = tuple(state.route.backup.hops())
         # One that is too narrow would have the flow's MTU break its traffic on a sound path.
-        if finder.is_connected(flow, backup) and not finder.rank(flow, backup).narrow_links:
+        if finder.is_up(backup) and not finder.narrow_links(flow, backup):
             roles.setdefault(backup, Role.BACKUP)
     return roles | dict.fromkeys(filter(None, [*state.choice.paths, state.choice.copy]), Role.USED)
 

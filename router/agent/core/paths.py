@@ -69,6 +69,7 @@ class PathFinder:
         self._drained_links = {each.link.key for each in constraints if each.link}
         self._connected: dict[tuple[str, Path], bool] = {}
         self._headers: dict[Path, bytes | None] = {}
+        self._losses: dict[LinkKey, float] = {}
         self._searches: dict[object, dict[str, _Reached]] = {}
 
     def is_allowed(self, flow: FlowConfig, path: Path) -> bool:
@@ -110,8 +111,10 @@ class PathFinder:
         return self.state(hop).steady_at <= self._now
 
     def loss(self, hop: LinkKey) -> float:
-        notice = self._database.said_by(hop)
-        return notice.loss if notice else 0.0
+        if hop not in self._losses:
+            notice = self._database.said_by(hop)
+            self._losses[hop] = notice.loss if notice else 0.0
+        return self._losses[hop]
 
     def state(self, live_hop: LinkKey) -> LinkState:
         link = self._database.link(live_hop)
@@ -121,10 +124,12 @@ class PathFinder:
     def rank(self, flow: FlowConfig, path: Path) -> PathRank:
         is_drained_exit = len(flow.exits) > 1 and path[-1].dst in self._drained_nodes
         last_resorts = sum(self._graph.links[hop].last_resort for hop in path)
-        least_mtu = self._least_mtu(flow)
-        narrow_links = sum(self._mtus(hop).at_all < least_mtu for hop in path)
         lossy_links = sum(self.loss(hop) >= UNUSABLE_LOSS for hop in path)
-        return PathRank(is_drained_exit, lossy_links, last_resorts, narrow_links)
+        return PathRank(is_drained_exit, lossy_links, last_resorts, self.narrow_links(flow, path))
+
+    def narrow_links(self, flow: FlowConfig, path: Path) -> int:
+        least_mtu = self._least_mtu(flow)
+        return sum(self._mtus(hop).at_all < least_mtu for hop in path)
 
     def mtus(self, paths: Iterable[Path]) -> Mtus:
         return least_mtus({self._mtus(hop) for path in paths for hop in path})
