@@ -12,7 +12,7 @@ from time import monotonic, thread_time
 from router.agent.core.site import Site
 from router.agent.doctor.examination import Examination
 from router.agent.doctor.findings import Finding
-from router.agent.doctor.gather.changes import NFTABLES, ROUTING, Events, foreign_tables
+from router.agent.doctor.gather.changes import NFTABLES, ROUTING, Events, changed_tables
 from router.agent.linux.host import Observation
 from router.runtime.tasks import in_abandonable_thread, together
 
@@ -76,7 +76,7 @@ class Watch:
 
         def has_nftables_news() -> bool:
             events = nftables.take()
-            tables = None if events is None else foreign_tables(events)
+            tables = None if events is None else changed_tables(events, it.firewalls.filtering)
             it.firewalls.forget(tables)
             return tables != set()
 

@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 
 from router.agent.linux import netlink
 from router.agent.linux.names import TABLE
@@ -12,7 +12,8 @@ ROUTING = socket.NETLINK_ROUTE, sum(1 << group - 1 for group in (1, 5, 7, 8, 9, 
 """Links; and the addresses, routes, rules and sysctls of both IP versions."""
 NFTABLES = NETLINK_NETFILTER, 1 << 6
 MOST_DATAGRAMS = 1000
-_NEW_GENERATION, _HEADERS_BYTES, _TABLE_NAME = 10 << 8 | 15, 20, 1
+_NEW_CHAIN, _NEW_GENERATION = 10 << 8 | 3, 10 << 8 | 15
+_HEADERS_BYTES, _TABLE_NAME, _CHAIN_HOOK = 20, 1, 4
 
 
 class Events:
@@ -39,16 +40,21 @@ class Events:
         self._socket.close()
 
 
-def foreign_tables(datagrams: list[bytes]) -> set[str]:
-    """The names of those that these events of nftables are about."""
-    return {name for datagram in datagrams for name in _tables(datagram)} - {TABLE}
+def changed_tables(datagrams: list[bytes], filtering: Container[str]) -> set[str]:
+    """Of other programs' tables, those that filter or have just got a base chain, by name."""
+    changed = set()
+    for datagram in datagrams:
+        for kind, found in _events(datagram):
+            name = netlink.text(found.get(_TABLE_NAME, b""))
+            if name in filtering or (kind == _NEW_CHAIN and _CHAIN_HOOK in found):
+                changed.add(name)
+    return changed - {TABLE}
 
 
-def _tables(datagram: bytes) -> Iterator[str]:
+def _events(datagram: bytes) -> Iterator[tuple[int, Mapping[int, bytes]]]:
     start = 0
     while start < len(datagram):
         length, kind = struct.unpack_from("=IH", datagram, start)
         if kind != _NEW_GENERATION:
-            found = netlink.attributes(datagram[start + _HEADERS_BYTES : start + length])
-            yield netlink.text(found.get(_TABLE_NAME, b""))
+            yield kind, netlink.attributes(datagram[start + _HEADERS_BYTES : start + length])
         start += length + -length % 4

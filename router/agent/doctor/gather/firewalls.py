@@ -29,6 +29,8 @@ class FirewallReader:
     """It remembers each table, since reading a large one takes long."""
 
     def __init__(self) -> None:
+        self.filtering: set[str] = set()
+        """The names of the tables of nftables that did when they were last listed."""
         self._tables: dict[tuple[str, str], Table] = {}
         self._legacy: dict[tuple[str, int], tuple[int, Table]] = {}
         self._huge_sets: set[tuple[str, str, str]] = set()
@@ -58,6 +60,7 @@ class FirewallReader:
             chain = entry.get("chain")
             if chain and nft.is_filtering(chain) and chain["table"] != TABLE:
                 base_names[chain["family"], chain["table"]].append(chain["name"])
+        self.filtering = {name for _, name in base_names}
         native = defaultdict(list)
         for (family, name), chains in base_names.items():
             if table := self._tables.get((family, name)) or _from_iptables(family, name, chains):
