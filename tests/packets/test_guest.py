@@ -78,6 +78,7 @@ class World:
         self.join(self.shop, "docker0", self.box, "eth", "172.17.0.", "fd17::")
         self.net.ip(*(f"address add {each} dev lo" for each in SERVERS))
         self.net.ip(f"route add fd10:1::/64 via {SHOP[1]}")
+        self.net.sysctl({"net.ipv4.conf.all.arp_announce": 2})  # It asks as a gateway would.
         self.hq.ip(*(f"address add {each} dev lo" for each in AT_HQ))
         self.shop.sysctl({"net.ipv4.conf.all.rp_filter": 1})
         self.shop.run("nft -f -", SHOP_RULES)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from ipaddress import ip_network
 from typing import Any, NamedTuple
@@ -59,6 +60,7 @@ class Claims:
         self._tables = {table: HostTable(routes) for table, routes in by_table.items()}
         self._main = self._tables.get(MAIN_TABLE) or HostTable([])
         self._own = PrefixSet(each for each in site.prefixes.own if each.prefixlen)
+        self._carried = PrefixSet(each for each in site.prefixes.carried if each.prefixlen)
         fars = {tunnel.far for tunnel in site.tunnels.values()}
         self._underlays = {far: self._interfaces_toward(far) for far in fars}
         self.carriers: Carriers = {
@@ -79,6 +81,21 @@ class Claims:
             for prefix, route in self._attached.items()
             if not (self._own.covers(prefix) or self._names(route) & self._carrying_names)
         )
+
+    def hold_in(self, around: Surroundings) -> bool:
+        """Whether it differs only in routes, by gateways, that have no bearing on these."""
+        if around == self.around:
+            return True
+        if replace(around, routes=self.around.routes) != self.around:
+            return False
+        changed = set(around.routes) ^ set(self.around.routes)
+        if not all(it.prefix.prefixlen and it.hops and it.hops[0].gateway for it in changed):
+            return False
+        moved = PrefixSet(each.prefix for each in changed)
+        ends = map(ip_network, (*self._underlays, *around.vpn_endpoints))
+        if any(map(moved.covers, (*ends, *self.site.prefixes.carried))):
+            return False
+        return not any(self._carried.covers(each.prefix) for each in changed)
 
     def own_address(self, version: int) -> Address | None:
         """What the node's own packets are sent from, so that their replies come back this way."""
@@ -190,19 +207,17 @@ class Claims:
         """The carried prefixes that hold an address of the host, a gateway, or a link's far end."""
         gateways = (hop.gateway for route in self.around.routes for hop in route.hops)
         addresses = {*self.around.addresses, *filter(None, gateways), *self._underlays}
-        carried = PrefixSet(self.site.prefixes.carried)
-        return {prefix for each in addresses for prefix in carried.around(ip_network(each))}
+        return {prefix for each in addresses for prefix in self._carried.around(ip_network(each))}
 
     @cached_property
     def _holes(self) -> Mapping[Prefix, list[Address]]:
         """In each carried prefix, the addresses that tunnels are sent to."""
         holes, prefixes = defaultdict(list), self.site.prefixes
-        carried = PrefixSet(each for each in prefixes.carried if each.prefixlen)
         for vpn in self.vpns:
             for address in vpn.endpoints | vpn.contacts:
                 # A tunnel that carries no link may well run to another site through the overlay.
                 is_beneath = vpn in self.carrying and address in vpn.endpoints
-                for prefix in carried.around(ip_network(address)):
+                for prefix in self._carried.around(ip_network(address)):
                     if is_beneath or prefix in prefixes.outside:
                         holes[prefix].append(address)
         return holes

@@ -116,7 +116,7 @@ class Kernel:
         assert self.observed, "the setup was planned from it"
         around = self.observed.surroundings
         claims = self._claims
-        if not claims or (claims.site, claims.around) != (setup.site, around):
+        if not claims or claims.site != setup.site or not claims.hold_in(around):
             claims = self._claims = Claims(setup.site, around, claims.carriers if claims else {})
             self._cautions = list(routes.cautions(claims))
             self.ruleset.for_host = coexistence.table(claims)
