@@ -12,7 +12,7 @@ from lab.simulation.kernel import is_answered
 from lab.simulation.world import INTERNET, STEP_SECONDS, World, address_of
 from router.agent.core.flow_rates import FlowCounters, counter_of
 from router.agent.core.numbers import end_number, vni_of
-from router.agent.core.trials import TRIES, Trial, TrialRecord
+from router.agent.core.trials import TRIES, Sample, Trial, TrialRecord
 from router.network.loader import build_network
 from router.protocol.agents import Constraint
 from router.protocol.frames import DOWN, Notice, notice_frames
@@ -192,6 +192,29 @@ def test_paths_to_an_only_exit_that_delivers_nothing_still_follow_their_route():
     assert bench.path() == "134" and "n4 does not deliver" in bench.problems()[0]
 
 
+@pytest.mark.parametrize(
+    ("is_filtered", "named"),
+    [
+        (lambda packet: packet[0] >> 4 == 6, "drops IPv6"),
+        (lambda packet: packet[:2] == bytes([0x45, 34 << 2]), "drops IPv4 with DSCP 34"),
+        (lambda packet: packet[:2] == bytes([0x45, 46 << 2]), "drops IPv4 with DSCP 46"),
+    ],
+)
+def test_a_filter_on_some_of_a_flows_packets_is_found(is_filtered, named, monkeypatch):
+    prefixes = [*(f"10.4.{k}.0/24" for k in range(40)), "fd10:4::/32"]
+    flow = FLOW | {"dscp": ["ef", "af41"], "prefixes": prefixes}
+    bench, answer = Bench(describe(DIAMOND, flows=[flow])).on("124"), simulation.is_answered
+    filtering = vni_of(LinkKey("n2", "n4"))
+
+    def is_answered(kernels, src, check, is_cut):
+        return answer(kernels, src, check, lambda k: k == filtering and is_filtered(check.content))
+
+    monkeypatch.setattr(simulation, "is_answered", is_answered)
+    bench.run(6)
+    [problem] = bench.problems()
+    assert bench.path() == "134" and "hop n2 → n4" in problem and named in problem
+
+
 def test_lossy_links_do_not_make_a_path_fail():
     bench = Bench().on("124")
     bench.world.loss = {vni_of(link.key): 0.05 for link in bench.world.network.links}
@@ -261,7 +284,7 @@ def test_a_failed_backup_lets_a_last_resort_sleep(wire):
 
 
 def test_an_answer_that_is_only_late_takes_the_fault_back():
-    record, trial = TrialRecord(), Trial([INTERNET], [1], 0, 0.01, known=None)
+    record, trial = TrialRecord(), Trial([Sample(INTERNET, 0)], [1], 0, 0.01, known=None)
     [check], *_ = [trial.checks(second) for second in range(TRIES)]
     assert trial.fault(20, first_hop_heard_at=-1) is None, "it may be in the first link's queue"
     record.note_failure(trial, trial.fault(20, first_hop_heard_at=19), 20)

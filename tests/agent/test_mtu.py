@@ -22,15 +22,17 @@ ROUND_TRIP = 0.04
 class Link:
     def __init__(self, local=Mtus(1450, 1500), last_found=1500, *, is_busy=True):  # noqa: B008
         self.monitor, self.now, self.sent_bytes = MtuMonitor(local, last_found), 0.0, 0
-        self._state = SimpleNamespace(is_busy=lambda _: is_busy, is_last_resort=False)
+        self.state = SimpleNamespace(
+            is_busy=lambda _: is_busy, is_last_resort=False, round_trip=ROUND_TRIP, has_queue=False
+        )
 
     def run(self, seconds, passes, step=BUSY_PERIOD):
         """Returns each pair of MTUs that it held meanwhile."""
         held = []
         for _ in range(round(seconds / step)):
             self.now += step
-            if self.monitor.is_due(self.now, self._state):
-                for size in self.monitor.probes(self.now, ROUND_TRIP):
+            if self.monitor.is_due(self.now, self.state):
+                for size in self.monitor.probes(self.now, self.state):
                     self.sent_bytes += size
                     if passes(size):
                         self.monitor.hear(size)
@@ -55,7 +57,10 @@ def test_a_hole_that_fragments_slip_through_is_found():
 @pytest.mark.parametrize("loss", [0.05, 0.3, 0.6, 0.9, 1])
 def test_loss_is_not_taken_for_a_black_hole(loss):
     rng = Random(loss)
-    assert Link().run(120, lambda _: rng.random() >= loss) == [(1450, 1500)]
+    link = Link()
+    for _ in range(120):
+        assert link.run(1, lambda _: rng.random() >= loss) == [(1450, 1500)]
+        assert link.monitor.large_loss == 0
 
 
 @pytest.mark.parametrize("room_bytes", [200, 700, 1400])
@@ -69,6 +74,26 @@ def test_a_black_hole_is_found_on_a_lossy_link(seed):
     rng = Random(seed)
     held = Link().run(10, lambda size: size <= 1382 and rng.random() >= 0.1)
     assert held[1:] == [(1382, 1382)]
+
+
+@pytest.mark.parametrize("has_queue", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_loss_of_large_packets_alone_is_found_unless_a_queue_explains_it(seed, has_queue):
+    link, rng = Link(), Random(seed)
+    link.state.has_queue = has_queue
+    link.run(4, lambda size: size < 600 or rng.random() < 0.3)
+    assert (link.monitor.large_loss >= 0.25) != has_queue
+    link.state.is_busy = lambda _: False
+    link.run(35, lambda _: True)
+    assert link.monitor.large_loss == 0
+
+
+def test_a_link_that_flows_have_left_for_being_too_narrow_is_seen_to_recover():
+    link = Link()
+    link.run(3, lambda size: size <= 1000)
+    link.state.is_busy = lambda _: False
+    assert link.run(30, lambda size: size <= 1000) == [(1000, 1000)]
+    assert link.run(22, lambda _: True)[-1] == (1450, 1500)
 
 
 def test_what_was_found_before_a_restart_holds_until_more_is_seen_to_pass():

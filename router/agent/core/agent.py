@@ -231,14 +231,16 @@ class AgentCore:
             if reading and key in self.site.graph.links:
                 is_urgent |= reading.is_urgent
                 rate_mbps: float | None = 0.0
-                if reading.loss is not None:
-                    rate_mbps = neighbour.meter.report(reading.since, reading.loss)
+                loss = reading.loss
+                if loss is not None:
+                    loss = max(loss, neighbour.mtu.large_loss)
+                    rate_mbps = neighbour.meter.report(reading.since, loss)
                 measurements.append(
                     Measurement(
                         key.src,
                         key.dst,
                         reading.delay_ms,
-                        reading.loss,
+                        loss,
                         key.id,
                         sent=reading.sent,
                         jitter_ms=reading.jitter_ms,
@@ -287,7 +289,7 @@ class AgentCore:
             *(self.site.problems if self.site else ()),
             *self.refusals(),
             *self._tunnel_plan.cautions,
-            *(self._neighbours.narrow_links(self.site) if self.site else ()),
+            *(self._neighbours.problems(self.site) if self.site else ()),
             *self._checker.problems(),
             *host_problems,
         ]

@@ -16,8 +16,7 @@ from router.agent.core.desired import Setup
 from router.agent.core.neighbours import Frame
 from router.agent.core.paths import Avoided, Path, PathFinder
 from router.agent.core.site import Site
-from router.agent.core.trials import Check, Fault, Trial, TrialRecord
-from router.network.model import Address
+from router.agent.core.trials import Check, Fault, Sample, Trial, TrialRecord
 from router.protocol.checks import ETHER_TYPES, check_packet, parse_check
 from router.protocol.config import FlowConfig
 from router.protocol.names import LinkKey
@@ -33,7 +32,7 @@ IDLE_SECONDS, UNTRIED_SECONDS = 10.0, 0.5
 FRESH_SECONDS = 3.0
 """Traffic moves only on a trial that is this recent."""
 LOOK_SECONDS, TRIALS_IN_A_TICK = 0.1, 50
-ADDRESSES_BEFORE_A_MOVE = 8
+MOST_SAMPLES = 8
 FAULTS_TO_BLAME_A_RELAY = 2
 
 
@@ -54,8 +53,8 @@ class _Watched:
     numbers: list[int] = field(default_factory=list)
     """Of the last trial's checks. Those of one that has failed stay, for answers that come late."""
     turn: int = 0
-    """Among the flow's prefixes."""
-    suspect: Address | None = None
+    """Among the flow's prefixes and DSCPs."""
+    suspect: Sample | None = None
 
 
 class _Plan(NamedTuple):
@@ -124,7 +123,8 @@ class PathChecker:
     def problems(self) -> Iterator[str]:
         flows: dict[str, dict[str, None]] = defaultdict(dict)
         for watched, fault in self._faults():
-            flows[_described(watched.path, fault)][watched.flow.name] = None
+            assert self._plan, "it is watching"
+            flows[_described(watched.path, fault, self._plan.finder)][watched.flow.name] = None
         for text, names in flows.items():
             yield f"{text} (found by checking {first_few(list(names))})"
 
@@ -150,7 +150,7 @@ class PathChecker:
                 del self._running[watched]
                 self.changes += watched.role is Role.AWAITED or fault != watched.record.fault
                 watched.record.note_failure(trial, fault, now)
-                watched.suspect = fault.address
+                watched.suspect = fault.sample
             elif trials < TRIALS_IN_A_TICK and (checks := trial.checks(now)):
                 frames = (self._frame(self._plan, watched, trial, each, now) for each in checks)
                 sent += filter(None, frames)
@@ -214,14 +214,8 @@ class PathChecker:
             yield turn
 
     def _begin(self, plan: _Plan, watched: _Watched, *, has_traffic: bool) -> None:
-        flow, path, record, finder = watched.flow, watched.path, watched.record, plan.finder
-        prefixes = plan.setup.site.prefixes.lists[flow.prefixes]
-        is_awaited = watched.role is Role.AWAITED
-        count = min(ADDRESSES_BEFORE_A_MOVE, len(prefixes)) if is_awaited and flow.exits[1:] else 1
-        places = (watched.turn + k * len(prefixes) // count for k in range(count))
-        addresses = [prefixes[place % len(prefixes)].network_address for place in places]
-        if record.fault and watched.suspect:
-            addresses = [watched.suspect]
+        path, record, finder = watched.path, watched.record, plan.finder
+        samples = _samples(plan.setup.site, watched, has_traffic=has_traffic)
         # An idle link may have narrowed unseen. A full-size check stops there, and wakes it.
         is_padded = has_traffic and watched.role in (Role.AWAITED, Role.LEFT)
         if record.fault and not record.passes_in_a_row:  # Small ones may fail just as well.
@@ -229,7 +223,7 @@ class PathChecker:
         self._end_trial(watched)
         watched.turn += 1
         self._running[watched] = Trial(
-            addresses,
+            samples,
             finder.answering(path),
             finder.mtus([path]).whole if is_padded else 0,
             max(2 * finder.delay_ms(path) / 1000, record.round_trip),
@@ -252,7 +246,7 @@ class PathChecker:
     def _frame(
         self, plan: _Plan, watched: _Watched, trial: Trial, check: Check, now: float
     ) -> Frame | None:
-        path, dscp = watched.path[: check.hops], watched.flow.dscp
+        path, (address, dscp) = watched.path[: check.hops], check.sample
         headers = plan.finder.check_headers(path, must_deliver=check.must_deliver)
         if headers is None:
             return None
@@ -260,11 +254,27 @@ class PathChecker:
         watched.numbers.append(self._number)
         self._sent[self._number] = watched, trial, check, now
         there, back = headers
-        packet = check_packet(
-            self._number, back, check.address, dscp[0] if dscp else 0, trial.size_bytes
-        )
+        packet = check_packet(self._number, back, address, dscp, trial.size_bytes)
         device = plan.setup.devices[path[0]].name
-        return Frame(device, ETHER_TYPES[check.address.version], packet, there)
+        return Frame(device, ETHER_TYPES[address.version], packet, there)
+
+
+def _samples(site: Site, watched: _Watched, *, has_traffic: bool) -> list[Sample]:
+    """A flow with traffic has each of its IP versions and DSCPs in every trial."""
+    if watched.record.fault and watched.suspect:
+        return [watched.suspect]
+    versions, dscps = site.lists_by_version[watched.flow.prefixes], watched.flow.dscp or (0,)
+    count = max(len(versions), len(dscps)) if has_traffic else 1
+    if watched.role is Role.AWAITED and len(watched.flow.exits) > 1:
+        count = max(count, sum(map(len, versions)))
+    count, samples = min(count, MOST_SAMPLES), []
+    for number in range(watched.turn * count, (watched.turn + 1) * count):
+        place, version = divmod(number, len(versions))
+        prefix = versions[version][place % len(versions[version])]
+        # It shifts by one with each trial, so that every DSCP meets every version.
+        shift = watched.turn if count % len(dscps) == 0 else 0
+        samples.append(Sample(prefix.network_address, dscps[(number + shift) % len(dscps)]))
+    return list(dict.fromkeys(samples))
 
 
 def _retry_at(
@@ -285,15 +295,18 @@ def _retry_at(
     return record.ended_at + rest
 
 
-def _described(path: Path, fault: Fault) -> str:
+def _described(path: Path, fault: Fault, finder: PathFinder) -> str:
+    address, dscp = fault.sample
     if fault.reached_hops == len(path):
         return (
-            f"{path[-1].dst} does not deliver packets for {fault.address};"
+            f"{path[-1].dst} does not deliver packets for {address};"
             " see that its agent is running, and has the current network"
         )
     hop = path[fault.reached_hops]
-    packets = f"packets of {fault.size_bytes} bytes" if fault.size_bytes else "packets"
+    if max(finder.loss(hop), finder.loss(hop.reversed())) > 0:
+        return f"packets are lost at the hop {hop}, which is lossy; have that link mended"
+    kind = f"IPv{address.version} with DSCP {dscp}" if dscp else f"IPv{address.version}"
     return (
-        f"{packets} are lost at the hop {hop}, though that link answers its probes;"
-        f" see that the agents at {hop.src} and {hop.dst} run, and that no filter drops them"
+        f"packets are lost at the hop {hop}, though that link answers its probes;"
+        f" see that the agents at {hop.src} and {hop.dst} run, and that no filter drops {kind}"
     )

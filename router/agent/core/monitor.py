@@ -81,6 +81,10 @@ class LinkMonitor:
         return self._round_trips.latest
 
     @property
+    def has_queue(self) -> bool:
+        return self._round_trips.has_queue
+
+    @property
     def lasting_loss(self) -> float:
         return self.loss.lasting
 

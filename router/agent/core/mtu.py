@@ -1,14 +1,15 @@
 """Finding the largest packet that a link carries, whatever its interfaces say.
 
-It is in the manner of RFC 8899: only probes that come back count, so no ICMP is needed.
+It is in the manner of RFC 8899: only probes that come back count, so no ICMP is needed. The same
+probes show a link that loses large packets only some of the time, as one with bit errors does.
 """
 
 from collections import Counter
 from collections.abc import Generator
-from math import ceil, inf
+from math import ceil, inf, sqrt
 from typing import TypeVar
 
-from router.agent.core.desired import Mtus
+from router.agent.core.desired import LEAST_MTU, Mtus
 from router.agent.core.monitor import LinkMonitor
 from router.protocol.frames import PROBE_BYTES
 
@@ -20,6 +21,10 @@ PROBES_IN_A_TICK, SIZES_IN_A_ROUND, MOST_ROUNDS = 4, 12, 8
 PAIRS = 20
 """A full queue also drops large packets first, but it cannot tell two sizes one byte apart."""
 LEAST_MARGIN_SECONDS = 0.03
+LOSS_PAIRS, LEAST_SMALL_ECHOES, CHECKS_TO_CALL_LOSSY = 16, 12, 2
+"""After a miss, large probes are sent in pairs with small ones."""
+SHUNNED_SECONDS, SHUNNED_SLOWING, LONGEST_SHUNNED_SECONDS = 10.0, 0.1, 120.0
+"""A link that flows avoid is idle, but must be seen to recover. It waits a share of that time."""
 
 T = TypeVar("T")
 Rounds = Generator[list[int], Counter[int], T]
@@ -36,6 +41,10 @@ class MtuMonitor:
         self._echoes = Counter[int]()
         self._checked_at = self._sent_at = self._raised_at = -inf
         self._checks, self._backoff = 0, 1
+        self.large_loss = 0.0
+        """Each way, if at most half as many full-size probes come back as small ones."""
+        self._lossy_checks, self._has_queue = 0, False
+        self._shunned_since = inf
 
     @property
     def mtus(self) -> Mtus:
@@ -55,13 +64,19 @@ class MtuMonitor:
 
     def is_due(self, now: float, link: LinkMonitor) -> bool:
         """Whether to call `probes`. With no route to the far end, there is nothing to find."""
-        period = BUSY_SECONDS * self._backoff if link.is_busy(now) else IDLE_SECONDS
+        period = IDLE_SECONDS
+        if link.is_busy(now):
+            period = BUSY_SECONDS * self._backoff
+        elif self._shunned_since < now and not link.is_last_resort:
+            period = SHUNNED_SLOWING * (now - self._shunned_since)
+            period = min(max(period, SHUNNED_SECONDS), LONGEST_SHUNNED_SECONDS)
         if link.is_last_resort:
             period *= LAST_RESORT_SLOWING
         return self.local.whole > 0 and (bool(self._rounds) or now >= self._checked_at + period)
 
-    def probes(self, now: float, round_trip: float) -> list[int]:
+    def probes(self, now: float, link: LinkMonitor) -> list[int]:
         """The sizes to send in this tick."""
+        round_trip, self._has_queue = link.round_trip, link.has_queue
         if self._rounds is None:
             self._rounds, self._checked_at, self._echoes = self._check(now), now, Counter()
             self._unsent = next(self._rounds)
@@ -73,6 +88,8 @@ class MtuMonitor:
                 self._unsent = self._rounds.send(echoes)
             except StopIteration:
                 self._rounds = None
+                is_shunned = self._lossy_checks or self._found_bytes < LEAST_MTU[6]
+                self._shunned_since = min(self._shunned_since, now) if is_shunned else inf
         sizes, self._unsent = self._unsent[:PROBES_IN_A_TICK], self._unsent[PROBES_IN_A_TICK:]
         self._sent_at = now
         return sizes
@@ -81,17 +98,33 @@ class MtuMonitor:
         # Fragments may pass where a whole packet does not, so the two sizes take turns.
         size = self.mtus[self._checks % 2]
         self._checks += 1
-        if not (yield [size]) and not (yield [size, size]):
-            found = yield from _search(PROBE_BYTES, size)
+        if self._lossy_checks or not (yield [size]):
+            echoes = yield [size, PROBE_BYTES] * LOSS_PAIRS
+            found = size if echoes[size] else (yield from _search(PROBE_BYTES, size))
+            if found and found < size:
+                self._found_bytes, self._raised_at = found, now
+                self._lossy_checks, self.large_loss = 0, 0.0
+            else:
+                self._compare(echoes[size], echoes[PROBE_BYTES])
             if found is None:
                 self._backoff = min(2 * self._backoff, MOST_BACKOFF)
                 return
-            if found < size:
-                self._found_bytes, self._raised_at = found, now
         self._backoff = 1
         if now >= self._raised_at + RAISE_SECONDS:
             self._raised_at = now
             yield from self._raise()
+
+    def _compare(self, large_echoes: int, small_echoes: int) -> None:
+        """A full queue drops large packets too, but moving traffic would only move the queue."""
+        is_lossy = small_echoes >= LEAST_SMALL_ECHOES and large_echoes <= small_echoes / 2
+        if is_lossy and not self._has_queue:
+            self._lossy_checks = min(self._lossy_checks + 1, CHECKS_TO_CALL_LOSSY + 1)
+        else:
+            self._lossy_checks = max(self._lossy_checks - 1, 0)
+        if self._lossy_checks == 0:
+            self.large_loss = 0.0
+        elif self._lossy_checks >= CHECKS_TO_CALL_LOSSY and not self.large_loss:
+            self.large_loss = 1 - sqrt(max(large_echoes, 1) / small_echoes)
 
     def _raise(self) -> Rounds[None]:
         for most in self.local:

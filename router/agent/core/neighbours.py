@@ -112,7 +112,8 @@ class Neighbours:
                 monitor.judge(now)
             if monitor.is_up is None:
                 continue
-            loss_percent = round(100 * monitor.loss.announced) if monitor.is_up else 0
+            loss = max(monitor.loss.announced, neighbour.mtu.large_loss)
+            loss_percent = round(100 * loss) if monitor.is_up else 0
             mtus = neighbour.mtu.mtus
             facts = _Announced(
                 monitor.is_up, device.label, mtus, site.carries_transit, loss_percent
@@ -149,17 +150,22 @@ class Neighbours:
         for neighbour in sorted(due, key=lambda each: each.mtu.turn):
             if len(sent) >= MTU_PROBES_IN_A_TICK:
                 break
-            sizes = neighbour.mtu.probes(now, neighbour.monitor.round_trip)
+            sizes = neighbour.mtu.probes(now, neighbour.monitor)
             neighbour.note_sent(sum(sizes))
             name = neighbour.device.name
             sent += (Frame(name, frames.NOTICE_TYPE, frames.mtu_probe_frame(k)) for k in sizes)
         return sent
 
-    def narrow_links(self, site: Site) -> Iterator[str]:
-        """Those that drop packets which no sender can be told to make smaller."""
+    def problems(self, site: Site) -> Iterator[str]:
+        """Of links that drop large packets, where no sender can be told to make them smaller."""
         version = 6 if site.ipv6_lists else 4
         for neighbour in self.by_device.values():
             tunnel, mtu = neighbour.device.tunnel, neighbour.mtu.mtus.at_all
+            if neighbour.mtu.large_loss:
+                yield (
+                    f"{tunnel.key} loses many large packets but few small ones, so flows avoid it"
+                    " where they can; look for errors on that line"
+                )
             if 0 < mtu < LEAST_MTU[version]:
                 yield (
                     f"{tunnel.key} drops IPv{version} packets over {mtu} bytes, so flows avoid it"

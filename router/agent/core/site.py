@@ -100,8 +100,17 @@ class Site:
     @cached_property
     def ipv6_lists(self) -> frozenset[str]:
         """The keys of the network's prefix lists that have any."""
-        lists = self.prefixes.lists.items()
-        return frozenset(key for key, each in lists if any(it.version == 6 for it in each))
+        lists = self.lists_by_version.items()
+        return frozenset(key for key, parts in lists if parts and parts[-1][0].version == 6)
+
+    @cached_property
+    def lists_by_version(self) -> Mapping[str, list[list[Prefix]]]:
+        """Each prefix list in parts, one for each IP version that it has."""
+        lists = {}
+        for key, prefixes in self.prefixes.lists.items():
+            parts = ([each for each in prefixes if each.version == version] for version in (4, 6))
+            lists[key] = [part for part in parts if part]
+        return lists
 
 
 def _graph(topology: Topology) -> Graph:

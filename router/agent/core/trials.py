@@ -16,10 +16,17 @@ PASSES_TO_RECOVER, MOST_PASSES_TO_RECOVER = 3, 96
 """It doubles each time that a path fails again."""
 
 
+class Sample(NamedTuple):
+    """What a check has in common with some of the flow's packets."""
+
+    address: Address
+    dscp: int
+
+
 class Check(NamedTuple):
     hops: int
     """How far along the path it goes."""
-    address: Address
+    sample: Sample
     must_deliver: bool
     """It comes back only if that node would hand a packet for the address to its host."""
 
@@ -27,14 +34,13 @@ class Check(NamedTuple):
 class Fault(NamedTuple):
     reached_hops: int
     """All of them, if the exit is reached but does not deliver."""
-    address: Address
-    size_bytes: int
+    sample: Sample
 
 
 class Trial:
     def __init__(
         self,
-        addresses: Sequence[Address],
+        samples: Sequence[Sample],
         answering: Sequence[int],
         size_bytes: int,
         round_trip: float,
@@ -42,7 +48,7 @@ class Trial:
     ) -> None:
         """`answering` has the hops to each node that can answer, of which the exit is the last."""
         self.size_bytes, self._answering, self._known = size_bytes, answering, known
-        self._pending = [Check(answering[-1], address, must_deliver=True) for address in addresses]
+        self._pending = [Check(answering[-1], each, must_deliver=True) for each in samples]
         self._wait_seconds = round_trip + max(round_trip / 2, LEAST_MARGIN_SECONDS)
         self._tried = self._reached_hops = self._exit_answers = 0
         self._due_at, self._last_try_at = -inf, inf
@@ -66,13 +72,19 @@ class Trial:
             self._due_at = now + RETRY_SECONDS
         if self._tried <= TRIES_BEFORE_TRACING:
             return self._pending
-        address, asked = self._pending[0].address, self._silent() or self._answering[-1:]
-        return self._pending + [Check(hops, address, must_deliver=False) for hops in asked]
+        sample, asked = self._pending[0].sample, self._silent() or self._answering[-1:]
+        return self._pending + [Check(hops, sample, must_deliver=False) for hops in asked]
 
     def hear(self, check: Check) -> None:
-        self._reached_hops = max(self._reached_hops, check.hops)
-        self._exit_answers += check.hops == self._answering[-1] and not check.must_deliver
+        """Only the first sample that is still out is traced, since others may get further."""
+        traced = self._pending[0]
         self._pending = [each for each in self._pending if each != check]
+        if check == traced:
+            self._reached_hops = self._exit_answers = 0
+            self._tried = min(self._tried, TRIES_BEFORE_TRACING)
+        elif check.sample == traced.sample:
+            self._reached_hops = max(self._reached_hops, check.hops)
+            self._exit_answers += check.hops == self._answering[-1]
 
     def fault(self, now: float, first_hop_heard_at: float) -> Fault | None:
         """None while it may yet pass.
@@ -82,7 +94,7 @@ class Trial:
         """
         if not self._is_over(now) or self._may_be_loss() or first_hop_heard_at < self._last_try_at:
             return None
-        return Fault(self._sound_hops(), self._pending[0].address, self.size_bytes)
+        return Fault(self._sound_hops(), self._pending[0].sample)
 
     def _is_over(self, now: float) -> bool:
         return now >= self._last_try_at + self._wait_seconds and self._has_tried_enough()
