@@ -255,3 +255,15 @@ def test_an_unprivileged_container_works_or_is_told_why_not(host, tmp_path):
         f"{script} >{file}.log &\nwhile [ ! -s {file}.log ]; do sleep 0.1; done; cat {file}.log",
     )
     assert "ready" in said or "has no user namespace of its own" in said
+
+
+def test_problems_are_never_seen_half_built(host, monkeypatch):
+    def change_ip(*terms):
+        seen.append(host.kernel.problems)
+        return real(*terms)
+
+    real, seen = Programs.change_ip, []
+    host.kernel.problems = ["from before"]
+    monkeypatch.setattr(Programs, "change_ip", change_ip)
+    host.carry("10.2.0.0/24")
+    assert seen[0] == ["from before"] and host.kernel.problems == []

@@ -121,11 +121,11 @@ class Kernel:
             self._cautions = list(routes.cautions(claims))
             self.ruleset.for_host = coexistence.table(claims)
         mtus = self.ruleset.apply().route_mtus
-        self.problems = self._cautions
-        devices = setup.devices.values()
+        devices, refusals = setup.devices.values(), []
         if commands := tunnels.commands(devices, self.observed.links, has_ipv6=around.has_ipv6):
-            self._change_devices(setup, commands)
+            refusals = self._change_devices(setup, commands)
             self.ruleset.apply()
+        self.problems = [*refusals, *self._cautions]  # Once, since another thread reads it.
         terms = claims, tuple(brokers), mtus
         if doubt_routes or commands or terms != self._routed_for:
             self._routed_for = ()
@@ -159,8 +159,8 @@ class Kernel:
                 with suppress(OSError):  # It has gone.
                     rtnetlink.set_src_valid_mark(socket.if_nametoindex(name), is_on=is_on)
 
-    def _change_devices(self, setup: Setup, commands: list[str]) -> None:
-        """A tunnel that the kernel refuses holds up no others. Its probes will find it down."""
+    def _change_devices(self, setup: Setup, commands: list[str]) -> list[str]:
+        """Returns why the kernel refused any tunnels. They hold up no others."""
         names = {device.name: key for key, device in setup.devices.items()}
         try:
             self._programs.change_ip(commands)
@@ -169,14 +169,14 @@ class Kernel:
             failed = [key for name, key in names.items() if name not in made]
             if OUTER_DEVICE not in made or len(failed) in (0, len(names)):
                 raise
-            self.problems = [*(f"{key}: {error}" for key in failed), *self.problems]
-            return
+            return [f"{key}: {error}" for key in failed]
         if self._programs.is_dry_run:
             self.ruleset.indexes = frozenset(
                 (name, f'"{name}"') for name in [*names, *tunnels.PAIR]
             )
         else:
             self._note_devices(host.list_links(self._programs))
+        return []
 
     def _note_devices(self, links: Listing) -> set[str]:
         own = tunnels.own_links(links)
