@@ -267,3 +267,15 @@ def test_problems_are_never_seen_half_built(host, monkeypatch):
     monkeypatch.setattr(Programs, "change_ip", change_ip)
     host.carry("10.2.0.0/24")
     assert seen[0] == ["from before"] and host.kernel.problems == []
+
+
+def test_a_setting_is_put_back_on_an_uplink_that_was_renamed(host):
+    for old, new in (("wan", "wan"), ("wan", "wan1"), ("wan1", "wan")):
+        host.ip(f"link set {old} down", f"link set {old} name {new}", f"link set {new} up")
+        host.ip("route replace default via 192.0.2.1")
+        eventually(lambda: "linkdown" not in host.run("ip route show default"))
+        host.carry("10.2.0.0/24", flows=[INTERNET])
+    assert host.state()[-1] == ["1"]
+    with host.inside():
+        host.kernel.remove()
+    assert host.state()[-1] == ["0"]

@@ -151,13 +151,14 @@ class Kernel:
         self._programs.change_ip(routes.commands(has, wants), version)
         self._filter_by_mark(noted, is_on=True)
 
-    def _filter_by_mark(self, interfaces: Iterable[str], *, is_on: bool) -> None:
-        for name in sorted(interfaces):
-            if self._programs.is_dry_run:
-                print(f"sysctl -w net/ipv4/conf/{name}/src_valid_mark={is_on:d}")
-            elif not (is_on and host.filters_by_mark(name)):
-                with suppress(OSError):  # It has gone.
-                    rtnetlink.set_src_valid_mark(socket.if_nametoindex(name), is_on=is_on)
+    def _filter_by_mark(self, indexes: Iterable[int], *, is_on: bool) -> None:
+        for index in sorted(indexes):
+            with suppress(OSError):  # It has gone.
+                name = socket.if_indextoname(index)
+                if self._programs.is_dry_run:
+                    print(f"sysctl -w net/ipv4/conf/{name}/src_valid_mark={is_on:d}")
+                elif not (is_on and host.filters_by_mark(name)):
+                    rtnetlink.set_src_valid_mark(index, is_on=is_on)
 
     def _change_devices(self, setup: Setup, commands: list[str]) -> list[str]:
         """Returns why the kernel refused any tunnels. They hold up no others."""

@@ -96,19 +96,19 @@ def notes(claims: Claims, has: Iterable[str]) -> list[str]:
 
     Without it, a strict reverse-path filter drops a request whose reply would enter the overlay
     but for its mark. The note is how a later agent, or `--remove`, knows to turn it off again.
+    It has the uplink's index, since the setting outlasts a change of name.
     """
     rules, noted_before = [], noted(has)
     for index, each in claims.around.interfaces.items():
-        is_needed = each.is_strict and (each.name in noted_before or not each.filters_by_mark)
-        is_plain = re.fullmatch(r"[\w.@-]+", each.name, re.ASCII)  # It goes into a command.
-        if is_needed and is_plain and index in claims.uplinks:
-            rules.append(f"priority {FIRST_PRIORITY} iif {each.name} nop")
+        is_needed = each.is_strict and (index in noted_before or not each.filters_by_mark)
+        if is_needed and index in claims.uplinks:
+            rules.append(f"priority {FIRST_PRIORITY} iif if{index} nop")
     return rules
 
 
-def noted(rules: Iterable[str]) -> set[str]:
-    found = (re.match(rf"priority {FIRST_PRIORITY} iif (\S+) nop", rule) for rule in rules)
-    return {each[1] for each in found if each}
+def noted(rules: Iterable[str]) -> set[int]:
+    found = (re.match(rf"priority {FIRST_PRIORITY} iif if(\d+) nop", rule) for rule in rules)
+    return {int(each[1]) for each in found if each}
 
 
 def commands(has: Collection[str], wants: Collection[str]) -> list[str]:
