@@ -279,3 +279,14 @@ def test_a_setting_is_put_back_on_an_uplink_that_was_renamed(host):
     with host.inside():
         host.kernel.remove()
     assert host.state()[-1] == ["0"]
+
+
+@pytest.mark.parametrize("outside", [INTERNET["prefixes"], ["203.0.113.0/24", "2001:db8::/64"]])
+def test_nothing_leaks_once_the_nodes_address_has_gone_and_come_back(host, outside):
+    host.carry("10.2.0.0/24", "fd10:2::/32", flows=[INTERNET | {"prefixes": outside}])
+    whole = host.state()
+    for address in ("10.1.0.1/32", "fd10:1::1/128"):
+        host.ip(f"address delete {address} dev lo", f"address add {address} dev lo")
+    assert host.ways("10.2.0.9", "fd10:2::9", "203.0.113.9", "2001:db8::9") == [OVERLAY] * 4
+    host.carry("10.2.0.0/24", "fd10:2::/32", flows=[INTERNET | {"prefixes": outside}])
+    assert host.state()[0] == whole[0]

@@ -12,7 +12,7 @@ PROTOCOL = 147
 KERNEL_PROTOCOL = 2
 """Of its rules. When systemd-networkd starts, it deletes every rule that has another."""
 FIRST_PRIORITY, LAST_PRIORITY = 32700, 32706
-METRIC = 947
+METRIC, SPARE_METRIC = 947, 948
 MAIN_TABLE, OVERRIDES_TABLE, DEFAULTS_TABLE, BYPASS_TABLE = 254, 9477, 9478, 9479
 BYPASS_MARK = 0x1000_0000
 """One bit. A packet that has it is routed as if there were no agent, and then loses it."""

@@ -18,6 +18,7 @@ from router.agent.linux.names import (
     METRIC,
     OUTER_DEVICE,
     OVERRIDES_TABLE,
+    SPARE_METRIC,
     protocol_in,
 )
 from router.agent.linux.policy import Lookup
@@ -81,7 +82,11 @@ def wanted(
 
     def carry(prefix: Prefix, holder: Prefix, table: int) -> None:
         settings = RouteSettings(source, _mtu(carried[holder], mtus, version))
-        routes.update({_route(part, table): settings for part in claims.parts(prefix)})
+        for part in claims.parts(prefix):
+            routes[_route(part, table)] = settings
+            # Linux deletes such a route when its source address goes, even for a moment.
+            if source and version == 4 and table == MAIN_TABLE:
+                routes[_route(part, table, SPARE_METRIC)] = RouteSettings(mtu=settings.mtu)
 
     lookups, in_main = [], []
     for audience, prefixes in _by_audience(claims, version).items():
