@@ -290,3 +290,9 @@ def test_nothing_leaks_once_the_nodes_address_has_gone_and_come_back(host, outsi
     assert host.ways("10.2.0.9", "fd10:2::9", "203.0.113.9", "2001:db8::9") == [OVERLAY] * 4
     host.carry("10.2.0.0/24", "fd10:2::/32", flows=[INTERNET | {"prefixes": outside}])
     assert host.state()[0] == whole[0]
+
+
+def test_no_single_bit_of_another_programs_mark_leads_round_the_overlay(host):
+    host.carry("10.2.0.0/24", flows=[INTERNET])
+    marks = *(1 << bit for bit in range(24, 32)), 0x1337BEEF, BYPASS_MARK
+    assert host.ways(*(f"203.0.113.9 mark {each}" for each in marks)) == [OVERLAY] * 9 + ["wan"]

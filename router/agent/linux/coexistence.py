@@ -18,7 +18,8 @@ LABEL = 117
 _OUTER = f'"{OUTER_DEVICE}"'
 _MARK = f"meta mark set meta mark | {BYPASS_MARK:#x}"
 _UNMARK = f"meta mark set meta mark & {~BYPASS_MARK & 0xFFFF_FFFF:#x}"
-_IS_PINNED = f"ct label {LABEL}", f"ct mark & {BYPASS_MARK:#x} != 0"
+_IS_MARKED = f"mark & {BYPASS_MARK:#x} == {BYPASS_MARK:#x}"
+_IS_PINNED = f"ct label {LABEL}", f"ct {_IS_MARKED}"
 MOST_ADDRESSES = 16
 """Of each IP version, that have sets of their own."""
 _FILLED = "size 65535; flags dynamic, timeout;"
@@ -158,6 +159,6 @@ def _datagrams(claims: Claims) -> WantedTable:
 
 def _unmarking() -> dict[str, Chain]:
     """Once a packet has its route, other programs see its mark as they left it."""
-    rule = f"meta mark & {BYPASS_MARK:#x} != 0 {_UNMARK}"
+    rule = f"meta {_IS_MARKED} {_UNMARK}"
     hooks = "input", "forward", "postrouting"
     return {f"unmark_{hook}": _hooked("filter", hook, -310, rule) for hook in hooks}

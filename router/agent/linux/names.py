@@ -14,8 +14,11 @@ KERNEL_PROTOCOL = 2
 FIRST_PRIORITY, LAST_PRIORITY = 32700, 32706
 METRIC, SPARE_METRIC = 947, 948
 MAIN_TABLE, OVERRIDES_TABLE, DEFAULTS_TABLE, BYPASS_TABLE = 254, 9477, 9478, 9479
-BYPASS_MARK = 0x1000_0000
-"""One bit. A packet that has it is routed as if there were no agent, and then loses it."""
+BYPASS_MARK = 0xA000_0000
+"""A packet that has both bits is routed as if there were no agent, and then loses them.
+
+There are two, so that no other program's flag is taken for it.
+"""
 PORT = 9479
 OUTER_DEVICE, INNER_DEVICE = "hindsight0", "hindsight1"
 """A veth pair. The node's routes lead into the outer end, and deliveries come out of it."""
