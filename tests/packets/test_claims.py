@@ -202,13 +202,14 @@ def test_all_that_is_made_is_repaired_and_then_removed(host, capsys):
     host.plug("wan2", "198.51.100.2/24")
     host.ip("route replace default nexthop via 192.0.2.1 nexthop via 198.51.100.1 weight 3")
     host.ip("rule add priority 99 table 52", "route add 10.0.0.0/8 dev wan table 52")
-    host.ip("route add 10.2.0.9 dev wan")
+    host.ip("route add 10.2.0.9 dev wan", "rule add priority 32765 fwmark 2 table 2")
     before, terms = host.state(), ("10.2.0.0/24", "fd10:2::/32")
     flows = [INTERNET | {"prefixes": ["0.0.0.0/0", "203.0.113.0/24", "2001:db8::/32"]}]
     host.carry(*terms, flows=flows)
     whole = host.state()
     assert whole[-1] == ["1"]
-    host.ip("route flush table 9479", "route flush table 9477", "rule delete priority 32765")
+    host.ip("route flush table 9479", "route flush table 9477")
+    host.ip("rule delete table 9479")
     host.ip("rule delete priority 98", "address flush dev hindsight0")
     host.sysctl({"net.ipv4.conf.wan.src_valid_mark": 0})
     host.carry(*terms, flows=flows)

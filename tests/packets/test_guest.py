@@ -205,6 +205,23 @@ def test_containers_forwarded_ports_and_services_work_beside_an_exit(world, keep
     assert receiver.recv(9) == b"one way"
 
 
+def test_a_port_forwarded_on_a_second_uplink_is_answered_by_the_hosts_mark(world):
+    shop, net = world.shop, world.net
+    shop.ip(f"link add mpls up type veth peer name mpls netns {world.hq.name}")
+    shop.ip("address add 172.16.0.1/24 dev mpls")
+    world.hq.ip("address add 172.16.0.2/24 dev mpls", "link set mpls up")
+    net.ip(f"link add shop2 up type veth peer name wan2 netns {shop.name}")
+    net.ip("address add 198.18.5.1/24 dev shop2")
+    shop.ip("address add 198.18.5.2/24 dev wan2", "link set wan2 up")
+    shop.ip("route add default via 198.18.5.1 table 2", "rule add fwmark 2 iif lan table 2")
+    shop.sysctl({"net.ipv4.conf.wan2.rp_filter": 2})
+    rules = """add rule inet theirs ports iifname wan2 ct mark set 2 dnat ip to 10.1.0.9
+        add rule inet theirs checking ct mark 2 oifname wan drop"""
+    shop.run("nft -f -", rules)
+    world.start_agents()
+    assert seen_as(net, world.till, "198.18.5.2", source=SERVERS[0]) == SERVERS[0]
+
+
 def test_a_vpn_with_an_unbound_socket_never_rides_the_overlay_that_it_carries(world):
     server = world.start_vpn("hq", "serve", "172.16.0.2")
     client = world.start_vpn("shop", EXIT[0], "172.16.0.1")

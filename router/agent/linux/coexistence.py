@@ -100,6 +100,8 @@ def _replies(claims: Claims) -> dict[str, Chain]:
             (
                 *(f"{is_pinned} goto admit" for is_pinned in _IS_PINNED),
                 f"{_MARK} fib saddr . mark . iif oif exists jump pin",
+                # The host's rules for a second uplink go by a mark that only the replies will have.
+                f"ct mark != 0 fib saddr . mark oifname != {_OUTER} jump pin",
                 f"{_UNMARK} goto admit",
             )
         ),

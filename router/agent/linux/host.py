@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from router.agent.core.desired import Underlay, Uplink
 from router.agent.core.site import Tunnel
 from router.agent.linux import netlink, rtnetlink, vpns
-from router.agent.linux.names import ALIAS, MAIN_TABLE, TABLE
+from router.agent.linux.names import ALIAS, MAIN_TABLE, TABLE, is_own_rule
 from router.agent.linux.programs import KernelError, Listing, Programs
 from router.agent.linux.rtnetlink import OtherRoutes, Route
 from router.agent.linux.sockets import NETLINK_NETFILTER
@@ -48,6 +48,8 @@ class Surroundings:
     vpns: tuple[Vpn, ...] = ()
     has_nat: bool = False
     has_more_routes: bool = False
+    mark_rules: tuple[tuple[int, Mapping[str, Any]], ...] = ()
+    """Other programs' policy rules that go by a packet's mark, each after its IP version."""
 
     @property
     def addresses(self) -> list[Address]:
@@ -139,10 +141,13 @@ def _surroundings(
     has_ipv6 = _setting("ipv6/conf/default/disable_ipv6") == "0"
     versions = (4, 6) if has_ipv6 else (4,)
     priorities: dict[tuple[int, int], int] = {}
+    mark_rules = []
     for version in versions:
         for rule in rtnetlink.rules(version):
             if rule.keys() <= _PLAIN_RULE and "table" in rule:
                 priorities.setdefault((version, int(rule["table"])), rule["priority"])
+            elif "fwmark" in rule and not is_own_rule(rule):
+                mark_rules.append((version, rule))
     routes = tuple(each for each in others.read() if each.prefix.version in versions)
     interfaces = dict(_interfaces(links, routes))
     return Surroundings(
@@ -153,6 +158,7 @@ def _surroundings(
         tuple(vpns.observe(programs, links, wireguards)),
         any(each.is_internal for each in interfaces.values()) and _has_nat(),
         others.has_unread,
+        tuple(mark_rules),
     )
 
 

@@ -38,5 +38,7 @@ def is_own_rule(listed: Mapping[str, Any]) -> bool:
     """Of a policy rule as `rtnetlink` or `ip -json -Numeric` lists it, with its protocol."""
     if listed.get("protocol") == str(KERNEL_PROTOCOL):
         has_own_table = listed.get("table") in (str(OVERRIDES_TABLE), str(BYPASS_TABLE))
-        return has_own_table or FIRST_PRIORITY <= listed["priority"] <= LAST_PRIORITY
+        mark = int(listed.get("fwmark", "0").partition("/")[0], 0)
+        is_own = has_own_table or mark & BYPASS_MARK == BYPASS_MARK
+        return is_own or FIRST_PRIORITY <= listed["priority"] <= LAST_PRIORITY
     return listed.get("protocol") == str(PROTOCOL)

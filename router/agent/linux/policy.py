@@ -1,10 +1,10 @@
 """The policy rules, which say who uses the agent's tables, and who passes its routes by."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from ipaddress import ip_network
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from router.agent.core.prefixes import EVERYWHERE
 from router.agent.linux import rtnetlink
@@ -50,8 +50,7 @@ class _Turn(NamedTuple):
 
 def observe(version: int) -> list[str]:
     """As this module writes them."""
-    own = filter(is_own_rule, rtnetlink.rules(version))
-    return [" ".join(f"{word} {value}".strip() for word, value in it.items()) for it in own]
+    return [_written(rule) for rule in rtnetlink.rules(version) if is_own_rule(rule)]
 
 
 def for_lookups(
@@ -79,6 +78,18 @@ def for_lookups(
         # No IPv6 rule matches a missing source, so every other source is sent past.
         rules += [f"priority {FIRST_PRIORITY + 3} {it} {past}" for it in _from([EVERYWHERE[6]])]
     return rules + _longest_first(unbound, FIRST_PRIORITY + 4)
+
+
+def for_host_marks(claims: Claims, version: int) -> Iterator[str]:
+    """A twin for each of the host's rules that a reply would miss for having the agent's mark."""
+    for rule_version, rule in claims.around.mark_rules if claims.uplinks else ():
+        mark, mask = (int(each, 16) for each in rule["fwmark"].split("/"))
+        is_missed = rule_version == version and mask & BYPASS_MARK & ~mark
+        is_plain = re.fullmatch(r"[\w.@-]*", rule.get("iif", ""), re.ASCII)  # It joins a command.
+        if is_missed and is_plain and "table" in rule and not rule.keys() & {"not", "other"}:
+            twin = {**rule, "fwmark": f"{mark | BYPASS_MARK:#x}/{mask | BYPASS_MARK:#x}"}
+            del twin["protocol"]
+            yield _written(twin)
 
 
 def for_bypass(claims: Claims) -> list[str]:
@@ -118,6 +129,10 @@ def commands(has: Collection[str], wants: Collection[str]) -> list[str]:
             lines.append(f"rule delete {rule}")
         lines.append(f"rule add {rule}")
     return lines + [f"rule delete {rule}" for rule in has if rule not in wants]
+
+
+def _written(rule: Mapping[str, Any]) -> str:
+    return " ".join(f"{word} {value}".strip() for word, value in rule.items())
 
 
 def _spared(claims: Claims, sources: Collection[Prefix], version: int) -> Iterator[str]:

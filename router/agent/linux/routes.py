@@ -101,6 +101,7 @@ def wanted(
             else:
                 lookups.append(_lookup(claims, audience, group, table))
     rules = policy.for_lookups(lookups, claims, brokers, version)
+    rules += policy.for_host_marks(claims, version)
 
     bypassed, overrides = claims.bypassed(in_main), claims.overrides(in_main)
     for table, held in ((BYPASS_TABLE, bypassed), (OVERRIDES_TABLE, overrides.taken)):
