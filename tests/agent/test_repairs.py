@@ -203,10 +203,11 @@ def test_routes_are_mended_and_the_new_go_in_before_the_old_come_out():
     around = Surroundings(interfaces={1: Interface("lo", (ip_interface("10.1.0.1"),))})
     wants = routes.wanted(Claims(SETUP.site, around, {}), [], {}, 4)
     assert routes.commands(wants, wants) == []
-    (to_b, settings), (to_c, _) = wants.routes.items()
-    has = routes.Routing({"stale": settings, to_c: settings._replace(source=None)}, ["old rule"])
+    (to_b, settings), (spare_b, spare), (to_c, _), (spare_c, _) = wants.routes.items()
+    has = routes.Routing({"stale": settings, to_c: spare, spare_c: spare}, ["old rule"])
     assert routes.commands(has, wants) == [
         f"route replace {to_b} src 10.1.0.1 dev hindsight0",
+        f"route replace {spare_b} dev hindsight0",
         f"route replace {to_c} src 10.1.0.1 dev hindsight0",
         "rule delete old rule",
         "route delete stale",

@@ -85,7 +85,7 @@ def wanted(
         for part in claims.parts(prefix):
             routes[_route(part, table)] = settings
             # Linux deletes such a route when its source address goes, even for a moment.
-            if source and version == 4 and table == MAIN_TABLE:
+            if source and version == 4:
                 routes[_route(part, table, SPARE_METRIC)] = RouteSettings(mtu=settings.mtu)
 
     lookups, in_main = [], []
