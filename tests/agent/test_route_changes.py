@@ -8,6 +8,7 @@ import pytest
 from router.agent.core.site import Site
 from router.agent.linux.claims import Claims
 from router.agent.linux.host import Interface, Surroundings
+from router.agent.linux.nat import Nat
 from router.agent.linux.rtnetlink import Hop, Route
 from router.agent.linux.vpns import Vpn
 from router.network.compile import compile_node
@@ -43,4 +44,4 @@ def test_only_a_route_that_bears_on_the_claims_undoes_them(prefix, hop, matters)
     after = replace(before, routes=(*before.routes, Route(ip_network(prefix), (hop,), 254)))
     assert Claims(site, before, {}).hold_in(after) != matters
     assert Claims(site, after, {}).hold_in(before) != matters
-    assert not Claims(site, before, {}).hold_in(replace(after, has_nat=True))
+    assert not Claims(site, before, {}).hold_in(replace(after, nat=Nat(is_used=True)))

@@ -297,3 +297,25 @@ def test_no_single_bit_of_another_programs_mark_leads_round_the_overlay(host):
     host.carry("10.2.0.0/24", flows=[INTERNET])
     marks = *(1 << bit for bit in range(24, 32)), 0x1337BEEF, BYPASS_MARK
     assert host.ways(*(f"203.0.113.9 mark {each}" for each in marks)) == [OVERLAY] * 9 + ["wan"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_kept"),
+    [
+        ("nft add rule ip own out masquerade", True),
+        ("iptables-nft -t nat -A POSTROUTING -s 10.1.0.0/16 -j MASQUERADE", True),
+        ("nft add rule ip own out counter", False),
+        ("iptables-nft -t nat -A POSTROUTING -o hindsight0 -j MASQUERADE", False),
+        ("nft add rule ip own out snat to 10.1.0.1; add rule ip own out masquerade", False),
+        ("iptables-nft -t nat -A POSTROUTING -j SNAT --to 10.1.0.1", False),
+    ],
+)
+def test_the_nodes_prefixes_are_spared_a_masquerade_but_not_a_chosen_snat(host, rule, is_kept):
+    theirs = """table ip own { chain out { type nat hook postrouting priority 100; }
+        chain in { type nat hook prerouting priority -100; tcp dport 80 dnat to 10.1.0.9; }; }"""
+    host.run("nft -f -", theirs)
+    if "SNAT" in rule:
+        host.run("nft add rule ip own out masquerade")
+    host.run(rule)
+    host.carry("10.2.0.0/24")
+    assert ("10.1.0.0/16 snat" in host.run("nft list table inet hindsight")) == is_kept

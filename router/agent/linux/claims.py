@@ -160,10 +160,13 @@ class Claims:
         return list(dict.fromkeys(it for it in alike if not (it.is_loopback or it.is_link_local)))
 
     def containers(self, version: int) -> Containers:
-        """The networks inside a host that does NAT."""
+        """The networks inside a host that does NAT, and those that a masquerade must spare."""
         found = Containers([], [])
-        if not self.around.has_nat:
+        if not self.around.nat.is_used:
             return found
+        if self.around.nat.only_masquerades:
+            own = self.site.prefixes.own
+            found.routed.extend(it for it in own if it.version == version and it.prefixlen)
         routes = [it for it in self._main.routes.values() if it.prefix.version == version]
         ways_out = set[str]().union(*self._underlays.values())
         ways_out.update(

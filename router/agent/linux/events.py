@@ -5,6 +5,7 @@ import struct
 from collections.abc import Container, Iterator
 from enum import Flag, auto
 
+from router.agent.linux import nat
 from router.agent.linux.names import OUTER_DEVICE, TABLE
 from router.agent.linux.rtnetlink import OtherRoutes, is_own_route
 from router.agent.linux.sockets import NETLINK_NETFILTER, enlarge_buffer
@@ -15,8 +16,6 @@ _NFTABLES_GROUP = 1 << 6
 _HEADER = struct.Struct("=IHHII")
 """Length, type, flags, sequence, and the sender's port, which for nft is its process id."""
 _DELETE_ADDRESS, _NEW_ROUTE, _DELETE_ROUTE, _NEW_RULE, _DELETE_RULE = 21, 24, 25, 32, 33
-_NAT_CHAIN = struct.pack("=HH", 8, 7) + b"nat\0"
-"""The attribute that gives a chain that type."""
 
 
 class Doubt(Flag):
@@ -48,7 +47,7 @@ class KernelEvents:
         for event in _datagrams(self._nftables):
             if event is None or self._touches_own_table(event):
                 doubt |= Doubt.TABLES
-            elif _NAT_CHAIN in event:
+            elif nat.may_change(event):
                 doubt |= Doubt.HOST
         return doubt
 

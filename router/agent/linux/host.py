@@ -10,17 +10,16 @@ from typing import Any, NamedTuple
 
 from router.agent.core.desired import Underlay, Uplink
 from router.agent.core.site import Tunnel
-from router.agent.linux import netlink, rtnetlink, vpns
-from router.agent.linux.names import ALIAS, MAIN_TABLE, TABLE, is_own_rule
-from router.agent.linux.programs import KernelError, Listing, Programs
+from router.agent.linux import nat, rtnetlink, vpns
+from router.agent.linux.names import ALIAS, MAIN_TABLE, is_own_rule
+from router.agent.linux.nat import Nat
+from router.agent.linux.programs import Listing, Programs
 from router.agent.linux.rtnetlink import OtherRoutes, Route
-from router.agent.linux.sockets import NETLINK_NETFILTER
 from router.agent.linux.vpns import Vpn, WireGuard
 from router.network.model import Address
 
 _KERNEL, _ROUTER_ADVERTISEMENT = 2, 9
 _PLAIN_RULE = {"priority", "table", "protocol", "suppress_prefixlength"}
-_GET_CHAINS, _CHAIN_TABLE, _CHAIN_TYPE = 10 << 8 | netlink.Get.CHAINS, 1, 7
 
 
 class Interface(NamedTuple):
@@ -46,7 +45,7 @@ class Surroundings:
     priorities: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """By IP version and table, that of the first rule which has all packets look there."""
     vpns: tuple[Vpn, ...] = ()
-    has_nat: bool = False
+    nat: Nat = field(default_factory=Nat)
     has_more_routes: bool = False
     mark_rules: tuple[tuple[int, Mapping[str, Any]], ...] = ()
     """Other programs' policy rules that go by a packet's mark, each after its IP version."""
@@ -156,7 +155,7 @@ def _surroundings(
         routes,
         priorities,
         tuple(vpns.observe(programs, links, wireguards)),
-        any(each.is_internal for each in interfaces.values()) and _has_nat(),
+        nat.observe(),
         others.has_unread,
         tuple(mark_rules),
     )
@@ -176,20 +175,6 @@ def _interfaces(links: Listing, routes: Iterable[Route]) -> Iterator[tuple[int, 
         is_strict = _ipv4_setting(name, "rp_filter") == 1
         by_mark = is_strict and filters_by_mark(name)
         yield index, Interface(name, addresses, is_internal, is_strict, by_mark)
-
-
-def _has_nat() -> bool:
-    """Whether another program has a chain for it, in nftables or in the legacy iptables."""
-    for name in ("ip_tables_names", "ip6_tables_names"):
-        with suppress(OSError):
-            if "nat" in Path("/proc/self/net", name).read_text().split():
-                return True
-    with suppress(KernelError):  # A dry run may lack the privilege.
-        for body in rtnetlink.ask(_GET_CHAINS, rtnetlink.DUMP, bytes(4), NETLINK_NETFILTER):
-            chain = netlink.attributes(body[4:])
-            if chain.get(_CHAIN_TYPE) == b"nat\0" and netlink.text(chain[_CHAIN_TABLE]) != TABLE:
-                return True
-    return False
 
 
 def _ipv4_setting(interface: str, name: str) -> int:
