@@ -164,7 +164,7 @@ class Neighbours:
             if neighbour.mtu.large_loss:
                 yield (
                     f"{tunnel.key} loses many large packets but few small ones, so flows avoid it"
-                    " where they can; look for errors on that line"
+                    " where they can; look for errors or an overrun policer on that line"
                 )
             if 0 < mtu < LEAST_MTU[version]:
                 yield (
