@@ -11,7 +11,14 @@ from lab.processes import eventually
 from lab.traffic import reaches
 from router.agent.core.flow_rates import counter_of
 from router.agent.linux import counters, listing
-from router.agent.linux.names import BYPASS_TABLE, METRIC, OUTER_DEVICE, PROTOCOL, TABLE
+from router.agent.linux.names import (
+    BYPASS_TABLE,
+    METRIC,
+    OUTER_DEVICE,
+    PROTOCOL,
+    SPARE_METRIC,
+    TABLE,
+)
 
 
 def tables_and_counters_are_read_back(lab: Testbed) -> None:
@@ -64,10 +71,14 @@ def routing_outlives_the_agent_and_a_restart_of_networkd(lab: Testbed) -> None:
         eventually(lambda: not lab.here.run("ip route show 192.0.2.0/24"))
         run("/lib/systemd/systemd-networkd-wait-online", "--interface=wg0", "--interface=lan0")
         sleep(1)
-        assert _routing(lab) == before, before - _routing(lab)
+        # Some releases give the LAN its address again, and Linux deletes the routes that name it.
+        after, source = _routing(lab), f" src {lab.address('shop')} "
+        assert after <= before and all(source in each for each in before - after), before ^ after
         for version, server in plan.SERVERS.items():
             assert OUTER_DEVICE in lab.here.run(f"ip route get {server}")
-            assert reaches(lab.here, lab.sites["hq"], lab.address("hq", version))
+            near, far = lab.address("shop", version), lab.address("hq", version)
+            assert OUTER_DEVICE in lab.here.run(f"ip route get {far}")
+            assert reaches(lab.here, lab.sites["hq"], far, source=near)
 
 
 def removal_leaves_nothing(lab: Testbed) -> None:
@@ -94,5 +105,5 @@ def _routing(lab: Testbed) -> set[str]:
         for version in (4, 6)
         for each in listings
         for line in lab.here.run(f"ip -{version} {each}").splitlines()
-        if each == "rule" or f"metric {METRIC}" in line
+        if each == "rule" or f"metric {METRIC}" in line or f"metric {SPARE_METRIC}" in line
     }
