@@ -1,5 +1,6 @@
 """`router doctor`. Nothing that it imports needs NumPy."""
 
+import os
 import re
 import sys
 from argparse import Namespace
@@ -59,7 +60,9 @@ def doctor(options: Namespace) -> None:
         findings += (Finding("problem", "agent", it) for it in _objections(site, subject.state))
     else:
         what = "no network was found, so forwarding, routes, firewalls and links were left out"
-        cure = "give the network file or --state-dir, or run this as root"
+        cure = "give the network file or --state-dir"
+        if os.geteuid():
+            cure += ", or run this as root"
         findings.append(Finding("unchecked", "network", what, cure))
     distinct: dict[str, Finding] = {}
     for each in findings:

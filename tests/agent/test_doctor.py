@@ -237,17 +237,20 @@ def test_the_port_is_taken_only_if_no_tunnel_has_it():
 
 
 @pytest.mark.parametrize(
-    ("state", "drop_in", "expected"),
+    ("state", "drop_in", "socket", "expected"),
     [
-        ("unmanaged", "", ["ManageForeignRoutingPolicyRules"]),
-        ("unmanaged", "ManageForeignRoutingPolicyRules = no", []),
-        ("configured", "ManageForeignRoutingPolicyRules=false", ["ManageForeignRoutes"]),
+        ("unmanaged", "", "/run/systemd/private", False),
+        ("configured", "", "/run/systemd/private", True),
+        ("configured", "", "@in-another-namespace", False),
+        ("configured", "ManageForeignRoutes = no", "/run/systemd/private", False),
     ],
 )
-def test_networkd_is_judged_by_its_drop_ins(tmp_path, monkeypatch, state, drop_in, expected):
+def test_networkd_is_judged_by_its_files(tmp_path, monkeypatch, state, drop_in, socket, expected):
+    monkeypatch.setattr(network, "UNIX_SOCKETS", tmp_path / "unix")
     files = {
+        "unix": f"0001 01 1234 {socket}\n",
         "links/7": f"ADMIN_STATE={state}",
-        "networkd.conf": "[Network]\n#ManageForeignRoutes=no\nManageForeignRoutingPolicyRules=yes",
+        "networkd.conf": "[Network]\n#ManageForeignRoutes=no\nManageForeignRoutes=yes",
         "networkd.conf.d/a.conf": drop_in,
     }
     for name, text in files.items():
@@ -255,7 +258,7 @@ def test_networkd_is_judged_by_its_drop_ins(tmp_path, monkeypatch, state, drop_i
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(network, "NETWORKD_STATE", tmp_path)
     monkeypatch.setattr(network, "NETWORKD_FOLDERS", [tmp_path])
-    assert list(network.networkd_removes({"ifindex": 7}, has_rules=True)) == expected
+    assert network.networkd_removes_routes({"ifindex": 7}) == expected
 
 
 def test_a_check_that_fails_says_so(monkeypatch):

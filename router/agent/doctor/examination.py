@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from router.agent.core.site import Site
-from router.agent.doctor import forwarding, links, precedence, requirements
+from router.agent.doctor import delivery, forwarding, links, precedence, requirements
 from router.agent.doctor.findings import Finding
-from router.agent.doctor.firewall import verdicts
+from router.agent.doctor.firewall import rewriting, verdicts
 from router.agent.doctor.firewall.rules import Table
 from router.agent.doctor.gather import network, routes, system
 from router.agent.doctor.gather.firewalls import FirewallReader
@@ -24,7 +24,7 @@ class Examination:
         self.needs: verdicts.Needs | None = None
         """What `check_network` found that the firewall must let through."""
         self._found: dict[str, list[Finding]] = {
-            part: [] for part in ("system", "network", "nftables", "iptables-legacy")
+            part: [] for part in ("system", "network", "nftables", "iptables-legacy", "NAT")
         }
         self._judged: dict[str, tuple[object, list[Finding]]] = {}
         self.firewalls = FirewallReader()
@@ -38,6 +38,7 @@ class Examination:
         self.check_network(site)
         self.check_nftables()
         self.check_legacy_iptables()
+        self.check_nat()
 
     def check_system(self) -> None:
         self._check("system", lambda: requirements.judge(system.observe()))
@@ -52,6 +53,9 @@ class Examination:
     def check_legacy_iptables(self) -> None:
         part = "iptables-legacy"
         self._check(part, partial(self._firewall, part, self.firewalls.legacy_iptables))
+
+    def check_nat(self) -> None:
+        self._check("NAT", self._nat)
 
     def _check(self, part: str, check: Callable[[], Iterable[Finding]]) -> None:
         try:
@@ -76,14 +80,24 @@ class Examination:
             [*forwarding.exit_questions(site), *forwarding.arrival_questions(site, host)]
         )
         served = forwarding.served_by(site, host, answers)
-        if (needs := verdicts.needs_of(site, host, served)) != self.needs:
+        questions = precedence.questions(site, host, served)
+        diversions = precedence.diversions(site, host, questions, routes.ask)
+        if (needs := verdicts.needs_of(site, host, served, diversions)) != self.needs:
             self.needs = needs
         yield from forwarding.switched_off(host, served)
         yield from forwarding.own_addresses(site, host)
         yield from forwarding.reverse_paths(site, host, answers)
-        questions = precedence.questions(site, host, served)
+        yield from delivery.judge(site, host)
+        yield from precedence.hidden_sites(site, host)
         yield from precedence.judge(site, host, questions, routes.ask(questions))
         yield from links.judge(site, host)
+
+    def _nat(self) -> Iterator[Finding]:
+        """Only an exit reads those tables, which are huge on a host with many containers."""
+        if (needs := self.needs) and needs.outlets and not missing_capabilities():
+            reader = FirewallReader(is_for_nat=True)
+            tables = [*reader.nftables(), *reader.legacy_iptables()]
+            yield from rewriting.missing_nat(tables, needs.outlets)
 
     def _firewall(self, part: str, read: Callable[[], Iterable[Table]]) -> list[Finding]:
         if not (needs := self.needs):

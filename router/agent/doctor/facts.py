@@ -36,6 +36,7 @@ class Interface(NamedTuple):
     forwards_ipv6: bool = True
     rp_filter: int = 0
     """The mode in force, which is the greater of its own and that of `all`."""
+    is_bridge: bool = False
 
 
 class Route(NamedTuple):
@@ -60,6 +61,8 @@ class PolicyRule(NamedTuple):
     """It asks for a mark, a port or the like, which an ordinary packet lacks."""
     is_inverted: bool = False
     suppressed_length: int = -1
+    mark: int = 0
+    mark_mask: int = 0xFFFF_FFFF
 
 
 @dataclass(frozen=True)
@@ -80,8 +83,7 @@ class Host:
     connections: int = 0
     most_connections: int = 0
     """That the kernel will track."""
-    networkd_removes: frozenset[str] = frozenset()
-    """The settings by which systemd-networkd would remove what the agent has made."""
+    networkd_removes_routes: bool = False
 
     def holders(self) -> dict[Address, str]:
         """The interface that has each of the host's addresses."""
@@ -95,6 +97,7 @@ class Question(NamedTuple):
     destination: Address
     source: Address | None = None
     iif: str | None = None
+    mark: int = 0
 
 
 Answers = Mapping[Question, Route | None]

@@ -5,6 +5,7 @@ from ipaddress import ip_network
 from typing import NamedTuple
 
 from router.agent.core.site import Site
+from router.agent.doctor.delivery import dead_ports
 from router.agent.doctor.facts import Answers, Host, Question
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.samples import address_in, index_of
@@ -37,7 +38,7 @@ def served_by(site: Site, host: Host, answers: Answers) -> list[Served]:
     own, holders, found = index_of(site).own, host.holders(), []
     for name, interface in host.interfaces.items():
         for network in (each.network for each in interface.addresses):
-            if prefix := network if own.covers(network) else own.first_inside(network):
+            if prefix := own.share_of(network):
                 found.append(Served(name, prefix))
     for route in host.routes:
         if route.kind == "unicast" and own.covers(route.prefix):
@@ -87,14 +88,15 @@ def full_conntrack(host: Host) -> Iterator[Finding]:
 def own_addresses(site: Site, host: Host) -> Iterator[Finding]:
     own = index_of(site).own
     present = {each.version for each in host.holders() if own.covers(ip_network(each))}
-    for version in (4, 6) if host.has_ipv6 else (4,):
+    # A port loses its IPv6 addresses when it is set down, which is the thing to report.
+    for version in (4, 6) if host.has_ipv6 and not dead_ports(site, host) else (4,):
         if version not in present and (prefixes := own.sample(version, 1)):
             yield Finding(
                 "problem",
                 "address",
                 f"the node has no IPv{version} address in its prefixes, such as {prefixes[0]},"
                 " so replies to its own packets do not come back through the overlay",
-                "give it one that is free, as with ip address add"
+                "bring up the interface that should have one, give it one with ip address add"
                 f" {next(iter(prefixes[0].hosts()))} dev lo, or correct its prefixes",
             )
 

@@ -5,7 +5,7 @@ would win against the agent's too, so the verdict is the same before the agent h
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from ipaddress import ip_network
 from typing import NamedTuple
 
@@ -13,14 +13,14 @@ from router.agent.core.site import Site
 from router.agent.doctor.facts import Answers, Host, PolicyRule, Question, Route
 from router.agent.doctor.findings import Finding
 from router.agent.doctor.forwarding import Served
-from router.agent.doctor.samples import address_in, index_of, spread
+from router.agent.doctor.samples import LONGEST_DEFAULT, address_in, index_of, spread
+from router.agent.linux.claims import MAIN_PRIORITY
 from router.agent.linux.names import FIRST_PRIORITY, LAST_PRIORITY, MAIN_TABLE, METRIC, OUTER_DEVICE
 from router.network.model import Prefix
 from router.protocol.wording import first_few
 
 MOST_SAMPLES, MOST_SUSPECTS, MOST_LANS, MOST_FINDINGS = 32, 256, 4, 5
-LONGEST_DEFAULT = {4: 1, 6: 3}
-"""VPNs take the default route with 0.0.0.0/1 and 128.0.0.0/1, or with 2000::/3."""
+MOST_MARKS, MOST_MARKED = 16, 8
 PROGRAMS_BY_TABLE = {52: "Tailscale", 220: "strongSwan", 7120: "NetBird", 51820: "wg-quick"}
 PROGRAMS_BY_PROTOCOL = {9: "a router advertisement", 12: "BIRD", 16: "DHCP", 42: "Babel"}
 PROGRAMS_BY_PROTOCOL |= dict.fromkeys((11, 186, 187, 188, 189, 196), "FRR")
@@ -32,6 +32,16 @@ class Rival(NamedTuple):
 
     rule: PolicyRule | None
     route: Route | None
+
+
+class Diversion(NamedTuple):
+    """The way that a carried packet would go instead, if the firewall gave it a rule's mark."""
+
+    rule: PolicyRule
+    route: Route
+    question: Question
+    prefix: Prefix
+    is_in_main: bool
 
 
 def questions(site: Site, host: Host, served: Sequence[Served]) -> dict[Question, Prefix]:
@@ -85,16 +95,64 @@ def judge(
         yield Finding("unchecked", "routes", what)
 
 
+def diversions(
+    site: Site,
+    host: Host,
+    asked: dict[Question, Prefix],
+    ask: Callable[[Iterable[Question]], Answers],
+) -> Iterator[Diversion]:
+    groups = defaultdict(list)
+    for question, prefix in asked.items():
+        groups[prefix.version, _is_in_main(site, prefix), question.iif].append(question)
+    by_mark = [it for it in host.rules if it.mark and it.table and not it.is_inverted]
+    for rule in by_mark[:MOST_MARKS]:
+        for (version, is_in_main, _), group in groups.items():
+            last_priority = MAIN_PRIORITY if is_in_main else FIRST_PRIORITY
+            if version != rule.version or rule.priority > last_priority:
+                continue
+            for plain in spread(group, MOST_MARKED):
+                marked, prefix = plain._replace(mark=rule.mark & rule.mark_mask), asked[plain]
+                answers = ask([plain, marked])
+                route = answers.get(marked)
+                if not route or route == answers[plain] or route.table != rule.table:
+                    continue
+                is_elsewhere = route.kind == "unicast" and route.device != OUTER_DEVICE
+                if is_elsewhere and not _is_rightful(site, host, route, prefix):
+                    yield Diversion(rule, route, marked, prefix, is_in_main)
+
+
+def hidden_sites(site: Site, host: Host) -> Iterator[Finding]:
+    """The agent itself reports a site that lies within a wider attached network."""
+    index = index_of(site)
+    for name, interface in host.interfaces.items():
+        is_live = interface.is_up and interface.has_neighbours
+        for network in dict.fromkeys(each.network for each in interface.addresses if is_live):
+            is_remote = index.remote.covers(network) and not index.own.covers(network)
+            if is_remote and network in site.prefixes.carried and network.num_addresses > 1:
+                yield Finding(
+                    "advice",
+                    "routes",
+                    f"the network on {name} is {network}, which is also another site's prefix,"
+                    " so nothing is carried to that site",
+                    f"unless {name} is plugged into that very network, renumber one of them",
+                )
+
+
 def networkd(host: Host) -> Iterator[Finding]:
-    if host.networkd_removes:
-        settings = " and ".join(f"{each}=no" for each in sorted(host.networkd_removes))
+    if host.networkd_removes_routes:
         yield Finding(
             "advice",
             "networkd",
-            "systemd-networkd removes the agent's rules or routes when it restarts,"
-            " and only a running agent puts them back",
-            f"set {settings} under [Network] in /etc/systemd/networkd.conf.d/router-agent.conf",
+            f"systemd-networkd manages {OUTER_DEVICE}, so it removes the agent's routes"
+            " when it restarts, and only a running agent puts them back",
+            "set ManageForeignRoutes=no under [Network]"
+            " in /etc/systemd/networkd.conf.d/router-agent.conf",
         )
+
+
+def _is_in_main(site: Site, prefix: Prefix) -> bool:
+    """Whether the agent's route for it is in the main table."""
+    return prefix.prefixlen > 0 and _sources(site, prefix) is None
 
 
 def _sources(site: Site, prefix: Prefix) -> list[Prefix] | None:
@@ -114,7 +172,7 @@ def _rival(
     else:  # The kernel does not say which route has refused a packet.
         routes = [it for it in host.routes if it.kind == "reject"]
         routes = [it for it in routes if question.destination in it.prefix]
-    is_in_main = prefix.prefixlen > 0 and _sources(site, prefix) is None
+    is_in_main = _is_in_main(site, prefix)
     for rule in host.rules:
         if not is_in_main and rule.priority > FIRST_PRIORITY:
             break
@@ -186,7 +244,7 @@ def _finding(site: Site, cases: Sequence[tuple[Rival, Question, Prefix]]) -> Fin
     else:
         assert rule, "a rival has one or the other"
         cure = f"run {ip} rule delete priority {rule.priority}"
-    if rule and rule.priority > 1 and prefix.prefixlen and _sources(site, prefix) is None:
+    if rule and rule.priority > 1 and _is_in_main(site, prefix):
         cure += f"; or put the agent first with {ip} rule add priority {rule.priority - 1}"
         cure += f" to {prefix} table main"
     elif rule:

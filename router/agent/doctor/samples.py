@@ -12,6 +12,8 @@ from router.network.model import Address, Prefix
 
 ANYWHERE = {4: ip_address("200.0.0.1"), 6: ip_address("2600::1")}
 """Stand for the internet in questions to the kernel. Nothing is sent to them."""
+LONGEST_DEFAULT = {4: 1, 6: 3}
+"""VPNs take the default route with 0.0.0.0/1 and 128.0.0.0/1, or with 2000::/3."""
 
 T = TypeVar("T")
 
@@ -30,6 +32,10 @@ class PrefixIndex(PrefixSet):
             if each.network_address in prefix:
                 return each
         return None
+
+    def share_of(self, network: Prefix) -> Prefix | None:
+        """All of it, or the first part of it that is here."""
+        return network if self.covers(network) else self.first_inside(network)
 
     def sample(self, version: int, most: int) -> Sequence[Prefix]:
         first_ipv6 = bisect_left(self.ordered, (6, 0, 0), key=_place)

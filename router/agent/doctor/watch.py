@@ -18,6 +18,7 @@ from router.runtime.tasks import in_abandonable_thread, together
 
 LOOK_EVERY_SECONDS, LEGACY_EVERY_SECONDS, CHECK_EVERY_SECONDS = 0.5, 1.5, 60.0
 """iptables-legacy raises no events, so it is read by the clock."""
+NAT_EVERY_SECONDS = 5.0
 SHARE_OF_A_CORE, BURST_SECONDS = 0.01, 1.0
 
 log = logging.getLogger("router.agent")
@@ -86,6 +87,7 @@ class Watch:
                 self._repeat(check_network, self._seen, has_routing_news),
                 self._repeat(it.check_nftables, needs, has_nftables_news),
                 self._repeat(it.check_legacy_iptables, needs, every_seconds=LEGACY_EVERY_SECONDS),
+                self._repeat(it.check_nat, needs, every_seconds=NAT_EVERY_SECONDS),
             )
 
     async def _repeat(

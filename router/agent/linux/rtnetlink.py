@@ -28,7 +28,7 @@ _SOL_NETLINK, _STRICT_CHECK = 270, 12
 _MASTER, _LINK_INFO, _ALIAS, _BY_FAMILY, _KIND, _DATA = 10, 18, 20, 26, 1, 2
 _IPV4_SETTINGS, _SRC_VALID_MARK = 1, 24
 _DESTINATION, _DEVICE, _GATEWAY, _METRIC, _SOURCE, _METRICS, _HOPS = 1, 4, 5, 6, 7, 8, 9
-_FROM, _IIF, _TABLE, _VIA, _MTU = 2, 3, 15, 18, 2
+_FROM, _IIF, _TABLE, _MARK, _VIA, _MTU = 2, 3, 15, 16, 18, 2
 _AS_LISTED = 0x1000 | 0x2000
 """Asks for the route that matched, with its true table."""
 _UNICAST, _LOCAL_TABLE, _CLONED, _DEAD, _NO_CARRIER = 1, 255, 0x200, 0x1, 0x10
@@ -132,11 +132,14 @@ class OtherRoutes:
         return not length or _group(body) not in self._feeds
 
 
-def route_for(destination: Address, source: Address | None, iif_index: int) -> Route | None:
+def route_for(
+    destination: Address, source: Address | None, iif_index: int, mark: int = 0
+) -> Route | None:
     """Like `ip route get fibmatch`, and None if the kernel would refuse such a packet."""
     lengths = destination.max_prefixlen, source.max_prefixlen if source else 0
     request = _ROUTE.pack(_FAMILIES[destination.version], *lengths, *bytes(5), _AS_LISTED)
     contents = {_DESTINATION: destination.packed, _IIF: struct.pack("=i", iif_index)}
+    contents[_MARK] = struct.pack("=I", mark)
     for number, content in (contents | ({_FROM: source.packed} if source else {})).items():
         request += struct.pack("=HH", 4 + len(content), number) + content
     try:

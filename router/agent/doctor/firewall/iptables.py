@@ -16,8 +16,7 @@ from router.agent.doctor.firewall.rules import (
     Value,
 )
 
-PRIORITIES = {"raw": -300, "mangle": -150, "filter": 0, "security": 50}
-"""Of the tables that may drop a packet."""
+PRIORITIES = {"raw": -300, "mangle": -150, "filter": 0, "security": 50, "nat": 100}
 FIELDS = {
     **dict.fromkeys(("--dport", "--dports"), "dport"),
     **dict.fromkeys(("--sport", "--sports"), "sport"),
@@ -37,6 +36,7 @@ PLAIN_MODULES |= {"addrtype", "pkttype"}
 ACTIONS = {
     **dict.fromkeys(("ACCEPT", "NFQUEUE", "QUEUE"), Action.ACCEPT),
     **dict.fromkeys(("DROP", "REJECT"), Action.DROP),
+    **dict.fromkeys(("MASQUERADE", "SNAT", "NETMAP"), Action.TRANSLATE),
     "RETURN": Action.RETURN,
 }
 CHANGED_FIELDS = {"MARK": "mark", "CONNMARK": "mark", "NOTRACK": "state"}
@@ -66,7 +66,9 @@ def _rule(words: Sequence[str], chains: Container[str]) -> Rule | None:
             if argument in chains:
                 return Rule(matches, Action.JUMP if option == "-j" else Action.GOTO, argument)
             if field := CHANGED_FIELDS.get("NOTRACK" if "--notrack" in words else argument):
-                return Rule(matches, Action.CHANGE, field)
+                return Rule(
+                    matches, Action.CHANGE, field, _mark(words) if argument == "MARK" else None
+                )
             return Rule(matches, ACTIONS[argument]) if argument in ACTIONS else None
         if option == "-m":
             module = argument
@@ -75,6 +77,12 @@ def _rule(words: Sequence[str], chains: Container[str]) -> Rule | None:
         elif option != "--comment" and (not module or module in PLAIN_MODULES):
             matches.append(_match(option, argument, is_negated))
     return None
+
+
+def _mark(words: Sequence[str]) -> int | None:
+    """However a mark was set, it is saved as `--set-xmark`."""
+    given = (argument for option, argument, _ in _options(words) if option == "--set-xmark")
+    return next((int(each.partition("/")[0], 0) for each in given), None)
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str, bool]]:

@@ -39,33 +39,38 @@ HEADERS |= {"ip": Match("version", [Span.of(4)]), "ip6": Match("version", [Span.
 ACTIONS = {
     **dict.fromkeys(("accept", "queue"), Action.ACCEPT),
     **dict.fromkeys(("drop", "reject"), Action.DROP),
+    **dict.fromkeys(("masquerade", "snat"), Action.TRANSLATE),
     "return": Action.RETURN,
     "jump": Action.JUMP,
     "goto": Action.GOTO,
 }
+FILTERING, NAT = ("filter", "route"), ("nat",)
+"""Types of base chain."""
 HARMLESS = {"counter", "log", "set", "flow"}
 
 Sets = Mapping[str, list[Any]]
 """The elements of those that have been read, by names such as `@peers`."""
 
 
-def parse(entries: Iterable[dict[str, Any]], family: str, name: str, sets: Sets) -> Table:
-    """One table."""
+def parse(
+    entries: Iterable[dict[str, Any]], family: str, name: str, sets: Sets, types: Sequence[str]
+) -> Table:
+    """One table, with its base chains of those types."""
     bases = []
     chains: dict[str, list[Rule]] = defaultdict(list)
     for entry in entries:
         [(kind, it)] = entry.items()
         if kind == "table" and "dormant" in it.get("flags", ()):
             break
-        if kind == "chain" and is_filtering(it):
+        if kind == "chain" and is_base(it, types):
             bases.append(BaseChain(it["name"], it["hook"], it["prio"], ACTIONS[it["policy"]]))
         elif kind == "rule":
             chains[it["chain"]] += _rules(it["expr"], sets)
     return Table("nft", f"{family} {name}", VERSIONS[family], bases, dict(chains))
 
 
-def is_filtering(chain: Mapping[str, Any]) -> bool:
-    return chain["family"] in VERSIONS and chain.get("type") in ("filter", "route")
+def is_base(chain: Mapping[str, Any], types: Sequence[str]) -> bool:
+    return chain["family"] in VERSIONS and chain.get("type") in types
 
 
 def _rules(statements: Iterable[Any], sets: Sets) -> Iterator[Rule]:
@@ -88,11 +93,18 @@ def _rules(statements: Iterable[Any], sets: Sets) -> Iterator[Rule]:
                 yield _verdict([*matches, *_matches(it["key"], "==", key, sets)], verdict)
         elif kind == "mangle":
             if _name(it["key"]) == "meta mark":
-                yield Rule(matches.copy(), Action.CHANGE, "mark")
+                yield Rule(matches.copy(), Action.CHANGE, "mark", _mark(it["value"]))
         elif kind == "notrack":
             yield Rule(matches.copy(), Action.CHANGE, "state")
         elif kind not in HARMLESS:
             matches.append(UNDECIDED)
+
+
+def _mark(value: Any) -> int | None:
+    """Of `meta mark set 1`, or of `meta mark set meta mark & 0xff00 | 1`."""
+    if isinstance(value, dict) and (operands := value.get("|") or value.get("^")):
+        value = operands[-1]
+    return value if isinstance(value, int) else None
 
 
 def _verdict(matches: Sequence[Match], statement: Mapping[str, Any]) -> Rule:

@@ -4,7 +4,7 @@ A match may be undecided, because it is of a kind that is not understood or asks
 that the packet leaves open. A packet counts as dropped only if it is whichever way those go.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 from socket import AF_INET, AF_INET6, IPPROTO_TCP, IPPROTO_UDP, inet_pton
@@ -42,6 +42,7 @@ Value = Span | str
 Packet = Mapping[str, Value]
 """By field: version, protocol, saddr, daddr, sport, dport, iif, oif, state, status, mark,
 pkttype and daddr_type. One that is left out may be anything."""
+ORDINARY: Packet = {"status": "none", "pkttype": "unicast"}
 
 
 class Match(NamedTuple):
@@ -72,6 +73,8 @@ class Action(Enum):
     JUMP = auto()
     GOTO = auto()
     CHANGE = auto()
+    TRANSLATE = auto()
+    """The source address."""
 
 
 class Rule(NamedTuple):
@@ -79,6 +82,8 @@ class Rule(NamedTuple):
     action: Action
     target: str = ""
     """The chain that it goes to, or the field that it changes."""
+    mark: int | None = None
+    """The bits that it sets, if it names them."""
 
 
 class BaseChain(NamedTuple):
@@ -104,19 +109,44 @@ class Drop(NamedTuple):
 
 def find_drop(tables: Iterable[Table], hooks: Sequence[str], packet: Packet) -> Drop | None:
     """An accept ends only its own base chain, so the packet must pass them all."""
-    bases = [
-        Drop(table, base)
-        for table in tables
-        for base in table.bases
-        if base.hook in hooks and packet["version"] in [Span.of(it) for it in table.versions]
-    ]
-    bases.sort(key=lambda each: (hooks.index(each.base.hook), each.base.priority))
     fields = {"mark": Span.of(0), **packet}
-    for table, base in bases:
+    for table, base in _bases(tables, hooks, packet):
         ends = _Walk(table, fields).ends_of(base.name)
         if {base.policy if end is Action.RETURN else end for end in ends} == {Action.DROP}:
             return Drop(table, base)
     return None
+
+
+def find_marks(tables: Iterable[Table], hook: str, packet: Packet) -> list[tuple[int, bool]]:
+    """Those that rules may give it, each with whether it certainly ends up with that one."""
+    fields = {"mark": Span.of(0), **packet}
+    changes = [
+        change
+        for table, base in _bases(tables, [hook], packet)
+        for change in _Walk(table, fields).markings(base.name, set(), is_certain=True)
+    ]
+    return [(mark, is_certain and len(changes) == 1) for mark, is_certain in changes if mark]
+
+
+def may_translate(tables: Iterable[Table], packet: Packet) -> bool:
+    for table, base in _bases(tables, ["postrouting"], packet):
+        is_opaque = table.program == "nft" and base.name.isupper()  # nft hides iptables' targets.
+        if is_opaque or Action.TRANSLATE in _Walk(table, dict(packet)).ends_of(base.name):
+            return True
+    return False
+
+
+def _bases(
+    tables: Iterable[Table], hooks: Sequence[str], packet: Packet
+) -> list[tuple[Table, BaseChain]]:
+    """In the order that the packet meets them."""
+    bases = [
+        (table, base)
+        for table in tables
+        for base in table.bases
+        if base.hook in hooks and packet["version"] in [Span.of(it) for it in table.versions]
+    ]
+    return sorted(bases, key=lambda each: (hooks.index(each[1].hook), each[1].priority))
 
 
 class _Walk:
@@ -125,11 +155,33 @@ class _Walk:
         self._known: dict[tuple[str, int], set[Action]] = {}
 
     def ends_of(self, chain: str) -> set[Action]:
-        """Which of ACCEPT, DROP and RETURN may become of the packet there."""
+        """Which of ACCEPT, DROP, TRANSLATE and RETURN may become of the packet there."""
         key = chain, len(self._packet)  # Fields only ever go.
         if key not in self._known:
             self._known[key] = self._follow(chain)
         return self._known[key]
+
+    def markings(
+        self, chain: str, visited: set[str], *, is_certain: bool
+    ) -> Iterator[tuple[int | None, bool]]:
+        """The mark of each rule that may change it, and whether the packet must meet that rule."""
+        visited.add(chain)
+        for rule in self._chains.get(chain, ()):
+            holds = self._holds(rule)
+            if holds is False:
+                continue
+            is_met = is_certain and bool(holds)
+            if rule.action is Action.CHANGE:
+                self._packet.pop(rule.target, None)
+                if rule.target == "mark":
+                    yield rule.mark, is_met
+                continue
+            if rule.target and rule.target not in visited:
+                yield from self.markings(rule.target, visited, is_certain=is_met)
+            outcomes = self.ends_of(rule.target) if rule.action is Action.JUMP else set()
+            if holds and Action.RETURN not in outcomes:
+                return
+            is_certain = is_certain and outcomes == {Action.RETURN}
 
     def _follow(self, chain: str) -> set[Action]:
         ends: set[Action] = set()

@@ -1,16 +1,17 @@
 """Judging a firewall by the packets that the overlay needs, and saying how to let them pass."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from socket import IPPROTO_TCP, IPPROTO_UDP
 from typing import NamedTuple
 
 from router.agent.core.site import Site
 from router.agent.doctor.facts import Host
 from router.agent.doctor.findings import Finding
-from router.agent.doctor.firewall import cures
-from router.agent.doctor.firewall.rules import Drop, Packet, Span, Table, find_drop
+from router.agent.doctor.firewall import cures, rewriting
+from router.agent.doctor.firewall.rules import ORDINARY, Drop, Packet, Span, Table, find_drop
 from router.agent.doctor.forwarding import Served
+from router.agent.doctor.precedence import Diversion
 from router.agent.doctor.samples import index_of, spread
 from router.agent.linux.names import OUTER_DEVICE, PORT
 from router.network.model import Address
@@ -18,7 +19,6 @@ from router.protocol.wording import first_few
 
 IN, OUT = ("prerouting", "input"), ("output", "postrouting")
 THROUGH = ("prerouting", "forward", "postrouting")
-ORDINARY: Packet = {"status": "none", "pkttype": "unicast"}
 MOST_STEPS, MOST_REMOTES, MOST_INTERFACES = 20_000, 4, 16
 
 
@@ -30,9 +30,13 @@ class Needs(NamedTuple):
     served: tuple[Served, ...]
     remotes: tuple[tuple[int, Span], ...]
     """Some of the addresses across the overlay, each with its IP version."""
+    diversions: tuple[Diversion, ...] = ()
+    outlets: tuple[rewriting.Outlet, ...] = ()
 
 
-def needs_of(site: Site, host: Host, served: Sequence[Served]) -> Needs:
+def needs_of(
+    site: Site, host: Host, served: Sequence[Served], diversions: Iterable[Diversion]
+) -> Needs:
     index = index_of(site)
     ways = ((each, host.underlays.get(each.ends)) for each in site.tunnels.values())
     remotes = (
@@ -45,11 +49,14 @@ def needs_of(site: Site, host: Host, served: Sequence[Served]) -> Needs:
         tuple((it.near, it.far, way.interface) for it, way in ways if way and way.interface),
         tuple(served[:MOST_INTERFACES]),
         tuple(dict.fromkeys(remotes)),
+        tuple(diversions),
+        tuple(rewriting.outlets(site, host, served)),
     )
 
 
 def judge(tables: Sequence[Table], needs: Needs) -> Iterator[Finding]:
     yield from _tunnels(tables, needs)
+    yield from rewriting.diverted(tables, needs.diversions)
     for served in needs.served:
         remotes = [span for version, span in needs.remotes if version == served.prefix.version]
         if remotes:

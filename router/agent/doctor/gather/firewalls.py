@@ -28,7 +28,10 @@ class _Listing(msgspec.Struct):
 class FirewallReader:
     """It remembers each table, since reading a large one takes long."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_for_nat: bool = False) -> None:
+        """It reads either the chains that may drop a packet, or those of NAT."""
+        self._types = nft.NAT if is_for_nat else nft.FILTERING
+        self._names = {name for name in iptables.PRIORITIES if (name == "nat") == is_for_nat}
         self.filtering: set[str] = set()
         """The names of the tables of nftables that did when they were last listed."""
         self._tables: dict[tuple[str, str], Table] = {}
@@ -44,7 +47,7 @@ class FirewallReader:
     def legacy_iptables(self) -> Iterator[Table]:
         """Only the tables that exist, since asking for another makes it. Raises `KernelError`."""
         for version, names in LEGACY_NAMES.items():
-            for name in sorted(iptables.PRIORITIES.keys() & read(names).split()):
+            for name in sorted(self._names.intersection(read(names).split())):
                 text, key = _save("legacy", name, version), (name, version)
                 digest = hash(_DATES_AND_COUNTERS.sub("", text))
                 if key not in self._legacy or self._legacy[key][0] != digest:
@@ -52,13 +55,13 @@ class FirewallReader:
                 yield self._legacy[key][1]
 
     def nftables(self) -> list[Table]:
-        """The tables that filter. Raises `KernelError`."""
+        """The tables that have such chains. Raises `KernelError`."""
         if not is_nftables_loaded():
             return []
         base_names = defaultdict(list)
         for entry in map(msgspec.json.decode, _list("chains")):
             chain = entry.get("chain")
-            if chain and nft.is_filtering(chain) and chain["table"] != TABLE:
+            if chain and nft.is_base(chain, self._types) and chain["table"] != TABLE:
                 base_names[chain["family"], chain["table"]].append(chain["name"])
         self.filtering = {name for _, name in base_names}
         native = defaultdict(list)
@@ -93,7 +96,7 @@ class FirewallReader:
             if (elements := self._elements(kinds[table, name], family, table, name)) is not None:
                 sets[table][f"@{name}"] = elements
         for name in names:
-            yield nft.parse(in_turns(entries[name]), family, name, sets[name])
+            yield nft.parse(in_turns(entries[name]), family, name, sets[name], self._types)
 
     def _elements(self, kind: str, family: str, table: str, name: str) -> list[Any] | None:
         key = family, table, name

@@ -1,7 +1,7 @@
 """Reading the host's interfaces, their settings, and other programs' routes and rules."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from ipaddress import ip_interface, ip_network
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from router.agent.doctor.gather.routes import named
 from router.agent.linux import tunnels
 from router.agent.linux.claims import Claims
 from router.agent.linux.host import Observation, Surroundings, list_links
-from router.agent.linux.names import KERNEL_PROTOCOL, OUTER_DEVICE, PORT, PROTOCOL, is_own_rule
+from router.agent.linux.names import KERNEL_PROTOCOL, OUTER_DEVICE, PORT, is_own_rule
 from router.agent.linux.programs import KernelError, Programs
 from router.network.model import Prefix
 
@@ -22,6 +22,7 @@ SELECTORS = {"oif", "ipproto", "sport", "sport_start", "dport", "dport_start", "
 SELECTORS |= {"l3mdev"}
 NO = "no", "n", "false", "f", "off", "0"
 CONNTRACK = "/proc/sys/net/netfilter/nf_conntrack"
+UNIX_SOCKETS = Path("/proc/self/net/unix")
 NETWORKD_STATE = Path("/run/systemd/netif")
 NETWORKD_FOLDERS = [
     Path(each, "systemd") for each in ("/usr/lib", "/usr/local/lib", "/run", "/etc")
@@ -39,7 +40,6 @@ def observe(programs: Programs, seen: Observation, site: Site | None) -> Host:
     rules = [(it, rule) for it in versions for rule in programs.listing(f"-{it}", "rule")]
     unsaid = {"protocol": str(KERNEL_PROTOCOL)}  # Without `-details`, `ip` leaves that one out.
     foreign = [(it, rule) for it, rule in rules if not is_own_rule(unsaid | rule)]
-    has_old_rules = any(rule.get("protocol") == str(PROTOCOL) for _, rule in rules)
     routes = sorted(around.routes, key=lambda it: it.prefix.prefixlen > 0)[:MOST_ROUTES]
     return Host(
         {it["ifname"]: _interface(it, is_own=it["ifname"] in own) for it in in_turns(links)},
@@ -54,7 +54,7 @@ def observe(programs: Programs, seen: Observation, site: Site | None) -> Host:
         _is_port_bound(),
         int(read(f"{CONNTRACK}_count") or 0),
         int(read(f"{CONNTRACK}_max") or 0),
-        frozenset(networkd_removes(own.get(OUTER_DEVICE), has_rules=has_old_rules)),
+        networkd_removes_routes(own.get(OUTER_DEVICE)),
     )
 
 
@@ -77,6 +77,7 @@ def _interface(link: Mapping[str, Any], *, is_own: bool) -> Interface:
         "UP" in flags and "NO-CARRIER" not in flags,
         not is_dummy and "LOOPBACK" not in flags,
         is_own,
+        is_bridge=link.get("linkinfo", {}).get("info_kind") == "bridge",
     )
     has_addresses = bool(interface.addresses) or link["ifname"] == OUTER_DEVICE
     return _with_settings(interface, link["ifname"]) if has_addresses else interface
@@ -101,7 +102,7 @@ def _rule(version: int, listed: Mapping[str, Any]) -> PolicyRule:
         address = "0.0.0.0" if (listed[key], version) == ("0", 4) else listed[key]
         return ip_network(address + length, strict=False)
 
-    has_mark = int(listed.get("fwmark", "0"), 0) != 0
+    mark = int(listed.get("fwmark", "0"), 0)
     return PolicyRule(
         version,
         listed["priority"],
@@ -109,9 +110,11 @@ def _rule(version: int, listed: Mapping[str, Any]) -> PolicyRule:
         prefix("src"),
         prefix("dst"),
         listed.get("iif"),
-        has_mark or listed.get("uid_start", 0) > 0 or any(key in listed for key in SELECTORS),
+        mark != 0 or listed.get("uid_start", 0) > 0 or any(key in listed for key in SELECTORS),
         "not" in listed,
         listed.get("suppress_prefixlen", -1),
+        mark,
+        int(listed.get("fwmask", "0xffffffff"), 0),
     )
 
 
@@ -120,20 +123,16 @@ def _is_port_bound() -> bool:
     return bool(re.search(rf"^ *\d+: \w+:{PORT:04X} ", sockets, re.MULTILINE))
 
 
-def networkd_removes(device: Mapping[str, Any] | None, *, has_rules: bool) -> Iterator[str]:
-    """It removes the rules of an earlier release, and routes from a device that it manages."""
-    if not (device and (state := read(NETWORKD_STATE / "links" / str(device["ifindex"])))):
-        return
+def networkd_removes_routes(device: Mapping[str, Any] | None) -> bool:
+    """It does from a device that it manages. Its files tell only of systemd's own namespace."""
+    if not device or " /run/systemd/private\n" not in read(UNIX_SOCKETS):
+        return False
+    if "ADMIN_STATE=configur" not in read(NETWORKD_STATE / "links" / str(device["ifindex"])):
+        return False
     mains = [path for each in NETWORKD_FOLDERS if (path := each / "networkd.conf").exists()]
     drop_ins = {
         it.name: it for each in NETWORKD_FOLDERS for it in each.glob("networkd.conf.d/*.conf")
     }
     text = "\n".join(map(read, [*mains[-1:], *(drop_ins[name] for name in sorted(drop_ins))]))
     settings = dict(re.findall(r"^\s*(\w+)\s*=\s*(\w+)", text, re.MULTILINE))
-    at_stake = {
-        "ManageForeignRoutingPolicyRules": has_rules,
-        "ManageForeignRoutes": "ADMIN_STATE=configur" in state,
-    }
-    for key, matters in at_stake.items():
-        if matters and settings.get(key, "yes").lower() not in NO:
-            yield key
+    return settings.get("ManageForeignRoutes", "yes").lower() not in NO

@@ -23,7 +23,7 @@ def ask(questions: Iterable[Question]) -> Answers:
     for question in in_turns(questions):
         if question.iif in indexes:
             found = rtnetlink.route_for(
-                question.destination, question.source, indexes[question.iif]
+                question.destination, question.source, indexes[question.iif], question.mark
             )
             answers[question] = named(found, names) if found else None
     return answers
