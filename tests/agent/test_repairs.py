@@ -203,12 +203,13 @@ def test_routes_are_mended_and_the_new_go_in_before_the_old_come_out():
     around = Surroundings(interfaces={1: Interface("lo", (ip_interface("10.1.0.1"),))})
     wants = routes.wanted(Claims(SETUP.site, around, {}), [], {}, 4)
     assert routes.commands(wants, wants) == []
-    (to_b, settings), (spare_b, spare), (to_c, _), (spare_c, _) = wants.routes.items()
+    (_, settings), (_, spare), (to_c, _), (spare_c, _) = wants.routes.items()
     has = routes.Routing({"stale": settings, to_c: spare, spare_c: spare}, ["old rule"])
+    way = "dev hindsight0 table 254 protocol 147 metric"
     assert routes.commands(has, wants) == [
-        f"route replace {to_b} src 10.1.0.1 dev hindsight0",
-        f"route replace {spare_b} dev hindsight0",
-        f"route replace {to_c} src 10.1.0.1 dev hindsight0",
+        f"route replace 10.2.0.0/16 {way} 947 src 10.1.0.1",
+        f"route replace 10.2.0.0/16 {way} 948",
+        f"route replace 10.3.0.0/16 {way} 947 src 10.1.0.1",
         "rule delete old rule",
         "route delete stale",
     ]

@@ -121,8 +121,9 @@ def test_small_packets_are_counted_as_ip_packets_over_ipv6_too(lay):
     reports = Reports(lab)
     with lab.stream("a", "c", period_seconds=PERIOD_SECONDS, size_bytes=22):
         reports.await_rate(mbps_of(22), "a-c")
-        # The links' rates hold the echoes of 40 probes a second, which only here are of any weight.
-        reports.await_rate(mbps_of(22) + 40 * 12 * 8 / 1e6, "a>b", "b>c")
+        # The links' rates hold the echoes of 40 probes a second, and two checks a second for the
+        # flow each way, which only here are of any weight.
+        reports.await_rate(mbps_of(22) + (40 * 12 + 2 * (44 + 64)) * 8 / 1e6, "a>b", "b>c")
 
 
 @pytest.mark.parametrize("is_local", [False, True])

@@ -181,7 +181,14 @@ def test_a_connection_that_has_failed_over_stays_when_its_first_exit_returns(lay
         listener = lab.keep(open_socket(lab.sites[name], SERVERS[0]))
         listener.bind((SERVERS[0], 9))
         listeners[listener] = name
-    lab.start().take_over()
+
+    def weight_on_b():
+        paths = lab.report("a")["flows"]["ef"]["paths"]
+        return sum(each["weight"] for each in paths if each["path"][-1] == "b")
+
+    lab.start()
+    eventually(lambda: weight_on_b() > 0.5)  # The first route goes by the first link measured.
+    lab.take_over()
 
     def connect():
         connection = lab.keep(open_socket(lab.sites["a"], SERVERS[0]))

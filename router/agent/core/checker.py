@@ -260,11 +260,11 @@ class PathChecker:
 
 
 def _samples(site: Site, watched: _Watched, *, has_traffic: bool) -> list[Sample]:
-    """A flow with traffic has each of its IP versions and DSCPs in every trial."""
+    """A flow with traffic has each of its DSCPs in every trial. IP versions take turns."""
     if watched.record.fault and watched.suspect:
         return [watched.suspect]
     versions, dscps = site.lists_by_version[watched.flow.prefixes], watched.flow.dscp or (0,)
-    count = max(len(versions), len(dscps)) if has_traffic else 1
+    count = len(dscps) if has_traffic else 1
     if watched.role is Role.AWAITED and len(watched.flow.exits) > 1:
         count = max(count, sum(map(len, versions)))
     count, samples = min(count, MOST_SAMPLES), []

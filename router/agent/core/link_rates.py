@@ -45,7 +45,7 @@ class LinkMeter:
         self._counters: DeviceCounters | None = None
         self._recent: deque[_Totals] = deque(maxlen=READINGS_KEPT)
         self._reported: _Totals | None = None
-        self._probes = self._notice_bytes = self._earlier_notice_bytes = 0
+        self._probes = self._notice_bytes = self._uncounted_bytes = 0
         self._least_mean_bytes = inf
 
     def note_probe(self) -> None:
@@ -71,7 +71,7 @@ class LinkMeter:
             totals = totals._replace(at=now)
         self._recent.append(totals)
         self._reported = self._reported or totals
-        self._earlier_notice_bytes, self._notice_bytes, self._probes = self._notice_bytes, 0, 0
+        self._notice_bytes = self._probes = 0
 
     def report(self, since: float, loss: float) -> float | None:
         """From the last reading that is no later than `since`. None if too little is known."""
@@ -94,17 +94,21 @@ class LinkMeter:
     def _data_in(self, size_bytes: int, packets: int) -> int:
         """The echoes that the kernel sends can be told from data only while there is none."""
         if packets == 0:
+            self._uncounted_bytes = self._notice_bytes
             return 0
         # Nothing is smaller than a probe, so a quiet span shows whether headers are counted.
         self._least_mean_bytes = min(self._least_mean_bytes, size_bytes / packets)
         if self._least_mean_bytes == PROBE_BYTES + ETHERNET_BYTES:
             size_bytes -= ETHERNET_BYTES * packets
         is_unsure = self._least_mean_bytes > PROBE_BYTES + ETHERNET_BYTES
-        quiet_bytes = (PROBE_BYTES + ETHERNET_BYTES * is_unsure) * packets + STRAY_BYTES
+        quiet_bytes = (PROBE_BYTES + ETHERNET_BYTES * is_unsure) * packets
         # A notice may leave just after the reading that it was noted before.
-        if size_bytes <= quiet_bytes + self._notice_bytes + self._earlier_notice_bytes:
+        notice_bytes = self._notice_bytes + self._uncounted_bytes
+        excess_bytes = size_bytes - quiet_bytes - notice_bytes
+        self._uncounted_bytes = min(max(-excess_bytes, 0), self._notice_bytes)
+        if excess_bytes <= STRAY_BYTES:
             return 0
-        return max(size_bytes - PROBE_BYTES * self._probes - self._notice_bytes, 0)
+        return max(size_bytes - PROBE_BYTES * self._probes - notice_bytes, 0)
 
 
 def mbps(size_bytes: int, seconds: float) -> float:

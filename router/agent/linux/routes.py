@@ -131,7 +131,10 @@ def commands(has: Routing, wants: Routing) -> list[str]:
         mtu = f" mtu lock {settings.mtu}" if settings.mtu else ""
         if settings.way == THROW:
             lines.append(f"route replace throw {route}")
-        else:
+        elif settings.way == INTO_OVERLAY:
+            prefix, place = route.split(" ", 1)
+            lines.append(f"route replace {prefix} {INTO_OVERLAY} {place}{source}{mtu}")
+        else:  # A list of next hops must come last.
             lines.append(f"route replace {route}{source}{mtu} {settings.way}")
     lines += policy.commands(has.rules, wants.rules)
     return lines + [f"route delete {route}" for route in has.routes if route not in wants.routes]
