@@ -66,6 +66,7 @@ def no_stray_links(monkeypatch):
         (no_stray_links, 184),
     ],
 )
+@pytest.mark.slow
 def test_it_finds_a_fault_that_is_put_in(fault, first_seed, monkeypatch):
     """Few seeds find each, so it starts from one that did."""
     fault(monkeypatch)

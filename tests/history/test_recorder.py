@@ -88,6 +88,7 @@ def test_a_failure_and_its_end_are_kept_with_their_causes_across_a_restart(tmp_p
     ]
 
 
+@pytest.mark.slow
 def test_a_hub_that_fails_link_by_link_and_moves_10_000_flows_is_one_incident(history, caplog):
     run = Recorded(history, stars(101))
     run.round(*[10] * 101, *[20] * 101)

@@ -63,6 +63,7 @@ def hostile(driven, rounds):
         driven.round(*((110, 10) if driven.weight("x") >= 0.5 else (10, 110)))
 
 
+@pytest.mark.slow
 def test_an_adversary_gains_little_and_calm_returns_when_it_leaves():
     driven, rng = Driven(), np.random.default_rng(2)
     driven.round(10, 10)
@@ -129,6 +130,7 @@ def test_split_flows_settle_though_their_probes_are_slow_and_staggered():
     assert shares[-200:] == pytest.approx([0.5038] * 200, abs=0.005)
 
 
+@pytest.mark.slow
 def test_500_flows_settle_and_settle_again_when_demand_shifts():
     case = town(seed=0)
     router = Router(case.network)

@@ -51,6 +51,7 @@ def test_a_route_that_waits_its_turn_is_sent_as_it_is_by_then(tmp_path, monkeypa
 
 
 @pytest.mark.generous_broker
+@pytest.mark.slow
 def test_a_daemon_sends_all_of_a_large_failover_with_no_round_to_help(tmp_path, broker):
     links = mesh_file(file := tmp_path / "mesh.yaml", 50, interval=3600)
     with Daemon(file, broker.url) as daemon, Client(broker.port, "router/routes/#") as client:

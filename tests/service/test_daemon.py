@@ -132,6 +132,7 @@ def test_http_is_read_only_and_keeps_to_its_own_names(daemon):
 
 @pytest.mark.needs("mosquitto")
 @pytest.mark.generous_broker
+@pytest.mark.slow
 def test_ten_thousand_routes_arrive_whole_and_metrics_stay_bounded(tmp_path, broker, client, keep):
     links = mesh_file(tmp_path / "mesh.yaml", 101, interval=0.5)
     daemon = keep(Daemon(tmp_path / "mesh.yaml", broker.url)).start().ready()
