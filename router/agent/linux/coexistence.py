@@ -10,7 +10,7 @@ from typing import Any
 from router.agent.linux.claims import Claims
 from router.agent.linux.connections import IP
 from router.agent.linux.names import BYPASS_MARK, OUTER_DEVICE, PORT
-from router.agent.linux.nftables import Chain, Hook, WantedTable, one_of
+from router.agent.linux.nftables import Chain, WantedTable, base_chain, one_of
 from router.agent.linux.vpns import DNS_PORT
 
 LABEL = 117
@@ -35,10 +35,6 @@ def table(claims: Claims) -> WantedTable:
     return WantedTable({**chains, **datagrams.chains}, sets=datagrams.sets)
 
 
-def _hooked(kind: str, hook: str, priority: int, *rules: str) -> Chain:
-    return Chain(rules, Hook(f"type {kind} hook {hook} priority {priority}", "accept"))
-
-
 def _tunnel_guard(claims: Claims) -> dict[str, Chain]:
     """Whatever the routes are for a moment, no link's packets enter the overlay."""
     rules = [f"udp dport {PORT} drop"]
@@ -46,7 +42,7 @@ def _tunnel_guard(claims: Claims) -> dict[str, Chain]:
         rules.append(f"udp sport {one_of(claims.carrying_ports)} drop")
     is_own = f"oifname {_OUTER} meta l4proto udp meta iif 0"
     return {
-        "leaving": _hooked("filter", "postrouting", -10, f"{is_own} goto own_datagram"),
+        "leaving": base_chain("filter", "postrouting", -10, f"{is_own} goto own_datagram"),
         "own_datagram": Chain(tuple(rules)),
     }
 
@@ -67,7 +63,7 @@ def _container_nat(claims: Claims) -> dict[str, Chain]:
     if not rules:
         return {}
     return {
-        "translate": _hooked("nat", "postrouting", 90, f"oifname {_OUTER} goto containers"),
+        "translate": base_chain("nat", "postrouting", 90, f"oifname {_OUTER} goto containers"),
         "containers": Chain(tuple(rules)),
     }
 
@@ -92,8 +88,10 @@ def _replies(claims: Claims) -> dict[str, Chain]:
     )
     return {
         # After DNAT, and before firewalld's reverse-path filter.
-        "before_routing": _hooked("filter", "prerouting", -90, f"iifname != {_OUTER} goto arrival"),
-        "own_reply": _hooked("route", "output", 200, f"oifname {_OUTER} {is_reply}"),
+        "before_routing": base_chain(
+            "filter", "prerouting", -90, f"iifname != {_OUTER} goto arrival"
+        ),
+        "own_reply": base_chain("route", "output", 200, f"oifname {_OUTER} {is_reply}"),
         "arrival": Chain(arrival),
         "mark_reply": Chain(tuple(f"{is_pinned} {_MARK}" for is_pinned in _IS_PINNED)),
         "on_request": Chain(
@@ -148,8 +146,8 @@ def _datagrams(claims: Claims) -> WantedTable:
     is_call = f"iif {one_of(sorted(claims.uplinks))} udp dport != {PORT}"
     chains = {
         # After the host's firewall, and before connection tracking.
-        "datagram_in": _hooked("filter", "input", 200, "meta l4proto udp goto incoming"),
-        "datagram_out": _hooked("route", "output", -310, f"udp dport != {PORT} goto sent"),
+        "datagram_in": base_chain("filter", "input", 200, "meta l4proto udp goto incoming"),
+        "datagram_out": base_chain("route", "output", -310, f"udp dport != {PORT} goto sent"),
         "incoming": Chain((f"{is_call} socket wildcard 1 goto heard",)),
         "heard": Chain(tuple(heard)),
         "from_peer": Chain(tuple(from_peer)),
@@ -163,4 +161,4 @@ def _unmarking() -> dict[str, Chain]:
     """Once a packet has its route, other programs see its mark as they left it."""
     rule = f"meta {_IS_MARKED} {_UNMARK}"
     hooks = "input", "forward", "postrouting"
-    return {f"unmark_{hook}": _hooked("filter", hook, -310, rule) for hook in hooks}
+    return {f"unmark_{hook}": base_chain("filter", hook, -310, rule) for hook in hooks}

@@ -10,7 +10,7 @@ from functools import lru_cache
 from router.agent.core.desired import Setup
 from router.agent.linux.connections import IP
 from router.agent.linux.names import OUTER_DEVICE, PORT
-from router.agent.linux.nftables import Chain, Hook, WantedTable, one_of
+from router.agent.linux.nftables import Chain, WantedTable, base_chain, one_of
 from router.network.model import Address
 
 _SOURCE_PORT, _VNI = "@th,0,16", "@th,96,24"
@@ -45,16 +45,17 @@ def filter_table(setup: Setup) -> WantedTable:
         "forward": f"iifname {outer} oifname {outer} drop",
     }
     for hook, rule in hooked.items():
-        chains[hook] = Chain((rule,), Hook(f"type filter hook {hook} priority -10", "accept"))
+        chains[hook] = base_chain("filter", hook, -10, rule)
     # Linux 5.10 has `fib` only before routing, where packets for other hosts pass too.
-    chains["reverse_path"] = Chain(
-        (f"udp dport {PORT} fib saddr . iif oif missing fib daddr type local drop",),
-        Hook("type filter hook prerouting priority -10", "accept"),
+    chains["reverse_path"] = base_chain(
+        "filter",
+        "prerouting",
+        -10,
+        f"udp dport {PORT} fib saddr . iif oif missing fib daddr type local drop",
     )
     # Routers choose among equal paths by port, and firewalls keep an entry for each. With one
     # port, probes share the data's fate. A device of an earlier release picks many.
-    chains["one_port"] = Chain(
-        (f"udp dport {PORT} udp checksum 0 {_SOURCE_PORT} set {PORT}",),
-        Hook("type filter hook output priority -310", "accept"),
+    chains["one_port"] = base_chain(
+        "filter", "output", -310, f"udp dport {PORT} udp checksum 0 {_SOURCE_PORT} set {PORT}"
     )
     return WantedTable(chains)

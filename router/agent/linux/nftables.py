@@ -80,6 +80,11 @@ class Transaction(NamedTuple):
     """Of the chains, maps, counters and sets that it changes."""
 
 
+def base_chain(kind: str, hook: str, priority: int, *rules: str) -> Chain:
+    """One that accepts whatever its rules leave."""
+    return Chain(rules, Hook(f"type {kind} hook {hook} priority {priority}", "accept"))
+
+
 def one_of(items: Iterable[object]) -> str:
     """A set that is written out in its rule."""
     return f"{{ {', '.join(map(str, items))} }}"
