@@ -93,7 +93,7 @@ def _refuse_hopeless_flows(network: Network, file: str) -> None:
 
 
 def _refuse_partial_default_routes(network: Network, file: str) -> None:
-    """As the agent would. A route cannot tell packets apart by their ports or marks."""
+    """It is stricter than the agent, which refuses only those that go by marks."""
     defaults = [
         (flow, prefix)
         for flow in network.flows
